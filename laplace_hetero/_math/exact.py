@@ -1,0 +1,88 @@
+"""The predictive of a natural head whose linear outputs ``(f1, f2)`` are jointly Gaussian.
+
+Given ``f2``, the target is Gaussian, so everything is a one-dimensional integral over ``f2``. It
+is taken by the trapezoid rule, which converges exponentially for these integrands and, unlike
+Gauss-Hermite, can be refined cheaply where narrow components would leave gaps in the density.
+"""
+
+import math
+import warnings
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .heads import Link
+from .memory import require
+from .mixture import Mixture
+from .predictive import HeteroscedasticPredictive
+
+_MAX_NODES = 2049
+
+
+class GaussianOutputs(NamedTuple):
+    """Means, variances and covariance of ``(f1, f2)``, each ``(..., K)``, and the link."""
+
+    m1: Tensor
+    m2: Tensor
+    v1: Tensor
+    v2: Tensor
+    c: Tensor
+    link: Link
+
+    def predictive(self) -> HeteroscedasticPredictive:
+        plain = self.link == Link("exp", 0.0)
+        moments = self._lognormal_moments() if plain else self._integrated_moments()
+        return HeteroscedasticPredictive(*moments)._with_density(self._components)
+
+    def _lognormal_moments(self) -> tuple[Tensor, Tensor, Tensor]:
+        m1, m2, v1, v2, c, _ = self
+        aleatoric = torch.exp(0.5 * v2 - m2)
+        shifted = m1 - c
+        spread = (shifted.square() * v2.expm1()) + (v1 - c * (2 * shifted - c)) * v2.exp()
+        return shifted * aleatoric, aleatoric, aleatoric.square() * spread.clamp(min=0)
+
+    def _integrated_moments(self) -> tuple[Tensor, Tensor, Tensor]:
+        # 1 / tau^2 grows at most as exp(-2 f2), which moves the mass out by two std of f2.
+        std = min(float(self.v2.detach().max().sqrt().nan_to_num()), 50.0)
+        nodes, weights = self._grid(reach=7.5 + min(2 * std, 30), step=0.7 / max(1, std))
+        means, noise, remaining = self._given(nodes)
+        mean = means @ weights
+        epistemic = ((means - mean.unsqueeze(-1)).square() + remaining) @ weights
+        dtype = self.m1.dtype
+        return mean.to(dtype), (noise @ weights).to(dtype), epistemic.to(dtype)
+
+    def _components(self) -> Mixture:
+        # Neighbouring components must overlap: find how fast they move, in their own widths.
+        means, noise, remaining = self._given(self._grid(reach=5, step=0.5)[0])
+        scales = (noise + remaining).sqrt().detach()
+        drift = means.detach().diff().abs() / torch.minimum(scales[..., 1:], scales[..., :-1])
+        speed = 2 * float(torch.maximum(drift, scales.log().diff().abs()).nan_to_num().max())
+        step = 0.5 / max(1.5, speed)
+        if 14 / step > 2 * _MAX_NODES:
+            warnings.warn(
+                'The posterior is too wide for the "exact" density, which is only roughly '
+                'resolved at some inputs. Use method="linearized" there.',
+                stacklevel=2,
+            )
+        nodes, weights = self._grid(reach=7, step=step)
+        means, noise, remaining = self._given(nodes)
+        parts = weights, means, (noise + remaining).sqrt()
+        return Mixture(*(part.to(self.m1.dtype) for part in parts))
+
+    def _grid(self, reach: float, step: float) -> tuple[Tensor, Tensor]:
+        """Return nodes and weights for a standard normal, in float64."""
+        count = min(2 * math.ceil(min(reach / step, _MAX_NODES)) + 1, _MAX_NODES)
+        device = self.m1.device
+        require(64 * count * self.m1.numel(), device, 'The "exact" quadrature', "Pass fewer rows.")
+        nodes = torch.linspace(-reach, reach, count, dtype=torch.float64, device=device)
+        return nodes, torch.softmax(-0.5 * nodes.square(), 0)
+
+    def _given(self, nodes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the mean, the noise and the mean's variance given standardized ``f2``."""
+        m1, m2, v1, v2, c = (part.double().unsqueeze(-1) for part in self[:5])
+        std = v2.clamp(min=torch.finfo(v2.dtype).tiny).sqrt()
+        noise = 1 / self.link.precision(m2 + std * nodes)
+        slope = c / std
+        remaining = (v1 - slope.square()).clamp(min=0)
+        return (m1 + slope * nodes) * noise, noise, remaining * noise.square()

@@ -1,0 +1,123 @@
+"""Layers that turn features, or a mean and a spread, into natural parameters."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+
+class Link(NamedTuple):
+    """The map from ``f2`` to the precision, ``tau = link(f2) + floor``."""
+
+    name: str
+    floor: float
+
+    def precision(self, f2: Tensor) -> Tensor:
+        value = f2.exp() if self.name == "exp" else nn.functional.softplus(f2)
+        return value + self.floor if self.floor else value
+
+    def slope(self, f2: Tensor) -> Tensor:
+        """Return ``dtau / df2``."""
+        return f2.exp() if self.name == "exp" else f2.sigmoid()
+
+    def natural(self, f: Tensor) -> Tensor:
+        """Return ``eta`` for ``f = (f1, f2)``, joined on the last axis."""
+        f1, f2 = f.chunk(2, -1)
+        return torch.cat([f1, -0.5 * self.precision(f2)], -1)
+
+
+class NaturalHeteroscedasticHead(nn.Module):
+    """Map features to ``eta1 = f1`` and ``eta2 = -(link(f2) + min_precision) / 2``.
+
+    ``(f1, f2)`` is the output of the layer ``.linear``, whose rows are all of ``f1``, then all
+    of ``f2``.
+
+    Parameters
+    ----------
+    in_features : int
+        Width of the features.
+    out_features : int
+        Number of targets ``K``. The output has width ``2K``.
+    link_fn : {"exp", "softplus"}
+        What makes the precision positive.
+    min_precision : float
+        A floor on the precision, so that the noise variance stays below its inverse.
+    bias : bool
+        Whether the layer has a bias.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int = 1,
+        link_fn: str = "exp",
+        *,
+        min_precision: float = 0.0,
+        bias: bool = True,
+    ) -> None:
+        super().__init__()
+        if link_fn not in ("exp", "softplus"):
+            raise ValueError(f'`link_fn` must be "exp" or "softplus", not {link_fn!r}.')
+        if not 0 <= min_precision < math.inf:
+            raise ValueError(f"`min_precision` must be finite and >= 0, not {min_precision}.")
+        if out_features < 1:
+            raise ValueError(f"`out_features` must be at least 1, not {out_features}.")
+        self.in_features = in_features
+        self.out_features = out_features
+        self.link_fn = link_fn
+        self.min_precision = float(min_precision)
+        self.linear = nn.Linear(in_features, 2 * out_features, bias=bias)
+
+    @property
+    def _link(self) -> Link:
+        return Link(self.link_fn, self.min_precision)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self._link.natural(self.linear(features))
+
+    def extra_repr(self) -> str:
+        return f"link_fn={self.link_fn!r}, min_precision={self.min_precision}"
+
+
+_TO_PRECISION: dict[str, Callable[[Tensor], Tensor]] = {
+    "variance": lambda variance: 1 / variance,
+    "log_variance": lambda log_variance: torch.exp(-log_variance),
+    # The sign is kept, so that a negative std is refused downstream as a negative variance is.
+    "std": lambda std: 1 / (std * std.abs()),
+}
+
+
+class ToNatural(nn.Module):
+    """Map a mean and a spread to ``eta = (mean / var, -1 / (2 var))``; has no parameters.
+
+    The input is a pair ``(mean, spread)``, each ``(..., K)`` or ``(B,)``, or the two joined on
+    the last axis.
+
+    Parameters
+    ----------
+    spread : {"variance", "log_variance", "std"}
+        What the second part is.
+    """
+
+    def __init__(self, spread: str) -> None:
+        super().__init__()
+        if spread not in _TO_PRECISION:
+            raise ValueError(f"`spread` must be one of {list(_TO_PRECISION)}, not {spread!r}.")
+        self.spread = spread
+
+    def forward(self, output: Tensor | Sequence[Tensor]) -> Tensor:
+        parts = output.chunk(2, -1) if isinstance(output, Tensor) else output
+        if len(parts) != 2 or parts[0].shape != parts[1].shape:
+            raise ValueError(
+                "ToNatural takes a mean and a spread of one shape, as a pair or joined on the "
+                f"last axis, but got parts of shapes {[tuple(part.shape) for part in parts]}."
+            )
+        mean, precision = parts[0], _TO_PRECISION[self.spread](parts[1])
+        if mean.ndim == 1 and not isinstance(output, Tensor):
+            mean, precision = mean.unsqueeze(-1), precision.unsqueeze(-1)
+        return torch.cat([mean * precision, -0.5 * precision], -1)
+
+    def extra_repr(self) -> str:
+        return repr(self.spread)

@@ -1,0 +1,41 @@
+"""How much to compute at once, and the refusal of what cannot fit."""
+
+from pathlib import Path
+
+import psutil
+import torch
+
+_CHUNK_ELEMENTS = 2**21
+_ALWAYS_FITS = 2**26
+_CONTAINER = Path("/sys/fs/cgroup")
+
+
+def rows_per_chunk(elements_per_row: int) -> int:
+    """Return how many rows of this size to hold at once; at least one."""
+    return max(1, _CHUNK_ELEMENTS // max(1, elements_per_row))
+
+
+def available(device: torch.device) -> int:
+    """Return the bytes free on ``device``, within a container's or address-space limit."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    free = [psutil.virtual_memory().available]
+    if psutil.LINUX:
+        process = psutil.Process()
+        used = process.memory_info()
+        for kind, taken in (psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data):
+            if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+                free.append(limit - taken)
+        for path in _CONTAINER / "memory.max", _CONTAINER / "memory/memory.limit_in_bytes":
+            if path.exists() and (text := path.read_text().strip()).isdigit():
+                free.append(int(text) - used.rss)
+    return max(0, min(free))
+
+
+def require(size: int, device: torch.device, what: str, remedy: str) -> None:
+    """Raise ``MemoryError``, before anything is allocated, unless ``size`` bytes are free."""
+    if size > _ALWAYS_FITS and size > (free := available(device)):
+        raise MemoryError(
+            f"{what} would need {size / 1e9:,.2f} GB, but {free / 1e9:,.2f} GB are free. {remedy}"
+        )

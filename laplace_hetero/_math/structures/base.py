@@ -1,0 +1,95 @@
+"""What every Hessian structure provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..jacobian import Jacobian
+
+
+class Root(NamedTuple):
+    """A root ``(n, R, K, Q)`` of the covariance within each of ``n`` positions.
+
+    Inner products along ``Q`` are covariances. If ``by_target``, that holds within a target,
+    and different targets are independent.
+    """
+
+    values: Tensor
+    by_target: bool = False
+
+
+class Posterior(ABC):
+    """A Gaussian over ``P`` weights, held as a root ``C`` of its covariance ``C C^T``."""
+
+    @abstractmethod
+    def whiten(self, rows: Tensor) -> Tensor:
+        """Return ``rows @ C`` for rows ``(..., P)``."""
+
+    @abstractmethod
+    def colour(self, noise: Tensor) -> Tensor:
+        """Return ``noise @ C^T``: centred draws, for standard normal noise ``(S, P)``."""
+
+    def roots(self, jacobian: Jacobian) -> Iterator[Root]:
+        """Yield the roots of ``J Sigma J^T`` for consecutive positions."""
+        for rows in jacobian.dense_chunks():
+            yield Root(self.whiten(rows))
+
+
+class Curvature(ABC):
+    """A curvature matrix ``H`` over parameters of the given shapes, summed in float64.
+
+    ``sums`` is additive over rows: that is what lets fits be continued, stored and summed across
+    machines. ``basis`` holds the columns that the sums are projected on, if any. ``groups`` is
+    the number of diagonal blocks that they are kept in: one per target, or 1.
+
+    ``prior`` is the prior precision, ``(1,)`` or ``(P,)``, and the posterior precision is
+    ``scale * H + diag(prior)``. Factorizations are cached, so add no rows after asking for one.
+    """
+
+    sums: list[Tensor]
+    basis: Tensor | None = None
+
+    def __init__(self, shapes: Sequence[torch.Size], device: torch.device, groups: int = 1) -> None:
+        self.shapes = list(shapes)
+        self.sizes = [shape.numel() for shape in shapes]
+        self.size = sum(self.sizes)
+        self.device = device
+        self.groups = groups
+
+    def _zeros(self, *shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=torch.float64, device=self.device)
+
+    @abstractmethod
+    def add(self, jacobian: Jacobian) -> None:
+        """Add the outer product of each of the Jacobian's vectors with itself."""
+
+    def ungroup(self) -> None:
+        """Make room for rows that couple the targets."""
+        self.groups = 1
+
+    def merge(self, other: "Curvature") -> None:
+        """Add the rows that ``other`` has seen, and leave ``other`` as it is."""
+        for own, more in zip(self.sums, other.sums):
+            own += more
+
+    @abstractmethod
+    def logdet(self, prior: Tensor, scale: float) -> Tensor:
+        """Return the log-determinant of the posterior precision, differentiable in ``prior``."""
+
+    @abstractmethod
+    def posterior(self, prior: Tensor, scale: float, dtype: torch.dtype) -> Posterior:
+        """Factor the posterior in float64, for products in ``dtype``."""
+
+
+def scaled_root(grads: Tensor, inputs: Tensor | None, variance: Tensor, by_target: bool) -> Tensor:
+    """Return a block's share of a ``Root`` under independent weights of the given variances."""
+    if inputs is None:
+        per_unit = variance.reshape(1, -1)
+    else:
+        per_unit = inputs.square() @ variance.reshape(-1, inputs.shape[-1]).T
+    std = per_unit.clamp(min=torch.finfo(per_unit.dtype).tiny).sqrt()
+    std = std.unflatten(1, (-1, grads.shape[2] if by_target else 1)).mT
+    return grads * std.unsqueeze(1)

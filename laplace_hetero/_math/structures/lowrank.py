@@ -1,0 +1,91 @@
+"""The leading eigenpairs of the curvature, from one pass over the rows.
+
+The pass sums ``H Omega`` for fixed orthonormal columns ``Omega``, and the Nystrom approximation
+``(H Omega) (Omega^T H Omega)^+ (H Omega)^T`` is cut to the rank asked for. It never exceeds ``H``,
+so no variance is understated. Up to 2,048 weights ``Omega`` is square and the eigenpairs exact.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from ..jacobian import Jacobian
+from ..linalg import cholesky
+from ..memory import require
+from .base import Curvature, Posterior
+
+_FREE_ELEMENTS = 2048**2
+
+
+class LowRankPosterior(Posterior):
+    """The root is ``diag(std) (I + basis diag(shrink) basis^T)``, applied in float64."""
+
+    def __init__(self, std: Tensor, basis: Tensor, shrink: Tensor) -> None:
+        self.std = std
+        self.basis = basis
+        self.shrink = shrink
+
+    def _contract(self, rows: Tensor) -> Tensor:
+        return rows + (rows @ self.basis * self.shrink) @ self.basis.T
+
+    def whiten(self, rows: Tensor) -> Tensor:
+        return self._contract(rows * self.std).to(rows.dtype)
+
+    def colour(self, noise: Tensor) -> Tensor:
+        return (self._contract(noise.double()) * self.std).to(noise.dtype)
+
+
+class LowRankCurvature(Curvature):
+    """``sums`` is ``H Omega`` alone, and ``basis`` is ``Omega`` unless that is the identity."""
+
+    def __init__(
+        self, shapes: Sequence[torch.Size], device: torch.device, groups: int = 1, rank: int = 10
+    ) -> None:
+        super().__init__(shapes, device)
+        self.rank = min(rank, self.size)
+        width = min(self.size, max(2 * rank + 10, _FREE_ELEMENTS // self.size))
+        require(
+            8 * 5 * self.size * width,
+            device,
+            f"Rank {rank:,} over {self.size:,} weights",
+            'Lower `low_rank`, or use hessian_structure="kron" or "diag".',
+        )
+        self.sums = [self._zeros(self.size, width)]
+        if width < self.size:
+            # Drawn on the CPU, so that every device and every process gets the same columns.
+            noise = torch.empty(self.size, width, dtype=torch.float64, device="cpu")
+            noise.normal_(generator=torch.Generator().manual_seed(0))
+            self.basis = torch.linalg.qr(noise.to(device)).Q
+
+    def _project(self, rows: Tensor) -> Tensor:
+        return rows if self.basis is None else rows @ self.basis
+
+    def add(self, jacobian: Jacobian) -> None:
+        for rows in jacobian.double().dense_chunks():
+            rows = rows.flatten(0, 2)
+            self.sums[0].addmm_(rows.T, self._project(rows))
+
+    @cached_property
+    def eigenpairs(self) -> tuple[Tensor, Tensor]:
+        """The eigenvectors ``(P, rank)`` and the eigenvalues, largest first."""
+        sketch = self.sums[0]
+        values, vectors = torch.linalg.eigh(self._project(sketch.T))
+        kept = values > 8 * torch.finfo(values.dtype).eps * values[-1]
+        root = sketch @ (vectors * torch.where(kept, values.rsqrt(), 0))
+        basis, singular, _ = torch.linalg.svd(root, full_matrices=False)
+        return basis[:, : self.rank].clone(), singular[: self.rank].square()
+
+    def _relative_root(self, prior: Tensor, scale: float) -> Tensor:
+        vectors, values = self.eigenpairs
+        return vectors * (scale * values).sqrt() * prior.rsqrt().unsqueeze(-1)
+
+    def logdet(self, prior: Tensor, scale: float) -> Tensor:
+        root = self._relative_root(prior, scale)
+        core = root.T @ root + torch.eye(self.rank, dtype=root.dtype, device=root.device)
+        return prior.expand(self.size).log().sum() + 2 * cholesky(core).diagonal().log().sum()
+
+    def posterior(self, prior: Tensor, scale: float, dtype: torch.dtype) -> Posterior:
+        basis, singular, _ = torch.linalg.svd(self._relative_root(prior, scale), False)
+        return LowRankPosterior(prior.rsqrt(), basis, (1 + singular.square()).rsqrt() - 1)
