@@ -1,0 +1,45 @@
+"""Input-dependent error bars for PyTorch regressors, as a plugin for laplace-torch.
+
+Importing this package makes ``Laplace(model, likelihood="heteroscedastic_regression")`` work.
+"""
+
+from ._host.backends import HeteroEF, HeteroGGN
+from ._host.classes import (
+    HeteroDiagLaplace,
+    HeteroDiagLLLaplace,
+    HeteroDiagSubnetLaplace,
+    HeteroFullLaplace,
+    HeteroFullLLLaplace,
+    HeteroFullSubnetLaplace,
+    HeteroKronLaplace,
+    HeteroKronLLLaplace,
+    HeteroLowRankLaplace,
+)
+from ._host.likelihood import NaturalGaussianLikelihood
+from ._host.registration import register as _register
+from ._math.heads import NaturalHeteroscedasticHead, ToNatural
+from ._math.natural import NaturalGaussianNLLLoss
+from ._math.predictive import HeteroscedasticPredictive
+from ._workflows.regressor import HeteroscedasticLaplaceRegressor
+
+__all__ = [
+    "HeteroDiagLLLaplace",
+    "HeteroDiagLaplace",
+    "HeteroDiagSubnetLaplace",
+    "HeteroEF",
+    "HeteroFullLLLaplace",
+    "HeteroFullLaplace",
+    "HeteroFullSubnetLaplace",
+    "HeteroGGN",
+    "HeteroKronLLLaplace",
+    "HeteroKronLaplace",
+    "HeteroLowRankLaplace",
+    "HeteroscedasticLaplaceRegressor",
+    "HeteroscedasticPredictive",
+    "NaturalGaussianLikelihood",
+    "NaturalGaussianNLLLoss",
+    "NaturalHeteroscedasticHead",
+    "ToNatural",
+]
+
+_register()

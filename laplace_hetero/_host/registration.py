@@ -1,0 +1,83 @@
+"""Makes the host accept our likelihood. No other file touches the host's globals.
+
+The host has no registry, so two of its module-level functions are wrapped. Both are looked up at
+call time, which is why names imported before this package see the change too.
+"""
+
+from collections.abc import Callable
+from functools import wraps
+from importlib import import_module
+from typing import Any
+
+from laplace.baselaplace import BaseLaplace
+from laplace.utils import HessianStructure, SubsetOfWeights
+
+from .classes import CLASSES
+from .likelihood import NAME, NaturalGaussianLikelihood, is_ours
+
+_ORIGINAL = "_laplace_hetero_original"
+
+
+def our_class(subset: Any, structure: Any) -> type:
+    """Return the class for a pair of arguments, or refuse with the pairs that work."""
+    if (subset, structure) not in CLASSES:
+        raise ValueError(
+            f"{NAME!r} does not work with subset_of_weights={subset!r} and hessian_structure="
+            f"{structure!r}. These pairs do: {', '.join(map(str, CLASSES))}."
+        )
+    return CLASSES[subset, structure]
+
+
+class _Builder:
+    """Stands in for the host's class of one key, which it builds for every other likelihood."""
+
+    def __init__(self, key: tuple[str, str], stock: type | None) -> None:
+        self._key = key
+        self._stock = stock
+
+    def __call__(self, model: Any, likelihood: Any, *args: Any, **kwargs: Any) -> Any:
+        cls = our_class(*self._key) if is_ours(likelihood) else self._stock
+        if cls is None:
+            raise ValueError(f"Unsupported Laplace combination: {self._key[0]}, {self._key[1]}.")
+        return cls(model, likelihood, *args, **kwargs)
+
+
+def _with_builders(all_subclasses: Callable[[type], Any]) -> Callable[[type], Any]:
+    def wrapper(cls: type) -> Any:
+        found = all_subclasses(cls)
+        if cls is not BaseLaplace:  # The host's function recurses through its own global.
+            return found
+        stock: dict[Any, type | None] = {
+            (subset.value, structure.value): None
+            for subset in SubsetOfWeights
+            for structure in HessianStructure
+        }
+        stock.update({subclass._key: subclass for subclass in found if hasattr(subclass, "_key")})
+        return [_Builder(key, subclass) for key, subclass in stock.items()]
+
+    return wrapper
+
+
+def _with_our_name(get_likelihood: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def wrapper(likelihood: Any) -> Any:
+        return NaturalGaussianLikelihood() if is_ours(likelihood) else get_likelihood(likelihood)
+
+    return wrapper
+
+
+def register() -> None:
+    """Wrap the host's two functions. A second call replaces the wrappers and adds none."""
+    for module_name, name, wrap in (
+        ("laplace.laplace", "_all_subclasses", _with_builders),
+        ("laplace.marglik_training", "get_likelihood", _with_our_name),
+    ):
+        module = import_module(module_name)
+        if not hasattr(module, name):
+            raise ImportError(
+                f"laplace_hetero needs `{module_name}.{name}`, which this laplace-torch lacks. "
+                'Install a release that has it: pip install "laplace-torch==0.5.1".'
+            )
+        original = getattr(getattr(module, name), _ORIGINAL, getattr(module, name))
+        wrapper = wraps(original)(wrap(original))
+        setattr(wrapper, _ORIGINAL, original)
+        setattr(module, name, wrapper)

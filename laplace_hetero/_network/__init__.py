@@ -1,0 +1,1 @@
+"""Running and differentiating the user's model without ever writing into it."""

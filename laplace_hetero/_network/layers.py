@@ -1,0 +1,154 @@
+"""A forward pass that records its linear layers, and the check of what is built from them.
+
+Where a layer acts on each output position alone, its per-row gradient is the outer product of its
+output gradient and its input. Whether that holds depends on the whole model (tied weights, a
+reshaped batch, attention), so it is never assumed: ``Recording.errors`` tests it against autograd.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._math.jacobian import Block, Jacobian
+from .batches import Inputs
+from .copies import differentiable_copy
+from .network import Network, Runner
+
+
+def _channel_axis(layer: nn.Module) -> int | None:
+    """Return the feature axis of a Linear or a 1x1 convolution, and None for other layers."""
+    if isinstance(layer, nn.Linear):
+        return -1
+    if isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d):
+        return 1 if layer.groups == 1 and set(layer.kernel_size) == {1} else None
+    return None
+
+
+def _by_position(values: Tensor, axis: int) -> Tensor:
+    return values.movedim(axis, -1).reshape(-1, values.shape[axis])
+
+
+class Recorder:
+    """A differentiable copy of the network, with hooks on the linear layers of its posterior."""
+
+    def __init__(self, network: Network, run: Runner) -> None:
+        self.network = network
+        self.run = run
+        self.module, self.leaves = differentiable_copy(network.module, network.names)
+        self.generator = torch.Generator(network.device).manual_seed(0)
+        self.calls: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+        self.layers: dict[int, tuple[nn.Module, int, bool]] = {}
+        for index, name in enumerate(network.names):
+            owner, _, role = name.rpartition(".")
+            layer = self.module.get_submodule(owner)
+            if role in ("weight", "bias") and (axis := _channel_axis(layer)) is not None:
+                self.layers[index] = layer, axis, role == "weight"
+        calls = self.calls
+
+        def keep(layer: nn.Module, args: Any, output: Tensor) -> Tensor:
+            if args:
+                calls[layer] = args[0], output
+            return output.clone()  # An in-place activation must not overwrite what is kept.
+
+        for layer in {layer for layer, _, _ in self.layers.values()}:
+            layer.register_forward_hook(keep, prepend=True)
+
+    def __call__(self, x: Inputs) -> "Recording":
+        with torch.enable_grad():
+            output = self.run(self.module, x)
+        if not output.requires_grad:
+            raise ValueError(
+                f"The model's output does not depend on the posterior's weights, such as "
+                f"{self.network.names[-1]!r}. Choose other weights, or stop detaching the output."
+            )
+        calls = dict(self.calls)
+        self.calls.clear()
+        return Recording(self, output, calls)
+
+
+class Recording:
+    """One recorded forward pass."""
+
+    def __init__(
+        self, recorder: Recorder, output: Tensor, calls: dict[nn.Module, tuple[Tensor, Tensor]]
+    ) -> None:
+        self.recorder = recorder
+        self.output = output
+        self.calls = calls
+        self.positions = output.shape[:-1].numel()
+        self.targets = output.shape[-1] // 2
+        seen = [output, *recorder.leaves, *(kept for _, kept in calls.values())]
+        self.tolerance = max(torch.finfo(tensor.dtype).eps for tensor in seen) ** (1 / 3)
+
+    def aligned(self) -> list[int]:
+        """Return the parameters whose layer ran on as many positions as the output has."""
+        return [
+            index
+            for index, (layer, axis, _) in self.recorder.layers.items()
+            if layer in self.calls
+            and self.calls[layer][1].requires_grad
+            and all(t.numel() == self.positions * t.shape[axis] for t in self.calls[layer])
+        ]
+
+    def inputs(self, index: int) -> Tensor | None:
+        """Return the input ``(N, I)`` that multiplies a weight, or None for a bias."""
+        layer, axis, is_weight = self.recorder.layers[index]
+        if not is_weight:
+            return None
+        return _by_position(self.calls[layer][0], axis).to(self.recorder.network.dtype)
+
+    def _backward(self, cotangent: Tensor, sources: list[Tensor], graph: bool) -> list[Tensor]:
+        cotangent = cotangent.reshape(self.output.shape).to(self.output.dtype)
+        grads = torch.autograd.grad(
+            self.output, sources, cotangent, retain_graph=True, create_graph=graph, allow_unused=True
+        )
+        return [
+            (torch.zeros_like(source) if grad is None else grad).to(self.recorder.network.dtype)
+            for source, grad in zip(sources, grads)
+        ]
+
+    def blocks(
+        self, indices: list[int], directions: Tensor, pooled: bool, by_target: bool
+    ) -> list[Block]:
+        """Return the parameters' outer-product blocks, from one backward pass per vector."""
+        if not indices:
+            return []
+        axes = dict(self.recorder.layers[index][:2] for index in indices)
+        cotangents = directions.unbind(1)
+        passes_per_direction = 1 if pooled or by_target else self.targets
+        masks = torch.eye(passes_per_direction, dtype=directions.dtype, device=directions.device)
+        outputs = [self.calls[layer][1] for layer in axes]
+        passes = [
+            self._backward(cotangent * mask, outputs, torch.is_grad_enabled())
+            for cotangent in cotangents
+            for mask in masks
+        ]
+        grads = {}
+        for (layer, axis), parts in zip(axes.items(), zip(*passes)):
+            stacked = torch.stack([_by_position(part, axis) for part in parts], 1)
+            if by_target:
+                grads[layer] = stacked.unflatten(-1, (-1, self.targets)).mT
+            else:
+                grads[layer] = stacked.unflatten(1, (len(cotangents), -1))
+        return [Block(grads[self.recorder.layers[i][0]], self.inputs(i)) for i in indices]
+
+    def random(self, *shape: int) -> Tensor:
+        network = self.recorder.network
+        empty = torch.empty(shape, dtype=network.dtype, device=network.device)
+        return empty.normal_(generator=self.recorder.generator)
+
+    @torch.no_grad()
+    def errors(
+        self, indices: list[int], jacobian: Jacobian, directions: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Compare a random combination of the Jacobian's vectors with autograd's.
+
+        Returns each parameter's error and the size that its combination is expected to have.
+        """
+        weights = self.random(*jacobian.shape)
+        cotangent = (directions * weights.unsqueeze(2)).sum(1)
+        truths = self._backward(cotangent, [self.recorder.leaves[i] for i in indices], False)
+        claims = jacobian.weighted_sum(weights)
+        errors = [(truth.flatten() - claim).norm() for truth, claim in zip(truths, claims)]
+        return torch.stack(errors), jacobian.norms()

@@ -1,0 +1,108 @@
+"""Dense per-row gradients for any module: from ``torch.func``, or from BackPACK.
+
+Both take directions ``(B, T, R, 2, K)`` for the ``T`` output positions of each row. They return
+one ``(B T, R, K, numel)`` tensor per weight, with ``K = 1`` if the targets are ``pooled``.
+"""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call, jacrev, vmap
+
+from .batches import Inputs, map_inputs, take
+from .copies import differentiable_copy, replicate
+from .network import Network, Runner
+
+
+def _project(output: Tensor, directions: Tensor, pooled: bool) -> Tensor:
+    """Return the scalars ``(..., T, R, K)`` whose gradients the directions stand for."""
+    output = output.reshape(*directions.shape[:-3], 1, 2, directions.shape[-1])
+    scalars = (output * directions).sum(-2)
+    return scalars.sum(-1, keepdim=True) if pooled else scalars
+
+
+def _shape(rows: list[Tensor], directions: Tensor, pooled: bool) -> list[Tensor]:
+    batch, positions, count, _, targets = directions.shape
+    return [part.reshape(batch * positions, count, 1 if pooled else targets, -1) for part in rows]
+
+
+def functional_rows(
+    network: Network, names: list[str], x: Inputs, directions: Tensor, pooled: bool, run: Runner
+) -> list[Tensor]:
+    """Run each row alone: vectorized, or in a loop if the model has no rule for ``vmap``."""
+    size = len(directions)
+    module = replicate(network.module)
+    weights = {name: module.get_parameter(name).detach() for name in names}
+    by_row: list[Tensor] = []
+
+    def is_by_row(value: Any) -> bool:
+        return isinstance(value, Tensor) and value.shape[:1] == (size,)
+
+    def scalars(weights: dict[str, Tensor], row: list[Tensor], directions: Tensor) -> Tensor:
+        values = iter(row)
+        single = map_inputs(x, lambda value: next(values)[None] if is_by_row(value) else value)
+        return _project(run(functional_call, module, weights, (single,)), directions, pooled)
+
+    map_inputs(x, lambda value: by_row.append(value) if is_by_row(value) else None)
+    try:
+        rows = list(vmap(jacrev(scalars), (None, 0, 0))(weights, by_row, directions).values())
+    except (RuntimeError, ValueError):  # Recurrent layers, or a branch on values.
+        gradients = _looped(network, names, x, directions, pooled, run)
+        rows = [torch.stack(parts) for parts in zip(*gradients)]
+    return _shape(rows, directions, pooled)
+
+
+def _looped(
+    network: Network, names: list[str], x: Inputs, directions: Tensor, pooled: bool, run: Runner
+) -> Iterator[tuple[Tensor, ...]]:
+    module, leaves = differentiable_copy(network.module, names)
+    graph = torch.is_grad_enabled()
+    for index, own in enumerate(directions):
+        with torch.enable_grad():
+            output = run(module, take(x, len(directions), slice(index, index + 1)))
+            scalars = _project(output, own, pooled).flatten().unbind()
+        for scalar in scalars:
+            yield torch.autograd.grad(
+                scalar, leaves, retain_graph=True, create_graph=graph, materialize_grads=True
+            )
+
+
+def backpack_rows(
+    network: Network, names: list[str], x: Inputs, directions: Tensor, pooled: bool, run: Runner
+) -> list[Tensor]:
+    """Take the rows from BackPACK's ``BatchGrad``, one backward pass per position and direction."""
+    from backpack import backpack, extend
+    from backpack.context import CTX
+    from backpack.extensions import BatchGrad
+
+    module, leaves = differentiable_copy(network.module, names)
+    for part in module.modules():
+        if getattr(part, "inplace", False) is True:  # Backward hooks forbid writing into outputs.
+            vars(part)["inplace"] = False
+    known = len(CTX.hook_handles)
+    for name in names:
+        extend(module.get_submodule(name.rpartition(".")[0]))
+    del CTX.hook_handles[known:]  # The hooks die with the copy; BackPACK need not list them.
+
+    def read(name: str, leaf: Tensor) -> Tensor:
+        rows = vars(leaf).pop("grad_batch", None)
+        if rows is None and leaf.grad is None:  # The output does not depend on this weight.
+            return leaf.new_zeros(len(directions), *leaf.shape)
+        if rows is None or len(rows) != len(directions):
+            raise ValueError(
+                f"BackPACK has no per-row gradient for {name!r}. Use backend=HeteroGGN or "
+                "HeteroEF, which take any module."
+            )
+        return rows
+
+    columns = []
+    with torch.enable_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Full backward hook is firing")
+        for scalar in _project(run(module, x), directions, pooled).sum(0).flatten():
+            with backpack(BatchGrad(), retain_graph=True):
+                scalar.backward(retain_graph=True)
+            columns.append([read(name, leaf) for name, leaf in zip(names, leaves)])
+    return _shape([torch.stack(parts, 1) for parts in zip(*columns)], directions, pooled)

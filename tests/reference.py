@@ -1,0 +1,90 @@
+"""A dense float64 reference that imports neither laplace_hetero nor its host.
+
+It takes another route than the package: the loss is the exponential family's
+``A(eta) - eta . (y, y^2)``, and every derivative is a dense one from autograd.
+"""
+
+import copy
+import math
+
+import numpy as np
+import torch
+from torch.autograd.functional import hessian, jacobian
+
+
+def natural(f, link="exp", floor=0.0):
+    f1, f2 = f.chunk(2, -1)
+    positive = f2.exp() if link == "exp" else torch.logaddexp(f2, torch.zeros_like(f2))
+    return torch.cat([f1, -(positive + floor) / 2], -1)
+
+
+def mean_variance(eta):
+    eta1, eta2 = eta.chunk(2, -1)
+    return -eta1 / (2 * eta2), -1 / (2 * eta2)
+
+
+def losses(eta, y):
+    """The negative log density of each target, constant included."""
+    eta1, eta2 = eta.chunk(2, -1)
+    log_partition = -(eta1**2) / (4 * eta2) - torch.log(-2 * eta2) / 2 + math.log(2 * math.pi) / 2
+    return log_partition - eta1 * y - eta2 * y**2
+
+
+class Reference:
+    """A Laplace approximation over the parameters ``names``, or over all of them."""
+
+    def __init__(self, model, names=None):
+        self.model = copy.deepcopy(model).double().eval()
+        named = dict(self.model.named_parameters())
+        self.weights = {name: named[name].detach() for name in names or named}
+        self.theta = torch.cat([weight.flatten() for weight in self.weights.values()])
+
+    def outputs(self, theta, x):
+        """The outputs as ``(positions, 2K)``."""
+        parts = theta.split([weight.numel() for weight in self.weights.values()])
+        weights = {name: p.view_as(w) for (name, w), p in zip(self.weights.items(), parts)}
+        eta = torch.func.functional_call(self.model, weights, (x,))
+        return eta.reshape(-1, eta.shape[-1])
+
+    def loss(self, x, y):
+        eta = self.outputs(self.theta, x)
+        return losses(eta, y.reshape(len(eta), -1)).sum().detach()
+
+    def curvature(self, x, y, kind="ggn"):
+        eta = self.outputs(self.theta, x).detach()
+        y = y.reshape(len(eta), -1)
+        if kind == "ef":
+            grads = jacobian(lambda t: losses(self.outputs(t, x), y).sum(-1), self.theta)
+            return grads.T @ grads
+        rows = jacobian(lambda t: self.outputs(t, x), self.theta)
+        inner = [hessian(lambda e, t=t: losses(e, t).sum(), e) for e, t in zip(eta, y)]
+        return sum(row.T @ middle @ row for row, middle in zip(rows, inner))
+
+    def evidence(self, x, y, curvature, prior, temperature=1.0, prior_mean=0.0, columns=...):
+        theta = self.theta[columns]
+        prior = prior * torch.ones_like(theta)
+        log_prior = torch.distributions.Normal(prior_mean, prior.rsqrt()).log_prob(theta).sum()
+        volume = -torch.logdet((curvature / temperature + prior.diag()) / (2 * math.pi)) / 2
+        return -self.loss(x, y) / temperature + log_prior + volume
+
+    def linearized(self, x, covariance, columns=slice(None)):
+        """The mean, the noise, and the joint epistemic covariance of the flattened means."""
+        mean, variance = mean_variance(self.outputs(self.theta, x).detach())
+        rows = jacobian(lambda t: mean_variance(self.outputs(t, x))[0].flatten(), self.theta)
+        return mean, variance, rows[:, columns] @ covariance @ rows[:, columns].T
+
+
+def exact(f, rows, covariance, link, floor):
+    """The three moments with ``f`` Gaussian, by a two-dimensional Gauss-Hermite rule.
+
+    ``f`` is ``(N, 2K)``, and ``rows`` is its Jacobian ``(N, 2K, P)``.
+    """
+    nodes, weights = map(torch.from_numpy, np.polynomial.hermite_e.hermegauss(120))
+    grid, weights = torch.cartesian_prod(nodes, nodes), torch.outer(weights, weights).flatten()
+    weights = weights / weights.sum()
+    f, rows = f.unflatten(1, (2, -1)).mT, rows.unflatten(1, (2, -1)).transpose(1, 2)
+    scale = torch.linalg.cholesky(rows @ covariance @ rows.mT)
+    means, variances = mean_variance(natural(f.unsqueeze(-2) + grid @ scale.mT, link, floor))
+    mean = means.squeeze(-1) @ weights
+    spread = (means.squeeze(-1) - mean.unsqueeze(-1)) ** 2
+    return mean, variances.squeeze(-1) @ weights, spread @ weights
