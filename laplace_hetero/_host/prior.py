@@ -35,7 +35,9 @@ class PriorMixin(ParametricLaplace):
 
     @property
     def _dtype(self) -> torch.dtype:
-        return self._fit.network.dtype if self._fit else working_dtype(list(self.model.parameters()))
+        return (
+            self._fit.network.dtype if self._fit else working_dtype(list(self.model.parameters()))
+        )
 
     def _vector(self, value: Any, name: str) -> Tensor:
         with torch.inference_mode(False):

@@ -58,7 +58,9 @@ class Mixture(NamedTuple):
         uniform = torch.empty_like(like).uniform_(generator=generator)
         chosen = torch.bucketize(uniform, self.weights.cumsum(0)[:-1], right=True)
         noise = like.normal_(generator=generator)
-        return (self.locs.gather(-1, chosen) + self.scales.gather(-1, chosen) * noise).movedim(-1, 0)
+        return (self.locs.gather(-1, chosen) + self.scales.gather(-1, chosen) * noise).movedim(
+            -1, 0
+        )
 
     def crps(self, value: Tensor) -> Tensor:
         """Return ``E|X - value| - E|X - X'| / 2``."""

@@ -101,7 +101,12 @@ class Recording:
     def _backward(self, cotangent: Tensor, sources: list[Tensor], graph: bool) -> list[Tensor]:
         cotangent = cotangent.reshape(self.output.shape).to(self.output.dtype)
         grads = torch.autograd.grad(
-            self.output, sources, cotangent, retain_graph=True, create_graph=graph, allow_unused=True
+            self.output,
+            sources,
+            cotangent,
+            retain_graph=True,
+            create_graph=graph,
+            allow_unused=True,
         )
         return [
             (torch.zeros_like(source) if grad is None else grad).to(self.recorder.network.dtype)

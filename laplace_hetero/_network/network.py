@@ -89,6 +89,11 @@ class Network:
         return inside, source.argsort()
 
     @cached_property
+    def vectorizes(self) -> bool:
+        """Whether ``vmap`` is worth a try: it has no rule for recurrent layers."""
+        return not any(isinstance(part, nn.RNNBase) for part in self.module.modules())
+
+    @cached_property
     def heads(self) -> list[str]:
         """The names of the model's natural heads, unless their behaviour was overridden."""
         return [

@@ -6,6 +6,7 @@ one ``(B T, R, K, numel)`` tensor per weight, with ``K = 1`` if the targets are 
 
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -47,9 +48,11 @@ def functional_rows(
         return _project(run(functional_call, module, weights, (single,)), directions, pooled)
 
     map_inputs(x, lambda value: by_row.append(value) if is_by_row(value) else None)
-    try:
-        rows = list(vmap(jacrev(scalars), (None, 0, 0))(weights, by_row, directions).values())
-    except (RuntimeError, ValueError):  # Recurrent layers, or a branch on values.
+    rows = None
+    if network.vectorizes:
+        with suppress(RuntimeError, ValueError):  # A branch on values, say.
+            rows = list(vmap(jacrev(scalars), (None, 0, 0))(weights, by_row, directions).values())
+    if rows is None:
         gradients = _looped(network, names, x, directions, pooled, run)
         rows = [torch.stack(parts) for parts in zip(*gradients)]
     return _shape(rows, directions, pooled)

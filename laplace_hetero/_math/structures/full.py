@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..jacobian import Jacobian
-from ..linalg import add_symmetric_, cholesky
+from ..linalg import ShiftedLogDet, add_symmetric_, shifted_cholesky
 from ..memory import require, rows_per_chunk
 from .base import Curvature, Posterior, Root
 
@@ -133,26 +133,22 @@ class FullCurvature(Curvature):
     def _eigenvalues(self) -> Tensor:
         return torch.cat([torch.linalg.eigvalsh(block) for block in self.sums[0]]).clamp(min=0)
 
-    def _factors(self, prior: Tensor, scale: float) -> Iterator[Tensor]:
-        """Yield the precision's Cholesky factors, a few blocks at a time."""
+    def _with_priors(self, prior: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield the blocks and their prior precisions, a few at a time."""
         step = rows_per_chunk(self.sums[0][0].numel())
-        priors = prior.expand(self.size)[self.order]
-        for blocks, diagonal in zip(self.sums[0].split(step), priors.split(step)):
-            precision = scale * blocks
-            precision.diagonal(0, -2, -1).add_(diagonal)
-            yield cholesky(precision)
+        return zip(self.sums[0].split(step), prior.expand(self.size)[self.order].split(step))
 
     def logdet(self, prior: Tensor, scale: float) -> Tensor:
         if len(prior) == 1:  # One decomposition then serves a whole search over the prior.
             return (scale * self._eigenvalues + prior).log().sum()
-        diagonals = [factor.diagonal(0, -2, -1) for factor in self._factors(prior, scale)]
-        return 2 * torch.cat(diagonals).log().sum()
+        pairs = self._with_priors(prior)
+        return torch.stack([ShiftedLogDet.apply(part, scale, shift) for part, shift in pairs]).sum()
 
     def posterior(self, prior: Tensor, scale: float, dtype: torch.dtype) -> FullPosterior:
         # The factor's condition number is the root of the precision's, so `dtype` can hold it.
         factor = torch.empty_like(self.sums[0], dtype=dtype).mT
         start = 0
-        for part in self._factors(prior, scale):
-            factor[start : start + len(part)] = part
+        for part, shift in self._with_priors(prior):
+            factor[start : start + len(part)] = shifted_cholesky(part, scale, shift)
             start += len(part)
         return FullPosterior(factor, self.order)
