@@ -86,7 +86,9 @@ def test_kron_is_exact_per_parameter_for_one_input(subset, targets, backend, rep
         ("all", "lowrank", {"backend_kwargs": {"low_rank": 5}}),
     ],
 )
-def test_an_approximation_predicts_from_its_own_matrix(subset, structure, options, targets, backend):
+def test_an_approximation_predicts_from_its_own_matrix(
+    subset, structure, options, targets, backend
+):
     model, x, y = problem(targets)
     la = fitted(model, x, y, subset, structure, temperature=0.7, backend=backend, **options)
     la.prior_precision = torch.arange(1.0, la.n_layers + 1)
@@ -141,7 +143,9 @@ def test_a_sketched_lowrank_never_exceeds_the_curvature(monkeypatch):
 @pytest.mark.parametrize("structure", ["diag", "full"])
 def test_a_subnetwork_of_the_head_is_the_last_layer(structure):
     model, x, y = problem(2)
-    subnetwork = fitted(model, x, y, "subnetwork", structure, subnetwork_indices=torch.arange(16, 36))
+    subnetwork = fitted(
+        model, x, y, "subnetwork", structure, subnetwork_indices=torch.arange(16, 36)
+    )
     last = fitted(model, x, y, "last_layer", structure)
     close(subnetwork(x), last(x))
     close(subnetwork.log_marginal_likelihood(), last.log_marginal_likelihood())

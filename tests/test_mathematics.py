@@ -1,0 +1,102 @@
+"""Heads, the loss and the likelihood."""
+
+import math
+
+import pytest
+import reference
+import torch
+from helpers import close
+from torch import nn
+from torch.autograd.functional import hessian, jacobian
+
+from laplace_hetero import (
+    NaturalGaussianLikelihood,
+    NaturalGaussianNLLLoss,
+    NaturalHeteroscedasticHead,
+    ToNatural,
+)
+
+
+def sample(targets=3):
+    torch.manual_seed(0)
+    eta = reference.natural(torch.randn(5, 2 * targets, dtype=torch.float64))
+    return eta, torch.randn(5, targets, dtype=torch.float64)
+
+
+@pytest.mark.parametrize("link", ["exp", "softplus"])
+@pytest.mark.parametrize("floor", [0.0, 0.4])
+def test_head(link, floor):
+    head = NaturalHeteroscedasticHead(4, 3, link, min_precision=floor).double()
+    x = torch.randn(2, 5, 4).double()
+    close(head(x), reference.natural(head.linear(x), link, floor))
+
+
+@pytest.mark.parametrize(
+    ("spread", "of_variance"),
+    [("variance", lambda v: v), ("log_variance", torch.log), ("std", torch.sqrt)],
+)
+def test_to_natural(spread, of_variance):
+    eta, _ = sample()
+    mean, variance = reference.mean_variance(eta)
+    layer, second = ToNatural(spread), of_variance(variance)
+    close(layer((mean, second)), eta)
+    close(layer(torch.cat([mean, second], -1)), eta)
+    close(layer((mean[:, 0], second[:, 0])), eta[:, [0, 3]])
+
+
+@pytest.mark.parametrize(("std", "expected"), [(0.5, -0.613), (0.05, 5.004)])
+def test_loss_values(std, expected):
+    eta = ToNatural("std")(torch.tensor([[9.8, std]]))
+    loss = NaturalGaussianNLLLoss()(eta, torch.tensor([10.0]))
+    assert loss.item() == pytest.approx(expected, abs=5e-4)
+
+
+@pytest.mark.parametrize("full", [False, True])
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_loss_has_the_options_of_torch(full, reduction):
+    eta, y = sample()
+    mean, variance = reference.mean_variance(eta)
+    expected = nn.GaussianNLLLoss(full=full, reduction=reduction)(mean, y, variance)
+    close(NaturalGaussianNLLLoss(full, reduction)(eta, y), expected)
+
+
+def test_loss_equals_the_reference_and_works_under_vmap():
+    eta, y = sample()
+    loss = NaturalGaussianNLLLoss(True, "none")
+    close(torch.func.vmap(loss)(eta, y), reference.losses(eta, y))
+
+
+def test_loss_does_not_cancel_in_float32():
+    eta = ToNatural("std")(torch.tensor([[1024.0, 2.0**-6]]))
+    loss = NaturalGaussianNLLLoss()(eta, torch.tensor([1024 + 2.0**-6]))
+    assert loss.item() == pytest.approx(0.5 - 6 * math.log(2), rel=1e-6)
+
+
+def test_likelihood():
+    (eta, y), likelihood = sample(), NaturalGaussianLikelihood()
+    losses = reference.losses(eta, y)
+    close(likelihood.distribution(eta).log_prob(y), -losses)
+    one = torch.ones((), dtype=torch.float64)
+    close(likelihood.loss(eta, y) + likelihood.log_normalizer(5, 6, one), losses.sum())
+    gradient = jacobian(lambda e: reference.losses(e, y).sum(), eta)
+    close(likelihood.output_gradient(eta, y), gradient)
+    inner = hessian(lambda e: reference.losses(e, y[0]).sum(), eta[0])
+    close(likelihood.output_hessian(eta)[0], inner)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: NaturalHeteroscedasticHead(2, 1, "relu"), "link_fn"),
+        (lambda: NaturalHeteroscedasticHead(2, 1, min_precision=-1), "min_precision"),
+        (lambda: NaturalHeteroscedasticHead(2, 0), "out_features"),
+        (lambda: ToNatural("precision"), "spread"),
+        (lambda: ToNatural("std")(torch.ones(2, 3)), "one shape"),
+        (lambda: NaturalGaussianNLLLoss(reduction="max"), "reduction"),
+        (lambda: NaturalGaussianNLLLoss()(torch.ones(3, 2), torch.ones(3)), "ToNatural"),
+        (lambda: NaturalGaussianNLLLoss()(-torch.ones(3, 4), torch.ones(3)), "targets have shape"),
+    ],
+)
+def test_bad_arguments(make, message):
+    with pytest.raises(ValueError, match=message):
+        make()
