@@ -1,0 +1,213 @@
+"""Speed and memory, as ratios measured side by side on one thread in float32.
+
+    python benchmarks/speed.py [head] [backbone] [scaling] [all_weights]
+
+Times are the best of several runs, in CPU seconds. Memory is read from Linux's `/proc`.
+"""
+
+import argparse
+import ctypes
+import gc
+import re
+import time
+import warnings
+from functools import partial
+from pathlib import Path
+
+import torch
+from laplace import Laplace
+from laplace.likelihoods import Likelihood
+from torch import nn
+from torch.func import functional_call, grad, vmap
+
+from laplace_hetero import HeteroEF, NaturalGaussianNLLLoss, NaturalHeteroscedasticHead
+
+NAME = "heteroscedastic_regression"
+ROWS, FEATURES, BATCH = 16_384, 512, 512
+
+
+class OnLinearOutputs(Likelihood):
+    """The same Gaussian as a plain custom likelihood, for the host's own classes."""
+
+    name = "natural_on_linear_outputs"
+
+    def distribution(self, f):
+        f1, f2 = f.chunk(2, -1)
+        return torch.distributions.Normal(f1 * (-f2).exp(), (-f2 / 2).exp(), validate_args=False)
+
+
+class Loader(list):
+    """Ready batches, so that no time goes into collating them."""
+
+    @property
+    def dataset(self):
+        return range(sum(len(y) for _, y in self))
+
+
+def loader(rows, shape, targets=1, batch=BATCH):
+    x, y = torch.randn(rows, *shape), torch.randn(rows, targets)
+    return Loader(zip(x.split(batch), y.split(batch)))
+
+
+def seconds(*works, budget=4.0):
+    """Run the works in turn until the budget is spent, and return the best time of each."""
+    times = [[] for _ in works]
+    while sum(map(sum, times)) < budget:
+        for work, own in zip(works, times):
+            start = time.process_time()
+            work()
+            own.append(time.process_time() - start)
+    return [min(own) for own in times]
+
+
+def extra_megabytes(work):
+    """Return how far the resident memory rises above its present level during the work."""
+
+    def read(field):
+        return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = read("VmRSS")
+    work()
+    return read("VmHWM") - before
+
+
+def compare(label, ours, theirs, target, budget=4.0, at_most=False):
+    (own,), (other,) = (
+        zip(seconds(ours, theirs, budget=budget))
+        if at_most
+        else (seconds(ours, budget=1.5), seconds(theirs, budget=budget))
+    )
+    ratio = own / other if at_most else other / own
+    met = ratio <= target if at_most else ratio >= target
+    goal = f"{'at most' if at_most else 'at least'} {target}x{'' if met else ': MISSED'}"
+    print(f"| {label} | {own * 1e3:,.1f} ms | {other * 1e3:,.1f} ms | {ratio:,.2f}x | {goal} |")
+
+
+def over(batches, function):
+    def work():
+        with torch.no_grad():
+            for x, _ in batches:
+                function(x)
+
+    return work
+
+
+def ours_and_host(structure, targets):
+    head = NaturalHeteroscedasticHead(FEATURES, targets)
+    nn.init.normal_(head.linear.weight, std=0.01)
+    linear = nn.Sequential(nn.Identity(), head.linear)
+    host = Laplace(linear, OnLinearOutputs(), "last_layer", structure)
+    return head, Laplace(head, NAME, "last_layer", structure), host
+
+
+def head_only():
+    data = loader(ROWS, [FEATURES])
+    for structure, fit_target, predict_target in ("full", 2, 4), ("diag", 25, 5):
+        head, ours, host = ours_and_host(structure, 1)
+        compare(f"{structure} fit", partial(ours.fit, data), partial(host.fit, data), fit_target)
+        # The host's cheapest variance: that of the Linear's outputs, with no Monte Carlo link.
+        moments = over(data, host._glm_predictive_distribution)
+        compare(f"{structure} predict", over(data, ours), moments, predict_target)
+
+    weights = {name: weight.detach() for name, weight in head.named_parameters()}
+    loss = NaturalGaussianNLLLoss(reduction="sum")
+    per_row = vmap(grad(lambda w, x, y: loss(functional_call(head, w, x), y)), (None, 0, 0))
+
+    def by_vmap():
+        return sum(sum(g.square().sum(0).sum() for g in per_row(weights, *b).values()) for b in data)
+
+    fisher = Laplace(head, NAME, "last_layer", "diag", backend=HeteroEF)
+    compare("diag empirical Fisher fit, against vmap(grad)", partial(fisher.fit, data), by_vmap, 4)
+
+    def by_draws(x):
+        draws = [(w[:-2].view(2, -1), w[-2:]) for w in ours.sample(30)]
+        eta = torch.stack([functional_call(head, dict(zip(weights, w)), x) for w in draws])
+        variance = -0.5 / eta[..., 1]
+        return torch.var_mean(eta[..., 0] * variance, 0), variance.mean(0)
+
+    exact = partial(ours.predict_distribution, method="exact")
+    compare('diag "exact" predict, against 30 draws', over(data, exact), over(data, by_draws), 3)
+
+    data = loader(ROWS, [FEATURES], 8)
+    _, ours, host = ours_and_host("diag", 8)
+    compare("diag fit, 8 targets", partial(ours.fit, data), partial(host.fit, data), 300)
+
+
+def backbone():
+    from torchvision.models import resnet18
+
+    model, data = resnet18().eval(), loader(256, [3, 224, 224], batch=32)
+    model.fc = NaturalHeteroscedasticHead(512)
+    nn.init.normal_(model.fc.linear.weight, std=1e-3)
+    la, forward = Laplace(model, NAME), over(data, model)
+    for label, work in ("fit", partial(la.fit, data)), ("predict", partial(la, data)):
+        compare(f"ResNet-18 {label}, against a forward pass", work, forward, 1.1, 50, at_most=True)
+
+
+def scaling():
+    data = loader(ROWS, [FEATURES])
+    for structure in "diag", "kron", "full":
+        la = ours_and_host(structure, 1)[1]
+        small, large = partial(la.fit, data), partial(la.fit, data * 10)
+        compare(f"{structure} fit, ten times the rows", large, small, 11, 8, at_most=True)
+        sizes = f"{extra_megabytes(large):.0f} MB | {extra_megabytes(small):.0f} MB"
+        print(f"| its extra memory | {sizes} | | flat |")
+
+
+def mlp(*widths):
+    layers = [part for pair in zip(widths, widths[1:]) for part in (nn.Linear(*pair), nn.Tanh())]
+    return nn.Sequential(*layers, NaturalHeteroscedasticHead(widths[-1]))
+
+
+def all_weights():
+    model, data = mlp(16, 58, 58), loader(BATCH, [16])
+    plain, x = nn.Sequential(*model[:-1], model[-1].linear), data[0][0]
+    size = sum(weight.numel() for weight in model.parameters())
+    for structure in "diag", "kron", "full":
+        ours, host = Laplace(model, NAME, "all", structure), Laplace(plain, "regression", "all", structure)
+        ours.fit(data)
+        host.fit(Loader([(x[:64], torch.randn(64, 2))]))
+        first, later = (extra_megabytes(partial(ours, x)) for _ in range(2))
+        host(x[:2])
+        compare(f"{structure} predict, {size:,} weights", partial(ours, x), partial(host, x), 10)
+        sizes = f"{later:.0f} MB, first call {first:.0f} MB | {extra_megabytes(partial(host, x)):.0f} MB"
+        print(f"| its extra memory | {sizes} | | at most 200 MB |")
+
+    model, data = mlp(512, 768, 768), loader(ROWS, [512])
+    size = sum(weight.numel() for weight in model.parameters())
+    optimizer, loss = torch.optim.Adam(model.parameters(), 1e-5), NaturalGaussianNLLLoss()
+
+    def epoch():
+        for x, y in data:
+            optimizer.zero_grad()
+            loss(model(x), y).backward()
+            optimizer.step()
+
+    def fit(structure):
+        la = Laplace(model, NAME, "all", structure)
+        la.fit(data)
+        la.log_marginal_likelihood()  # Includes the eigendecomposition, which is done on demand.
+
+    for structure in "diag", "kron":
+        label = f"{structure} fit, {size:,} weights, against an epoch"
+        compare(label, partial(fit, structure), epoch, 5, 15, at_most=True)
+    start = time.perf_counter()
+    try:
+        Laplace(model, NAME, "all", "full")
+    except MemoryError as error:
+        print(f"\nRefused after {(time.perf_counter() - start) * 1e3:.0f} ms: {error}")
+
+
+if __name__ == "__main__":
+    parts = {"head": head_only, "backbone": backbone, "scaling": scaling, "all_weights": all_weights}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    warnings.filterwarnings("ignore", "The standardized residuals")
+    print("| Work | Ours | Baseline | Ratio | Target |\n| --- | --- | --- | --- | --- |")
+    for part in parser.parse_args().parts:
+        parts[part]()

@@ -1,0 +1,63 @@
+"""The regression tables that the benchmarks share, and how their results are printed.
+
+A data folder has one subfolder per table, with `data.txt`, the zero-based columns
+`index_features.txt` and `index_target.txt`, and the rows `index_train_S.txt` and
+`index_test_S.txt` of each split `S`.
+"""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+SMALL = ["yacht", "boston", "energy", "concrete", "wine"]
+LARGE = ["power", "kin8nm", "naval"]
+
+
+class Split(NamedTuple):
+    x: torch.Tensor
+    y: torch.Tensor
+    x_test: torch.Tensor
+    y_test: torch.Tensor
+
+    def standardized(self) -> tuple["Split", float]:
+        """Return the split in the units of its training rows, and the target's scale."""
+        std, mean = torch.std_mean(self.x, 0)
+        std = torch.where(self.x.amax(0) > self.x.amin(0), std, 1.0)
+        scale, center = torch.std_mean(self.y)
+        x, x_test = ((part - mean) / std for part in (self.x, self.x_test))
+        y, y_test = ((part - center) / scale for part in (self.y, self.y_test))
+        return Split(x, y, x_test, y_test), float(scale)
+
+
+def load(folder: Path, name: str, split: int) -> Split:
+    """Return float64 features `(N, D)` and targets `(N, 1)`."""
+    data = torch.from_numpy(np.loadtxt(folder / name / "data.txt", encoding="utf-8-sig"))
+    features, target, train, test = (
+        np.loadtxt(folder / name / f"index_{part}.txt", dtype=int, ndmin=1, encoding="utf-8-sig")
+        for part in ("features", "target", f"train_{split}", f"test_{split}")
+    )
+    x, y = data[:, features], data[:, target]
+    return Split(x[train], y[train], x[test], y[test])
+
+
+class Batches:
+    """Shuffled slices of two tensors, which cost far less than a DataLoader's row-wise reads."""
+
+    def __init__(self, x: torch.Tensor, y: torch.Tensor, size: int = 256) -> None:
+        self.dataset, self.y, self.size = x, y, size
+
+    def __len__(self) -> int:
+        return -(-len(self.y) // self.size)
+
+    def __iter__(self):
+        for rows in torch.randperm(len(self.y)).split(self.size):
+            yield self.dataset[rows], self.y[rows]
+
+
+def print_table(header: list[str], rows: list[list]) -> None:
+    """Print a Markdown table."""
+    for row in header, ["---"] * len(header), *rows:
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+    print()
