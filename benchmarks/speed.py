@@ -117,7 +117,9 @@ def head_only():
     per_row = vmap(grad(lambda w, x, y: loss(functional_call(head, w, x), y)), (None, 0, 0))
 
     def by_vmap():
-        return sum(sum(g.square().sum(0).sum() for g in per_row(weights, *b).values()) for b in data)
+        return sum(
+            sum(g.square().sum(0).sum() for g in per_row(weights, *b).values()) for b in data
+        )
 
     fisher = Laplace(head, NAME, "last_layer", "diag", backend=HeteroEF)
     compare("diag empirical Fisher fit, against vmap(grad)", partial(fisher.fit, data), by_vmap, 4)
@@ -167,7 +169,10 @@ def all_weights():
     plain, x = nn.Sequential(*model[:-1], model[-1].linear), data[0][0]
     size = sum(weight.numel() for weight in model.parameters())
     for structure in "diag", "kron", "full":
-        ours, host = Laplace(model, NAME, "all", structure), Laplace(plain, "regression", "all", structure)
+        ours, host = (
+            Laplace(model, NAME, "all", structure),
+            Laplace(plain, "regression", "all", structure),
+        )
         ours.fit(data)
         host.fit(Loader([(x[:64], torch.randn(64, 2))]))
         first, later = (extra_megabytes(partial(ours, x)) for _ in range(2))
@@ -202,7 +207,12 @@ def all_weights():
 
 
 if __name__ == "__main__":
-    parts = {"head": head_only, "backbone": backbone, "scaling": scaling, "all_weights": all_weights}
+    parts = {
+        "head": head_only,
+        "backbone": backbone,
+        "scaling": scaling,
+        "all_weights": all_weights,
+    }
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
     torch.set_num_threads(1)

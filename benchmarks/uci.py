@@ -19,6 +19,8 @@ import torch
 from sklearn.metrics import roc_auc_score
 from tables import LARGE, SMALL, Split, load, print_table
 
+from laplace_hetero.estimator import HeteroscedasticMLPRegressor
+
 
 def scores(prediction, y: torch.Tensor, scale: float = 1.0) -> dict:
     lower, upper = prediction.interval(0.9)
@@ -53,8 +55,6 @@ def run_paper(data: Split, progress_bar: bool) -> dict:
 
 
 def run_estimator(data: Split, progress_bar: bool, structure: str) -> dict:
-    from laplace_hetero.estimator import HeteroscedasticMLPRegressor
-
     estimator = HeteroscedasticMLPRegressor(
         hessian_structure=structure, random_state=0, progress_bar=progress_bar
     )

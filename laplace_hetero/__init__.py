@@ -20,6 +20,9 @@ from ._host.registration import register as _register
 from ._math.heads import NaturalHeteroscedasticHead, ToNatural
 from ._math.natural import NaturalGaussianNLLLoss
 from ._math.predictive import HeteroscedasticPredictive
+from ._workflows.comparison import compare_structures
+from ._workflows.conformal import conformalize
+from ._workflows.evidence import train_by_evidence
 from ._workflows.regressor import HeteroscedasticLaplaceRegressor
 
 __all__ = [
@@ -40,6 +43,9 @@ __all__ = [
     "NaturalGaussianNLLLoss",
     "NaturalHeteroscedasticHead",
     "ToNatural",
+    "compare_structures",
+    "conformalize",
+    "train_by_evidence",
 ]
 
 _register()

@@ -10,9 +10,9 @@ from laplace.baselaplace import BaseLaplace
 from torch import Tensor, nn
 
 from .._math.structures import Curvature, FullCurvature
-from .._network.batches import BatchFormat, Inputs, progress, to_device
+from .._network.batches import EMPTY_LOADER, BatchFormat, Inputs, progress, to_device
 from .._network.copies import snapshot, unwrap
-from .._network.fitting import EMPTY_LOADER, Fit, accumulate
+from .._network.fitting import Fit, accumulate
 from .._network.network import Network, Runner, check_self_contained, few_rows, isolated
 from .._network.tracer import Tracer
 from . import backends, checkpoint, distributed
@@ -173,14 +173,19 @@ class HeteroLaplace(SearchMixin, PredictingMixin):
             Every rank of the group passes its own shard, and gets the posterior of all of them.
         """
         loader = progress(train_loader, progress_bar, "Computing the curvature")
+        self._refit(loader, override, process_group, warn=True)
+
+    def _refit(
+        self, loader: Iterable[Any], override: bool = True, group: Any = None, warn: bool = False
+    ) -> None:
         with isolated(next(self.model.parameters()).device) as run:
-            if process_group is None:
+            if group is None:
                 result = self._fit_shard(snapshot(self.model), loader, run)
             else:
                 settings = self._identity(), override
-                module = distributed.agree(process_group, lambda: snapshot(self.model), settings)
+                module = distributed.agree(group, lambda: snapshot(self.model), settings)
                 result = distributed.sum_fits(
-                    process_group,
+                    group,
                     lambda: self._fit_shard(module, loader, run),
                     lambda names: self._network(module, names),
                     self._empty,
@@ -188,7 +193,8 @@ class HeteroLaplace(SearchMixin, PredictingMixin):
             if result is None:
                 raise ValueError(EMPTY_LOADER)
             fit, squares = result
-            _warn_of_residuals(squares, fit.n_obs * fit.n_targets)
+            if warn:
+                _warn_of_residuals(squares, fit.n_obs * fit.n_targets)
             if not override and self._fit is not None:
                 _check_continues(fit, self._fit)
                 fit.merge(self._fit)
@@ -283,7 +289,7 @@ def _warn_of_residuals(squares: float, count: int) -> None:
             "1, so the error bars will be wrong. Likely causes: the model returns a mean and a "
             'log-variance (append `ToNatural("log_variance")`), it is not trained, or the targets '
             "are scaled differently than in training.",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 

@@ -8,7 +8,8 @@ import torch.distributed as dist
 from torch import nn
 
 from .._math.structures import Curvature
-from .._network.fitting import EMPTY_LOADER, Fit
+from .._network.batches import EMPTY_LOADER
+from .._network.fitting import Fit
 from .._network.network import Network
 
 T = TypeVar("T")

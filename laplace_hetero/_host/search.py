@@ -11,8 +11,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from .._math.natural import match_targets, nll
-from .._network.batches import BAD_DATA_REMEDY, check_finite, progress
-from .._network.fitting import EMPTY_LOADER
+from .._network.batches import progress, repeatable
 from .._network.prediction import TooWideError, join
 from .prior import PriorMixin
 
@@ -33,8 +32,8 @@ class SearchMixin(PriorMixin):
         twin = self._clone()
         call = signature(ParametricLaplace.optimize_prior_precision).bind(twin, *args, **kwargs)
         options = call.arguments
-        if isinstance(options.get("val_loader"), Iterator):
-            options["val_loader"] = list(options["val_loader"])
+        if "val_loader" in options:
+            options["val_loader"] = repeatable(options["val_loader"])
         if options.get("loss") is None:
             options["loss"] = _gaussian_nll
         if isinstance(start := options.get("init_prior_prec"), Tensor):
@@ -71,14 +70,10 @@ class SearchMixin(PriorMixin):
     def _validation(
         self, loader: Iterable[Any], options: dict[str, Any]
     ) -> Iterator[tuple[Tensor, ...]]:
-        index = None
-        for index, x, y in self._fitted().network.batches.pairs(loader):
-            check_finite([y], "targets", index, BAD_DATA_REMEDY)
+        for x, y in self._fitted().network.batches.labelled(loader):
             mean, aleatoric, epistemic = self(x, diagonal_output=True, **options)
             parts = mean, aleatoric + epistemic, match_targets(y, mean.shape).to(mean)
             yield tuple(part.reshape(-1, mean.shape[-1]) for part in parts)
-        if index is None:
-            raise ValueError(EMPTY_LOADER)
 
 
 def _score(loss: Any, mean: Tensor, variance: Tensor, y: Tensor) -> float:

@@ -127,3 +127,17 @@ def from_draws(means: Tensor, variances: Tensor) -> HeteroscedasticPredictive:
     components = partial(Mixture, weights, means.movedim(0, -1), variances.sqrt().movedim(0, -1))
     result = HeteroscedasticPredictive(means.mean(0), variances.mean(0), epistemic)
     return result._with_density(components)
+
+
+def from_members(
+    weights: Tensor, members: Sequence[HeteroscedasticPredictive]
+) -> HeteroscedasticPredictive:
+    """Return the weighted mixture of Gaussian predictives; their disagreement is epistemic."""
+    means, aleatoric, epistemic = (
+        torch.stack([getattr(member, name) for member in members], -1)
+        for name in ("mean", "aleatoric_variance", "epistemic_variance")
+    )
+    mean = means @ weights
+    spread = epistemic + (means - mean.unsqueeze(-1)).square()
+    result = HeteroscedasticPredictive(mean, aleatoric @ weights, spread @ weights)
+    return result._with_density(partial(Mixture, weights, means, (aleatoric + epistemic).sqrt()))

@@ -9,6 +9,11 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 Inputs = Tensor | Mapping[str, Any]
+BAD_DATA_REMEDY = "Drop or impute those rows."
+EMPTY_LOADER = (
+    "The loader gave no rows. Check the data set and `drop_last`, and that a one-shot iterable "
+    "was not used up before."
+)
 
 
 def map_inputs(x: Inputs, change: Callable[[Any], Any]) -> Any:
@@ -56,6 +61,11 @@ def progress(items: Iterable[Any], show: bool, title: str) -> Iterable[Any]:
     return tqdm(items, desc=title) if show else items
 
 
+def repeatable(loader: Iterable[Any]) -> Iterable[Any]:
+    """Return the loader, or a list of its batches if one pass would use it up."""
+    return list(loader) if isinstance(loader, Iterator) else loader
+
+
 def _describe(batch: Any) -> str:
     if isinstance(batch, Mapping):
         return f"a mapping with the keys {list(batch)}"
@@ -90,6 +100,16 @@ class BatchFormat(NamedTuple):
             x, y = self.pair(batch, index)
             if y.numel() or self.rows(x):
                 yield index, x, y
+
+    def labelled(self, loader: Iterable[Any]) -> Iterator[tuple[Inputs, Tensor]]:
+        """Yield inputs and targets, and refuse NaN, inf and a loader without rows."""
+        index = None
+        for index, x, y in self.pairs(loader):
+            check_finite(self.real_inputs(x), "inputs", index, BAD_DATA_REMEDY)
+            check_finite([y], "targets", index, BAD_DATA_REMEDY)
+            yield x, y
+        if index is None:
+            raise ValueError(EMPTY_LOADER)
 
     def inputs(self, x: Any) -> Iterator[Inputs]:
         """Yield the model's inputs from one input or from a loader, with or without targets."""
@@ -130,6 +150,3 @@ class BatchFormat(NamedTuple):
 def check_finite(values: Iterable[Tensor], what: str, index: int, remedy: str) -> None:
     if not all(value.isfinite().all() for value in values):
         raise ValueError(f"The {what} of batch {index} hold NaN or inf. {remedy}")
-
-
-BAD_DATA_REMEDY = "Drop or impute those rows."

@@ -9,14 +9,9 @@ from torch import Tensor
 
 from .._math.natural import check_sign, mean_and_precision, targets_for
 from .._math.structures import Curvature
-from .batches import BAD_DATA_REMEDY, Inputs, check_finite
+from .batches import BAD_DATA_REMEDY, EMPTY_LOADER, Inputs, check_finite
 from .network import Network
 from .tracer import Piece, Tracer
-
-EMPTY_LOADER = (
-    "The loader gave no rows. Check the data set and `drop_last`, and that a one-shot iterable "
-    "was not used up before."
-)
 
 
 @dataclass

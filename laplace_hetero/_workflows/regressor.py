@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -15,8 +15,7 @@ from .._host.registration import our_class
 from .._math.heads import ToNatural
 from .._math.natural import NaturalGaussianNLLLoss
 from .._math.predictive import HeteroscedasticPredictive
-from .._network.batches import BAD_DATA_REMEDY, BatchFormat, check_finite, progress, to_device
-from .._network.fitting import EMPTY_LOADER
+from .._network.batches import BatchFormat, check_finite, progress, repeatable, to_device
 from .training import restored_on_failure, start_training
 
 
@@ -134,8 +133,7 @@ class HeteroscedasticLaplaceRegressor(nn.Module):
         la = self._new_laplace()
         with restored_on_failure(self):
             if epochs and any(weight.requires_grad for weight in self.parameters()):
-                if isinstance(train_loader, Iterator):
-                    train_loader = list(train_loader)
+                train_loader = repeatable(train_loader)
                 with torch.inference_mode(False), torch.enable_grad():
                     self._train(train_loader, la._batches, lr, epochs, progress_bar)
             la.fit(train_loader, progress_bar=progress_bar)
@@ -145,13 +143,7 @@ class HeteroscedasticLaplaceRegressor(nn.Module):
     def _train(
         self, loader: Iterable[Any], form: BatchFormat, lr: float, epochs: int, show: bool
     ) -> None:
-        n_values = 0
-        for index, x, y in form.pairs(loader):
-            check_finite(form.real_inputs(x), "inputs", index, BAD_DATA_REMEDY)
-            check_finite([y], "targets", index, BAD_DATA_REMEDY)
-            n_values += y.numel()
-        if not n_values:
-            raise ValueError(EMPTY_LOADER)
+        n_values = sum(y.numel() for _, y in form.labelled(loader))
         weights = [weight for weight in self.parameters() if weight.requires_grad]
         device, loss_fn = weights[0].device, NaturalGaussianNLLLoss()
         optimizer = torch.optim.Adam(weights, lr=lr)
@@ -182,17 +174,12 @@ class HeteroscedasticLaplaceRegressor(nn.Module):
         The result also has ``std`` (the total), ``samples`` (targets: ``(B, S)`` for one target,
         else ``(B, S, K)``), and the two variances by name in ``extra``.
         """
-        if self.laplace is None:
-            raise AttributeError("The regressor is not fitted. Run `fit(train_loader)` first.")
         n_samples = self.n_samples if n_samples is None else n_samples
-        result = object.__new__(_RegressorPredictive)
-        vars(result).update(
-            vars(
-                self.laplace.predict_distribution(
-                    x, method, n_samples, generator, progress_bar=progress_bar
-                )
-            )
+        prediction = laplace_of(self).predict_distribution(
+            x, method, n_samples, generator, progress_bar=progress_bar
         )
+        result = object.__new__(_RegressorPredictive)
+        vars(result).update(vars(prediction))
         samples = result.sample((n_samples,), generator).movedim(0, 1)
         result.samples = samples.squeeze(-1) if samples.shape[-1] == 1 else samples
         return result
@@ -228,6 +215,20 @@ class HeteroscedasticLaplaceRegressor(nn.Module):
             self.laplace = earlier
             vars(self).pop("_stored", None)
             raise
+
+
+def laplace_of(source: Any) -> Any:
+    """Return a regressor's Laplace object, or any other source of predictions as it is."""
+    if not hasattr(source, "predict_distribution"):
+        raise ValueError(
+            f"A {type(source).__name__} gives no split of the variance. Pass a fitted "
+            '`Laplace(model, likelihood="heteroscedastic_regression")` or regressor.'
+        )
+    if not isinstance(source, HeteroscedasticLaplaceRegressor):
+        return source
+    if source.laplace is None:
+        raise AttributeError("The regressor is not fitted. Run `fit(train_loader)` first.")
+    return source.laplace
 
 
 def _load_posterior(regressor: HeteroscedasticLaplaceRegressor, keys: Any) -> None:

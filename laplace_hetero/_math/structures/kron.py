@@ -60,10 +60,6 @@ class KronPosterior(Posterior):
             parts = [b.root(*block, chunk.by_target) for b, block in zip(self.bases, chunk.blocks)]
             yield Root(torch.cat(parts, -1))
 
-    def total_variances(self) -> Tensor:
-        """Return the trace of each parameter's covariance."""
-        return torch.stack([basis.variance.sum() for basis in self.bases])
-
 
 class KronCurvature(Curvature):
     """``sums`` holds, for each parameter in turn, ``G``, the sum behind ``A``, and its divisor."""

@@ -1,0 +1,84 @@
+"""Split-conformal intervals on the standardized residual."""
+
+import math
+from collections.abc import Iterable
+from copy import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._math.natural import match_targets
+from .._math.predictive import check_level
+from .._network.batches import BatchFormat
+from .regressor import laplace_of
+
+# Keeps a product such as 0.9 * 10 from rounding up past a whole number.
+_SLACK = 1e-9
+
+
+class ConformalIntervals:
+    """What ``conformalize`` returns.
+
+    Attributes
+    ----------
+    scores : Tensor
+        The calibration rows' ``|y - mean| / stddev``, sorted along axis 0: ``(N, ..., K)``.
+    """
+
+    def __init__(self, predictor: Any, scores: Tensor) -> None:
+        self._predictor = predictor
+        self.scores = scores
+
+    def interval(self, x: Any, level: float = 0.9) -> tuple[Tensor, Tensor]:
+        """Return ``(lower, upper)``, each ``(..., K)``.
+
+        Each target of a row that is exchangeable with the calibration rows falls inside with
+        probability at least ``level``.
+        """
+        check_level(level)
+        rows = len(self.scores)
+        rank = max(1, math.ceil((rows + 1) * level - _SLACK))
+        if rank > rows:
+            raise ValueError(
+                f"A level of {level} needs at least {math.ceil((level - _SLACK) / (1 - level))} "
+                f"calibration rows, but there are {rows}. Add rows, or lower `level`."
+            )
+        prediction = self._predictor.predict_distribution(x)
+        _check_same_outputs(self.scores, prediction.mean)
+        half_width = self.scores[rank - 1] * prediction.stddev
+        return prediction.mean - half_width, prediction.mean + half_width
+
+
+def _check_same_outputs(first: Tensor, other: Tensor) -> None:
+    if first.shape[1:] != other.shape[1:]:
+        raise ValueError(
+            f"Some rows have outputs of shape {tuple(first.shape[1:])} and others of shape "
+            f"{tuple(other.shape[1:])}. Each output is calibrated on its own, so pass rows of "
+            "one shape."
+        )
+
+
+def conformalize(la: Any, calibration_loader: Iterable[Any]) -> ConformalIntervals:
+    """Calibrate intervals ``mean +- q * stddev`` around the linearized predictive.
+
+    They keep their input-dependent width, and gain coverage in finite samples whatever the
+    noise's shape. Each target, and each position of a sequence or an image, gets its own ``q``.
+    The result holds its own copy of the fit, so a later ``fit`` or prior does not reach it.
+
+    Parameters
+    ----------
+    la : Laplace object, HeteroscedasticLaplaceRegressor or HeteroscedasticMLPRegressor
+        Fitted.
+    calibration_loader : iterable
+        Batches, as for ``fit``, of rows that served neither training nor tuning.
+    """
+    predictor = copy(laplace_of(la))
+    scores: list[Tensor] = []
+    for x, y in getattr(predictor, "_batches", BatchFormat()).labelled(calibration_loader):
+        with torch.no_grad():
+            prediction = predictor.predict_distribution(x)
+        error = match_targets(y, prediction.mean.shape).to(prediction.mean) - prediction.mean
+        scores.append(error.abs() / prediction.stddev)
+        _check_same_outputs(scores[0], scores[-1])
+    return ConformalIntervals(predictor, torch.cat(scores).sort(0).values)

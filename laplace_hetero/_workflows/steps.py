@@ -1,0 +1,157 @@
+"""Two ways to move a model's weights towards the posterior's mode, for training by evidence."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._math.natural import mean_and_precision, targets_for
+from .._network.batches import BatchFormat, to_device
+from .training import start_training
+
+_FIRST_DAMPING = 100.0
+_STEPS_PER_CURVATURE = 10
+_TRIES_PER_CURVATURE = 30
+_LEAST_ADAM_STEPS = 100
+
+
+class Objective(NamedTuple):
+    """``sum(tau (y - mean)^2 - share * log tau) / 2 + sum(prior * weights^2) / 2``.
+
+    With ``share = 1`` this is the negative log posterior. The evidence also charges a higher
+    precision for the curvature it adds, and ``share = 1 - effective parameters / values`` stands
+    in for that charge, as the divisor ``N - P`` does in least squares.
+    """
+
+    prior: Tensor
+    share: float = 1.0
+
+
+class Problem:
+    """A model's trainable weights as one float64 vector, and the loss of a loader's batches."""
+
+    def __init__(
+        self, model: nn.Module, weights: list[Tensor], loader: Iterable[Any], form: BatchFormat
+    ) -> None:
+        self.model, self.weights, self.loader, self.form = model, weights, loader, form
+        self.sizes = [weight.numel() for weight in weights]
+
+    def vector(self) -> Tensor:
+        return torch.cat([weight.detach().flatten() for weight in self.weights]).double()
+
+    @torch.no_grad()
+    def assign(self, vector: Tensor) -> None:
+        for weight, part in zip(self.weights, vector.split(self.sizes)):
+            weight.copy_(part.view_as(weight))
+
+    def batches(self, share: float) -> Iterator[tuple[Tensor, Tensor, int]]:
+        """Yield each batch's summed loss, its gradient, and its number of target values."""
+        device = self.weights[0].device
+        for _, x, y in self.form.pairs(self.loader):
+            eta = self.model(to_device(x, device)).double()
+            mean, precision = mean_and_precision(eta)
+            error = targets_for(eta, to_device(y, device)) - mean
+            loss = 0.5 * (precision * error.square() - share * precision.log()).sum()
+            grads = torch.autograd.grad(loss, self.weights, materialize_grads=True)
+            yield loss.detach(), torch.cat([g.flatten() for g in grads]).double(), error.numel()
+
+    def evaluate(self, vector: Tensor, objective: Objective) -> tuple[float, Tensor]:
+        """Move to ``vector``; return the objective over one pass (inf if NaN) and its gradient."""
+        self.assign(vector)
+        gradient = objective.prior * vector
+        total = 0.5 * gradient @ vector
+        for loss, more, _ in self.batches(objective.share):
+            total, gradient = total + loss, gradient + more
+        value = float(total + 0 * gradient.sum())
+        return value if math.isfinite(value) else math.inf, gradient
+
+    def repeats(self) -> bool:
+        """Whether two passes give the same loss, which a line search needs."""
+        self.model.eval()
+        first, second = (sum(float(loss) for loss, _, _ in self.batches(1.0)) for _ in range(2))
+        return math.isclose(first, second, rel_tol=100 * torch.finfo(self.weights[0].dtype).eps)
+
+
+class GaussNewton:
+    """Levenberg-Marquardt steps, in evaluation mode.
+
+    A curvature costs far more than a gradient, so each one serves several steps, and L-BFGS
+    corrects it in between.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.damping = _FIRST_DAMPING
+
+    def _solver(self, la: Any, prior: Tensor) -> Callable[[Tensor], Tensor]:
+        posterior = la._fitted().curvature.posterior(prior + self.damping, 1.0, torch.float64)
+        return lambda vector: posterior.colour(posterior.whiten(vector.unsqueeze(0))).squeeze(0)
+
+    def __call__(self, la: Any, objective: Objective, stalled: bool) -> None:
+        problem = self.problem
+        problem.model.eval()
+        vector = problem.vector()
+        value, gradient = problem.evaluate(vector, objective)
+        solve = self._solver(la, objective.prior)
+        pairs: list[tuple[Tensor, Tensor, float]] = []
+        step, accepted = -solve(gradient), 0
+        for _ in range(_TRIES_PER_CURVATURE):
+            new_value, new_gradient = problem.evaluate(vector + step, objective)
+            if new_value < value:
+                change = new_gradient - gradient
+                if (slope := float(step @ change)) > 0:
+                    pairs.append((step, change, slope))
+                vector, value, gradient = vector + step, new_value, new_gradient
+                if (accepted := accepted + 1) == _STEPS_PER_CURVATURE:
+                    break
+                step = -_corrected(solve, pairs, gradient)
+            elif accepted:
+                step = step / 3
+            else:
+                self.damping = min(4 * self.damping, 1e16)
+                solve = self._solver(la, objective.prior)
+                step = -solve(gradient)
+        self.damping /= 2
+        problem.assign(vector)
+
+
+def _corrected(
+    solve: Callable[[Tensor], Tensor], pairs: list[tuple[Tensor, Tensor, float]], gradient: Tensor
+) -> Tensor:
+    """Apply the L-BFGS update of the inverse ``solve``, by its two-loop recursion."""
+    factors = []
+    for step, change, slope in reversed(pairs):
+        factors.append(step @ gradient / slope)
+        gradient = gradient - factors[-1] * change
+    result = solve(gradient)
+    for (step, change, slope), factor in zip(pairs, reversed(factors)):
+        result = result + (factor - change @ result / slope) * step
+    return result
+
+
+class FirstOrder:
+    """Whole epochs of Adam, in training mode. The rate falls whenever the evidence stalls."""
+
+    def __init__(self, problem: Problem, lr: float) -> None:
+        self.problem = problem
+        self.vector = problem.vector()
+        self.optimizer = torch.optim.Adam([self.vector], lr=lr, betas=(0.9, 0.99), fused=True)
+
+    def __call__(self, la: Any, objective: Objective, stalled: bool) -> None:
+        fit, problem, steps = la._fitted(), self.problem, 0
+        if stalled:
+            self.optimizer.param_groups[0]["lr"] *= 0.7
+        decay = objective.prior / (fit.n_obs * fit.n_targets)
+        start_training(problem.model)
+        for _ in range(_LEAST_ADAM_STEPS):
+            for _, gradient, count in problem.batches(objective.share):
+                self.vector.grad = gradient / count + decay * self.vector
+                self.optimizer.step()
+                problem.assign(self.vector)
+                steps += 1
+            if steps >= _LEAST_ADAM_STEPS:
+                break
+        if not self.vector.isfinite().all():
+            raise ValueError("Training diverged. Lower `lr`, or standardize inputs and targets.")
