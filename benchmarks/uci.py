@@ -63,8 +63,8 @@ def run_estimator(data: Split, progress_bar: bool, structure: str) -> dict:
     result = {"seconds": time.process_time() - start}
     result |= scores(estimator.predict_distribution(data.x_test), data.y_test)
     result |= away_from_the_data(estimator, data)
-    alone = zip(estimator.heads_, estimator.predict_members(data.x_test))
-    result["members"] = [{"head": head} | scores(part, data.y_test) for head, part in alone]
+    alone = zip(map(str, estimator.architectures), estimator.predict_members(data.x_test))
+    result["members"] = [{"layers": name} | scores(part, data.y_test) for name, part in alone]
     return result
 
 
@@ -100,7 +100,7 @@ def report(runs: pd.DataFrame, peers: pd.DataFrame) -> None:
     peers = peers.merge(ours[["dataset", "split"]]).pivot_table("test_ll", "dataset", "method")
     best = peers.filter(regex="^paper_(natural|meanvar)$").max(axis=1)
     rivals = {"paper, better head": best, "NGBoost": peers.get("ngboost", math.nan)}
-    fits = {"mixture": ours, **{f"{h} alone": m for h, m in members.groupby("head")}, "kron": kron}
+    fits = {"mixture": ours, **{f"{h} alone": m for h, m in members.groupby("layers")}, "kron": kron}
     for column in "test_ll", "rmse", "crps", "coverage":
         own = {label: mean(frame, column) for label, frame in fits.items()}
         show(column, own | (rivals if column == "test_ll" else {}))

@@ -71,7 +71,7 @@ torch.manual_seed(0)
 fold = torch.randperm(len(table)) % FOLDS
 poorer = (income < income.median()).flatten()
 methods = {"heteroscedastic": heteroscedastic, "constant noise": constant_noise}
-grid = torch.linspace(300, 3000, 200).unsqueeze(1)
+grid = torch.linspace(300, 5200, 200).unsqueeze(1)
 figure, axes = plt.subplots(1, 2, figsize=(10, 3.8), sharey=True, layout="constrained")
 
 print(f"Engel's {len(table)} households, each held out once in {FOLDS} folds\n")
@@ -88,8 +88,9 @@ for ax, (name, method) in zip(axes, methods.items()):
         f"{covered[poorer].mean():13.0%} {covered[~poorer].mean():13.0%}"
     )
     plots.prediction(grid, predict(method, slice(None), grid), data=(income, food), ax=ax)
-    ax.set(title=f"Laplace, {name}", xlabel="Income (francs)", xlim=(300, 3000), ylim=(0, 2400))
+    ax.set(title=f"Laplace, {name}", xlabel="Income (francs)", xlim=(300, 5200), ylim=(0, 3000))
 axes[0].set_ylabel("Food expenditure (francs)")
+axes[1].set_ylabel("")
 axes[1].get_legend().remove()
 figure.savefig(args.figure, dpi=110)
 print(f"\nSaved {args.figure}")

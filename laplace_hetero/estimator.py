@@ -52,7 +52,7 @@ class HeteroscedasticMLPRegressor(MultiOutputMixin, RegressorMixin, BaseEstimato
 
     def __init__(
         self,
-        architectures: Any = ((32,), (16, 16), (12, 12, 12)),
+        architectures: Any = ((24,), (16, 16), (10, 10, 10), (12, 12, 12)),
         *,
         hessian_structure: str = "auto",
         max_rounds: int = 60,

@@ -15,8 +15,6 @@ from .steps import FirstOrder, GaussNewton, Objective, Problem
 from .training import restored_on_failure
 
 _MOST_WEIGHTS_FOR_FULL = 3000
-# Rounds under the first prior, before the weights say anything about a better one.
-_WARM_UP = 3
 _PRIOR_RANGE = 1e-4, 1e6
 _LEAST_SHARE = 0.2
 # A smaller gain in log evidence per target value counts as none.
@@ -130,27 +128,24 @@ def _best_round(
     values = la.n_obs * la.n_outputs // 2
     history: list[dict[str, Any]] = []
     best, best_evidence, mark, stalls, share = la, -math.inf, -math.inf, 0, 1.0
-    for number in rounds:
+    for _ in rounds:
         step(la, Objective(la._prior, share), stalls > 0)
         la = la._clone()
         la._refit(loader)
-        if number < _WARM_UP:
-            effective = float(effective_parameters(la).sum())
-        else:
-            effective = _update_prior(la)
-            share = max(_LEAST_SHARE, 1 - effective / values)
+        effective = _update_prior(la)
+        share = max(_LEAST_SHARE, 1 - effective / values)
         evidence = float(la.log_marginal_likelihood())
         history.append(
             {
                 "log_evidence": evidence,
                 "log_likelihood": float(la.log_likelihood),
                 "effective_parameters": effective,
-                "prior_precision": la.prior_precision.expand(la.n_layers).tolist(),
+                "prior_precision": la.prior_precision.tolist(),
             }
         )
         if evidence > best_evidence:
             best, best_evidence = la, evidence
-        if number <= _WARM_UP or evidence > mark + _LEAST_GAIN * values:
+        if evidence > mark + _LEAST_GAIN * values:
             mark, stalls = evidence, 0
         elif (stalls := stalls + 1) == _PATIENCE[type(step)]:
             break

@@ -12,7 +12,7 @@ from .._network.batches import BatchFormat, to_device
 from .training import start_training
 
 _FIRST_DAMPING = 100.0
-_STEPS_PER_CURVATURE = 10
+_STEPS_PER_CURVATURE = 15
 _TRIES_PER_CURVATURE = 30
 _LEAST_ADAM_STEPS = 100
 
@@ -96,7 +96,7 @@ class GaussNewton:
         value, gradient = problem.evaluate(vector, objective)
         solve = self._solver(la, objective.prior)
         pairs: list[tuple[Tensor, Tensor, float]] = []
-        step, accepted = -solve(gradient), 0
+        step, length, accepted = -solve(gradient), 1.0, 0
         for _ in range(_TRIES_PER_CURVATURE):
             new_value, new_gradient = problem.evaluate(vector + step, objective)
             if new_value < value:
@@ -106,14 +106,15 @@ class GaussNewton:
                 vector, value, gradient = vector + step, new_value, new_gradient
                 if (accepted := accepted + 1) == _STEPS_PER_CURVATURE:
                     break
-                step = -_corrected(solve, pairs, gradient)
+                length = min(1.0, 1.5 * length)
+                step = -length * _corrected(solve, pairs, gradient)
             elif accepted:
-                step = step / 3
+                step, length = step / 3, length / 3
             else:
                 self.damping = min(4 * self.damping, 1e16)
                 solve = self._solver(la, objective.prior)
                 step = -solve(gradient)
-        self.damping /= 2
+        self.damping *= 0.5 if length > 0.25 else 2.0  # Steps that were cut short call for more.
         problem.assign(vector)
 
 

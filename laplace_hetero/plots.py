@@ -1,0 +1,153 @@
+"""Pictures of predictions. Each takes and returns an ``ax``; they need the ``plots`` extra."""
+
+from statistics import NormalDist
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+import torch
+from matplotlib.axes import Axes
+
+from ._math.predictive import HeteroscedasticPredictive, check_level
+from ._workflows.table import Comparison
+
+__all__ = ["calibration", "comparison", "prediction"]
+
+_NOISE, _MODEL, _INK = "#9ecae1", "#fdae6b", "#08519c"
+_SCORES = {
+    "log_likelihood": "Test log-likelihood (higher is better)",
+    "log_evidence": "Log evidence (higher is better)",
+    "crps": "CRPS (lower is better)",
+    "rmse": "RMSE (lower is better)",
+    "coverage": "Coverage of the {level}% intervals",
+    "width": "Mean width of the {level}% intervals",
+    "epistemic_share": "Epistemic share of the variance",
+    "fit_seconds": "Seconds to fit",
+    "predict_seconds": "Seconds to predict",
+    "megabytes": "Size of the curvature (MB)",
+}
+
+
+def _axes(ax: Axes | None) -> Axes:
+    return plt.subplots(layout="constrained")[1] if ax is None else ax
+
+
+def _array(values: Any) -> np.ndarray:
+    if isinstance(values, torch.Tensor):
+        values = values.detach().cpu().double()
+    return np.asarray(values)
+
+
+def _column(values: Any, index: int) -> np.ndarray:
+    values = _array(values)
+    if values.ndim == 1:
+        values = values[:, None]
+    if values.ndim != 2 or not 0 <= index < values.shape[1]:
+        raise ValueError(f"Values of shape {values.shape} have no `target` {index}; pass (N, K).")
+    return values[:, index]
+
+
+def _position(x: Any) -> np.ndarray:
+    if (x := _array(x)).size != len(x):
+        raise ValueError(f"`x` has shape {x.shape}. Pass the one feature to plot along: `x[:, 0]`.")
+    return x.ravel()
+
+
+def prediction(
+    x: Any,
+    predictive: HeteroscedasticPredictive,
+    *,
+    data: tuple[Any, Any] | None = None,
+    level: float = 0.9,
+    target: int = 0,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw the mean along one feature, the noise band, and what the epistemic variance adds to it.
+
+    Both bands are Gaussian: the mean plus and minus a multiple of a standard deviation.
+
+    Parameters
+    ----------
+    x : array of shape (N,) or (N, 1)
+        Each prediction's place on the horizontal axis, in any order.
+    predictive : HeteroscedasticPredictive
+        With batch shape ``(N, K)``.
+    data : (x, y), optional
+        Points to show.
+    level : float
+        The mass within each band.
+    target : int
+        Which target to show.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw; by default a new figure.
+    """
+    check_level(level)
+    x, width = _position(x), NormalDist().inv_cdf((1 + level) / 2)
+    if len(x) != len(predictive.mean):
+        raise ValueError(f"`x` has {len(x)} rows, but the prediction has {len(predictive.mean)}.")
+    order = x.argsort()
+    parts = predictive.mean, predictive.aleatoric_variance.sqrt(), predictive.stddev
+    mean, noise, total = (_column(part, target)[order] for part in parts)
+    ax = _axes(ax)
+    for std, colour, name in (total, _MODEL, "aleatoric + epistemic"), (noise, _NOISE, "aleatoric"):
+        bounds = mean - width * std, mean + width * std
+        ax.fill_between(x[order], *bounds, color=colour, lw=0, label=f"{level * 100:g}%, {name}")
+    ax.plot(x[order], mean, color=_INK, label="mean")
+    if data is not None:
+        points = _position(data[0]), _column(data[1], target)
+        ax.scatter(*points, s=7, color="0.15", alpha=0.6, lw=0, label="data")
+    ax.set(xlabel=ax.get_xlabel() or "Input", ylabel=ax.get_ylabel() or "Target")
+    ax.legend()
+    return ax
+
+
+def calibration(
+    predictive: HeteroscedasticPredictive,
+    y: Any,
+    *,
+    label: str = "predictive",
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw the share of targets within each central interval, against the share it promises.
+
+    A curve below the diagonal means intervals that are too narrow. All targets are pooled. Call
+    it again with the same ``ax`` and another ``label`` to compare predictions.
+    """
+    smallest_level = np.sort(np.abs(2 * _array(predictive.cdf(torch.tensor(_array(y)))) - 1), None)
+    if np.isnan(smallest_level).any():
+        raise ValueError("`y` holds NaN. Drop those rows, from the prediction too.")
+    levels = np.linspace(0, 1, 101)
+    ax = _axes(ax)
+    if not ax.lines:
+        ax.plot([0, 1], [0, 1], "--", color="0.5", lw=1, label="calibrated")
+        ax.text(0.25, 0.7, "too wide", color="0.4", ha="center")
+        ax.text(0.75, 0.4, "too narrow", color="0.4", ha="center")
+    covered = np.searchsorted(smallest_level, levels, side="right") / len(smallest_level)
+    ax.plot(levels, covered, label=label)
+    ax.set(xlabel="Mass of the central interval", ylabel="Share of targets inside")
+    ax.set(xlim=(0, 1), ylim=(0, 1), aspect="equal")
+    ax.legend(loc="lower right")
+    return ax
+
+
+def comparison(table: Comparison, score: str = "log_likelihood", *, ax: Axes | None = None) -> Axes:
+    """Draw one column of what ``compare_structures`` returned, with a dot per posterior."""
+    if score not in _SCORES:
+        raise ValueError(f"`score` must be one of {list(_SCORES)}, not {score!r}.")
+    ax = _axes(ax)
+    for place, row in enumerate(table.rows):
+        if (value := row[score]) is None:
+            note = "skipped" if row["reason"] else "does not apply"
+            ax.text(0.02, place, note, color="0.4", va="bottom", transform=ax.get_yaxis_transform())
+            continue
+        ax.plot(value, place, "o", color=_INK if place else "0.4")
+        ax.annotate(f"{value:.4g}", (value, place), (0, 6), textcoords="offset points", ha="center")
+    if score == "coverage":
+        ax.axvline(table.level, ls="--", color="0.5", lw=1)
+    names = ["{subset}, {structure}".format(**row).replace("_", " ") for row in table.rows[1:]]
+    ax.set_yticks(range(len(table.rows)), ["MAP alone", *names])
+    ax.set(xlabel=_SCORES[score].format(level=f"{table.level * 100:g}"))
+    ax.set_ylim(len(table.rows) - 0.5, -0.8)
+    ax.margins(x=0.12)
+    ax.grid(axis="y", color="0.9")
+    return ax
