@@ -12,6 +12,7 @@ import re
 import time
 import warnings
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -160,7 +161,7 @@ def scaling():
 
 
 def mlp(*widths):
-    layers = [part for pair in zip(widths, widths[1:]) for part in (nn.Linear(*pair), nn.Tanh())]
+    layers = [part for pair in pairwise(widths) for part in (nn.Linear(*pair), nn.Tanh())]
     return nn.Sequential(*layers, NaturalHeteroscedasticHead(widths[-1]))
 
 
@@ -178,7 +179,8 @@ def all_weights():
         first, later = (extra_megabytes(partial(ours, x)) for _ in range(2))
         host(x[:2])
         compare(f"{structure} predict, {size:,} weights", partial(ours, x), partial(host, x), 10)
-        sizes = f"{later:.0f} MB, first call {first:.0f} MB | {extra_megabytes(partial(host, x)):.0f} MB"
+        theirs = extra_megabytes(partial(host, x))
+        sizes = f"{later:.0f} MB, first call {first:.0f} MB | {theirs:.0f} MB"
         print(f"| its extra memory | {sizes} | | at most 200 MB |")
 
     model, data = mlp(512, 768, 768), loader(ROWS, [512])

@@ -100,7 +100,11 @@ def report(runs: pd.DataFrame, peers: pd.DataFrame) -> None:
     peers = peers.merge(ours[["dataset", "split"]]).pivot_table("test_ll", "dataset", "method")
     best = peers.filter(regex="^paper_(natural|meanvar)$").max(axis=1)
     rivals = {"paper, better head": best, "NGBoost": peers.get("ngboost", math.nan)}
-    fits = {"mixture": ours, **{f"{h} alone": m for h, m in members.groupby("layers")}, "kron": kron}
+    fits = {
+        "mixture": ours,
+        **{f"{h} alone": m for h, m in members.groupby("layers")},
+        "kron": kron,
+    }
     for column in "test_ll", "rmse", "crps", "coverage":
         own = {label: mean(frame, column) for label, frame in fits.items()}
         show(column, own | (rivals if column == "test_ll" else {}))

@@ -28,7 +28,7 @@ class HeteroscedasticLaplaceModel(Model):
 
     def __init__(self, la: Any) -> None:
         super().__init__()
-        vars(self)["_source"] = la  # Not a submodule: `eval()` and `to()` must not reach it.
+        self.__dict__["_source"] = la  # Not a submodule: `eval()` and `to()` must not reach it.
         self._laplace()._fitted()
 
     def _laplace(self) -> Any:

@@ -72,7 +72,7 @@ class HeteroscedasticMLPRegressor(MultiOutputMixin, RegressorMixin, BaseEstimato
         """
         twin = copy(self)
         twin._fit(X, y)
-        self.__dict__ = vars(twin)
+        self.__dict__ = twin.__dict__
         return self
 
     def _fit(self, X: Any, y: Any) -> None:
@@ -137,7 +137,8 @@ def _check_architectures(architectures: Any) -> None:
     def sound(widths: Any) -> bool:
         return np.iterable(widths) and all(isinstance(w, Integral) and int(w) > 0 for w in widths)
 
-    if not (np.iterable(architectures) and len(architectures) and all(map(sound, architectures))):
+    listed = list(architectures) if np.iterable(architectures) else []
+    if not (listed and all(map(sound, listed))):
         raise ValueError(
             "`architectures` must give positive layer widths for each network, such as "
             f"[(32,), (16, 16)], not {architectures!r}."

@@ -200,7 +200,7 @@ class HeteroLaplace(SearchMixin, PredictingMixin):
                 fit.merge(self._fit)
             twin = self._clone()
             twin._adopt(fit)
-        vars(self).update(vars(twin))
+        self.__dict__.update(vars(twin))
 
     def _fit_shard(
         self, module: nn.Module, loader: Iterable[Any], run: Runner
@@ -247,7 +247,7 @@ class HeteroLaplace(SearchMixin, PredictingMixin):
                 twin._load(state_dict, snapshot(self.model))
         except KeyError as error:
             raise ValueError(f"The checkpoint lacks {error}. Pass it whole, as saved.") from None
-        vars(self).update(vars(twin))
+        self.__dict__.update(vars(twin))
 
     def _load(self, state: Mapping[str, Any], module: nn.Module) -> None:
         stored = state["identity"]
@@ -273,7 +273,7 @@ class HeteroLaplace(SearchMixin, PredictingMixin):
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
         with torch.inference_mode(False):
             self._prior_precision = self._prior_precision.clone()
             if state.get("_fit") is not None:

@@ -168,7 +168,7 @@ class PriorMixin(ParametricLaplace):
     def _clone(self) -> Any:
         """Return a twin that shares the fit, to try changes on."""
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
+        twin.__dict__.update(vars(self))
         return twin
 
     def log_marginal_likelihood(

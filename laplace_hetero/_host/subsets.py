@@ -134,9 +134,9 @@ class Subnetwork(HeteroLaplace):
         return self._fitted().network.vector()
 
     def assemble_full_samples(self, subnet_samples: Tensor) -> Tensor:
-        self._fitted().network.require_draws(len(subnet_samples), self.n_params)
-        indices = self._subnetwork_indices.to(self._device)
-        return self.mean.expand(len(subnet_samples), -1).index_copy(1, indices, subnet_samples)
+        mean, indices = self.mean, self._subnetwork_indices.to(self._device)
+        self._fitted().network.require_draws(len(subnet_samples), len(mean))
+        return mean.expand(len(subnet_samples), -1).index_copy(1, indices, subnet_samples)
 
     def sample(self, n_samples: int = 100, generator: torch.Generator | None = None) -> Tensor:
         """Draw the covered weights, and return them among all of the model's, as the host does."""

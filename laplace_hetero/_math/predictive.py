@@ -32,7 +32,7 @@ class HeteroscedasticPredictive(Distribution):
         Uncertainty about the mean, which more rows would shrink.
     """
 
-    arg_constraints: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
+    arg_constraints: ClassVar[dict[str, Any]] = {}
     support = constraints.real
 
     def __init__(

@@ -190,7 +190,9 @@ def find_last_layers(module: nn.Module, x: Inputs, run: Runner) -> list[str]:
         cuts.append((names[layer], output.detach().requires_grad_()))
         return cuts[-1][1].clone()
 
-    names = {part: name for name, part in copy.named_modules() if isinstance(part, _WEIGHT_LAYERS)}
+    names: dict[nn.Module, str] = {
+        part: name for name, part in copy.named_modules() if isinstance(part, _WEIGHT_LAYERS)
+    }
     for layer in names:
         layer.register_forward_hook(cut)
     with torch.enable_grad():
