@@ -112,6 +112,8 @@ def head_only():
         # The host's cheapest variance: that of the Linear's outputs, with no Monte Carlo link.
         moments = over(data, host._glm_predictive_distribution)
         compare(f"{structure} predict", over(data, ours), moments, predict_target)
+        label = f"{structure} predict, against the host's `la(x)`"
+        compare(label, over(data, ours), over(data, host), predict_target)
 
     weights = {name: weight.detach() for name, weight in head.named_parameters()}
     loss = NaturalGaussianNLLLoss(reduction="sum")

@@ -83,10 +83,11 @@ def planned(method: str, name: str, splits: list[int]) -> list[int]:
 
 
 def report(runs: pd.DataFrame, peers: pd.DataFrame) -> None:
-    def show(title: str, columns: dict) -> None:
+    def show(title: str, columns: dict, style: str = ".2f") -> None:
         frame = pd.DataFrame(columns).reindex(runs.dataset.unique()).dropna(how="all")
-        print(title + "\n")
-        print_table(["", *frame.index], [[c, *(f"{v:.3g}" for v in frame[c])] for c in frame])
+        rows = [[c, *(f"{v:{style}}".replace("nan", "-") for v in frame[c])] for c in frame]
+        if len(frame):
+            print_table([title, *frame.index], rows)
 
     def mean(frame: pd.DataFrame, column: str) -> pd.Series:
         return frame.groupby("dataset")[column].mean()
@@ -107,7 +108,8 @@ def report(runs: pd.DataFrame, peers: pd.DataFrame) -> None:
     }
     for column in "test_ll", "rmse", "crps", "coverage":
         own = {label: mean(frame, column) for label, frame in fits.items()}
-        show(column, own | (rivals if column == "test_ll" else {}))
+        style = "#.3g" if column in ("rmse", "crps") else ".2f"
+        show(column, own | (rivals if column == "test_ll" else {}), style)
     lead = (mean(ours, "test_ll") - best).dropna()
     print(f"Lead: mean {lead.mean():.3f}, median {lead.median():.3f}, least {lead.min():.3f}\n")
     timed = mean(ours.merge(baseline[["dataset", "split"]]), "seconds")

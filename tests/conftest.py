@@ -1,6 +1,9 @@
+import os
+
 import pytest
 import torch
 
+os.environ["MPLBACKEND"] = "agg"
 torch.set_num_threads(1)
 
 

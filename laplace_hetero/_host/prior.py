@@ -96,7 +96,7 @@ class PriorMixin(ParametricLaplace):
 
     @sigma_noise.setter
     def sigma_noise(self, value: Tensor | float) -> None:
-        if (torch.as_tensor(value) != 1).any():
+        if (torch.as_tensor(value, device=self._device) != 1).any():
             raise ValueError(
                 f"`sigma_noise` must stay 1, not {value}: the model predicts the noise. To weigh "
                 "the data against the prior, set `temperature`."

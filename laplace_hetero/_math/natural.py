@@ -73,7 +73,8 @@ def nll(mean: Tensor, precision: Tensor, y: Tensor) -> Tensor:
 
 def mean_direction(mean: Tensor, precision: Tensor) -> Tensor:
     """Return the direction of ``dmean``, with ``R = 1``."""
-    return torch.stack([1 / precision, 2 * mean / precision], 1).unsqueeze(1)
+    variance = precision.reciprocal()
+    return torch.stack([variance, (mean + mean) * variance], 1).unsqueeze(1)
 
 
 def fisher_directions(mean: Tensor, precision: Tensor) -> Tensor:
@@ -86,7 +87,7 @@ def fisher_directions(mean: Tensor, precision: Tensor) -> Tensor:
 def gradient_direction(mean: Tensor, precision: Tensor, y: Tensor) -> Tensor:
     """Return the direction of the loss's gradient, with ``R = 1``."""
     error = mean - y
-    return torch.stack([error, error * (mean + y) + 1 / precision], 1).unsqueeze(1)
+    return torch.stack([error, error * (mean + y) + precision.reciprocal()], 1).unsqueeze(1)
 
 
 class NaturalGaussianNLLLoss(nn.Module):

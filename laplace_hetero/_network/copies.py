@@ -41,7 +41,7 @@ def replicate(model: nn.Module, convert: Callable[[Tensor], Tensor] | None = Non
             if not value:
                 return kind()
             if isinstance(value, dict):
-                return kind((key, visit(item)) for key, item in value.items())
+                return kind({key: visit(item) for key, item in value.items()})
             return kind(map(visit, value))
         if id(value) in copies:
             return copies[id(value)]

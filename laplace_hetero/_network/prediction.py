@@ -212,7 +212,7 @@ class Predictor:
 
 def _noise(precision: Tensor) -> Tensor:
     """Return the noise variance; it is inf, and so gets refused, for a precision below zero."""
-    return 1 / precision.clamp(min=0)
+    return precision.clamp(min=0).reciprocal()
 
 
 def _selectors(f: Tensor) -> Tensor:

@@ -134,7 +134,7 @@ class Tracer:
         targets = directions.shape[-1]
         slope = self.tap.link.slope(f.reshape(-1, 1, 2 * targets)[..., targets:])
         grads = directions.clone()
-        grads[:, :, 1] *= -0.5 * slope
+        grads.select(2, 1).mul_(slope).mul_(-0.5)
         grads = grads.flatten(2).unsqueeze(2) if pooled else grads.mT
         return head_jacobian(self.network, features, grads)
 

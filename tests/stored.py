@@ -1,0 +1,50 @@
+"""The models behind the stored checkpoints, and the script that writes those of a new format.
+
+`python tests/stored.py` refuses to overwrite a format's folder: what was stored must keep opening.
+"""
+
+from pathlib import Path
+
+import torch
+from helpers import EVERY, fitted, problem
+
+from laplace_hetero import HeteroscedasticLaplaceRegressor
+from laplace_hetero._host.checkpoint import FORMAT_VERSION
+
+SOURCES = ["last_layer", "subnetwork", "lowrank", "regressor", "estimator"]
+
+
+def checkpoint_model():
+    return problem(2, "softplus", 0.1)[0]
+
+
+def regressor():
+    model = checkpoint_model()
+    return HeteroscedasticLaplaceRegressor(model[:2], model[2], prior_precision=0.5)
+
+
+def write(folder):
+    from laplace_hetero.estimator import HeteroscedasticMLPRegressor
+
+    folder.mkdir(parents=True)
+    model, x, y = problem(2, "softplus", 0.1)
+    query = torch.randn(3, 3).double()
+    options = {"prior_precision": 2.0, "prior_mean": 0.1, "temperature": 1.5}
+    fits = {pair: fitted(model, x, y, *pair, **options) for pair in EVERY}
+    for pair, la in fits.items():
+        stored = {"weights": model.state_dict(), "state": la.state_dict(), "x": query}
+        stored |= {"prediction": la(query), "evidence": la.log_marginal_likelihood()}
+        torch.save(stored, folder / "{}_{}.pt".format(*pair))
+    trained = regressor().fit([(x, y)])
+    stored = {"state": trained.state_dict(), "x": query, "prediction": trained.laplace(query)}
+    torch.save(stored, folder / "regressor.pt")
+    estimator = HeteroscedasticMLPRegressor([(2,), (2, 2)], max_rounds=2, random_state=0).fit(x, y)
+    sources = fits["last_layer", "kron"], fits["subnetwork", "full"], fits["all", "lowrank"]
+    for name, source in zip(SOURCES, (*sources, trained, estimator)):
+        prediction = getattr(source, "laplace", source).predict_distribution(query)
+        moments = prediction.mean, prediction.aleatoric_variance, prediction.epistemic_variance
+        torch.save((source, query, moments), folder / f"{name}.pickle")
+
+
+if __name__ == "__main__":
+    write(Path(__file__).parent / "checkpoints" / f"format_{FORMAT_VERSION}")

@@ -1,0 +1,51 @@
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+import torch
+from helpers import problem
+
+from laplace_hetero import HeteroscedasticPredictive, compare_structures, plots
+
+
+@pytest.fixture
+def ax():
+    yield plt.subplots()[1]
+    plt.close("all")
+
+
+def test_the_bands(ax):
+    mean = torch.tensor([[0.0, 5.0], [0.0, 7.0]])
+    result = HeteroscedasticPredictive(mean, torch.full_like(mean, 9), torch.full_like(mean, 16))
+    assert plots.prediction([1.0, 0.0], result, level=0.6826895, target=1, ax=ax) is ax
+    assert ax.lines[0].get_xydata().tolist() == [[0, 7], [1, 5]]
+    for band, std in zip(ax.collections, (5, 3), strict=True):
+        heights = band.get_paths()[0].vertices[:, 1]
+        assert (heights.min(), heights.max()) == pytest.approx((5 - std, 7 + std), abs=1e-5)
+    with pytest.raises(ValueError, match="one feature"):
+        plots.prediction(mean, result)
+    with pytest.raises(ValueError, match="target"):
+        plots.prediction([1.0, 0.0], result, target=2)
+
+
+def test_the_calibration_curve(ax):
+    y = torch.randn(20_000, 1)
+    for variance in 0.5, 0.125:
+        part = torch.full_like(y, variance)
+        assert plots.calibration(HeteroscedasticPredictive(0 * y, part, part), y, ax=ax) is ax
+    _, right, narrow = (line.get_xydata() for line in ax.lines)
+    assert np.abs(right[:, 0] - right[:, 1]).max() < 0.015
+    assert narrow[95] == pytest.approx([0.95, 0.673], abs=0.015)
+
+
+def test_the_comparison(ax):
+    model, x, y = problem()
+    pairs = [("all", "full"), ("last_layer", "diag")]
+    table = compare_structures(model, [(x, y)], [(x, y)], pairs, max_full_weights=5)
+    assert plots.comparison(table, "crps", ax=ax) is ax
+    dots = [line.get_xydata().tolist() for line in ax.lines]
+    assert dots == [[[table.rows[index]["crps"], index]] for index in (0, 2)]
+    labels = [label.get_text() for label in ax.get_yticklabels()]
+    assert labels == ["MAP alone", "all, full", "last layer, diag"]
+    assert "skipped" in [text.get_text() for text in ax.texts]
+    with pytest.raises(ValueError, match="score"):
+        plots.comparison(table, "nll")
