@@ -1,6 +1,6 @@
 """Speed and memory, as ratios measured side by side on one thread in float32.
 
-    python benchmarks/speed.py [head] [backbone] [scaling] [all_weights]
+    python benchmarks/speed.py [head] [backbone] [scaling] [all_weights] [targets] [estimator]
 
 Times are the best of several runs, in CPU seconds. Memory is read from Linux's `/proc`.
 """
@@ -210,12 +210,34 @@ def all_weights():
         print(f"\nRefused after {(time.perf_counter() - start) * 1e3:.0f} ms: {error}")
 
 
+def many_targets():
+    head, data = NaturalHeteroscedasticHead(128, 500), loader(256, [128], 500)
+    for structure in "diag", "kron", "full":
+        la = Laplace(head, NAME, "last_layer", structure)
+        size = extra_megabytes(lambda la=la: (la.fit(data), la(data, diagonal_output=True)))
+        print(f"| {structure}, 500 targets: extra memory | {size:.0f} MB | | | at most 1,000 MB |")
+
+
+def estimator():
+    from laplace_hetero.estimator import HeteroscedasticMLPRegressor
+
+    for rows, features in (1000, 20), (10_000, 20), (100_000, 20), (1000, 1000):
+        x = torch.randn(rows, features)
+        y = x[:, 0].sin() + x[:, 1] * x[:, 2] + 0.3 * (x[:, 3] / 2).exp() * torch.randn(rows)
+        model, start = HeteroscedasticMLPRegressor(random_state=0), time.process_time()
+        size = extra_megabytes(partial(model.fit, x, y))
+        label = f"estimator, {rows:,} rows of {features:,} features ({model.hessian_structure_})"
+        print(f"| {label} | {time.process_time() - start:.1f} s, {size:.0f} MB extra | | | |")
+
+
 if __name__ == "__main__":
     parts = {
         "head": head_only,
         "backbone": backbone,
         "scaling": scaling,
         "all_weights": all_weights,
+        "targets": many_targets,
+        "estimator": estimator,
     }
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))

@@ -17,26 +17,14 @@ import pandas as pd
 import paper
 import torch
 from sklearn.metrics import roc_auc_score
-from tables import LARGE, SMALL, Split, load, print_table
+from tables import LARGE, SMALL, Split, load, print_table, scores
 
 from laplace_hetero.estimator import HeteroscedasticMLPRegressor
 
 
-def scores(prediction, y: torch.Tensor, scale: float = 1.0) -> dict:
-    lower, upper = prediction.interval(0.9)
-    return {
-        "test_ll": prediction.log_prob(y).mean().item() - math.log(scale),
-        "rmse": (prediction.mean - y).square().mean().sqrt().item() * scale,
-        "crps": prediction.crps(y).mean().item() * scale,
-        "coverage": ((lower <= y) & (y <= upper)).double().mean().item(),
-    }
-
-
 def away_from_the_data(estimator, data: Split) -> dict:
-    """Shift every feature of the test rows by 3 standard deviations, each up or down at random."""
-    signs = torch.randint(2, data.x_test.shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
     near = estimator.predict_distribution(data.x_test)
-    far = estimator.predict_distribution(data.x_test + 3 * signs * data.x.std(0))
+    far = estimator.predict_distribution(data.far_rows())
     variances = torch.cat([near.epistemic_variance, far.epistemic_variance]).flatten()
     return {
         "auroc": roc_auc_score(torch.arange(len(variances)) >= len(data.x_test), variances),

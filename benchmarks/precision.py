@@ -1,0 +1,28 @@
+"""float32 against the same weights in float64, on the almost noise-free naval table.
+
+python benchmarks/precision.py DATA_DIR
+"""
+
+import copy
+import sys
+from pathlib import Path
+
+import networks
+import torch
+from laplace import Laplace
+from tables import load, print_table
+
+torch.set_num_threads(1)
+torch.manual_seed(0)
+x, y, query, _ = (part.float() for part in load(Path(sys.argv[1]), "naval", 0).standardized()[0])
+model, rows = networks.natural(x, y), []
+for subset in "last_layer", "all":
+    variances = []
+    for dtype in torch.float32, torch.float64:
+        la = Laplace(copy.deepcopy(model).to(dtype), "heteroscedastic_regression", subset, "full")
+        la.fit(zip(x.to(dtype).split(256), y.split(256)))
+        _, noise, epistemic = la(query.to(dtype))
+        variances.append(epistemic)
+    error = (variances[0] / variances[1] - 1).abs().max()
+    rows.append([subset, f"{noise.sqrt().median():.3g}", f"{error:.3%}"])
+print_table(["subset", "median noise std", "largest error of the epistemic variance"], rows)
