@@ -7,9 +7,10 @@ import matplotlib.pyplot as plt
 import numpy as np
 import torch
 from matplotlib.axes import Axes
+from matplotlib.ticker import PercentFormatter
 
 from ._math.predictive import HeteroscedasticPredictive, check_level
-from ._workflows.table import Comparison
+from ._workflows.table import COLUMNS, Comparison
 
 __all__ = ["calibration", "comparison", "prediction"]
 
@@ -134,14 +135,17 @@ def comparison(table: Comparison, score: str = "log_likelihood", *, ax: Axes | N
     """Draw one column of what ``compare_structures`` returned, with a dot per posterior."""
     if score not in _SCORES:
         raise ValueError(f"`score` must be one of {list(_SCORES)}, not {score!r}.")
-    ax = _axes(ax)
+    ax, style = _axes(ax), COLUMNS[score][1]
     for place, row in enumerate(table.rows):
         if (value := row[score]) is None:
             note = "skipped" if row["reason"] else "does not apply"
             ax.text(0.02, place, note, color="0.4", va="bottom", transform=ax.get_yaxis_transform())
             continue
         ax.plot(value, place, "o", color=_INK if place else "0.4")
-        ax.annotate(f"{value:.4g}", (value, place), (0, 6), textcoords="offset points", ha="center")
+        text = format(value, style)
+        ax.annotate(text, (value, place), (0, 6), textcoords="offset points", ha="center")
+    if style.endswith("%"):
+        ax.xaxis.set_major_formatter(PercentFormatter(1))
     if score == "coverage":
         ax.axvline(table.level, ls="--", color="0.5", lw=1)
     names = ["{subset}, {structure}".format(**row).replace("_", " ") for row in table.rows[1:]]

@@ -1,0 +1,81 @@
+"""The README, the manual and the examples run, and the package keeps to its layout."""
+
+import ast
+import os
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import pytest
+
+import laplace_hetero
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+WITH_CODE = [page for page in PAGES if "```" in page.read_text("utf-8")]
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    yield
+    plt.close("all")
+
+
+@pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
+def test_every_code_block_runs(page):
+    blocks, names = re.findall(r"```(\w*)\n(.*?)```", page.read_text("utf-8"), re.S), {}
+    for language, code in blocks:
+        if language == "python":
+            exec(compile(code, page.name, "exec"), names)
+        else:  # `make` installs and runs these very tests, so it only plans here.
+            assert language == "sh"
+            assert all(line.startswith("make ") for line in code.splitlines())
+            subprocess.run(["sh", "-ec", code.replace("make ", "make -n ")], cwd=ROOT, check=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "last_row"),
+    [
+        ("demo", "constant noise"),
+        ("trained_network", "8.0"),
+        ("compare_structures", "all         full"),
+        ("position_sizing", "laplace_hetero"),
+        ("active_learning", "random"),
+    ],
+)
+def test_examples(name, last_row, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [name, "--short"])
+    runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert last_row in printed and "nan" not in printed
+    assert all(Path(file).exists() for file in re.findall("Saved (.*)", printed))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+def test_the_distributed_example():
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    command += ["--master-addr", "127.0.0.1", ROOT / "examples" / "distributed.py"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    result = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=200)
+    assert result.returncode == 0, result.stderr
+    first, second = re.findall(r"has 1001, evidence (-\d+\.\d\d)", result.stdout)
+    assert first == second
+
+
+def test_the_manual_has_every_public_name():
+    page = (ROOT / "docs" / "api.md").read_text("utf-8")
+    assert [name for name in laplace_hetero.__all__ if name not in page] == []
+
+
+def test_imports_point_one_way():
+    layers = ["_math", "_network", "_host", "_workflows"]
+    for number, layer in enumerate(layers):
+        forbidden = {*layers[number + 1 :], *(["laplace"] if number < 2 else [])}
+        for file in (ROOT / "laplace_hetero" / layer).rglob("*.py"):
+            nodes = ast.walk(ast.parse(file.read_text("utf-8")))
+            modules = {node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)}
+            assert not {module.split(".")[0] for module in modules} & forbidden, file
