@@ -7,20 +7,25 @@ import copy
 import sys
 from pathlib import Path
 
-import networks
 import torch
 from laplace import Laplace
 from tables import load, print_table
+from torch import nn
+
+from laplace_hetero import NaturalHeteroscedasticHead, train_by_evidence
 
 torch.set_num_threads(1)
 torch.manual_seed(0)
 x, y, query, _ = (part.float() for part in load(Path(sys.argv[1]), "naval", 0).standardized()[0])
-model, rows = networks.natural(x, y), []
-for subset in "last_layer", "all":
+model = nn.Sequential(nn.Linear(16, 24), nn.GELU(), NaturalHeteroscedasticHead(24)).double()
+prior = train_by_evidence(model, [(x.double(), y)], max_rounds=60).prior_precision
+model, rows = model.float(), []
+for subset, precision in ("last_layer", prior[-2:]), ("all", prior):
     variances = []
     for dtype in torch.float32, torch.float64:
         la = Laplace(copy.deepcopy(model).to(dtype), "heteroscedastic_regression", subset, "full")
         la.fit(zip(x.to(dtype).split(256), y.split(256)))
+        la.prior_precision = precision
         _, noise, epistemic = la(query.to(dtype))
         variances.append(epistemic)
     error = (variances[0] / variances[1] - 1).abs().max()
