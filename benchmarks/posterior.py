@@ -12,7 +12,6 @@ import pyro
 import torch
 from laplace import Laplace
 from tables import print_means
-from torch import nn
 
 from laplace_hetero import NaturalGaussianNLLLoss, NaturalHeteroscedasticHead
 

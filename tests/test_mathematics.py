@@ -15,6 +15,8 @@ from laplace_hetero import (
     NaturalHeteroscedasticHead,
     ToNatural,
 )
+from laplace_hetero._math.jacobian import Block, Jacobian
+from laplace_hetero._math.structures import FullCurvature
 
 
 def sample(targets=3):
@@ -100,3 +102,16 @@ def test_likelihood():
 def test_bad_arguments(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_an_ill_conditioned_factor_stays_in_float64():
+    base = torch.randn(200, 1)
+    rows = 1e4 * (base * torch.randn(40) + 1e-6 * torch.randn(200, 40))
+    curvature = FullCurvature([torch.Size([40])], rows.device)
+    curvature.add(Jacobian([Block(rows[:, None, None])]))
+    single, double = (
+        curvature.posterior(torch.full((1,), 1e-4).double(), 1.0, dtype).whiten(rows.to(dtype))
+        for dtype in (torch.float32, torch.float64)
+    )
+    assert single.dtype == torch.float32
+    close(single.square().sum(1).double(), double.square().sum(1), 1e-4)

@@ -18,6 +18,9 @@ _REMEDY = (
 )
 # Up to this many units per target, as in a head, a product per pair of units beats dense rows.
 _FEW_UNITS = 4
+# A solve loses about as many digits as the factor's least relative pivot lacks. Below this one,
+# float32 would leave fewer than three, so the factor stays in float64.
+_LEAST_PIVOT = 1e-4
 
 
 class FullPosterior(Posterior):
@@ -29,10 +32,10 @@ class FullPosterior(Posterior):
 
     def _solve(self, rows: Tensor, transpose: bool) -> Tensor:
         """Multiply rows ``(..., groups, p)`` by the inverse factor or its transpose."""
-        stacked = rows.reshape(-1, *self.order.shape).transpose(0, 1)
+        stacked = rows.reshape(-1, *self.order.shape).transpose(0, 1).to(self.factor.dtype)
         factor = self.factor.mT if transpose else self.factor
         solved = torch.linalg.solve_triangular(factor, stacked, upper=transpose, left=False)
-        return solved.transpose(0, 1).reshape(rows.shape)
+        return solved.transpose(0, 1).reshape(rows.shape).to(rows.dtype)
 
     def whiten(self, rows: Tensor) -> Tensor:
         grouped = rows.unsqueeze(-2) if len(self.order) == 1 else rows[..., self.order]
@@ -145,10 +148,16 @@ class FullCurvature(Curvature):
         return torch.stack([ShiftedLogDet.apply(part, scale, shift) for part, shift in pairs]).sum()
 
     def posterior(self, prior: Tensor, scale: float, dtype: torch.dtype) -> FullPosterior:
-        # The factor's condition number is the root of the precision's, so `dtype` can hold it.
-        factor = torch.empty_like(self.sums[0], dtype=dtype).mT
-        start = 0
+        factor = self._factor(prior, scale, dtype)
+        pivots = factor.diagonal(0, -2, -1) / torch.linalg.vector_norm(factor, dim=-1)
+        if dtype != torch.float64 and pivots.min() < _LEAST_PIVOT:
+            del factor
+            factor = self._factor(prior, scale, torch.float64)
+        return FullPosterior(factor, self.order)
+
+    def _factor(self, prior: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
+        factor, start = torch.empty_like(self.sums[0], dtype=dtype).mT, 0
         for part, shift in self._with_priors(prior):
             factor[start : start + len(part)] = shifted_cholesky(part, scale, shift)
             start += len(part)
-        return FullPosterior(factor, self.order)
+        return factor
