@@ -158,6 +158,20 @@ def test_a_checkpoint_of_anything_else_is_refused(subset, structure):
         close(la(x), before, 0)
 
 
+def test_other_layer_settings_are_refused():
+    model, x, y = problem()
+    model[1] = nn.LeakyReLU(0.01)
+    state = fitted(model, x, y).state_dict()
+    model[1] = nn.LeakyReLU(0.3)
+    with pytest.raises(ValueError, match=r"negative_slope=0.01, not LeakyReLU negative_slope=0.3"):
+        build(model).load_state_dict(state)
+
+
+def test_damping_cannot_go_stale():
+    with pytest.raises(AttributeError, match="damping"):
+        fitted(*problem(), structure="kron").damping = True
+
+
 def test_other_covered_weights_are_refused():
     model, x, y = problem()
     state = fitted(model, x, y, "subnetwork").state_dict()

@@ -172,3 +172,49 @@ def test_half_precision_does_not_drift(subset, structure, autocast):
         assert often(x)[2].isfinite().all()
     assert (dense(often) / 1000 - dense(once)).norm() < 1e-5 * exact.norm()
     assert (dense(once) - exact).norm() < 0.05 * exact.norm()
+
+
+class Calls(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+@every
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Calls(lambda x: nn.functional.dropout(x, 0.3)),
+        Calls(lambda x: x - x.mean(0)),
+        nn.BatchNorm1d(3, affine=False, track_running_stats=False),
+    ],
+)
+def test_inputs_that_mix_rows_or_are_random_are_refused(subset, structure, layer):
+    model, x, y = problem()
+    with pytest.raises(ValueError, match="depend on that row alone"):
+        fitted(nn.Sequential(layer, model), x, y, subset, structure)
+
+
+def test_an_activation_kept_outside_the_model_is_refused():
+    model, x, y = problem()
+    stale = model[:2](x).detach()
+    model[1] = Calls(lambda _: stale)
+    with pytest.raises(ValueError, match="turned 4 rows into an output of shape"):
+        fitted(model, x, y)
+
+
+def test_a_dataset_without_its_loader_is_refused():
+    model, x, y = problem()
+    with pytest.raises(ValueError, match="DataLoader"):
+        build(model, "all").fit(torch.utils.data.TensorDataset(x, y))
+
+
+def test_adding_rows_at_other_weights_is_warned_of():
+    model, x, y = problem()
+    la = fitted(model, x, y)
+    model[0].bias.data += 0.1
+    with pytest.warns(UserWarning, match="weights changed"):
+        la.fit([(x, y)], override=False)

@@ -257,3 +257,27 @@ def test_rows_that_depend_on_each_other_are_refused():
     model.insert(1, Lambda(lambda h: h - h.mean(0)))
     with pytest.raises(ValueError, match="that row alone"):
         build(model, "all").fit(batches(x, y))
+
+
+class Hooked(nn.Module):
+    """Reads its features from a hook, and reaches its head through a closure."""
+
+    def __init__(self, plain):
+        super().__init__()
+        self.body, self.head, self.kept = plain[:2], plain[2], {}
+        self.body[1].register_forward_hook(lambda *call: self.kept.update(features=call[2]))
+        self.finish = lambda: self.head(self.kept["features"])
+
+    def forward(self, x):
+        self.body(x)
+        return self.finish()
+
+
+@pytest.mark.parametrize(("subset", "structure"), EVERY)
+def test_closures_over_the_model(subset, structure):
+    plain, x, y = problem(2)
+    expected, model = fitted(plain, x, y, subset, structure), Hooked(plain)
+    la = fitted(model, x, y, subset, structure)
+    plain[2].linear.weight.data *= 2
+    close(la(x[:3] + 1), expected(x[:3] + 1))
+    assert model.kept == {}

@@ -21,7 +21,10 @@ class HeteroGGN(GGNInterface):
 
 
 class HeteroEF(EFInterface):
-    """The empirical Fisher: ``sum of g g^T`` over rows, for the gradient ``g`` of a row's loss."""
+    """The empirical Fisher: ``sum of g g^T``, for the gradient ``g`` of each row's loss.
+
+    Each position of a sequence or an image counts as a row of its own.
+    """
 
     @staticmethod
     def _rows(piece: Piece, mean: Tensor, precision: Tensor, y: Tensor) -> Jacobian:

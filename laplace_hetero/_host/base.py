@@ -13,7 +13,9 @@ from .._math.structures import Curvature, FullCurvature
 from .._network.batches import EMPTY_LOADER, BatchFormat, Inputs, progress, to_device
 from .._network.copies import snapshot, unwrap
 from .._network.fitting import Fit, accumulate
-from .._network.network import Network, Runner, check_self_contained, few_rows, isolated
+from .._network.network import Network
+from .._network.probing import check_model, few_rows
+from .._network.running import Runner, isolated
 from .._network.tracer import Tracer
 from . import backends, checkpoint, distributed
 from .likelihood import NAME, NaturalGaussianLikelihood, is_ours
@@ -209,7 +211,7 @@ class HeteroLaplace(SearchMixin, PredictingMixin):
         if (first := next(batches, None)) is None:
             return None
         x = to_device(few_rows(first[1], self._batches), next(module.parameters()).device)
-        check_self_contained(module, x, run)
+        check_model(module, x, self._batches, run)
         network = self._network(module, self._discover(module, x, run))
         self._clone()._cover(network.names)  # A prior of the wrong length fails before the pass.
         tracer = Tracer(network, run, self._backpack, outer_products=self._structure == "kron")
@@ -301,4 +303,11 @@ def _check_continues(new: Fit, old: Fit) -> None:
         raise ValueError(
             "`override=False` needs the same parameters, device and targets as the earlier fit. "
             "Fit with `override=True`."
+        )
+    if not all(map(torch.equal, *(fit.network.module.parameters() for fit in (new, old)))):
+        warnings.warn(
+            "The weights changed since the earlier fit, so `override=False` adds curvature and "
+            "loss from two different networks. Unless you mean that, as in continual learning, "
+            "fit all the rows with `override=True`.",
+            stacklevel=4,
         )

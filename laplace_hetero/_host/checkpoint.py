@@ -6,6 +6,7 @@ migration here, since every stored format must keep opening.
 
 import hashlib
 from collections.abc import Callable, Mapping
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -17,6 +18,12 @@ from .._network.fitting import Fit
 from .._network.network import Network
 
 FORMAT_VERSION = 1
+# Part of the format. A layer's `repr` would not do, since it changes between releases of torch.
+_SETTINGS = (
+    *("activation", "alpha", "approximate", "batch_first", "beta", "dilation", "eps", "max_val"),
+    *("min_val", "negative_slope", "nonlinearity", "norm_first", "num_groups", "num_heads"),
+    *("padding", "stride"),
+)
 
 
 def weights_digest(module: nn.Module) -> str:
@@ -29,15 +36,18 @@ def weights_digest(module: nn.Module) -> str:
 
 
 def links(module: nn.Module) -> list[str]:
-    """Describe the links and the activations, which the weights do not reveal."""
+    """Describe the links, activations and layer settings, which the weights do not reveal."""
     found = []
     for part in module.modules():
         if isinstance(part, NaturalHeteroscedasticHead):
             found.append(f"{part.link_fn} + {float(part.min_precision)}")
         elif isinstance(part, ToNatural):
             found.append(part.spread)
-        elif type(part).__module__ == nn.ReLU.__module__:
-            found.append(type(part).__name__)
+        elif (home := type(part).__module__).startswith("torch.nn.modules."):
+            own = [(name, vars(part)[name]) for name in _SETTINGS if name in vars(part)]
+            settings = [f"{name}={getattr(value, '__name__', value)}" for name, value in own]
+            if settings or home == nn.ReLU.__module__:
+                found.append(" ".join([type(part).__name__, *settings]))
     return found
 
 
@@ -93,7 +103,7 @@ def check_version(state: Any) -> None:
 
 _REMEDIES = {
     "weights": "Load the weights that the posterior was fitted at first, or fit again.",
-    "links": "Build the model with the same links and activations.",
+    "links": "Build the model with the same links, activations and layer settings.",
     "parameters": "Use the same `last_layer_name` and `requires_grad` flags.",
     "columns": "Pass the same `subnetwork_indices`.",
     "structure": "Pass the same `subset_of_weights` and `hessian_structure`.",
@@ -105,5 +115,8 @@ _REMEDIES = {
 def check_same(stored: Mapping[str, Any], own: Mapping[str, Any]) -> None:
     for key, value in own.items():
         if stored[key] != value:
-            detail = "" if key in ("weights", "columns") else f": {stored[key]}, not {value}"
+            pair = stored[key], value
+            if key == "links":
+                pair = next(pair for pair in zip_longest(*pair) if pair[0] != pair[1])
+            detail = "" if key in ("weights", "columns") else ": {}, not {}".format(*pair)
             raise ValueError(f"The checkpoint differs in its {key}{detail}. {_REMEDIES[key]}")

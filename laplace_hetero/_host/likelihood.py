@@ -14,8 +14,8 @@ NAME = "heteroscedastic_regression"
 class NaturalGaussianLikelihood(Likelihood):
     """A Gaussian over ``K`` targets whose natural parameters are the model's ``2K`` outputs.
 
-    Pass it wherever the host takes a likelihood; the string ``"heteroscedastic_regression"``
-    selects it in ``Laplace`` and ``marglik_training``.
+    ``Laplace`` and ``marglik_training`` take it, or the string ``"heteroscedastic_regression"``.
+    The host's own classes, such as ``FullLaplace``, give no split of the variance with it.
     """
 
     name: ClassVar[str] = NAME

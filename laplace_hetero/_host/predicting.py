@@ -13,8 +13,8 @@ from torch import Tensor
 from .._math.linalg import cholesky
 from .._math.predictive import HeteroscedasticPredictive, from_draws
 from .._network.batches import progress
-from .._network.network import isolated
 from .._network.prediction import Parts, Predictor, TooWideError
+from .._network.running import isolated
 from .prior import PriorMixin
 
 _METHODS = ("linearized", "sampling", "exact")

@@ -56,8 +56,13 @@ class Kronecker(HeteroLaplace):
     _curvature = KronCurvature
 
     def __init__(self, *args: Any, damping: bool = False, **kwargs: Any) -> None:
-        self.damping = damping
+        self._damping = damping
         super().__init__(*args, **kwargs)
+
+    @property
+    def damping(self) -> bool:
+        """Fixed when the object is built."""
+        return self._damping
 
     def _options(self) -> dict[str, Any]:
         return {"damping": self.damping}

@@ -9,7 +9,9 @@ from torch import Tensor, nn
 
 from .._network.batches import Inputs
 from .._network.copies import unwrap
-from .._network.network import Network, Runner, find_last_layers, parameters_under
+from .._network.network import Network
+from .._network.probing import find_last_layers, parameters_under
+from .._network.running import Runner
 from .base import HeteroLaplace
 from .likelihood import NAME
 

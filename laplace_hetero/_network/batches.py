@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.data import Dataset, IterableDataset
 from tqdm.auto import tqdm
 
 Inputs = Tensor | Mapping[str, Any]
 BAD_DATA_REMEDY = "Drop or impute those rows."
+BAD_INPUT_REMEDY = f"{BAD_DATA_REMEDY} Pass an attention mask as booleans."
 EMPTY_LOADER = (
     "The loader gave no rows. Check the data set and `drop_last`, and that a one-shot iterable "
     "was not used up before."
@@ -44,12 +46,17 @@ def to_device(x: Inputs, device: torch.device) -> Any:
     return map_inputs(x, move)
 
 
+def is_by_row(value: Any, rows: int) -> bool:
+    """Return whether a value is a tensor with one item per row."""
+    return isinstance(value, Tensor) and value.shape[:1] == (rows,)
+
+
 def take(x: Inputs, rows: int, index: slice | list[int]) -> Any:
     """Index every entry that has one item per row, and pass the others whole."""
 
     def pick(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return value[index] if value.shape[:1] == (rows,) else value
+        if is_by_row(value, rows):
+            return value[index]
         if isinstance(value, list) and len(value) == rows:
             return value[index] if isinstance(index, slice) else [value[i] for i in index]
         return value
@@ -96,6 +103,8 @@ class BatchFormat(NamedTuple):
 
     def pairs(self, loader: Iterable[Any]) -> Iterator[tuple[int, Inputs, Tensor]]:
         """Yield the number, input and targets of each batch that has rows."""
+        if isinstance(loader, Dataset) and not isinstance(loader, IterableDataset):
+            raise ValueError("A Dataset gives rows, not batches. Wrap it in a DataLoader.")
         for index, batch in enumerate(loader):
             x, y = self.pair(batch, index)
             if y.numel() or self.rows(x):
@@ -105,7 +114,7 @@ class BatchFormat(NamedTuple):
         """Yield inputs and targets, and refuse NaN, inf and a loader without rows."""
         index = None
         for index, x, y in self.pairs(loader):
-            check_finite(self.real_inputs(x), "inputs", index, BAD_DATA_REMEDY)
+            check_finite(self.real_inputs(x), "inputs", index, BAD_INPUT_REMEDY)
             check_finite([y], "targets", index, BAD_DATA_REMEDY)
             yield x, y
         if index is None:

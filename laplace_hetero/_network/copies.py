@@ -7,7 +7,8 @@ and fails on a model that keeps an activation as an attribute.
 
 from collections import OrderedDict
 from collections.abc import Callable
-from types import MethodType
+from contextlib import suppress
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -55,9 +56,26 @@ def replicate(model: nn.Module, convert: Callable[[Tensor], Tensor] | None = Non
             return copies[id(value)]
         if isinstance(value, MethodType) and id(value.__self__) in copies:
             return MethodType(value.__func__, copies[id(value.__self__)])
+        if kind is FunctionType and value.__closure__:
+            return _rebind(value, copies)
         return value
 
     return visit(model)
+
+
+def _rebind(function: FunctionType, copies: dict[int, Any]) -> FunctionType:
+    """Make a closure over the model, such as a hook that stores into ``self``, see the copy."""
+
+    def cell(old: CellType) -> CellType:
+        with suppress(ValueError, KeyError):  # The cell is empty, or holds no part of the model.
+            return CellType(copies[id(old.cell_contents)])
+        return old
+
+    cells = tuple(map(cell, function.__closure__ or ()))
+    twin = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    twin.__dict__.update(function.__dict__)
+    return twin
 
 
 def snapshot(model: nn.Module) -> nn.Module:

@@ -7,9 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
-from .._math.natural import check_sign, mean_and_precision, targets_for
+from .._math.natural import mean_and_precision, targets_for
 from .._math.structures import Curvature
-from .batches import BAD_DATA_REMEDY, EMPTY_LOADER, Inputs, check_finite
+from .batches import EMPTY_LOADER, Inputs
+from .diagnosis import explain, input_sum
 from .network import Network
 from .tracer import Piece, Tracer
 
@@ -30,28 +31,6 @@ class Fit:
         self.loss += other.loss
         self.n_data += other.n_data
         self.n_obs += other.n_obs
-
-
-def explain(tracer: Tracer, x: Inputs, y: Tensor | None, index: int) -> None:
-    """Raise the error that names why a batch gave a result that is not finite, if there is one."""
-    check_finite(tracer.network.batches.real_inputs(x), "inputs", index, BAD_DATA_REMEDY)
-    check_finite([] if y is None else [y], "targets", index, BAD_DATA_REMEDY)
-    for piece in tracer.pieces(x):
-        remedy = "Check the weights for NaN, and standardize inputs and targets against overflow."
-        check_finite([piece.output], "model's outputs", index, remedy)
-        try:
-            check_sign(piece.output)
-        except ValueError as error:
-            raise ValueError(f"In batch {index}: {error}") from None
-    tracer.check()
-
-
-def input_sum(tracer: Tracer, x: Inputs) -> Any:
-    """Return a scalar that is not finite if an input is not, or if a Jacobian was wrong."""
-    network, total = tracer.network, tracer.alarm
-    for value in network.batches.real_inputs(x):
-        total = value.detach().sum(dtype=network.dtype).to(network.device) + total
-    return total
 
 
 def labelled_pieces(

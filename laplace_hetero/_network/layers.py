@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from .._math.jacobian import Block, Jacobian
 from .batches import Inputs
 from .copies import differentiable_copy
-from .network import Network, Runner
+from .network import Network
+from .running import Runner
 
 
 def _channel_axis(layer: nn.Module) -> int | None:

@@ -1,22 +1,14 @@
 """A frozen copy of the model, and which of its weights the posterior covers."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cached_property, reduce
 from itertools import accumulate, pairwise
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._math.heads import NaturalHeteroscedasticHead
 from .._math.memory import require
-from .._math.natural import check_layout
-from .batches import BatchFormat, Inputs, map_inputs, take, tensors, to_device
-from .copies import replicate
-
-_WEIGHT_LAYERS = (nn.Linear, nn.modules.conv._ConvNd)
-_PROBE_ROWS = 4
+from .batches import BatchFormat
 
 
 def working_dtype(weights: list[Tensor]) -> torch.dtype:
@@ -118,89 +110,3 @@ class Network:
             ):
                 return name
         return None
-
-
-class Runner:
-    """Calls a model under the caller's autocast, which ``isolated`` keeps from everything else."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.kind = device.type
-        self.grad = torch.is_grad_enabled()
-        self.autocast = torch.is_autocast_enabled(self.kind)
-        self.dtype = torch.get_autocast_dtype(self.kind)
-
-    def __call__(self, function: Any, *args: Any) -> Tensor:
-        if not self.autocast:
-            return check_layout(function(*args))
-        with torch.autocast(self.kind, self.dtype):
-            return check_layout(function(*args))
-
-
-@contextmanager
-def isolated(device: torch.device) -> Iterator[Runner]:
-    """Leave the caller's ``inference_mode``, ``no_grad`` and autocast; turn gradients off."""
-    runner = Runner(device)
-    with torch.inference_mode(False), torch.no_grad():
-        if runner.autocast:
-            with torch.autocast(device.type, enabled=False):
-                yield runner
-        else:
-            yield runner
-
-
-def few_rows(x: Inputs, batches: BatchFormat) -> Inputs:
-    """Return two to four rows of ``x``, or all of it if its entries do not line up by row."""
-    rows = batches.rows(x)
-    if any(value.shape[:1] not in ((rows,), ()) for value in tensors(x)):
-        return x
-    few = take(x, rows, [0, 0] if rows == 1 else slice(_PROBE_ROWS))
-    return map_inputs(few, lambda value: value.detach() if isinstance(value, Tensor) else value)
-
-
-def check_self_contained(module: nn.Module, x: Inputs, run: Runner) -> None:
-    """Raise if the snapshot's output depends on a trainable tensor that it does not own."""
-    with torch.enable_grad():
-        escaped = run(replicate(module), x).requires_grad
-    if escaped:
-        raise ValueError(
-            "The model reaches weights through a closure or a global, so they cannot be tracked. "
-            "Register every layer as a submodule and call it as `self.layer(...)` in `forward`."
-        )
-
-
-def parameters_under(module: nn.Module, layers: list[str]) -> list[str]:
-    """Return the names of the parameters inside the named modules, in the model's order."""
-    known = dict(module.named_modules(remove_duplicate=False))
-    for layer in layers:
-        if layer not in known or next(known[layer].parameters(), None) is None:
-            owners = [name for name, part in known.items() if list(part.parameters(recurse=False))]
-            raise ValueError(
-                f"`last_layer_name` {layer!r} names no module with parameters. The model ends "
-                f"with {owners[-4:]}."
-            )
-    inside = {id(weight) for layer in layers for weight in known[layer].parameters()}
-    return [name for name, weight in module.named_parameters() if id(weight) in inside]
-
-
-def find_last_layers(module: nn.Module, x: Inputs, run: Runner) -> list[str]:
-    """Return each Linear or convolution that reaches the output through no other one."""
-    copy, cuts = replicate(module), []
-
-    def cut(layer: nn.Module, args: Any, output: Tensor) -> Tensor:
-        cuts.append((names[layer], output.detach().requires_grad_()))
-        return cuts[-1][1].clone()
-
-    names: dict[nn.Module, str] = {
-        part: name for name, part in copy.named_modules() if isinstance(part, _WEIGHT_LAYERS)
-    }
-    for layer in names:
-        layer.register_forward_hook(cut)
-    with torch.enable_grad():
-        total = run(copy, to_device(x, next(module.parameters()).device)).sum()
-    if not total.requires_grad:
-        raise ValueError(
-            "No Linear or convolution reaches the model's output differentiably. Name the head "
-            "with `last_layer_name`, and check that `forward` does not detach its result."
-        )
-    grads = torch.autograd.grad(total, [leaf for _, leaf in cuts], allow_unused=True)
-    return [name for (name, _), grad in zip(cuts, grads) if grad is not None]

@@ -7,15 +7,15 @@ one ``(B T, R, K, numel)`` tensor per weight, with ``K = 1`` if the targets are 
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.func import functional_call, jacrev, vmap
 
-from .batches import Inputs, map_inputs, take
+from .batches import Inputs, is_by_row, map_inputs, take
 from .copies import differentiable_copy, replicate
-from .network import Network, Runner
+from .network import Network
+from .running import Runner
 
 
 def _project(output: Tensor, directions: Tensor, pooled: bool) -> Tensor:
@@ -39,15 +39,12 @@ def functional_rows(
     weights = {name: module.get_parameter(name).detach() for name in names}
     by_row: list[Tensor] = []
 
-    def is_by_row(value: Any) -> bool:
-        return isinstance(value, Tensor) and value.shape[:1] == (size,)
-
     def scalars(weights: dict[str, Tensor], row: list[Tensor], directions: Tensor) -> Tensor:
         values = iter(row)
-        single = map_inputs(x, lambda value: next(values)[None] if is_by_row(value) else value)
+        single = map_inputs(x, lambda item: next(values)[None] if is_by_row(item, size) else item)
         return _project(run(functional_call, module, weights, (single,)), directions, pooled)
 
-    map_inputs(x, lambda value: by_row.append(value) if is_by_row(value) else None)
+    map_inputs(x, lambda value: by_row.append(value) if is_by_row(value, size) else None)
     rows = None
     if network.vectorizes:
         with suppress(RuntimeError, ValueError):  # A branch on values, say.

@@ -18,8 +18,10 @@ from .._math.natural import mean_and_precision, mean_direction
 from .._math.structures import Posterior, Root
 from .batches import Inputs, progress, to_device
 from .copies import replicate
-from .fitting import explain, input_sum
-from .network import Network, Runner, few_rows
+from .diagnosis import explain, input_sum
+from .network import Network
+from .probing import few_rows
+from .running import Runner
 from .tracer import HeadTap, Tracer, head_jacobian
 
 _DRAWS_PER_PASS = 32

@@ -18,8 +18,10 @@ from .._math.memory import require, rows_per_chunk
 from .batches import Inputs, take, tensors, to_device
 from .copies import replicate
 from .layers import Recorder, Recording
-from .network import Network, Runner, few_rows
+from .network import Network
 from .per_row import backpack_rows, functional_rows
+from .probing import ROW_REMEDY, check_rows_first, few_rows
+from .running import Runner
 
 # A guess at how many activations a model makes of each input number.
 _ACTIVATIONS_PER_INPUT = 8
@@ -97,10 +99,8 @@ class Tracer:
         """Raise if a Jacobian has disagreed with autograd."""
         if self.alarm != 0:
             raise ValueError(
-                "The model's per-row gradients do not add up to its gradient. Each row's output "
-                "must depend on that row alone, and be repeatable in evaluation mode. Look for "
-                "statistics over the batch, random layers, rows that are reordered inside the "
-                "model, a gradient that is NaN, or a dtype too coarse for these data."
+                f"The model's per-row gradients do not add up to its gradient. {ROW_REMEDY} A NaN "
+                "gradient, or a dtype too coarse for these data, has this effect too."
                 + (" BackPACK also fails on tied weights; use HeteroGGN." if self.backpack else "")
             )
 
@@ -123,7 +123,7 @@ class Tracer:
             part = x if step >= size else take(x, size, rows)
             recording = self._recorder(part)
             if step < size or self._plan.dense or self.backpack:
-                _check_rows_first(recording.output, network.batches.rows(part))
+                check_rows_first(recording.output, network.batches.rows(part))
             output = recording.output if torch.is_grad_enabled() else recording.output.detach()
             yield Piece(rows, output.to(network.dtype), partial(self._jacobian, recording, part))
 
@@ -210,14 +210,6 @@ def head_jacobian(network: Network, features: Tensor, grads: Tensor) -> Jacobian
     """Return the Jacobian of a sole head's weight and bias, given its units' gradients."""
     blocks = [Block(grads, features.reshape(-1, features.shape[-1])), Block(grads)]
     return Jacobian(blocks[: len(network.names)], by_target=grads.shape[2] > 1)
-
-
-def _check_rows_first(output: Tensor, rows: int) -> None:
-    if output.ndim < 2 or len(output) != rows:
-        raise ValueError(
-            f"The model turned {rows} rows into an output of shape {tuple(output.shape)}. Keep "
-            "the rows on axis 0 of both its input and its output."
-        )
 
 
 def _as_outer_products(

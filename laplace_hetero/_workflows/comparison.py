@@ -13,8 +13,9 @@ from .._math.natural import check_sign, match_targets, mean_and_precision
 from .._math.predictive import HeteroscedasticPredictive, check_level
 from .._network.batches import BatchFormat, Inputs, progress, repeatable, to_device
 from .._network.copies import snapshot
-from .._network.network import isolated, working_dtype
+from .._network.network import working_dtype
 from .._network.prediction import TooWideError
+from .._network.running import isolated
 from .table import Comparison
 
 _DEFAULT = [
