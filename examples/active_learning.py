@@ -13,8 +13,8 @@ from laplace_hetero.estimator import HeteroscedasticMLPRegressor
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--short", action="store_true", help="one brief round")
 args = parser.parse_args()
-SEEDS, ROUNDS = (2, 1) if args.short else (6, 4)
-FIRST, PER_ROUND = 40, 20
+SEEDS, ROUNDS = (2, 1) if args.short else (5, 3)
+FIRST, PER_ROUND = 45, 25
 
 torch.set_num_threads(1)  # The networks are too small to gain from more.
 grid = torch.linspace(-3, 3, 300).unsqueeze(1).double()

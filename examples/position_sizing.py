@@ -40,7 +40,7 @@ garch_std = garch.forecast(start=train.index[-1]).variance["h.1"].shift(1)[test.
 forecasts = {
     "constant": (train.std(), norm.logpdf(test, train.mean(), train.std())),
     "GARCH(1, 1)": (garch_std, norm.logpdf(test, garch.params["mu"], garch_std)),
-    "laplace_hetero": (ours.stddev.numpy()[:, 0], ours.log_prob(test.to_numpy(copy=True)).numpy()),
+    "laplace_hetero": (ours.stddev.numpy()[:, 0], ours.log_prob(test).numpy()),
 }
 print(f"{len(test):,} days from 2010 to 2018; the target risk is {TARGET:.0f}% a year\n")
 print(f"{'':15} log-likelihood   realized risk   by quarter: std   lowest   highest")

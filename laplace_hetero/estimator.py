@@ -43,7 +43,8 @@ class HeteroscedasticMLPRegressor(MultiOutputMixin, RegressorMixin, BaseEstimato
     Attributes
     ----------
     members_ : list
-        Each network's Laplace object, in standardized units, with its ``history``.
+        Each network's Laplace object, with its ``history``. It works in internal units, in which
+        a column's sign may be flipped, so predict with ``predict_members``.
     weights_ : numpy.ndarray
         Each network's weight in the mixture.
     hessian_structure_ : str

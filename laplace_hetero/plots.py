@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
 from ._math.predictive import HeteroscedasticPredictive, check_level
-from ._workflows.table import COLUMNS, Comparison
+from ._workflows.report import COLUMNS, Comparison
 
 __all__ = ["calibration", "comparison", "prediction"]
 
@@ -114,7 +114,7 @@ def calibration(
     A curve below the diagonal means intervals that are too narrow. All targets are pooled. Call
     it again with the same ``ax`` and another ``label`` to compare predictions.
     """
-    smallest_level = np.sort(np.abs(2 * _array(predictive.cdf(torch.tensor(_array(y)))) - 1), None)
+    smallest_level = np.sort(np.abs(2 * _array(predictive.cdf(y)) - 1), None)
     if np.isnan(smallest_level).any():
         raise ValueError("`y` holds NaN. Drop those rows, from the prediction too.")
     levels = np.linspace(0, 1, 101)

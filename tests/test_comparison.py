@@ -1,4 +1,5 @@
 import copy
+import time
 
 import pytest
 import torch
@@ -13,7 +14,9 @@ def test_every_row_has_its_posteriors_scores():
     model, x, y = problem(2, rows=30)
     query = torch.randn(11, 3).double()
     truth, weights = draw_targets(model, query), copy.deepcopy(model.state_dict())
+    start = time.perf_counter()
     table = compare_structures(model, iter(batches(x, y)), iter(batches(query, truth)), level=0.6)
+    elapsed = time.perf_counter() - start
     close(model.state_dict(), weights, 0)
     alone, *rows = table.rows
     assert (alone["structure"], alone["epistemic_share"], alone["log_evidence"]) == ("MAP", 0, None)
@@ -37,7 +40,9 @@ def test_every_row_has_its_posteriors_scores():
         assert {key: row[key] for key in expected} == pytest.approx(
             {key: float(value) for key, value in expected.items()}
         )
-        assert min(row["fit_seconds"], row["predict_seconds"], row["megabytes"]) > 0
+        assert 0 < row["fit_seconds"] + row["predict_seconds"] < elapsed
+        stored = la.state_dict()["curvature"]
+        assert row["megabytes"] == 8 * sum(part.numel() for part in stored) / 1e6
         for factor in 0.95, 1.05:
             assert la.log_marginal_likelihood(prior * factor) < row["log_evidence"]
 

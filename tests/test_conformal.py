@@ -1,3 +1,4 @@
+import pandas as pd
 import pytest
 import torch
 from helpers import batches, close, fitted, problem
@@ -53,6 +54,24 @@ def test_the_regressor_and_the_estimator():
     estimator = HeteroscedasticMLPRegressor([(2,)], max_rounds=1, random_state=0).fit(x, y)
     lower, upper = conformalize(estimator, [(x, y)]).interval(x.numpy(), 0.5)
     assert ((lower - 1e-12 <= y) & (y <= upper + 1e-12)).sum() == 7
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_the_estimator_takes_dataframes():
+    _, x, y = problem(rows=30)
+    X, y = pd.DataFrame(x.numpy(), columns=list("abc")), pd.Series(y[:, 0].numpy())
+    estimator = HeteroscedasticMLPRegressor([(2,)], max_rounds=1, random_state=0).fit(X, y)
+    prediction = estimator.predict_distribution(X[20:])
+    scores = torch.special.ndtri(prediction.cdf(y[20:])).abs().sort(0).values
+    close(conformalize(estimator, [(X[20:], y[20:])]).scores, scores, 1e-6)
+    for loader, message in [
+        ([(X[list("cba")], y)], "feature names"),
+        ([(X, y / 0)], "targets of batch 0"),
+        ((X, y), "list of pairs"),
+        ([], "no rows"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            conformalize(estimator, loader)
 
 
 def test_mistakes():

@@ -1,6 +1,7 @@
 """Training by evidence."""
 
 import copy
+from itertools import accumulate
 
 import pytest
 import torch
@@ -33,7 +34,7 @@ def test_the_prior_update_is_mackays():
     gamma = torch.stack([part.sum() for part in shares.split([12, 4, 16, 4])])
     assert evidence._update_prior(la) == pytest.approx(gamma.sum().item())
     squares = torch.stack([weight.detach().square().sum() for weight in model.parameters()])
-    close(la.prior_precision, gamma / squares)
+    close(la.prior_precision, (gamma + 0.1) / (squares + 0.1))
 
 
 def objective_of(model, x, y, prior, share):
@@ -88,6 +89,83 @@ def test_aleatoric_follows_the_noise_and_epistemic_rises_in_a_gap():
     ratio = on_data.aleatoric_variance.sqrt() / (0.05 + 0.15 * x.abs())
     assert (ratio - 1).abs().mean() < 0.15
     assert in_gap.epistemic_variance > 5 * on_data.epistemic_variance.median()
+
+
+@pytest.mark.parametrize(("signal", "noise"), [(1.4, 0.14), (0.0, 1.0)])
+def test_few_rows_do_not_collapse_to_a_certain_constant(signal, noise):
+    x = 4 * torch.rand(100, 1) - 2
+    truth = signal * (5 * x).sin()
+    model = nn.Sequential(nn.Linear(1, 16), nn.Tanh(), NaturalHeteroscedasticHead(16))
+    la = train_by_evidence(model, [(x, truth + noise * torch.randn_like(x))])
+    result = la.predict_distribution(x)
+    assert (result.mean - truth).square().mean().sqrt() < 0.25
+    assert ((result.mean - truth).abs() < 3 * result.epistemic_variance.sqrt()).float().mean() > 0.9
+
+
+def test_the_share_and_the_stop():
+    """Under weights that never move, the prior settles and the patience runs out."""
+    model, x, y = problem(2, rows=40)
+    shares = []
+
+    class Still(steps.GaussNewton):
+        def __call__(self, la, objective, stalled):
+            shares.append(objective.share)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(evidence._PATIENCE, Still, 4)
+        la = evidence._best_round(fitted(model, x, y, "all"), [(x, y)], Still(None), range(50))
+    expected = [1 - entry["effective_parameters"] / 80 for entry in la.history[:-1]]
+    assert shares == pytest.approx([1, *expected])
+    last = [entry["log_evidence"] for entry in la.history[-5:]]
+    assert len(shares) < 50 and max(last) - last[0] < 0.002 * 80
+
+
+def recorded_steps(model, x, y, damping):
+    """Return the weights, objective and gradient of each point that one round tries."""
+    task, seen = steps.Problem(model, list(model.parameters()), [(x, y)], BatchFormat()), []
+    evaluate, step = task.evaluate, steps.GaussNewton(task)
+    task.evaluate = lambda w, o: (seen.append((w, *evaluate(w, o))), seen[-1][1:])[1]
+    step.damping = damping
+    step(fitted(model, x, y, "all"), steps.Objective(torch.tensor([1e-3]).double()), False)
+    return seen
+
+
+def test_the_first_steps_are_levenberg_marquardt_and_then_bfgs():
+    model, x, y = problem(rows=40)
+    inverse = covariance_of(Reference(model).curvature(x, y), 100.001)
+    seen = recorded_steps(model, x, y, 100.0)
+    (w0, _, g0), (w1, _, g1), (w2, _, _) = seen[:3]
+    close(w1 - w0, -inverse @ g0)
+    pair = w1 - w0, g1 - g0, float((w1 - w0) @ (g1 - g0))
+    close(w2 - w1, -steps._corrected(lambda vector: inverse @ vector, [pair], g1))
+    assert len({value for _, value, _ in seen} & {*accumulate((s[1] for s in seen), min)}) == 16
+
+
+def test_a_failed_first_step_is_retried_with_more_damping():
+    model, x, y = problem(rows=40)
+    curvature = Reference(model).curvature(x, 5 * y)
+    (w0, start, g0), (_, failed, _), (retry, _, _), *_ = recorded_steps(model, x, 5 * y, 0.01)
+    assert failed > start
+    close(retry - w0, -covariance_of(curvature, 0.041) @ g0)
+
+
+def test_a_round_of_adam_is_whole_epochs_of_at_least_100_steps():
+    model, x, y = problem()
+    task = steps.Problem(model, list(model.parameters()), batches(x, y), BatchFormat())
+    step = steps.FirstOrder(task, 0.01)
+    step(fitted(model, x, y, "all"), steps.Objective(torch.ones(1).double()), False)
+    assert step.optimizer.state[step.vector]["step"] == 102
+
+
+def test_the_corrected_inverse_is_that_of_bfgs():
+    root, eye = torch.randn(5, 5).double(), torch.eye(5).double()
+    inverse, pairs, gradient = 0.3 * eye, [], torch.randn(5).double()
+    for step in torch.randn(3, 5).double():
+        change = root @ root.T @ step
+        pairs.append((step, change, slope := float(step @ change)))
+        left = eye - step.outer(change) / slope
+        inverse = left @ inverse @ left.T + step.outer(step) / slope
+    close(steps._corrected(lambda vector: 0.3 * vector, pairs, gradient), inverse @ gradient)
 
 
 @routes

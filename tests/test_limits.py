@@ -25,7 +25,7 @@ wide = nn.Sequential(nn.Linear(3, 5000), nn.Tanh(), NaturalHeteroscedasticHead(5
 limit = psutil.Process().memory_info().vms + 2**30
 resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
 for work, remedy in [
-    (lambda: build(wide, "all"), "30,002 weights.*GB.*kron"),
+    (lambda: build(wide, "all"), "30,002 weights would need 21.60 GB.*kron"),
     (lambda: fitted(wide, x, y), "10,002 weights.*GB.*kron"),
     (lambda: la(many, joint=True), "GB.*diagonal_output"),
     (lambda: la.sample(10**8), "GB.*n_samples"),

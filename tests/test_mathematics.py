@@ -15,7 +15,10 @@ from laplace_hetero import (
     NaturalHeteroscedasticHead,
     ToNatural,
 )
+from laplace_hetero._math.exact import GaussianOutputs
+from laplace_hetero._math.heads import Link
 from laplace_hetero._math.jacobian import Block, Jacobian
+from laplace_hetero._math.linalg import cholesky
 from laplace_hetero._math.structures import FullCurvature
 
 
@@ -115,3 +118,29 @@ def test_an_ill_conditioned_factor_stays_in_float64():
     )
     assert single.dtype == torch.float32
     close(single.square().sum(1).double(), double.square().sum(1), 1e-4)
+
+
+def test_outer_products_equal_their_dense_rows():
+    grads, inputs, weights = torch.randn(5, 2, 3, 4), torch.randn(5, 6), torch.randn(5, 2, 3)
+    jacobian = Jacobian([Block(grads, inputs)])
+    rows = torch.einsum("nrko,ni->nrkoi", grads, inputs).flatten(-2)
+    assert jacobian.width == 24
+    close(jacobian.weighted_sum(weights), [torch.einsum("nrkp,nrk->p", rows, weights)], 1e-3)
+    close(jacobian.norms(), rows.norm()[None], 1e-5)
+
+
+def test_a_singular_matrix_is_lifted_as_little_as_possible():
+    factor = cholesky(torch.tensor([[[1.0, 1.0], [1.0, 1.0]], [[0.0, 0.0], [0.0, 0.0]]]))
+    assert 0 < factor[0, 1, 1] ** 2 < 3 * torch.finfo().eps
+    assert 0 < factor[1, 0, 0] < 1e-18
+
+
+def test_the_exact_density_has_no_gaps_between_narrow_components():
+    m1, m2, v1, v2, c = parts = torch.tensor([3e4, 8.0, 50.0, 0.01, 0.2]).double()[:, None, None]
+    result = GaussianOutputs(*parts, Link("exp", 0.0)).predictive()
+    y, z = torch.linspace(8, 12, 101).double(), torch.linspace(-8, 8, 20_001, dtype=m1.dtype)
+    noise = torch.exp(-m2 - v2.sqrt() * z)
+    scale = (noise + (v1 - c**2 / v2) * noise**2).sqrt()
+    given = torch.distributions.Normal((m1 + c / v2.sqrt() * z) * noise, scale)
+    expected = given.log_prob(y[:, None]).exp() @ torch.softmax(-(z**2) / 2, 0)
+    close(result.log_prob(y[:, None, None]).flatten(), expected.log(), 1e-8)

@@ -69,7 +69,7 @@ class HeteroscedasticPredictive(Distribution):
 
     def _align(self, value: Any) -> Tensor:
         """Accept a scalar, one value per target, or a stack of either; refuse other broadcasts."""
-        value = torch.as_tensor(value, dtype=self.mean.dtype, device=self.mean.device)
+        value = as_like(value, self.mean)
         shape = self.batch_shape
         trailing = zip(value.shape[value.ndim - len(shape) :], shape)
         stacked = value.ndim > len(shape) and all(own in (1, size) for own, size in trailing)
@@ -111,6 +111,13 @@ class HeteroscedasticPredictive(Distribution):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(batch_shape={tuple(self.batch_shape)})"
+
+
+def as_like(values: Any, other: Tensor) -> Tensor:
+    """Return numbers, an array, a Series or a DataFrame as a tensor like ``other``."""
+    if hasattr(values, "__array__") and not isinstance(values, Tensor):
+        values = values.__array__().copy()
+    return torch.as_tensor(values, dtype=other.dtype, device=other.device)
 
 
 def check_level(level: float) -> None:

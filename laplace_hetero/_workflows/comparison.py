@@ -16,7 +16,7 @@ from .._network.copies import snapshot
 from .._network.network import working_dtype
 from .._network.prediction import TooWideError
 from .._network.running import isolated
-from .table import Comparison
+from .report import Comparison
 
 _DEFAULT = [
     *(("last_layer", structure) for structure in ("diag", "kron", "full")),

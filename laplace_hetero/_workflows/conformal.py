@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from .._math.natural import match_targets
-from .._math.predictive import check_level
-from .._network.batches import BatchFormat
+from .._math.predictive import as_like, check_level
+from .._network.batches import BAD_DATA_REMEDY, EMPTY_LOADER, check_finite
 from .regressor import laplace_of
 
 # Keeps a product such as 0.9 * 10 from rounding up past a whole number.
@@ -59,6 +59,16 @@ def _check_same_outputs(first: Tensor, other: Tensor) -> None:
         )
 
 
+def _pairs(predictor: Any, loader: Iterable[Any]) -> Iterable[tuple[Any, Any]]:
+    """Return the batches in the form that the predictor's own ``fit`` takes."""
+    if hasattr(predictor, "_batches"):
+        return predictor._batches.labelled(loader)
+    batches = list(loader)
+    if not all(isinstance(batch, tuple | list) and len(batch) == 2 for batch in batches):
+        raise ValueError("Pass the calibration rows as a list of pairs, such as `[(X, y)]`.")
+    return batches
+
+
 def conformalize(la: Any, calibration_loader: Iterable[Any]) -> ConformalIntervals:
     """Calibrate intervals ``mean +- q * stddev`` around the linearized predictive.
 
@@ -71,14 +81,18 @@ def conformalize(la: Any, calibration_loader: Iterable[Any]) -> ConformalInterva
     la : Laplace object, HeteroscedasticLaplaceRegressor or HeteroscedasticMLPRegressor
         Fitted.
     calibration_loader : iterable
-        Batches, as for ``fit``, of rows that served neither training nor tuning.
+        Batches, as for ``fit``, of rows that served neither training nor tuning. For the
+        estimator, pass ``[(X, y)]`` with arrays or DataFrames.
     """
     predictor = copy(laplace_of(la))
     scores: list[Tensor] = []
-    for x, y in getattr(predictor, "_batches", BatchFormat()).labelled(calibration_loader):
+    for index, (x, y) in enumerate(_pairs(predictor, calibration_loader)):
         with torch.no_grad():
             prediction = predictor.predict_distribution(x)
-        error = match_targets(y, prediction.mean.shape).to(prediction.mean) - prediction.mean
-        scores.append(error.abs() / prediction.stddev)
+        y = match_targets(as_like(y, prediction.mean), prediction.mean.shape)
+        check_finite([y], "targets", index, BAD_DATA_REMEDY)
+        scores.append((y - prediction.mean).abs() / prediction.stddev)
         _check_same_outputs(scores[0], scores[-1])
+    if not scores:
+        raise ValueError(EMPTY_LOADER)
     return ConformalIntervals(predictor, torch.cat(scores).sort(0).values)

@@ -15,11 +15,16 @@ from .steps import FirstOrder, GaussNewton, Objective, Problem
 from .training import restored_on_failure
 
 _MOST_WEIGHTS_FOR_FULL = 3000
-_PRIOR_RANGE = 1e-4, 1e6
 _LEAST_SHARE = 0.2
 # A smaller gain in log evidence per target value counts as none.
 _LEAST_GAIN = 0.002
 _PATIENCE = {GaussNewton: 4, FirstOrder: 8}
+# Added to both sides of MacKay's ratio, as a weak Gamma hyperprior would. Without it, an unused
+# tensor's precision runs to infinity, and takes the epistemic variance to zero with it.
+_HYPERPRIOR = 0.1
+# A fit with fewer effective parameters may have taken a signal for noise before it could learn it.
+# It gets a second start, whose first rounds hold the prior weak.
+_SIMPLE_FIT, _WEAK_PRIOR, _WEAK_ROUNDS = 25, 0.01, 3
 
 
 def choose_structure(requested: str, n_weights: int) -> str:
@@ -45,7 +50,7 @@ def _update_prior(la: Any) -> float:
     """Take one step of MacKay's fixed point, and return the number of effective parameters."""
     effective = effective_parameters(la)
     squares = torch.stack([part.square().sum() for part in la.mean.split(la._sizes)])
-    la.prior_precision = (effective / squares).nan_to_num(math.inf).clamp(*_PRIOR_RANGE)
+    la.prior_precision = (effective + _HYPERPRIOR) / (squares + _HYPERPRIOR)
     return float(effective.sum())
 
 
@@ -64,8 +69,9 @@ def train_by_evidence(
 
     Each round moves the weights, fits the curvature, and sets one prior precision per parameter
     tensor by MacKay's fixed point. Training stops when the evidence no longer rises, so it needs
-    no validation set. Standardize inputs and targets first. After a failure or an interruption,
-    the model is as it was.
+    no validation set. A result with few effective parameters gets a second start under a weaker
+    prior, and the better evidence wins. Standardize inputs and targets first. After a failure or
+    an interruption, the model is as it was.
 
     Parameters
     ----------
@@ -78,7 +84,7 @@ def train_by_evidence(
         evaluation mode. Kron takes Adam steps in training mode, and so does full if the loader's
         rows change from pass to pass.
     max_rounds : int
-        The most rounds to run.
+        The most rounds of each start.
     lr : float
         Adam's first learning rate. Gauss-Newton steps need none.
     progress_bar : bool
@@ -89,8 +95,8 @@ def train_by_evidence(
     Returns
     -------
     HeteroFullLaplace or HeteroKronLaplace
-        Fitted at the model's new weights. Its ``history`` holds a dict per round, with
-        ``log_evidence``, ``log_likelihood``, ``effective_parameters`` and ``prior_precision``.
+        Fitted at the model's new weights. Its ``history`` holds a dict per round of the winning
+        start: ``log_evidence``, ``log_likelihood``, ``effective_parameters``, ``prior_precision``.
     """
     if isinstance(train_loader, Iterator):
         raise ValueError(
@@ -108,9 +114,22 @@ def train_by_evidence(
         la._refit(train_loader)  # Bad data is refused here, before any step.
         problem = Problem(unwrap(model), la.params, train_loader, la._batches)
         newton = structure == "full" and problem.repeats()
-        step = GaussNewton(problem) if newton else FirstOrder(problem, lr)
-        rounds = progress(range(max_rounds), progress_bar, "Training by evidence (at most)")
-        la = _best_round(la, train_loader, step, rounds)
+        first_weights = problem.vector()
+
+        def run(start: Any, held_rounds: int) -> Any:
+            problem.assign(first_weights)
+            step = GaussNewton(problem) if newton else FirstOrder(problem, lr)
+            for _ in range(held_rounds):
+                step(start, Objective(start._prior), False)
+                start._refit(train_loader)
+            rounds = progress(range(max_rounds), progress_bar, "Training by evidence (at most)")
+            return _best_round(start, train_loader, step, rounds)
+
+        fits = [run(la, 0)]
+        if effective_parameters(fits[0]).sum() < _SIMPLE_FIT:
+            la.prior_precision = _WEAK_PRIOR
+            fits.append(run(la, _WEAK_ROUNDS))
+        la = max(fits, key=lambda fit: float(fit.log_marginal_likelihood()))
         best = la._fitted().network.module
         kept = dict(chain(best.named_parameters(), best.named_buffers()))
         with torch.no_grad():
