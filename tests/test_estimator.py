@@ -10,6 +10,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
+from laplace_hetero._workflows.tabular import Units
 from laplace_hetero.estimator import HeteroscedasticMLPRegressor
 
 
@@ -119,3 +120,10 @@ def test_a_refused_fit_keeps_the_earlier_one():
     with pytest.raises(ValueError, match="architectures"):
         estimator.set_params(architectures=(16, 16)).fit(X, y)
     assert (estimator.predict(X) == before).all()
+
+
+def test_standardized_columns_do_not_depend_on_units():
+    columns = torch.randn(50, 8).double()
+    first, second = (Units(part).standardize(part) for part in (columns, 100 - 3 * columns))
+    close(first, second)
+    close(torch.var_mean(first, 0, correction=0), (torch.ones(8).double(), torch.zeros(8).double()))

@@ -126,7 +126,7 @@ def recorded_steps(model, x, y, damping):
     evaluate, step = task.evaluate, steps.GaussNewton(task)
     task.evaluate = lambda w, o: (seen.append((w, *evaluate(w, o))), seen[-1][1:])[1]
     step.damping = damping
-    step(fitted(model, x, y, "all"), steps.Objective(torch.tensor([1e-3]).double()), False)
+    step(fitted(model, x, y, "all"), steps.Objective(torch.tensor([1e-3], dtype=x.dtype)), False)
     return seen
 
 
