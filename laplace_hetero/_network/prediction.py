@@ -55,7 +55,7 @@ def _variance(root: Root) -> Parts:
 
 
 def _covariance(root: Root) -> Parts:
-    if root.by_target:
+    if root.by_target or root.values.shape[2] == 1:  # A batch of 1 x 1 products would be slow.
         return (torch.diag_embed(_variance(root)[0]),)
     values = root.values.squeeze(1)
     return (values @ values.mT,)
