@@ -40,7 +40,7 @@ def test_every_row_has_its_posteriors_scores():
         assert {key: row[key] for key in expected} == pytest.approx(
             {key: float(value) for key, value in expected.items()}
         )
-        assert 0 < row["fit_seconds"] + row["predict_seconds"] < elapsed
+        assert 0 < row["fit_seconds"] < row["fit_seconds"] + row["predict_seconds"] < elapsed
         stored = la.state_dict()["curvature"]
         assert row["megabytes"] == 8 * sum(part.numel() for part in stored) / 1e6
         for factor in 0.95, 1.05:

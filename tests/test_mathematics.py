@@ -18,7 +18,7 @@ from laplace_hetero import (
 from laplace_hetero._math.exact import GaussianOutputs
 from laplace_hetero._math.heads import Link
 from laplace_hetero._math.jacobian import Block, Jacobian
-from laplace_hetero._math.linalg import cholesky
+from laplace_hetero._math.linalg import add_symmetric_, cholesky, inverse_diagonal
 from laplace_hetero._math.structures import FullCurvature
 
 
@@ -127,6 +127,14 @@ def test_outer_products_equal_their_dense_rows():
     assert jacobian.width == 24
     close(jacobian.weighted_sum(weights), [torch.einsum("nrkp,nrk->p", rows, weights)], 1e-3)
     close(jacobian.norms(), rows.norm()[None], 1e-5)
+
+
+def test_tiled_products_equal_dense_ones_over_several_tiles():
+    rows = torch.randn(2, 400, 300, dtype=torch.float64)
+    total = torch.ones(2, 300, 300, dtype=torch.float64)
+    add_symmetric_(total, rows, 3 * rows)
+    close(total, 1 + 3 * rows.mT @ rows)
+    close(inverse_diagonal(cholesky(total)), total.inverse().diagonal(0, -2, -1))
 
 
 def test_a_singular_matrix_is_lifted_as_little_as_possible():
