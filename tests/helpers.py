@@ -1,5 +1,6 @@
 """Small seeded problems and the comparisons that the tests share."""
 
+import pytest
 import torch
 from laplace import Laplace
 from reference import Reference
@@ -16,6 +17,16 @@ EVERY = [
     *(("subnetwork", structure) for structure in ("diag", "full")),
 ]
 SUBNETWORK = torch.tensor([21, 2, 7, 13, 16, 25, 0])
+every = pytest.mark.parametrize(("subset", "structure"), EVERY)
+
+
+class Lambda(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
 
 
 def problem(targets=1, link="exp", floor=0.0, rows=13, dtype=torch.float64, seed=0):
@@ -81,3 +92,7 @@ def check_against_reference(model, x, y, names, subset="last_layer", kind="ggn",
     close(prediction.aleatoric_variance.flatten(), noise.flatten())
     close(prediction.epistemic_variance.flatten(), joint.diag())
     return la
+
+
+def observe(la, x):
+    return la(x), la.log_marginal_likelihood(), la.n_data

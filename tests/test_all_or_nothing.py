@@ -5,10 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import EVERY, batches, build, close, fitted, problem
+from helpers import batches, build, close, every, fitted, problem
 from torch import nn
-
-every = pytest.mark.parametrize(("subset", "structure"), EVERY)
 
 
 class Fuse:

@@ -7,17 +7,13 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import EVERY, batches, build, close, fitted, problem
+from helpers import EVERY, batches, build, close, fitted, observe, problem
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from laplace_hetero import HeteroEF
 
 SHARDS = {"uneven": 10, "first empty": 0, "second empty": 13}
-
-
-def observe(la, x):
-    return la(x), la.log_marginal_likelihood(), la.n_data
 
 
 def failure(work):

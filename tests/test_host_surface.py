@@ -3,7 +3,7 @@
 import laplace
 import pytest
 import torch
-from helpers import EVERY, NAME, batches, build, close, covariance_of, dense, fitted, problem
+from helpers import NAME, batches, build, close, covariance_of, dense, every, fitted, problem
 from laplace.utils import (
     LargestMagnitudeSubnetMask,
     LargestVarianceDiagLaplaceSubnetMask,
@@ -15,8 +15,6 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics import MeanSquaredError
 
 import laplace_hetero
-
-every = pytest.mark.parametrize(("subset", "structure"), EVERY)
 
 
 def test_the_bare_call_is_last_layer_kron():

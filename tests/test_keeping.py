@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import EVERY, batches, build, close, fitted, problem
+from helpers import EVERY, batches, build, close, every, fitted, problem
 from stored import SOURCES, checkpoint_model, regressor
 from torch import nn
 
@@ -16,7 +16,6 @@ from laplace_hetero import HeteroEF, NaturalHeteroscedasticHead
 from laplace_hetero._math.structures import lowrank
 
 FORMAT_1 = Path(__file__).parent / "checkpoints" / "format_1"
-every = pytest.mark.parametrize(("subset", "structure"), EVERY)
 
 
 def leaves(value):

@@ -6,10 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import EVERY, batches, build, close, fitted, problem
+from helpers import batches, build, close, every, fitted, problem
 from torch.overrides import TorchFunctionMode
-
-every = pytest.mark.parametrize(("subset", "structure"), EVERY)
 
 UNDER_A_CAP = """
 import psutil, pytest, resource, torch

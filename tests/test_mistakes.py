@@ -4,14 +4,13 @@ import copy
 
 import pytest
 import torch
-from helpers import EVERY, batches, build, close, dense, fitted, problem
+from helpers import Lambda, batches, build, close, dense, every, fitted, problem
 from laplace.curvature import BackPackEF, BackPackGGN
 from torch import nn
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
 from laplace_hetero import HeteroEF, HeteroGGN, ToNatural
 
-every = pytest.mark.parametrize(("subset", "structure"), EVERY)
 backends = pytest.mark.parametrize("backend", [HeteroGGN, HeteroEF, BackPackGGN, BackPackEF])
 
 
@@ -174,21 +173,12 @@ def test_half_precision_does_not_drift(subset, structure, autocast):
     assert (dense(once) - exact).norm() < 0.05 * exact.norm()
 
 
-class Calls(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
-
-
 @every
 @pytest.mark.parametrize(
     "layer",
     [
-        Calls(lambda x: nn.functional.dropout(x, 0.3)),
-        Calls(lambda x: x - x.mean(0)),
+        Lambda(lambda x: nn.functional.dropout(x, 0.3)),
+        Lambda(lambda x: x - x.mean(0)),
         nn.BatchNorm1d(3, affine=False, track_running_stats=False),
     ],
 )
@@ -201,7 +191,7 @@ def test_inputs_that_mix_rows_or_are_random_are_refused(subset, structure, layer
 def test_an_activation_kept_outside_the_model_is_refused():
     model, x, y = problem()
     stale = model[:2](x).detach()
-    model[1] = Calls(lambda _: stale)
+    model[1] = Lambda(lambda _: stale)
     with pytest.raises(ValueError, match="turned 4 rows into an output of shape"):
         fitted(model, x, y)
 

@@ -8,6 +8,7 @@ from helpers import (
     EVERY,
     HEAD,
     LAST_LAYER,
+    Lambda,
     batches,
     build,
     check_against_reference,
@@ -24,15 +25,6 @@ from torch import nn
 from laplace_hetero import HeteroEF, HeteroGGN, NaturalHeteroscedasticHead, ToNatural
 
 WHOLE = [pair for pair in EVERY if pair[0] != "subnetwork"]
-
-
-class Lambda(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
 
 
 class TwoHeads(nn.Module):

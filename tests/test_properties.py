@@ -1,7 +1,7 @@
 """What holds for any data."""
 
 import torch
-from helpers import EVERY, batches, build, close, fitted, problem
+from helpers import EVERY, batches, build, close, fitted, observe, problem
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -18,10 +18,6 @@ problems = st.builds(
 )
 pairs = st.sampled_from(EVERY)
 methods = st.sampled_from(["linearized", "sampling", "exact"])
-
-
-def observe(la, x):
-    return la(x), la.log_marginal_likelihood(), la.n_data
 
 
 def epistemic(la, x):
