@@ -149,10 +149,11 @@ class FullCurvature(Curvature):
 
     def posterior(self, prior: Tensor, scale: float, dtype: torch.dtype) -> FullPosterior:
         factor = self._factor(prior, scale, dtype)
-        pivots = factor.diagonal(0, -2, -1) / torch.linalg.vector_norm(factor, dim=-1)
-        if dtype != torch.float64 and pivots.min() < _LEAST_PIVOT:
-            del factor
-            factor = self._factor(prior, scale, torch.float64)
+        if dtype != torch.float64:
+            pivots = factor.diagonal(0, -2, -1) / torch.linalg.vector_norm(factor, dim=-1)
+            if pivots.min() < _LEAST_PIVOT:
+                del factor
+                factor = self._factor(prior, scale, torch.float64)
         return FullPosterior(factor, self.order)
 
     def _factor(self, prior: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
