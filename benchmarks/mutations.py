@@ -24,8 +24,8 @@ ROOT = Path(__file__).resolve().parent.parent
 PACKAGE, BUDGET = ROOT / "laplace_hetero", 15.0
 FORMULAS = [
     *("_math/[!m_]*.py", "_math/mixture.py", "_math/structures/*.py", "bayesopt.py"),
-    *(f"_network/{name}.py" for name in ("fitting", "per_row", "prediction")),
-    *(f"_host/{name}.py" for name in ("likelihood", "predicting", "prior", "search", "structures")),
+    *("_network/per_row.py", "_network/head.py", "_inference/[!_d]*.py"),
+    *(f"_host/{name}.py" for name in ("base", "likelihood", "matrices")),
     *(f"_workflows/{name}.py" for name in ("comparison", "conformal", "evidence", "regressor")),
     *("_workflows/steps.py", "_workflows/tabular.py"),
 ]

@@ -1,8 +1,10 @@
 """Speed and memory, as ratios measured side by side on one thread in float32.
 
-    python benchmarks/speed.py [head] [backbone] [scaling] [all_weights] [targets] [estimator]
+    python benchmarks/speed.py [head] [backbone] [scaling] [all_weights] [one_row] [targets]
+                               [estimator]
 
-Times are the best of several runs, in CPU seconds. Memory is read from Linux's `/proc`.
+Times are the best of several runs, in CPU seconds, with ours and the baseline taking turns. Memory
+is read from Linux's `/proc`.
 """
 
 import argparse
@@ -50,14 +52,20 @@ def loader(rows, shape, targets=1, batch=BATCH):
     return Loader(zip(x.split(batch), y.split(batch)))
 
 
-def seconds(*works, budget=4.0):
-    """Run the works in turn until the budget is spent, and return the best time of each."""
-    times = [[] for _ in works]
-    while sum(map(sum, times)) < budget:
+def seconds(*works, budget=4.0, turn=0.1):
+    """Let the works take turns until the budget is spent, and return the best time of each.
+
+    A short work repeats throughout its turn. Each gets three turns, unless that takes more than
+    five times the budget.
+    """
+    times, rounds, spent = [[] for _ in works], 0, 0.0
+    while spent < budget or (rounds < 3 and spent * (rounds + 1) / rounds < 5 * budget):
         for work, own in zip(works, times):
-            start = time.process_time()
-            work()
-            own.append(time.process_time() - start)
+            end = time.process_time() + turn
+            while (start := time.process_time()) < end:
+                work()
+                own.append(time.process_time() - start)
+        rounds, spent = rounds + 1, sum(map(sum, times))
     return [min(own) for own in times]
 
 
@@ -76,15 +84,12 @@ def extra_megabytes(work):
 
 
 def compare(label, ours, theirs, target, budget=4.0, at_most=False):
-    (own,), (other,) = (
-        zip(seconds(ours, theirs, budget=budget))
-        if at_most
-        else (seconds(ours, budget=1.5), seconds(theirs, budget=budget))
-    )
+    own, other = seconds(ours, theirs, budget=budget)
     ratio = own / other if at_most else other / own
     met = ratio <= target if at_most else ratio >= target
     goal = f"{'at most' if at_most else 'at least'} {target}x{'' if met else ': MISSED'}"
-    print(f"| {label} | {own * 1e3:,.1f} ms | {other * 1e3:,.1f} ms | {ratio:,.2f}x | {goal} |")
+    times = " | ".join(f"{value * 1e3:,.{1 if value > 1e-3 else 3}f} ms" for value in (own, other))
+    print(f"| {label} | {times} | {ratio:,.2f}x | {goal} |")
 
 
 def over(batches, function):
@@ -210,6 +215,43 @@ def all_weights():
         print(f"\nRefused after {(time.perf_counter() - start) * 1e3:.0f} ms: {error}")
 
 
+class Encoder(nn.Module):
+    """A transformer of MiniLM's size, from tokens to their mean feature."""
+
+    def __init__(self, tokens=30_522, width=384):
+        super().__init__()
+        self.embedding = nn.Embedding(tokens, width)
+        layer = nn.TransformerEncoderLayer(width, 12, 1536, activation="gelu", batch_first=True)
+        self.layers = nn.TransformerEncoder(layer, 6)
+
+    def forward(self, tokens):
+        return self.layers(self.embedding(tokens)).mean(1)
+
+
+def one_row():
+    def fitted(model, x):
+        la = Laplace(model.eval(), NAME)
+        la.fit(Loader([(x, torch.randn(len(x), 1))]))
+        return la
+
+    @torch.no_grad()
+    def against_forward(label, predict, model, x, target):
+        row, label = x[:1], f"one row, {label}, against a forward pass"
+        compare(label, partial(predict, row), partial(model, row), target, at_most=True)
+
+    model, x = mlp(20, 256, 256, 64), torch.randn(BATCH, 20)
+    against_forward("frozen, 20-256-256-64 MLP", fitted(model, x).freeze(), model, x, 2)
+
+    model = mlp(20, 50, 50)
+    predict = fitted(model, x).predict_distribution
+    against_forward("`predict_distribution`, 20-50-50 MLP", predict, model, x, 8)
+
+    model = nn.Sequential(Encoder(), NaturalHeteroscedasticHead(384))
+    x = torch.randint(30_522, (32, 64))
+    predict = fitted(model, x).predict_distribution
+    against_forward("`predict_distribution`, MiniLM-sized transformer", predict, model, x, 1.1)
+
+
 def many_targets():
     head, data = NaturalHeteroscedasticHead(128, 500), loader(256, [128], 500)
     for structure in "diag", "kron", "full":
@@ -236,6 +278,7 @@ if __name__ == "__main__":
         "backbone": backbone,
         "scaling": scaling,
         "all_weights": all_weights,
+        "one_row": one_row,
         "targets": many_targets,
         "estimator": estimator,
     }

@@ -15,17 +15,19 @@ from ._host.classes import (
     HeteroKronLLLaplace,
     HeteroLowRankLaplace,
 )
-from ._host.likelihood import NaturalGaussianLikelihood
+from ._host.likelihood import NaturalGaussianLikelihood, StudentTLikelihood
 from ._host.registration import register as _register
 from ._math.heads import NaturalHeteroscedasticHead, ToNatural
 from ._math.natural import NaturalGaussianNLLLoss
 from ._math.predictive import HeteroscedasticPredictive
+from ._network.batches import Batch
 from ._workflows.comparison import compare_structures
 from ._workflows.conformal import conformalize
 from ._workflows.evidence import train_by_evidence
 from ._workflows.regressor import HeteroscedasticLaplaceRegressor
 
 __all__ = [
+    "Batch",
     "HeteroDiagLLLaplace",
     "HeteroDiagLaplace",
     "HeteroDiagSubnetLaplace",
@@ -42,6 +44,7 @@ __all__ = [
     "NaturalGaussianLikelihood",
     "NaturalGaussianNLLLoss",
     "NaturalHeteroscedasticHead",
+    "StudentTLikelihood",
     "ToNatural",
     "compare_structures",
     "conformalize",

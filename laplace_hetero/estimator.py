@@ -7,10 +7,11 @@ from typing import Any, Self
 import numpy as np
 import torch
 from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
-from sklearn.utils.validation import check_is_fitted, check_random_state, validate_data
+from sklearn.utils.validation import check_array, check_is_fitted, check_random_state, validate_data
 from torch import Tensor
 
 from ._math.predictive import HeteroscedasticPredictive, from_members
+from ._network.calling import own_modes
 from ._workflows.evidence import choose_structure, train_by_evidence
 from ._workflows.tabular import Rows, TableNetwork, Units
 
@@ -72,15 +73,20 @@ class HeteroscedasticMLPRegressor(MultiOutputMixin, RegressorMixin, BaseEstimato
         After a failure or an interruption, the earlier fit stays as it was.
         """
         twin = copy(self)
-        twin._fit(X, y)
+        with own_modes(torch.device("cpu")):
+            twin._fit(X, y)
         self.__dict__ = twin.__dict__
         return self
 
     def _fit(self, X: Any, y: Any) -> None:
         _check_architectures(self.architectures)
+        self.target_names_in_ = list(y.columns) if hasattr(y, "columns") else None
         X, y = validate_data(
             self, X, y, dtype=np.float64, multi_output=True, y_numeric=True, ensure_min_samples=2
         )
+        y = check_array(
+            y, dtype=np.float64, ensure_2d=False, input_name="y"
+        )  # Now that it is cast.
         self._one_target = y.ndim == 1
         x, y = _tensor(X), _tensor(y).reshape(len(y), -1)
         self._x_units, self._y_units = Units(x), Units(y)

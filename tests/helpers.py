@@ -1,5 +1,7 @@
 """Small seeded problems and the comparisons that the tests share."""
 
+import copy
+
 import pytest
 import torch
 from laplace import Laplace
@@ -43,6 +45,12 @@ def draw_targets(model, x):
         eta1, eta2 = model(x).chunk(2, -1)
     variance = -0.5 / eta2
     return eta1 * variance + variance.sqrt() * torch.randn_like(eta1)
+
+
+def with_data(model, *shape, draw=torch.randn):
+    """Return the model in float64, inputs of the shape, and targets drawn from the model."""
+    model, x = model.double(), draw(shape, dtype=torch.float64)
+    return model, x, draw_targets(copy.deepcopy(model).eval(), x)
 
 
 def batches(x, y, size=6):

@@ -1,7 +1,8 @@
 """A dense float64 reference that imports neither laplace_hetero nor its host.
 
 It takes another route than the package: the loss is the exponential family's
-``A(eta) - eta . (y, y^2)``, and every derivative is a dense one from autograd.
+``A(eta) - eta . (y, y^2)``, and every derivative is a dense one from autograd. Student-t noise
+is torch's own distribution, and its Fisher is a quadrature of the scores.
 """
 
 import copy
@@ -23,11 +24,46 @@ def mean_variance(eta):
     return -eta1 / (2 * eta2), -1 / (2 * eta2)
 
 
-def losses(eta, y):
-    """The negative log density of each target, constant included."""
+def student_t(eta, df):
+    mean, variance = mean_variance(eta)
+    return torch.distributions.StudentT(df, mean, (variance * (df - 2) / df).sqrt())
+
+
+def per_target(weight, shape):
+    """Weights whose shape is a leading part of the targets' ``shape``, as one per target."""
+    weight = torch.as_tensor(weight).double().flatten()
+    return weight.repeat_interleave(math.prod(shape) // len(weight)).reshape(shape)
+
+
+def losses(eta, y, df=None, weight=None):
+    """The negative log density of each target, constant included, times its weight."""
+    if weight is not None:
+        weight = per_target(weight, y.shape)
+        return weight * losses(eta, y.masked_fill(weight == 0, 0.0), df)
+    if df is not None:
+        return -student_t(eta, df).log_prob(y)
     eta1, eta2 = eta.chunk(2, -1)
     log_partition = -(eta1**2) / (4 * eta2) - torch.log(-2 * eta2) / 2 + math.log(2 * math.pi) / 2
     return log_partition - eta1 * y - eta2 * y**2
+
+
+def fisher(eta, df=None, weight=None):
+    """The Fisher ``(2K, 2K)`` of one position's outputs ``(2K,)``, with a weight per target."""
+    mean, variance = mean_variance(eta)
+    weight = torch.ones_like(mean) if weight is None else weight
+    if df is None:
+        return hessian(lambda e: (weight * losses(e, mean)).sum(), eta)
+    # The trapezoid rule in u, where y = mean + scale * sinh(u), converges exponentially.
+    u = torch.linspace(-20, 20, 801, dtype=eta.dtype).unsqueeze(-1)
+    y = mean + (variance * (df - 2) / df).sqrt() * u.sinh()
+    copies = eta.expand(len(u), -1).clone().requires_grad_()
+    with torch.enable_grad():
+        log_density = student_t(copies, df).log_prob(y)
+        (scores,) = torch.autograd.grad(log_density.sum(), copies)
+    mass = torch.softmax(log_density.detach() + u.cosh().log(), 0)
+    scores = scores * (weight * mass).sqrt().repeat(1, 2)
+    same_target = torch.eye(len(mean), dtype=eta.dtype).repeat(2, 2)
+    return scores.T @ scores * same_target
 
 
 class Reference:
@@ -46,26 +82,49 @@ class Reference:
         eta = torch.func.functional_call(self.model, weights, (x,))
         return eta.reshape(-1, eta.shape[-1])
 
-    def loss(self, x, y):
+    def loss(self, x, y, df=None, weight=None):
         eta = self.outputs(self.theta, x)
-        return losses(eta, y.reshape(len(eta), -1)).sum().detach()
+        return losses(eta, y.reshape(len(eta), -1), df, weight).sum().detach()
 
-    def curvature(self, x, y, kind="ggn"):
+    def curvature(self, x, y, kind="ggn", df=None, weight=None):
         eta = self.outputs(self.theta, x).detach()
         y = y.reshape(len(eta), -1)
+        weight = per_target(1.0 if weight is None else weight, y.shape)
         if kind == "ef":
-            grads = jacobian(lambda t: losses(self.outputs(t, x), y).sum(-1), self.theta)
+            root = weight.sqrt()
+            grads = jacobian(lambda t: losses(self.outputs(t, x), y, df, root).sum(-1), self.theta)
             return grads.T @ grads
         rows = jacobian(lambda t: self.outputs(t, x), self.theta)
-        inner = [hessian(lambda e, t=t: losses(e, t).sum(), e) for e, t in zip(eta, y)]
+        inner = [fisher(e, df, w) for e, w in zip(eta, weight)]
         return sum(row.T @ middle @ row for row, middle in zip(rows, inner))
 
-    def evidence(self, x, y, curvature, prior, temperature=1.0, prior_mean=0.0, columns=...):
+    def kronecker(self, x, y):
+        """Per weight tensor, the Kronecker product that has both partial traces of its block."""
+        full, blocks, start = self.curvature(x, y), [], 0
+        for weight in self.weights.values():
+            own = slice(start, start := start + weight.numel())
+            block = full[own, own].reshape(len(weight), -1, len(weight), weight[0].numel())
+            left, right = torch.einsum("aibi->ab", block), torch.einsum("aiaj->ij", block)
+            blocks.append(torch.kron(left, right) / left.trace())
+        return blocks
+
+    def evidence(
+        self,
+        x,
+        y,
+        curvature,
+        prior,
+        temperature=1.0,
+        prior_mean=0.0,
+        columns=...,
+        df=None,
+        weight=None,
+    ):
         theta = self.theta[columns]
         prior = prior * torch.ones_like(theta)
         log_prior = torch.distributions.Normal(prior_mean, prior.rsqrt()).log_prob(theta).sum()
         volume = -torch.logdet((curvature / temperature + prior.diag()) / (2 * math.pi)) / 2
-        return -self.loss(x, y) / temperature + log_prior + volume
+        return -self.loss(x, y, df, weight) / temperature + log_prior + volume
 
     def linearized(self, x, covariance, columns=slice(None)):
         """The mean, the noise, and the joint epistemic covariance of the flattened means."""

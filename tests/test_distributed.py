@@ -11,8 +11,9 @@ from helpers import EVERY, batches, build, close, fitted, observe, problem
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from laplace_hetero import HeteroEF
+from laplace_hetero import Batch, HeteroEF
 
+COUNTS = torch.arange(13) % 3
 SHARDS = {"uneven": 10, "first empty": 0, "second empty": 13}
 
 
@@ -45,6 +46,8 @@ def worker(rank, folder):
             la = build(DistributedDataParallel(model), *pair)
             la.fit(shard(cut), process_group=group)
             report[pair, name] = observe(la, x)
+        la.fit([Batch(x, y, COUNTS * (torch.arange(13) % 2 == rank))], process_group=group)
+        report[pair, "weighted"] = observe(la, x)
     la = build(model, backend=HeteroEF)
     for override in True, False:
         la.fit(shard(0), override, process_group=group)
@@ -76,6 +79,14 @@ def test_two_processes_equal_one(reports, pair, shards):
     model, x, y = problem(2)
     for report in reports:
         close(report[pair, shards], observe(fitted(model, x, y, *pair), x), 1e-10)
+
+
+@pytest.mark.parametrize("pair", EVERY)
+def test_weights_count_across_processes(reports, pair):
+    model, x, y = problem(2)
+    la = fitted(model, x.repeat_interleave(COUNTS, 0), y.repeat_interleave(COUNTS, 0), *pair)
+    for report in reports:
+        close(report[pair, "weighted"], observe(la, x), 1e-10)
 
 
 def test_a_continued_fit_counts_the_earlier_rows_once(reports):

@@ -32,9 +32,10 @@ def test_the_prior_update_is_mackays():
     la, wide = fitted(model, x, y, "all", prior_precision=prior), per_weight(model, prior)
     shares = 1 - wide * covariance_of(Reference(model).curvature(x, y), wide).diag()
     gamma = torch.stack([part.sum() for part in shares.split([12, 4, 16, 4])])
-    assert evidence._update_prior(la) == pytest.approx(gamma.sum().item())
+    updated, effective = evidence._mackay_step(la.fitted_model)
+    assert effective == pytest.approx(gamma.sum().item())
     squares = torch.stack([weight.detach().square().sum() for weight in model.parameters()])
-    close(la.prior_precision, (gamma + 0.1) / (squares + 0.1))
+    close(updated.prior.precision, (gamma + 0.1) / (squares + 0.1))
 
 
 def objective_of(model, x, y, prior, share):
@@ -62,7 +63,7 @@ def test_the_steps_reach_the_mode(structure, calls, left):
     start = objective_of(model, x, y, 2.0, 0.7)[1].norm()
     for call in range(calls):
         la = fitted(model, x, y, "all", structure)
-        step(la, steps.Objective(torch.tensor([2.0]).double(), 0.7), call > 3)
+        step(la.fitted_model.fit, steps.Objective(torch.tensor([2.0]).double(), 0.7), call > 3)
     assert objective_of(model, x, y, 2.0, 0.7)[1].norm() < left * start
 
 
@@ -113,11 +114,12 @@ def test_the_share_and_the_stop():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(evidence._PATIENCE, Still, 4)
-        la = evidence._best_round(fitted(model, x, y, "all"), [(x, y)], Still(None), range(50))
-    expected = [1 - entry["effective_parameters"] / 80 for entry in la.history[:-1]]
+        start = fitted(model, x, y, "all").fitted_model
+        run = evidence._best_round(start, lambda: start.fit, Still(None), 50)
+    expected = [1 - entry["effective_parameters"] / 80 for entry in run.history[:-1]]
     assert shares == pytest.approx([1, *expected])
-    last = [entry["log_evidence"] for entry in la.history[-5:]]
-    assert len(shares) < 50 and max(last) - last[0] < 0.002 * 80
+    last = [entry["log_evidence"] for entry in run.history[-5:]]
+    assert run.converged and len(shares) < 50 and max(last) - last[0] < 0.002 * 80
 
 
 def recorded_steps(model, x, y, damping):
@@ -126,7 +128,11 @@ def recorded_steps(model, x, y, damping):
     evaluate, step = task.evaluate, steps.GaussNewton(task)
     task.evaluate = lambda w, o: (seen.append((w, *evaluate(w, o))), seen[-1][1:])[1]
     step.damping = damping
-    step(fitted(model, x, y, "all"), steps.Objective(torch.tensor([1e-3], dtype=x.dtype)), False)
+    step(
+        fitted(model, x, y, "all").fitted_model.fit,
+        steps.Objective(torch.tensor([1e-3], dtype=x.dtype)),
+        False,
+    )
     return seen
 
 
@@ -153,7 +159,9 @@ def test_a_round_of_adam_is_whole_epochs_of_at_least_100_steps():
     model, x, y = problem()
     task = steps.Problem(model, list(model.parameters()), batches(x, y), BatchFormat())
     step = steps.FirstOrder(task, 0.01)
-    step(fitted(model, x, y, "all"), steps.Objective(torch.ones(1).double()), False)
+    step(
+        fitted(model, x, y, "all").fitted_model.fit, steps.Objective(torch.ones(1).double()), False
+    )
     assert step.optimizer.state[step.vector]["step"] == 102
 
 

@@ -15,7 +15,8 @@ from torch import nn
 from laplace_hetero import HeteroEF, NaturalHeteroscedasticHead
 from laplace_hetero._math.structures import lowrank
 
-FORMAT_1 = Path(__file__).parent / "checkpoints" / "format_1"
+FOLDERS = sorted((Path(__file__).parent / "checkpoints").iterdir())
+formats = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 
 
 def leaves(value):
@@ -27,8 +28,9 @@ def leaves(value):
 
 
 @every
-def test_a_checkpoint_of_format_1_opens(subset, structure):
-    stored = torch.load(FORMAT_1 / f"{subset}_{structure}.pt", weights_only=True)
+@formats
+def test_a_checkpoint_opens(folder, subset, structure):
+    stored = torch.load(folder / f"{subset}_{structure}.pt", weights_only=True)
     model = checkpoint_model()
     model.load_state_dict(stored["weights"])
     la = build(model, subset, structure)
@@ -37,19 +39,38 @@ def test_a_checkpoint_of_format_1_opens(subset, structure):
     close(la.log_marginal_likelihood(), stored["evidence"])
 
 
-def test_a_regressor_of_format_1_opens():
-    stored = torch.load(FORMAT_1 / "regressor.pt", weights_only=True)
+@formats
+def test_a_regressor_opens(folder):
+    stored = torch.load(folder / "regressor.pt", weights_only=True)
     loaded = regressor()
     loaded.load_state_dict(stored["state"])
     close(loaded.laplace(stored["x"]), stored["prediction"])
 
 
 @pytest.mark.parametrize("name", SOURCES)
-def test_a_pickle_of_format_1_opens(name):
-    source, x, expected = torch.load(FORMAT_1 / f"{name}.pickle", weights_only=False)
+@formats
+def test_a_pickle_opens(folder, name):
+    source, x, expected = torch.load(folder / f"{name}.pickle", weights_only=False)
     options = {"method": "linearized"} if name == "regressor" else {}
     prediction = source.predict_distribution(x, **options)
     close((prediction.mean, prediction.aleatoric_variance, prediction.epistemic_variance), expected)
+
+
+def test_pickled_results_of_format_1_open():
+    stored = torch.load(FOLDERS[0] / "results.pickle", weights_only=False)
+    x, y = stored["x"], stored["y"]
+    for predictive, expected in stored["predictives"].values():
+        close(predictive.log_prob(y), expected)
+    for intervals, expected in stored["conformal"].values():
+        close(intervals.interval(x, 0.8), expected)
+    assert str(stored["comparison"][0]) == stored["comparison"][1]
+    close(stored["botorch"][0].posterior(x).variance, stored["botorch"][1])
+    la, expected = stored["unfitted"]
+    la.fit([(x, y)])
+    close(la(x), expected)
+    close(stored["loss"][0](la.model(x), y), stored["loss"][1])
+    la, expected, rounds = stored["trained"]
+    close((la(x), len(la.history)), (expected, rounds))
 
 
 def test_a_new_process_needs_no_data(tmp_path):
@@ -84,7 +105,7 @@ def test_what_is_stored_is_plain_and_holds_no_rows(subset, structure):
     many.fit([(x[:13], y[:13]), (x[13:], y[13:])])
     many(x)
     state = many.state_dict()
-    assert state["format_version"] == 1
+    assert state["format_version"] == 2
     assert {type(leaf) for leaf in leaves(state)} <= {
         torch.Tensor,
         int,
@@ -146,7 +167,7 @@ def test_a_checkpoint_of_anything_else_is_refused(subset, structure):
         (state_of(activation), "links"),
         (state_of(model, backend=HeteroEF), "curvature"),
         (fitted(model, x, y, *other).state_dict(), "structure"),
-        (own | {"format_version": 2}, "Upgrade"),
+        (own | {"format_version": 99}, "Upgrade"),
         (own | {"temperature": -1.0}, "temperature"),
         (own | {"curvature": [part * torch.nan for part in own["curvature"]]}, "damaged"),
         ({key: value for key, value in own.items() if key != "loss"}, "lacks 'loss'"),

@@ -6,6 +6,7 @@ import re
 import runpy
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -27,6 +28,8 @@ def scratch(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
 def test_every_code_block_runs(page):
+    if page.name == "upstream.md" and version("laplace-torch") != "0.5.1":
+        pytest.skip("the page shows faults of laplace-torch 0.5.1, which later releases may fix")
     blocks, names = re.findall(r"```(\w*)\n(.*?)```", page.read_text("utf-8"), re.S), {}
     for language, code in blocks:
         if language == "python":
@@ -72,9 +75,9 @@ def test_the_manual_has_every_public_name():
 
 
 def test_imports_point_one_way():
-    layers = ["_math", "_network", "_host", "_workflows"]
+    layers = ["_math", "_network", "_serving", "_inference", "_host", "_workflows"]
     for number, layer in enumerate(layers):
-        forbidden = {*layers[number + 1 :], *(["laplace"] if number < 2 else [])}
+        forbidden = {*layers[number + 1 :], *(["laplace"] if number < 4 else [])}
         for file in (ROOT / "laplace_hetero" / layer).rglob("*.py"):
             nodes = ast.walk(ast.parse(file.read_text("utf-8")))
             modules = {node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)}

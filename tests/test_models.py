@@ -14,9 +14,9 @@ from helpers import (
     check_against_reference,
     close,
     dense,
-    draw_targets,
     fitted,
     problem,
+    with_data,
 )
 from laplace.curvature import BackPackEF, BackPackGGN
 from reference import Reference
@@ -66,12 +66,6 @@ class ThreeTensors(nn.Module):
     def forward(self, batch):
         words = self.embed(batch["words"]).mean(1)
         return self.head(torch.cat([words, batch["image"].mean((2, 3))], 1))
-
-
-def with_data(model, *shape):
-    """Return the model in float64, inputs of the shape, and targets drawn from the model."""
-    model, x = model.double(), torch.randn(shape, dtype=torch.float64)
-    return model, x, draw_targets(copy.deepcopy(model).eval(), x)
 
 
 def names_in(model, *prefixes):
@@ -179,9 +173,9 @@ def attention():
 def test_all_weights_of_layers_that_are_no_outer_product(make):
     model, x, y = make()
     check_against_reference(model, x, y, None, "all")
-    full, kron = (dense(fitted(model, x, y, "all", structure)) for structure in ("full", "kron"))
-    size = next(model.parameters()).numel()
-    close(kron[:size, :size].trace(), full[:size, :size].trace())
+    weight, bias = Reference(model).kronecker(x, y)[:2]
+    size = len(weight) + len(bias)
+    close(dense(fitted(model, x, y, "all", "kron"))[:size, :size], torch.block_diag(weight, bias))
 
 
 def test_a_frozen_convolutional_backbone():

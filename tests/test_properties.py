@@ -1,5 +1,7 @@
 """What holds for any data."""
 
+from statistics import NormalDist
+
 import torch
 from helpers import EVERY, batches, build, close, fitted, observe, problem
 from hypothesis import given, settings
@@ -86,8 +88,15 @@ def test_variances_are_sound_at_any_precision(case, pair, prior, noise, single):
 
 
 @given(problems, pairs, methods, st.floats(1e-6, 1 - 1e-6))
-def test_icdf_inverts_cdf_and_the_parts_sum_to_the_total(case, pair, method, level):
+def test_icdf_inverts_cdf_and_the_parts_set_the_width(case, pair, method, level):
     result = fitted(*case, *pair, prior_precision=10.0).predict_distribution(case[1], method)
     close(result.cdf(result.icdf(level)), torch.full_like(result.mean, level))
-    close(result.aleatoric_variance + result.epistemic_variance, result.variance, 0)
-    close(result.stddev.square(), result.variance)
+    # A quantile's distance from the mean follows from the variance: exactly for a Gaussian, and
+    # within Cantelli's bound for a mixture.
+    variance = result.aleatoric_variance + result.epistemic_variance
+    z = (result.icdf(level) - result.mean) / variance.sqrt()
+    assert (-(((1 - level) / level) ** 0.5) <= z).all() and (
+        z <= (level / (1 - level)) ** 0.5
+    ).all()
+    if method == "linearized":
+        close(z, torch.full_like(z, NormalDist().inv_cdf(level)))

@@ -8,7 +8,7 @@ from importlib import import_module
 import laplace
 import pytest
 from helpers import build, problem
-from laplace.baselaplace import BaseLaplace, ParametricLaplace
+from laplace.baselaplace import BaseLaplace
 
 from laplace_hetero._host.registration import register
 
@@ -58,7 +58,7 @@ def test_imports(script):
 def test_registering_again_adds_no_wrapper():
     register()
     assert not hasattr(import_module("laplace.laplace")._all_subclasses.__wrapped__, "__wrapped__")
-    assert build(problem()[0])._subset == "last_layer"
+    assert build(problem()[0]).approximation.subset.name == "last_layer"
 
 
 def test_a_host_without_the_hooks_is_named(monkeypatch):
@@ -74,9 +74,7 @@ def test_a_host_without_the_hooks_is_named(monkeypatch):
         (laplace.Laplace, "._key"),
         (laplace.marglik_training, "get_likelihood(likelihood)"),
         (laplace.marglik_training, "lap.log_marginal_likelihood("),
-        (BaseLaplace.__init__, "self._backend_cls"),
-        (BaseLaplace.optimize_prior_precision, "self._gridsearch("),
-        (ParametricLaplace.optimize_prior_precision, "super().optimize_prior_precision("),
+        (BaseLaplace._H_factor.fget, "self._backend_cls"),
         (BaseLaplace._H_factor.fget, "self._loss_factor"),
     ],
 )

@@ -1,23 +1,15 @@
-"""Which rows the curvature is summed from, and which library computes them."""
+"""Which curvature is summed, and which library computes its per-row gradients."""
 
 from laplace.curvature import CurvlinopsEF, CurvlinopsGGN, EFInterface, GGNInterface
 from laplace.curvature.backpack import BackPackEF, BackPackGGN
-from torch import Tensor
-
-from .._math.jacobian import Jacobian
-from .._math.natural import fisher_directions, gradient_direction
-from .._network.tracer import Piece
 
 
 class HeteroGGN(GGNInterface):
-    """The generalized Gauss-Newton matrix, which equals the Fisher; the default backend.
+    """The Fisher, which for Gaussian noise is the generalized Gauss-Newton matrix; the default.
 
-    It is ``sum of tau dmean dmean^T + ds ds^T / 2`` over rows and targets, with ``s = log tau``.
+    It sums ``a tau dmean dmean^T + b ds ds^T`` over rows and targets, with ``s = log tau``. For
+    Gaussian noise, ``a = 1`` and ``b = 1/2``.
     """
-
-    @staticmethod
-    def _rows(piece: Piece, mean: Tensor, precision: Tensor, y: Tensor) -> Jacobian:
-        return piece.jacobian(fisher_directions(mean, precision), False)
 
 
 class HeteroEF(EFInterface):
@@ -25,10 +17,6 @@ class HeteroEF(EFInterface):
 
     Each position of a sequence or an image counts as a row of its own.
     """
-
-    @staticmethod
-    def _rows(piece: Piece, mean: Tensor, precision: Tensor, y: Tensor) -> Jacobian:
-        return piece.jacobian(gradient_direction(mean, precision, y), True)
 
 
 Backend = type[HeteroGGN] | type[HeteroEF]

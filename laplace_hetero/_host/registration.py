@@ -1,7 +1,7 @@
 """Makes the host accept our likelihood. No other file touches the host's globals.
 
-The host has no registry, so two of its module-level functions are wrapped. Both are looked up at
-call time, which is why names imported before this package see the change too.
+The host has no registry, so two of its functions are wrapped. It looks them up at call time, which
+is why a ``Laplace`` imported before this package sees the change too.
 """
 
 from collections.abc import Callable
@@ -12,13 +12,14 @@ from typing import Any
 from laplace.baselaplace import BaseLaplace
 from laplace.utils import HessianStructure, SubsetOfWeights
 
+from .base import HeteroLaplace
 from .classes import CLASSES
 from .likelihood import NAME, NaturalGaussianLikelihood, is_ours
 
 _ORIGINAL = "_laplace_hetero_original"
 
 
-def our_class(subset: Any, structure: Any) -> type:
+def our_class(subset: str, structure: str) -> type[HeteroLaplace]:
     """Return the class for a pair of arguments, or refuse with the pairs that work."""
     if (subset, structure) not in CLASSES:
         raise ValueError(
@@ -35,19 +36,21 @@ class _Builder:
         self._key = key
         self._stock = stock
 
-    def __call__(self, model: Any, likelihood: Any, *args: Any, **kwargs: Any) -> Any:
-        cls = our_class(*self._key) if is_ours(likelihood) else self._stock
+    def __call__(
+        self, model: object, likelihood: object, *args: object, **kwargs: object
+    ) -> object:
+        cls: type | None = our_class(*self._key) if is_ours(likelihood) else self._stock
         if cls is None:
             raise ValueError(f"Unsupported Laplace combination: {self._key[0]}, {self._key[1]}.")
         return cls(model, likelihood, *args, **kwargs)
 
 
-def _with_builders(all_subclasses: Callable[[type], Any]) -> Callable[[type], Any]:
-    def wrapper(cls: type) -> Any:
+def _with_builders(all_subclasses: Callable[[type], set[Any]]) -> Callable[[type], object]:
+    def wrapper(cls: type) -> object:
         found = all_subclasses(cls)
         if cls is not BaseLaplace:  # The host's function recurses through its own global.
             return found
-        stock: dict[Any, type | None] = {
+        stock: dict[tuple[str, str], type | None] = {
             (subset.value, structure.value): None
             for subset in SubsetOfWeights
             for structure in HessianStructure
@@ -58,9 +61,10 @@ def _with_builders(all_subclasses: Callable[[type], Any]) -> Callable[[type], An
     return wrapper
 
 
-def _with_our_name(get_likelihood: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    def wrapper(likelihood: Any) -> Any:
-        return NaturalGaussianLikelihood() if is_ours(likelihood) else get_likelihood(likelihood)
+def _with_our_name(get_likelihood: Callable[[object], object]) -> Callable[[object], object]:
+    def wrapper(likelihood: object) -> object:
+        named = isinstance(likelihood, str) and likelihood == NAME
+        return NaturalGaussianLikelihood() if named else get_likelihood(likelihood)
 
     return wrapper
 
@@ -69,6 +73,8 @@ def register() -> None:
     """Wrap the host's two functions. A second call replaces the wrappers and adds none."""
     for module_name, name, wrap in (
         ("laplace.laplace", "_all_subclasses", _with_builders),
+        ("laplace", "get_likelihood", _with_our_name),
+        ("laplace.likelihoods", "get_likelihood", _with_our_name),
         ("laplace.marglik_training", "get_likelihood", _with_our_name),
     ):
         module = import_module(module_name)

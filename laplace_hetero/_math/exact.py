@@ -3,6 +3,7 @@
 Given ``f2``, the target is Gaussian, so everything is a one-dimensional integral over ``f2``. It
 is taken by the trapezoid rule, which converges exponentially for these integrands and, unlike
 Gauss-Hermite, can be refined cheaply where narrow components would leave gaps in the density.
+Under Student-t noise each component is the Student-t with the same mean and variance.
 """
 
 import math
@@ -15,7 +16,8 @@ from torch import Tensor
 from .heads import Link
 from .memory import require
 from .mixture import Mixture
-from .predictive import HeteroscedasticPredictive
+from .noise import GAUSSIAN, NoiseFamily
+from .predictive import HeteroscedasticPredictive, from_components
 
 _MAX_NODES = 2049
 
@@ -30,10 +32,17 @@ class GaussianOutputs(NamedTuple):
     c: Tensor
     link: Link
 
-    def predictive(self) -> HeteroscedasticPredictive:
+    def predictive(self, family: NoiseFamily = GAUSSIAN) -> HeteroscedasticPredictive:
+        """Return the targets' distribution, ``(..., K)``, with ``(f1, f2)`` integrated out.
+
+        Parameters
+        ----------
+        family : NoiseFamily
+            The distribution of the standardized noise.
+        """
         plain = self.link == Link("exp", 0.0)
         moments = self._lognormal_moments() if plain else self._integrated_moments()
-        return HeteroscedasticPredictive(*moments)._with_density(self._components)
+        return from_components(moments, self._components, family)
 
     def _lognormal_moments(self) -> tuple[Tensor, Tensor, Tensor]:
         m1, m2, v1, v2, c, _ = self
@@ -52,11 +61,12 @@ class GaussianOutputs(NamedTuple):
         dtype = self.m1.dtype
         return mean.to(dtype), (noise @ weights).to(dtype), epistemic.to(dtype)
 
-    def _components(self) -> Mixture:
+    def _components(self, family: NoiseFamily = GAUSSIAN) -> Mixture:
         # Neighbouring components must overlap: find how fast they move, in their own widths.
         means, noise, remaining = self._given(self._grid(reach=5, step=0.5)[0])
         scales = (noise + remaining).sqrt().detach()
         drift = means.detach().diff().abs() / torch.minimum(scales[..., 1:], scales[..., :-1])
+        drift = drift * math.sqrt(family.fisher[0])  # Heavier tails come with a sharper peak.
         speed = 2 * float(torch.maximum(drift, scales.log().diff().abs()).nan_to_num().max())
         step = 0.5 / max(1.5, speed)
         if 14 / step > 2 * _MAX_NODES:
@@ -67,8 +77,10 @@ class GaussianOutputs(NamedTuple):
             )
         nodes, weights = self._grid(reach=7, step=step)
         means, noise, remaining = self._given(nodes)
-        parts = weights, means, (noise + remaining).sqrt()
-        return Mixture(*(part.to(self.m1.dtype) for part in parts))
+        dtype = self.m1.dtype
+        return Mixture(
+            weights.to(dtype), means.to(dtype), (noise + remaining).sqrt().to(dtype), family
+        )
 
     def _grid(self, reach: float, step: float) -> tuple[Tensor, Tensor]:
         """Return nodes and weights for a standard normal, in float64."""

@@ -1,7 +1,7 @@
 """Layers that turn features, or a mean and a spread, into natural parameters."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -71,11 +71,12 @@ class NaturalHeteroscedasticHead(nn.Module):
         self.linear = nn.Linear(in_features, 2 * out_features, bias=bias)
 
     @property
-    def _link(self) -> Link:
+    def link(self) -> Link:
+        """The map from ``f2`` to the precision."""
         return Link(self.link_fn, self.min_precision)
 
     def forward(self, features: Tensor) -> Tensor:
-        return self._link.natural(self.linear(features))
+        return self.link.natural(self.linear(features))
 
     def extra_repr(self) -> str:
         return f"link_fn={self.link_fn!r}, min_precision={self.min_precision}"
@@ -93,7 +94,7 @@ class ToNatural(nn.Module):
     """Map a mean and a spread to ``eta = (mean / var, -1 / (2 var))``; has no parameters.
 
     The input is a pair ``(mean, spread)``, each ``(..., K)`` or ``(B,)``, or the two joined on
-    the last axis.
+    the last axis. Of a mapping, such as a Hugging Face model returns, it takes ``"logits"``.
 
     Parameters
     ----------
@@ -107,7 +108,14 @@ class ToNatural(nn.Module):
             raise ValueError(f"`spread` must be one of {list(_TO_PRECISION)}, not {spread!r}.")
         self.spread = spread
 
-    def forward(self, output: Tensor | Sequence[Tensor]) -> Tensor:
+    def forward(self, output: Tensor | Sequence[Tensor] | Mapping[str, Tensor]) -> Tensor:
+        if isinstance(output, Mapping):
+            if "logits" not in output:
+                raise ValueError(
+                    f"ToNatural got a mapping with the keys {list(output)}. Return the mean and "
+                    'the spread as a pair, or joined under "logits".'
+                )
+            output = output["logits"]
         parts = output.chunk(2, -1) if isinstance(output, Tensor) else output
         if len(parts) != 2 or parts[0].shape != parts[1].shape:
             raise ValueError(

@@ -1,6 +1,8 @@
 """Per-row gradients, kept as outer products wherever a layer allows it."""
 
 from collections.abc import Iterator
+from functools import reduce
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
@@ -66,6 +68,11 @@ class Jacobian(NamedTuple):
         """The length of a row of all the ``grads``."""
         return sum(block.grads.shape[-1] for block in self.blocks)
 
+    def layers(self) -> list[tuple[int, ...]]:
+        """Return the blocks' indices, in runs of the same ``grads``: a weight and its bias."""
+        runs = groupby(range(len(self.blocks)), lambda index: id(self.blocks[index].grads))
+        return [tuple(run) for _, run in runs]
+
     def dense(self) -> Tensor:
         return torch.cat([block.dense() for block in self.blocks], -1)
 
@@ -103,7 +110,9 @@ class Jacobian(NamedTuple):
 
     def per_unit(self, values: Tensor) -> Tensor:
         """Sum ``(N, R, K, units)`` over each position's vectors, giving ``(N, O)``."""
-        return values.sum(1).mT.flatten(1) if self.by_target else values.sum((1, 2))
+        # `R` is 1 or 2, and torch adds two slices faster than it reduces so short an axis.
+        total = reduce(torch.add, values.unbind(1))
+        return total.mT.flatten(1) if self.by_target or self.shape[2] == 1 else total.sum(1)
 
     def weighted_sum(self, weights: Tensor) -> list[Tensor]:
         """Return the sum of the vectors under ``weights`` ``(N, R, K)``, flat, for each block."""

@@ -6,17 +6,83 @@ import torch
 from torch import Tensor
 
 _TILE = 128
+# Narrower strips of a triangle waste fewer products, and wider ones run at a higher rate.
+_STRIP = 96
+# A strip of a stack of matrices may be narrower, down to this.
+_LEAST_STRIP = 4
+# Up to this ratio among the diagonal entries, a plain eigendecomposition resolves them all.
+_MOST_GRADING = 1e8
+
+
+def padded_double(rows: Tensor) -> Tensor:
+    """Return ``rows`` ``(N, I)`` in float64, an odd number of cache lines apart.
+
+    At a stride of a power of two, a column's entries compete for the same place in the cache.
+    """
+    count, size = rows.shape
+    if size % 64:
+        return rows.double()
+    return rows.new_empty(count, size + 8, dtype=torch.float64)[:, :size].copy_(rows)
+
+
+def add_upper_(out: Tensor, left: Tensor, right: Tensor) -> None:
+    """Add the upper triangle of ``left.mT @ right`` to ``out``, at about half the cost.
+
+    ``out`` is ``(P, P)`` or a stack of such. Its lower triangle is undefined until ``mirror_``.
+    """
+    size = out.shape[-1]
+    strip = max(_STRIP, size // 16)
+    add_product_ = Tensor.addmm_ if out.ndim == 2 else Tensor.baddbmm_
+    for start in range(0, size, strip):
+        rows = slice(start, start + strip)
+        add_product_(out[..., rows, start:], left[..., rows].mT, right[..., start:])
+
+
+def mirror_(matrix: Tensor) -> None:
+    """Overwrite the lower triangle of ``(..., P, P)`` with the transpose of the upper."""
+    strip = max(4 * _LEAST_STRIP, _STRIP // matrix.shape[:-2].numel())
+    for start in range(0, matrix.shape[-1], strip):
+        stop = start + strip
+        corner = matrix[..., start:stop, start:stop]
+        corner.triu_().add_(corner.triu(1).mT)
+        matrix[..., stop:, start:stop] = matrix[..., start:stop, stop:].mT
 
 
 def add_symmetric_(out: Tensor, left: Tensor, right: Tensor) -> None:
-    """Add ``left.mT @ right``, known to be symmetric, computing little more than half of it."""
-    size = out.shape[-1]
-    tile = max(_TILE, size // 8)
-    for start in range(0, size, tile):
-        stop = start + tile
-        strip = left[..., start:stop].mT @ right[..., start:]
-        out[..., start:stop, start:] += strip
-        out[..., stop:, start:stop] += strip[..., tile:].mT
+    """Add ``left.mT @ right``, known to be symmetric, to the symmetric ``out``."""
+    add_upper_(out, left, right)
+    mirror_(out)
+
+
+class WeightedGrams:
+    """``M`` running sums ``A^T diag(w) A``, each ``(I, I)``, of the same rows under other weights.
+
+    Only strips of the upper triangles are kept, and one product adds to a strip of all ``M``.
+    """
+
+    def __init__(self, size: int, count: int, device: torch.device) -> None:
+        step = max(_LEAST_STRIP, _STRIP // count)
+        self.strips = {
+            start: torch.zeros(
+                min(step, size - start), count, size - start, dtype=torch.float64, device=device
+            )
+            for start in range(0, size, step)
+        }
+
+    def add(self, rows: Tensor, weights: Tensor) -> None:
+        """Add float64 ``rows`` ``(N, I)`` under ``weights`` ``(M, N)``."""
+        weights = weights.contiguous()
+        for start, strip in self.strips.items():
+            columns = rows[:, start : start + len(strip)].T.contiguous()
+            weighted = columns.unsqueeze(1) * weights
+            strip.flatten(0, 1).addmm_(weighted.flatten(0, 1), rows[:, start:])
+
+    def add_to_(self, out: Tensor, which: slice) -> None:
+        """Add the sums ``which``, both triangles, to ``out`` ``(m, I, I)``."""
+        for start, strip in self.strips.items():
+            stop, part = start + len(strip), strip[:, which].transpose(0, 1)
+            out[:, start:stop, start:] += part
+            out[:, stop:, start:stop] += part[..., len(strip) :].mT
 
 
 def cholesky(matrix: Tensor) -> Tensor:
@@ -39,6 +105,33 @@ def cholesky(matrix: Tensor) -> Tensor:
         factor, failed = torch.linalg.cholesky_ex(matrix)
         jitter *= 10
     return factor
+
+
+def graded_eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the ascending eigenvalues ``(P,)`` and eigenvectors of a semi-definite matrix.
+
+    ``torch.linalg.eigh`` is exact to a rounding of the largest eigenvalue, which wipes out rows
+    in much smaller units than the others. Such a matrix is decomposed through the singular values
+    of a root, whose range is the square root of its own. Rows of zeros give exact zeros.
+    """
+    diagonal, order = matrix.diagonal().sort(descending=True, stable=True)
+    live = int(diagonal.count_nonzero())
+    if live == 0 or diagonal[0] <= _MOST_GRADING * diagonal[-1]:
+        values, vectors = torch.linalg.eigh(matrix)
+        return values.clamp(min=0), vectors
+    rows, dead = order[:live], len(matrix) - live
+    core = matrix[rows.unsqueeze(1), rows]
+    if diagonal[0] <= _MOST_GRADING * diagonal[live - 1]:
+        values, vectors = torch.linalg.eigh(core)
+    else:
+        units = diagonal[:live].sqrt().unsqueeze(1)
+        root = units * cholesky(core / units / units.T)
+        vectors, singular, _ = torch.linalg.svd(root)
+        values, vectors = singular.square().flip(0), vectors.flip(1)
+    basis = torch.zeros_like(matrix)
+    basis[rows, dead:] = vectors
+    basis[order[live:], :dead] = torch.eye(dead, dtype=matrix.dtype, device=matrix.device)
+    return torch.cat([values.new_zeros(dead), values.clamp(min=0)]), basis
 
 
 def inverse_diagonal(factor: Tensor) -> Tensor:

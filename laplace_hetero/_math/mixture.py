@@ -1,73 +1,197 @@
-"""Elementwise mixtures of Gaussians: density, quantiles, draws and CRPS."""
+"""Elementwise mixtures of one noise family: density, quantiles, draws, entropy and CRPS."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .memory import rows_per_chunk
-from .natural import HALF_LOG_2PI
-
-
-def _normal_cdf(z: Tensor) -> Tensor:
-    return 0.5 * torch.erfc(-z / math.sqrt(2))
-
-
-def _expected_distance(loc: Tensor, scale: Tensor) -> Tensor:
-    """Return ``E|X|`` for ``X ~ N(loc, scale^2)``."""
-    z = loc / scale
-    return loc * torch.erf(z / math.sqrt(2)) + 2 * scale * torch.exp(-0.5 * z * z - HALF_LOG_2PI)
+from .noise import GAUSSIAN, NoiseFamily
+from .univariate import NODES_PER_PANEL, find_quantile, quadrature_rule
 
 
 class Mixture(NamedTuple):
-    """``M`` Gaussians per element: ``weights`` is ``(M,)``; ``locs``, ``scales`` ``(..., M)``."""
+    """``M`` components per element. Methods take values that broadcast with ``(...)``.
+
+    Attributes
+    ----------
+    weights : Tensor
+        The components' probabilities, ``(M,)``.
+    locs, scales : Tensor
+        Their means and standard deviations, each ``(..., M)``.
+    family : NoiseFamily
+        Their standardized distribution.
+    """
 
     weights: Tensor
     locs: Tensor
     scales: Tensor
+    family: NoiseFamily = GAUSSIAN
+
+    @property
+    def is_single(self) -> bool:
+        """Whether there is one component."""
+        return len(self.weights) == 1
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        """Return the log density at ``value``."""
+        each = self.family.log_prob(self._standardize(value)) - self.scales.log()
+        return torch.logsumexp(each + self.weights.log(), -1)
+
+    def cdf(self, value: Tensor) -> Tensor:
+        """Return the probability at or below ``value``."""
+        return self._mass_below(value).clamp(max=1)
+
+    def icdf(self, level: Tensor) -> Tensor:
+        """Return the quantile at the probability ``level``; infinite at 0 and 1."""
+        upper, extreme = level > 0.5, (level == 0) | (level == 1)
+        sign = 1 - 2 * upper.to(level.dtype)
+        tail = torch.where(extreme, 0.25, torch.where(upper, 1 - level, level))
+        # A CDF near 1 has lost the digits of its tail, so upper quantiles are reflected.
+        quantile = self._reflected(sign)._lower_quantile(tail)
+        return sign * torch.where(extreme, -math.inf, quantile)
+
+    def interval(self, tail: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the quantiles with the probability ``tail``, at most 1/2, below and above."""
+        # `1 - tail` would round a small tail away.
+        return self._lower_quantile(tail), -self._replace(locs=-self.locs)._lower_quantile(tail)
+
+    def _reflected(self, sign: Tensor) -> "Mixture":
+        """Return the distribution of ``sign * X``, where each ``sign`` is 1 or -1."""
+        locs, scales = torch.broadcast_tensors(sign.unsqueeze(-1) * self.locs, self.scales)
+        return self._replace(locs=locs, scales=scales)
+
+    def expand(self, shape: torch.Size) -> "Mixture":
+        """Return a view with the elements broadcast to ``shape``."""
+        locs, scales = self.locs.expand(*shape, -1), self.scales.expand(*shape, -1)
+        return self._replace(locs=locs, scales=scales)
+
+    def sample(self, count: int, generator: torch.Generator | None) -> Tensor:
+        """Return independent draws, ``(count, ...)``, reparameterized where autograd records."""
+        like = self.locs.new_empty(*self.locs.shape[:-1], count)
+        uniform = torch.empty_like(like).uniform_(generator=generator)
+        chosen = torch.bucketize(uniform, self.weights.detach().cumsum(0)[:-1], right=True)
+        noise = self.family.sample(like, generator)
+        draws = self.locs.gather(-1, chosen) + self.scales.gather(-1, chosen) * noise
+        draws = draws.movedim(-1, 0)
+        if self.is_single or not self.needs_gradient:
+            return draws
+        # The choice of a component has no gradient, but the draw as a quantile has.
+        return self._in_float64()._as_quantile(draws.detach().double(), 0.0).to(draws.dtype)
+
+    @property
+    def needs_gradient(self) -> bool:
+        """Whether autograd records what is computed from the components."""
+        parts = self.weights, self.locs, self.scales
+        return torch.is_grad_enabled() and any(part.requires_grad for part in parts)
+
+    def entropy(self) -> Tensor:
+        """Return the differential entropy, ``(...)``; by quadrature for several components."""
+        if self.is_single:
+            return self.family.entropy + self.scales.squeeze(-1).log()
+        integral, unit = self._integrate(Mixture._entropy_integrand)
+        return (integral + unit.log()).to(self.locs.dtype)
+
+    def crps(self, value: Tensor) -> Tensor:
+        """Return ``E|X - value| - E|X - X'| / 2``."""
+        distances = self.scales * self.family.mean_distance(self._standardize(value))
+        return (distances * self.weights).sum(-1) - 0.5 * self._mean_difference()
+
+    def _mean_difference(self) -> Tensor:
+        """Return ``E|X - X'|``, ``(...)``."""
+        if self.is_single:
+            return self.family.mean_difference * self.scales.squeeze(-1)
+        if self.family != GAUSSIAN:
+            integral, unit = self._integrate(Mixture._difference_integrand)
+            return (unit * integral).to(self.locs.dtype)
+        # The difference of two Gaussian components is Gaussian.
+        total = torch.zeros_like(self.locs[..., 0])
+        step = rows_per_chunk(self.locs.numel())
+        for weights, locs, scales in zip(*(part.split(step, -1) for part in self[:3])):
+            gaps = locs.unsqueeze(-1) - self.locs.unsqueeze(-2)
+            spreads = torch.hypot(scales.unsqueeze(-1), self.scales.unsqueeze(-2))
+            distances = spreads * GAUSSIAN.mean_distance(gaps / spreads)
+            total = total + ((distances * self.weights).sum(-1) * weights).sum(-1)
+        return total
 
     def _standardize(self, value: Tensor) -> Tensor:
         return (value.unsqueeze(-1) - self.locs) / self.scales
 
-    def log_prob(self, value: Tensor) -> Tensor:
-        each = -0.5 * self._standardize(value).square() - self.scales.log() - HALF_LOG_2PI
-        return torch.logsumexp(each + self.weights.log(), -1)
+    def _mass_below(self, value: Tensor) -> Tensor:
+        return (self.family.cdf(self._standardize(value)) * self.weights).sum(-1)
 
-    def cdf(self, value: Tensor) -> Tensor:
-        return (_normal_cdf(self._standardize(value)) * self.weights).sum(-1).clamp(max=1)
+    def _density(self, value: Tensor) -> Tensor:
+        return self.log_prob(value).exp()
 
-    def icdf(self, level: Tensor) -> Tensor:
-        """Bisect between the components' own quantiles, which bracket the mixture's."""
-        own = self.locs + self.scales * torch.special.ndtri(level).unsqueeze(-1)
-        if len(self.weights) == 1:
-            return own.squeeze(-1)
-        # Components can differ by many orders of magnitude, so bisect on an asinh axis.
-        unit, narrowest = self.scales.min(-1, keepdim=True)
-        center, unit = self.locs.gather(-1, narrowest).squeeze(-1), unit.squeeze(-1)
-        low, high = (torch.asinh((end - center) / unit) for end in (own.amin(-1), own.amax(-1)))
-        for _ in range(64):
-            middle = 0.5 * (low + high)
-            below = self.cdf(center + unit * middle.sinh()) < level
-            low, high = torch.where(below, middle, low), torch.where(below, high, middle)
-        return center + unit * high.sinh()
+    def _own_quantiles(self, level: Tensor) -> Tensor:
+        return self.locs + self.scales * self.family.icdf(level).unsqueeze(-1)
 
-    def sample(self, count: int, generator: torch.Generator | None) -> Tensor:
-        """Return independent draws, ``(count, ...)``."""
-        like = self.locs.new_empty(*self.locs.shape[:-1], count)
-        uniform = torch.empty_like(like).uniform_(generator=generator)
-        chosen = torch.bucketize(uniform, self.weights.cumsum(0)[:-1], right=True)
-        noise = like.normal_(generator=generator)
-        return (self.locs.gather(-1, chosen) + self.scales.gather(-1, chosen) * noise).movedim(
-            -1, 0
-        )
+    def _in_float64(self) -> "Mixture":
+        weights, locs, scales = (part.double() for part in self[:3])
+        return Mixture(weights / weights.sum(), locs, scales, self.family)
 
-    def crps(self, value: Tensor) -> Tensor:
-        """Return ``E|X - value| - E|X - X'| / 2``."""
-        score = _expected_distance(self.locs - value.unsqueeze(-1), self.scales) @ self.weights
-        step = rows_per_chunk(self.locs.numel())
-        for weights, locs, scales in zip(*(part.split(step, -1) for part in self)):
-            gaps = locs.unsqueeze(-1) - self.locs.unsqueeze(-2)
-            spreads = torch.hypot(scales.unsqueeze(-1), self.scales.unsqueeze(-2))
-            score = score - 0.5 * _expected_distance(gaps, spreads) @ self.weights @ weights
-        return score
+    def _detached(self) -> "Mixture":
+        return Mixture(self.weights.detach(), self.locs.detach(), self.scales.detach(), self.family)
+
+    def _standardized(self) -> tuple["Mixture", Tensor, Tensor]:
+        """Return the mixture of ``(X - center) / unit``, and those two, set by its peaks."""
+        heights = (self.weights / self.scales).detach()
+        unit = heights.sum(-1, keepdim=True).reciprocal()
+        center = (unit * heights * self.locs.detach()).sum(-1, keepdim=True)
+        standard = self._replace(locs=(self.locs - center) / unit, scales=self.scales / unit)
+        return standard, center.squeeze(-1), unit.squeeze(-1)
+
+    def _lower_quantile(self, level: Tensor) -> Tensor:
+        """Return the quantile at a ``level`` in ``(0, 1/2]``."""
+        if self.is_single:
+            return self._own_quantiles(level).squeeze(-1)
+        standard, center, unit = self._in_float64()._standardized()
+        fixed, target = standard._detached(), level.detach().double()
+        # The components' own quantiles bracket the mixture's.
+        low, high = fixed._own_quantiles(target).aminmax(dim=-1)
+        root = find_quantile(fixed._mass_below, fixed._density, target, low, high)
+        root = standard._as_quantile(root, level.double() - target)
+        return (center + unit * root).to(self.locs.dtype)
+
+    def _as_quantile(self, root: Tensor, level_change: Tensor | float) -> Tensor:
+        """Return ``root`` with the derivatives of the implicit function ``cdf(root) = level``.
+
+        ``level_change`` is 0, and carries the level's gradient. Each Newton step here has length
+        0, and makes the derivatives of one more order right.
+        """
+        density = self._detached()._density(root).clamp(min=torch.finfo(root.dtype).tiny)
+        for _ in range(2):
+            mass = self._mass_below(root)
+            root = root - (mass - mass.detach() - level_change) / density
+        return root
+
+    def _entropy_integrand(self, nodes: Tensor) -> Tensor:
+        log_density = self.log_prob(nodes)
+        return -log_density * log_density.exp()
+
+    def _difference_integrand(self, nodes: Tensor) -> Tensor:
+        """Return ``2 F (1 - F)``, from the nearer tail."""
+        tail = self._reflected(-torch.ones_like(nodes).copysign(nodes))._mass_below(-nodes.abs())
+        return 2 * tail * (1 - tail)
+
+    def _integrate(self, integrand: Callable[["Mixture", Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+        """Return an integral over the standardized mixture, and its unit, each ``(...)``."""
+        standard, _, unit = self._in_float64()._standardized()
+        count, tolerance = len(self.weights), 1e-10 if self.locs.dtype == torch.float64 else 1e-5
+        # The heaviest tails hold a share of the CRPS that is about the root of their mass.
+        reach = -self.family.icdf(unit.new_tensor(tolerance**2))
+        step, max_panels = rows_per_chunk(NODES_PER_PANEL * count), min(64 * count, 2048)
+        totals = []
+        for locs, scales in zip(*(part.reshape(-1, count).split(step) for part in standard[1:3])):
+            chunk = standard._replace(locs=locs, scales=scales)
+            fixed = chunk._detached()
+            low = (fixed.locs - reach * fixed.scales).amin(-1)
+            high = (fixed.locs + reach * fixed.scales).amax(-1)
+            rule = quadrature_rule(
+                fixed._mass_below, fixed._density, low, high, tolerance, max_panels
+            )
+            panels = [(integrand(chunk, nodes) * widths).sum(0) for nodes, widths in zip(*rule)]
+            totals.append(torch.stack(panels).sum(0))
+        return torch.cat(totals).reshape(unit.shape), unit

@@ -1,4 +1,4 @@
-"""The Gaussian in natural parameters: moments, loss, and directions to differentiate along.
+"""Natural parameters: their moments, the loss, and directions to differentiate along.
 
 ``eta`` has shape ``(..., 2K)``: all of ``eta1 = mean / var``, then all of ``eta2 = -1 / (2 var)``.
 A *direction* ``d`` of shape ``(N, R, 2, K)`` stands for the ``R`` weight-space vectors
@@ -6,12 +6,13 @@ A *direction* ``d`` of shape ``(N, R, 2, K)`` stands for the ``R`` weight-space 
 """
 
 import math
-from typing import Any
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 
-HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+from .noise import GAUSSIAN, NoiseFamily
+from .noise import HALF_LOG_2PI as HALF_LOG_2PI
 
 OUTPUT_REMEDY = (
     "The model must return natural parameters of shape (..., 2K). End it with "
@@ -20,8 +21,16 @@ OUTPUT_REMEDY = (
 )
 
 
-def check_layout(eta: Any) -> Tensor:
-    """Return ``eta`` if its type and width fit natural parameters, and raise otherwise."""
+def check_layout(eta: object) -> Tensor:
+    """Return a model's output as natural parameters ``(..., 2K)``, or raise if it cannot be.
+
+    Parameters
+    ----------
+    eta : Tensor or Mapping
+        The output, or a mapping that holds it under ``"logits"``, as Hugging Face models return.
+    """
+    if not isinstance(eta, Tensor) and isinstance(eta, Mapping) and "logits" in eta:
+        eta = eta["logits"]
     if not isinstance(eta, Tensor):
         raise ValueError(f"The model returned a {type(eta).__name__}. {OUTPUT_REMEDY}")
     if eta.ndim == 0 or eta.shape[-1] % 2 or eta.shape[-1] == 0:
@@ -42,6 +51,11 @@ def check_sign(eta: Tensor) -> None:
         )
 
 
+def count_targets(eta: Tensor) -> int:
+    """Return the number of targets ``K`` that outputs of shape ``(..., 2K)`` describe."""
+    return eta.shape[-1] // 2
+
+
 def match_targets(y: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Return ``y`` in the means' shape ``(..., K)``. Only a single target's axis may be absent."""
     if y.shape == shape:
@@ -56,7 +70,34 @@ def match_targets(y: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 def targets_for(eta: Tensor, y: Tensor) -> Tensor:
     """Return ``y`` with the shape and dtype of the means that ``eta`` holds."""
-    return match_targets(y, (*eta.shape[:-1], eta.shape[-1] // 2)).to(eta.dtype)
+    return match_targets(y, (*eta.shape[:-1], count_targets(eta))).to(eta.dtype)
+
+
+def match_weight(weight: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Return one weight per target, ``(B, ..., K)``, as a view of ``weight``.
+
+    Parameters
+    ----------
+    weight : Tensor
+        Its shape is a leading part of ``shape``, such as ``(B,)`` or that of the targets.
+    shape : tuple of int
+        The means' shape, ``(B, ..., K)``.
+    """
+    if weight.shape != shape[: weight.ndim]:
+        raise ValueError(
+            f"The weight has shape {tuple(weight.shape)}, but the model predicts {tuple(shape)}. "
+            f"Give one weight per row, {tuple(shape[:1])}, or one per target, {tuple(shape)}."
+        )
+    return weight.reshape(weight.shape + (1,) * (len(shape) - weight.ndim)).expand(shape)
+
+
+def check_weight(weight: Tensor) -> None:
+    """Raise unless every weight is finite and non-negative; booleans are."""
+    if weight.dtype != torch.bool and not (weight.isfinite() & (weight >= 0)).all():
+        raise ValueError(
+            "Some weights are negative, infinite or NaN, but a weight counts how often a row "
+            "occurs. Pass finite, non-negative weights, with 0 to leave a row or a target out."
+        )
 
 
 def mean_and_precision(eta: Tensor) -> tuple[Tensor, Tensor]:
@@ -66,34 +107,115 @@ def mean_and_precision(eta: Tensor) -> tuple[Tensor, Tensor]:
     return eta1 / precision, precision
 
 
-def nll(mean: Tensor, precision: Tensor, y: Tensor) -> Tensor:
-    """Return ``(tau (y - mean)^2 - log tau) / 2`` per element, without ``log(2 pi) / 2``."""
-    return 0.5 * (precision * (y - mean).square() - precision.log())
-
-
 def mean_direction(mean: Tensor, precision: Tensor) -> Tensor:
     """Return the direction of ``dmean``, with ``R = 1``."""
     variance = precision.reciprocal()
     return torch.stack([variance, (mean + mean) * variance], 1).unsqueeze(1)
 
 
-def fisher_directions(mean: Tensor, precision: Tensor) -> Tensor:
-    """Return the Fisher's whitened rows, ``sqrt(tau) dmean`` and ``dlog(tau) / sqrt(2)``."""
-    std = precision.rsqrt()
-    rows = [std, 2 * mean * std, torch.zeros_like(std), -math.sqrt(2) / precision]
+def fisher_directions(mean: Tensor, precision: Tensor, family: NoiseFamily = GAUSSIAN) -> Tensor:
+    """Return the Fisher's whitened directions, ``(N, 2, 2, K)``.
+
+    They are ``sqrt(a tau) dmean`` and ``sqrt(b) dlog(tau)``, with ``(a, b) = family.fisher``.
+
+    Parameters
+    ----------
+    mean, precision : Tensor
+        Each ``(N, K)``.
+    family : NoiseFamily
+        The distribution of the standardized noise.
+    """
+    a, b = family.fisher
+    std = (precision if a == 1 else precision / a).rsqrt()
+    rows = [std, 2 * mean * std, torch.zeros_like(std), -2 * math.sqrt(b) / precision]
     return torch.stack(rows, 1).unflatten(1, (2, 2))
 
 
-def gradient_direction(mean: Tensor, precision: Tensor, y: Tensor) -> Tensor:
-    """Return the direction of the loss's gradient, with ``R = 1``."""
-    error = mean - y
-    return torch.stack([error, error * (mean + y) + precision.reciprocal()], 1).unsqueeze(1)
+def gradient_direction(
+    mean: Tensor, precision: Tensor, y: Tensor, family: NoiseFamily = GAUSSIAN
+) -> Tensor:
+    """Return the direction of the loss's gradient, ``(N, 1, 2, K)``.
+
+    Parameters
+    ----------
+    mean, precision, y : Tensor
+        Each ``(N, K)``.
+    family : NoiseFamily
+        The distribution of the standardized noise.
+    """
+    score = family.score(mean - y, precision)
+    return torch.stack([score, score * (mean + y) + precision.reciprocal()], 1).unsqueeze(1)
 
 
-class NaturalGaussianNLLLoss(nn.Module):
+class NaturalNLLLoss(nn.Module):
+    """Negative log-likelihood of targets under natural parameters, for any noise family.
+
+    Parameters
+    ----------
+    family : NoiseFamily
+        The distribution of the standardized noise.
+    full : bool
+        Whether to add the family's normalizing constant to each element.
+    reduction : {"mean", "sum", "none"}
+        Taken over rows and targets alike.
+    """
+
+    # Pickles of the Gaussian loss may hold no family.
+    family: NoiseFamily = GAUSSIAN
+
+    def __init__(self, family: NoiseFamily, full: bool = False, reduction: str = "mean") -> None:
+        super().__init__()
+        if reduction not in ("mean", "sum", "none"):
+            raise ValueError(f'`reduction` must be "mean", "sum" or "none", not {reduction!r}.')
+        if family != self.family:
+            self.family = family
+        self.full = full
+        self.reduction = reduction
+
+    def forward(self, eta: Tensor, y: Tensor, weight: Tensor | None = None) -> Tensor:
+        """Return the loss: a scalar, or ``(..., K)`` for the reduction ``"none"``.
+
+        Parameters
+        ----------
+        eta : Tensor
+            Natural parameters, ``(B, ..., 2K)``.
+        y : Tensor
+            Targets, ``(B, ..., K)``, or ``(B, ...)`` for one target.
+        weight : Tensor, optional
+            How often each row or target counts: ``(B,)`` or the targets' shape, non-negative or
+            boolean. ``"mean"`` divides by the sum of the targets' weights, and gives 0 if they
+            are all 0. A target of weight 0 may be NaN.
+        """
+        eta = check_layout(eta)
+        y = targets_for(eta, y)
+        # A branch on values cannot be traced by vmap or the compiler.
+        if not (torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()):
+            check_sign(eta)
+            if weight is not None:
+                check_weight(weight)
+        mean, precision = mean_and_precision(eta)
+        if weight is not None:
+            weight = match_weight(weight.to(eta), y.shape)
+            y = torch.where(weight == 0, mean.detach(), y)
+        loss = self.family.loss(mean, precision, y)
+        if self.full:
+            loss = loss + self.family.constant
+        if weight is not None:
+            loss = weight * loss
+        if self.reduction != "mean":
+            return loss if self.reduction == "none" else loss.sum()
+        if weight is None:
+            return loss.mean()
+        # A ratio of means, since a sum of many weights overflows in half precision.
+        average = weight.mean()
+        return loss.mean() / torch.where(average == 0, 1, average)
+
+
+class NaturalGaussianNLLLoss(NaturalNLLLoss):
     """Gaussian negative log-likelihood ``(tau (y - mean)^2 - log tau) / 2`` of ``(eta, y)``.
 
     ``eta`` has shape ``(..., 2K)`` and ``y`` has shape ``(..., K)``, or ``(...)`` for one target.
+    An optional third argument, ``weight``, counts how often each row or target occurs.
 
     Parameters
     ----------
@@ -104,20 +226,4 @@ class NaturalGaussianNLLLoss(nn.Module):
     """
 
     def __init__(self, full: bool = False, reduction: str = "mean") -> None:
-        super().__init__()
-        if reduction not in ("mean", "sum", "none"):
-            raise ValueError(f'`reduction` must be "mean", "sum" or "none", not {reduction!r}.')
-        self.full = full
-        self.reduction = reduction
-
-    def forward(self, eta: Tensor, y: Tensor) -> Tensor:
-        y = targets_for(check_layout(eta), y)
-        # A branch on values cannot be traced by vmap or the compiler.
-        if not (torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()):
-            check_sign(eta)
-        loss = nll(*mean_and_precision(eta), y)
-        if self.full:
-            loss = loss + HALF_LOG_2PI
-        if self.reduction == "none":
-            return loss
-        return loss.mean() if self.reduction == "mean" else loss.sum()
+        super().__init__(GAUSSIAN, full, reduction)

@@ -1,28 +1,36 @@
 """The distribution that every prediction returns."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, constraints
+from torch.distributions import Distribution, Normal, constraints, kl_divergence, register_kl
 
 from .memory import require
 from .mixture import Mixture
-from .natural import match_targets
+from .noise import GAUSSIAN, NoiseFamily
+from .student_t import family_with
 
 
 class HeteroscedasticPredictive(Distribution):
     """The predictive distribution of each target, with batch shape ``(..., K)``.
 
-    Its density is Gaussian, or a mixture of Gaussians where it comes from sampling, quadrature
+    It is a Gaussian or a Student-t, or a mixture of these where it comes from sampling, quadrature
     or several networks. Targets are described one at a time; ``la(x)`` gives their covariance.
+
+    Values broadcast as in ``torch.distributions``, except that they may not enlarge the target
+    axis, and that ``(N,)`` stands for a column where the batch shape is ``(N, 1)``.
 
     Parameters
     ----------
     mean, aleatoric_variance, epistemic_variance : Tensor
-        The three moments, of one shape. Built from these, the distribution is Gaussian.
+        The three moments, of one shape.
+    df : float
+        Degrees of freedom, above 2. The default gives a Gaussian. A finite number gives the
+        Student-t with that mean whose variance is the sum of the two.
 
     Attributes
     ----------
@@ -32,34 +40,53 @@ class HeteroscedasticPredictive(Distribution):
         Uncertainty about the mean, which more rows would shrink.
     """
 
-    arg_constraints: ClassVar[dict[str, Any]] = {}
+    arg_constraints: ClassVar[dict[str, constraints.Constraint]] = {}
     support = constraints.real
+    has_rsample = True
+
+    # Pickles may hold neither of these.
+    _family: NoiseFamily = GAUSSIAN
+    _components: Callable[[], Mixture] | None = None
 
     def __init__(
-        self, mean: Tensor, aleatoric_variance: Tensor, epistemic_variance: Tensor
+        self,
+        mean: Tensor,
+        aleatoric_variance: Tensor,
+        epistemic_variance: Tensor,
+        *,
+        df: float = math.inf,
     ) -> None:
-        if not mean.shape == aleatoric_variance.shape == epistemic_variance.shape:
+        shape = mean.shape
+        if not shape == aleatoric_variance.shape == epistemic_variance.shape:
             raise ValueError("The mean and the two variances must have one shape, (..., K).")
         self._mean = mean
         self.aleatoric_variance = aleatoric_variance
         self.epistemic_variance = epistemic_variance
-        self._components: Callable[[], Mixture] | None = None
-        super().__init__(mean.shape, validate_args=False)
-
-    def _with_density(self, components: Callable[[], Mixture]) -> Self:
-        """Replace the Gaussian density by a mixture, which is built on first use."""
-        self._components = components
-        return self
+        self._family = family_with(df)
+        super().__init__(shape, validate_args=False)
 
     @cached_property
     def _mixture(self) -> Mixture:
-        if self._components is not None:
+        assert self._components is not None
+        # The first use may come under `no_grad`, and a later one may need gradients.
+        with torch.inference_mode(False), torch.enable_grad():
             return self._components()
-        return Mixture(self.mean.new_ones(1), self.mean.unsqueeze(-1), self.stddev.unsqueeze(-1))
+
+    @property
+    def _law(self) -> Mixture:
+        if self._components is not None:
+            return self._mixture
+        locs, scales = self.mean.unsqueeze(-1), self.stddev.unsqueeze(-1)
+        return Mixture(locs.new_ones(1), locs, scales, self._family)
+
+    @property
+    def df(self) -> float:
+        """The degrees of freedom, of each component in a mixture; ``math.inf`` if Gaussian."""
+        return self._family.df
 
     @property
     def mean(self) -> Tensor:
-        """The predictive mean."""
+        """The predictive mean, ``(..., K)``."""
         return self._mean
 
     @property
@@ -67,53 +94,160 @@ class HeteroscedasticPredictive(Distribution):
         """The sum of the aleatoric and the epistemic variance; ``stddev`` is its root."""
         return self.aleatoric_variance + self.epistemic_variance
 
-    def _align(self, value: Any) -> Tensor:
-        """Accept a scalar, one value per target, or a stack of either; refuse other broadcasts."""
-        value = as_like(value, self.mean)
-        shape = self.batch_shape
-        trailing = zip(value.shape[value.ndim - len(shape) :], shape)
-        stacked = value.ndim > len(shape) and all(own in (1, size) for own, size in trailing)
-        return value if value.ndim == 0 or stacked else match_targets(value, shape)
+    @property
+    def mode(self) -> Tensor:
+        """The most probable value, ``(..., K)``, which is the mean. A mixture refuses."""
+        if not self._law.is_single:
+            raise NotImplementedError(
+                "This predictive is a mixture, which can have several modes. Use `mean` or the "
+                'median `icdf(0.5)`, or predict with method="linearized".'
+            )
+        return self.mean
+
+    def _align(self, values: object) -> Tensor:
+        """Return ``values`` as a tensor that broadcasts with the batch and keeps its targets."""
+        value, shape = as_like(values, self.mean), self.batch_shape
+        if shape[-1:] == (1,) and value.shape == shape[:-1]:
+            return value.unsqueeze(-1)
+        pairs = enumerate(zip(reversed(value.shape), reversed(shape)))
+        if all(own in (1, size) or (size == 1 and axis > 0) for axis, (own, size) in pairs):
+            return value
+        raise ValueError(
+            f"The values have shape {tuple(value.shape)}, but the model predicts {tuple(shape)}. "
+            "Reshape them so that they broadcast with it, with the targets on the last axis."
+        )
 
     def log_prob(self, value: Tensor) -> Tensor:
-        """Return the log density of each target, constants included."""
-        return self._mixture.log_prob(self._align(value))
+        """Return the log density of each target, ``(..., K)``, constants included.
+
+        Parameters
+        ----------
+        value : Tensor
+            The targets.
+        """
+        return self._law.log_prob(self._align(value))
 
     def cdf(self, value: Tensor) -> Tensor:
-        """Return the probability of a target at or below ``value``."""
-        return self._mixture.cdf(self._align(value))
+        """Return the probability of a target at or below ``value``, ``(..., K)``.
+
+        Parameters
+        ----------
+        value : Tensor
+            The thresholds.
+        """
+        return self._law.cdf(self._align(value))
 
     def icdf(self, value: Tensor | float) -> Tensor:
-        """Return the quantile at the probability ``value``."""
+        """Return the quantile of each target, ``(..., K)``.
+
+        Parameters
+        ----------
+        value : Tensor or float
+            Probabilities. 0 and 1 give ``-inf`` and ``inf``.
+        """
         level = self._align(value)
         if not ((level >= 0) & (level <= 1)).all():
             raise ValueError("`icdf` takes probabilities between 0 and 1.")
-        return self._mixture.icdf(level)
+        return self._law.icdf(level)
 
     def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
-        """Return ``(lower, upper)``, the central interval that holds the mass ``level``."""
+        """Return the central interval ``(lower, upper)``, each ``(..., K)``.
+
+        Parameters
+        ----------
+        level : float
+            The probability that it holds, strictly between 0 and 1.
+        """
         check_level(level)
-        return self.icdf((1 - level) / 2), self.icdf((1 + level) / 2)
+        return self._law.interval(self._align((1 - level) / 2))
 
     def crps(self, y: Tensor) -> Tensor:
-        """Return the continuous ranked probability score of each target; lower is better."""
-        return self._mixture.crps(self._align(y))
+        """Return the continuous ranked probability score, ``(..., K)``; lower is better.
+
+        Parameters
+        ----------
+        y : Tensor
+            The observed targets.
+        """
+        return self._law.crps(self._align(y))
+
+    def entropy(self) -> Tensor:
+        """Return the differential entropy of each target in nats, ``(..., K)``."""
+        return self._law.entropy()
 
     def sample(
         self, sample_shape: Sequence[int] = (), generator: torch.Generator | None = None
     ) -> Tensor:
-        """Draw targets, noise included, independently per element: ``(*sample_shape, ..., K)``."""
-        count = torch.Size(sample_shape).numel()
-        require(32 * count * self.mean.numel(), self.mean.device, f"{count} draws", "Draw fewer.")
+        """Return targets, noise included, drawn independently: ``(*sample_shape, ..., K)``.
+
+        Parameters
+        ----------
+        sample_shape : sequence of int
+            How many draws to take of each target.
+        generator : torch.Generator, optional
+            The source of randomness; torch's global one by default.
+        """
         with torch.no_grad():
-            draws = self._mixture.sample(count, generator)
-        return draws.reshape((*sample_shape, *self.batch_shape))
+            return self.rsample(sample_shape, generator)
+
+    def rsample(
+        self, sample_shape: Sequence[int] = (), generator: torch.Generator | None = None
+    ) -> Tensor:
+        """Return the draws of ``sample``, ``(*sample_shape, ..., K)``, with pathwise gradients.
+
+        Parameters
+        ----------
+        sample_shape : sequence of int
+            How many draws to take of each target.
+        generator : torch.Generator, optional
+            The source of randomness; torch's global one by default.
+        """
+        law, count = self._law, torch.Size(sample_shape).numel()
+        size = 96 * law.locs.numel() if law.needs_gradient else 32 * self.mean.numel()
+        require(count * size, self.mean.device, f"{count} draws", "Draw fewer.")
+        return law.sample(count, generator).reshape((*sample_shape, *self.batch_shape))
+
+    def expand(self, batch_shape: Sequence[int], _instance: Self | None = None) -> Self:
+        """Return the same distribution with a larger batch shape, without copying its tensors.
+
+        Parameters
+        ----------
+        batch_shape : sequence of int
+            A shape that the present one broadcasts to.
+        """
+        new = self._get_checked_instance(HeteroscedasticPredictive, _instance)
+        moments = self.mean, self.aleatoric_variance, self.epistemic_variance
+        expanded = (moment.expand(tuple(batch_shape)) for moment in moments)
+        HeteroscedasticPredictive.__init__(new, *expanded, df=self.df)
+        if self._components is not None:
+            new._components = partial(self._mixture.expand, new.batch_shape)
+        return new
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}(batch_shape={tuple(self.batch_shape)})"
+        tails = "" if self._family == GAUSSIAN else f", df={self.df:g}"
+        return f"{type(self).__name__}(batch_shape={tuple(self.batch_shape)}{tails})"
 
 
-def as_like(values: Any, other: Tensor) -> Tensor:
+@register_kl(HeteroscedasticPredictive, HeteroscedasticPredictive)
+@register_kl(HeteroscedasticPredictive, Normal)
+@register_kl(Normal, HeteroscedasticPredictive)
+def _gaussian_kl(p: Distribution, q: Distribution) -> Tensor:
+    return kl_divergence(_as_normal(p), _as_normal(q))
+
+
+def _as_normal(distribution: Distribution) -> Distribution:
+    if not isinstance(distribution, HeteroscedasticPredictive):
+        return distribution
+    if distribution.df != math.inf or not distribution._law.is_single:
+        raise NotImplementedError(
+            "The KL divergence has a closed form only between Gaussians, not for a Student-t or a "
+            "mixture. Estimate it: `y = p.rsample((1000,)); (p.log_prob(y) - q.log_prob(y))"
+            ".mean(0)`."
+        )
+    return Normal(distribution.mean, distribution.stddev, validate_args=False)
+
+
+def as_like(values: object, other: Tensor) -> Tensor:
     """Return numbers, an array, a Series or a DataFrame as a tensor like ``other``."""
     if hasattr(values, "__array__") and not isinstance(values, Tensor):
         values = values.__array__().copy()
@@ -126,25 +260,70 @@ def check_level(level: float) -> None:
         raise ValueError(f"`level` must lie strictly between 0 and 1, such as 0.9, not {level}.")
 
 
-def from_draws(means: Tensor, variances: Tensor) -> HeteroscedasticPredictive:
-    """Return the equal mixture of ``S`` Gaussians, given as ``(S, ..., K)``."""
+def from_components(
+    moments: tuple[Tensor, Tensor, Tensor],
+    components: Callable[[NoiseFamily], Mixture],
+    family: NoiseFamily = GAUSSIAN,
+) -> HeteroscedasticPredictive:
+    """Return a predictive ``(..., K)`` whose density is a mixture.
+
+    Parameters
+    ----------
+    moments : tuple of Tensor
+        The mean, the aleatoric and the epistemic variance, each ``(..., K)``.
+    components : callable
+        Builds the mixture of a family when the density is first needed. It is pickled with the
+        predictive.
+    family : NoiseFamily
+        The components' standardized distribution.
+    """
+    result = HeteroscedasticPredictive(*moments, df=family.df)
+    result._components = partial(components, family)
+    return result
+
+
+def from_draws(
+    means: Tensor, variances: Tensor, family: NoiseFamily = GAUSSIAN
+) -> HeteroscedasticPredictive:
+    """Return the equal mixture ``(..., K)`` of ``S`` draws of the mean and the noise.
+
+    Parameters
+    ----------
+    means, variances : Tensor
+        Each ``(S, ..., K)``.
+    family : NoiseFamily
+        The components' standardized distribution.
+    """
     count = len(means)
     epistemic = means.var(0) if count > 1 else torch.zeros_like(means[0])
     weights = means.new_full((count,), 1 / count)
     components = partial(Mixture, weights, means.movedim(0, -1), variances.sqrt().movedim(0, -1))
-    result = HeteroscedasticPredictive(means.mean(0), variances.mean(0), epistemic)
-    return result._with_density(components)
+    return from_components((means.mean(0), variances.mean(0), epistemic), components, family)
 
 
 def from_members(
     weights: Tensor, members: Sequence[HeteroscedasticPredictive]
 ) -> HeteroscedasticPredictive:
-    """Return the weighted mixture of Gaussian predictives; their disagreement is epistemic."""
+    """Return the weighted mixture ``(..., K)`` of predictives; their disagreement is epistemic.
+
+    Parameters
+    ----------
+    weights : Tensor
+        The members' probabilities, ``(M,)``.
+    members : sequence of HeteroscedasticPredictive
+        Of one shape and one ``df``. Each becomes one component, with its mean and variance.
+    """
+    if len(dfs := {member.df for member in members}) > 1:
+        raise ValueError(
+            f"The members have different degrees of freedom, {sorted(dfs)}, but a mixture has one "
+            "noise family. Fit them all with the same likelihood."
+        )
     means, aleatoric, epistemic = (
         torch.stack([getattr(member, name) for member in members], -1)
         for name in ("mean", "aleatoric_variance", "epistemic_variance")
     )
     mean = means @ weights
     spread = epistemic + (means - mean.unsqueeze(-1)).square()
-    result = HeteroscedasticPredictive(mean, aleatoric @ weights, spread @ weights)
-    return result._with_density(partial(Mixture, weights, means, (aleatoric + epistemic).sqrt()))
+    components = partial(Mixture, weights, means, (aleatoric + epistemic).sqrt())
+    moments = mean, aleatoric @ weights, spread @ weights
+    return from_components(moments, components, members[0]._family)

@@ -1,79 +1,92 @@
-"""The forms a batch may take, and the errors for bad values in one."""
+"""Batches: the forms that a loader may yield, read into one type and checked."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from copy import copy
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data._utils.collate import collate, default_collate_fn_map
 from tqdm.auto import tqdm
 
-Inputs = Tensor | Mapping[str, Any]
-BAD_DATA_REMEDY = "Drop or impute those rows."
-BAD_INPUT_REMEDY = f"{BAD_DATA_REMEDY} Pass an attention mask as booleans."
+from .._math.natural import check_weight, match_targets, match_weight
+from .inputs import Inputs, WithKeywords, detached, splits_by_row, take, tensors
+
+T = TypeVar("T")
+Loader = Iterable[object]
 EMPTY_LOADER = (
-    "The loader gave no rows. Check the data set and `drop_last`, and that a one-shot iterable "
-    "was not used up before."
+    "The loader gave no rows. Check the data set, the weights and `drop_last`, and that a one-shot "
+    "iterable was not used up before."
 )
+_PROBE_ROWS = 4
 
 
-def map_inputs(x: Inputs, change: Callable[[Any], Any]) -> Any:
-    """Apply ``change`` to a tensor, or to each entry of a mapping, whose type is kept."""
-    if isinstance(x, Tensor):
-        return change(x)
-    changed = copy(x) if isinstance(x, MutableMapping) else dict(x)
-    for key, value in x.items():
-        changed[key] = map_inputs(value, change) if isinstance(value, Mapping) else change(value)
-    return changed
+class Batch(NamedTuple):
+    """Inputs, targets and their weights; accepted wherever a batch is.
+
+    A ``Dataset`` may return one per row, and a ``DataLoader`` collates them.
+
+    Parameters
+    ----------
+    x : Tensor or mapping
+        The model's input, with the rows on axis 0.
+    y : Tensor
+        The targets, ``(N, ..., K)``. For one target the last axis may be left out.
+    weight : Tensor, optional
+        Non-negative or boolean, of shape ``(N,)`` or that of ``y``. It counts repeats: weight 2 is
+        the row twice, and weight 0 is no row. A target of weight 0 may be NaN.
+    """
+
+    x: Inputs
+    y: Tensor
+    weight: Tensor | None = None
 
 
-def tensors(x: Any) -> Iterator[Tensor]:
-    if isinstance(x, Tensor):
-        yield x
-    elif isinstance(x, Mapping):
-        for value in x.values():
-            yield from tensors(value)
+def _collate(rows: Sequence[Batch], *, collate_fn_map: dict | None = None) -> Batch:
+    x, y, weight = zip(*rows)
+    fields = (x, y) if all(value is None for value in weight) else (x, y, weight)
+    return Batch(*(collate(field, collate_fn_map=collate_fn_map) for field in fields))
 
 
-def to_device(x: Inputs, device: torch.device) -> Any:
-    def move(value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return value
-        # Autograd cannot record a tensor that was made under `inference_mode`.
-        return value.to(device, copy=value.is_inference())
-
-    return map_inputs(x, move)
+# torch's table for custom types. Without this entry, a `weight` of None could not be collated.
+default_collate_fn_map[Batch] = _collate
 
 
-def is_by_row(value: Any, rows: int) -> bool:
-    """Return whether a value is a tensor with one item per row."""
-    return isinstance(value, Tensor) and value.shape[:1] == (rows,)
+def observed(y: Tensor, weight: Tensor | None, mean: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Return targets and weights like ``mean``. A target of weight 0 becomes the mean itself."""
+    y = match_targets(y, mean.shape).to(mean)
+    if weight is None:
+        return y, None
+    weight = match_weight(weight, mean.shape).to(mean)
+    return torch.where(weight > 0, y, mean.detach()), weight
 
 
-def take(x: Inputs, rows: int, index: slice | list[int]) -> Any:
-    """Index every entry that has one item per row, and pass the others whole."""
-
-    def pick(value: Any) -> Any:
-        if is_by_row(value, rows):
-            return value[index]
-        if isinstance(value, list) and len(value) == rows:
-            return value[index] if isinstance(index, slice) else [value[i] for i in index]
-        return value
-
-    return map_inputs(x, pick)
-
-
-def progress(items: Iterable[Any], show: bool, title: str) -> Iterable[Any]:
+def progress(items: Iterable[T], show: bool, title: str) -> Iterable[T]:
+    """Return the items, behind a progress bar if ``show``."""
     return tqdm(items, desc=title) if show else items
 
 
-def repeatable(loader: Iterable[Any]) -> Iterable[Any]:
+def repeatable(loader: Iterable[T]) -> Iterable[T]:
     """Return the loader, or a list of its batches if one pass would use it up."""
     return list(loader) if isinstance(loader, Iterator) else loader
 
 
-def _describe(batch: Any) -> str:
+def check_finite(values: Iterable[Tensor], what: str, index: int, remedy: str) -> None:
+    """Raise if any of batch ``index``'s ``values`` is NaN or infinite."""
+    if not all(value.isfinite().all() for value in values):
+        raise ValueError(f"The {what} of batch {index} hold NaN or inf. {remedy}")
+
+
+def check_targets(y: Tensor, weight: Tensor | None, index: int) -> None:
+    """Raise if a target that counts is NaN or infinite; ``weight`` has the shape of ``y``."""
+    remedy = (
+        "To leave out missing labels, give them weight 0: `Batch(x, y, weight=y.isfinite())`. "
+        "A mapping holds its weights under `dict_key_weight`."
+    )
+    check_finite([y if weight is None else y[weight > 0]], "targets", index, remedy)
+
+
+def _describe(batch: object) -> str:
     if isinstance(batch, Mapping):
         return f"a mapping with the keys {list(batch)}"
     if isinstance(batch, tuple | list):
@@ -83,46 +96,78 @@ def _describe(batch: Any) -> str:
 
 
 class BatchFormat(NamedTuple):
-    """Reads batches. The keys are the host's ``dict_key_x`` and ``dict_key_y``."""
+    """Reads loaders. The keys are ``dict_key_x``, ``dict_key_y`` and ``dict_key_weight``."""
 
     key_x: str = "input_ids"
     key_y: str = "labels"
+    key_weight: str | None = None
 
-    def pair(self, batch: Any, index: int) -> tuple[Inputs, Tensor]:
-        """Return the model's input and the targets."""
+    def _parse(self, batch: object, index: int) -> Batch:
         match batch:
+            case Batch(Tensor() | Mapping(), Tensor(), Tensor() | None):
+                return batch
             case [Tensor() | Mapping() as x, Tensor() as y]:
-                return x, y
+                return Batch(x, y)
             case Mapping() if isinstance(batch.get(self.key_y), Tensor):
-                return batch, batch[self.key_y]
+                if self.key_weight is None:
+                    return Batch(batch, batch[self.key_y])
+                if isinstance(batch.get(self.key_weight), Tensor):
+                    return Batch(batch, batch[self.key_y], batch[self.key_weight])
+                raise ValueError(
+                    f"Batch {index} has no tensor under `dict_key_weight` = {self.key_weight!r}. "
+                    f"It is {_describe(batch)}."
+                )
         raise ValueError(
-            f"Batch {index} is {_describe(batch)}. A batch must be a pair `(x, y)` of tensors, or "
-            f"a mapping that the model takes whole, with the targets under {self.key_y!r} (set "
-            "`dict_key_y` for another key). Put any further inputs in the mapping."
+            f"Batch {index} is {_describe(batch)}. A batch must be a pair `(x, y)` of tensors, a "
+            "`Batch(x, y, weight)` of tensors, or a mapping that the model takes whole, with the "
+            f"targets under {self.key_y!r} (set `dict_key_y` for another key). Put any further "
+            "inputs in a mapping."
         )
 
-    def pairs(self, loader: Iterable[Any]) -> Iterator[tuple[int, Inputs, Tensor]]:
-        """Yield the number, input and targets of each batch that has rows."""
+    def read(self, loader: Loader) -> Iterator[tuple[int, Batch]]:
+        """Yield each batch that has rows, with its number.
+
+        Weights come in the shape of the targets, and rows of weight 0 are left out.
+        """
         if isinstance(loader, Dataset) and not isinstance(loader, IterableDataset):
             raise ValueError("A Dataset gives rows, not batches. Wrap it in a DataLoader.")
-        for index, batch in enumerate(loader):
-            x, y = self.pair(batch, index)
-            if y.numel() or self.rows(x):
-                yield index, x, y
+        for index, raw in enumerate(loader):
+            x, y, weight = self._parse(raw, index)
+            if (rows := self.rows(x)) != (len(y) if y.ndim else 1):
+                raise ValueError(
+                    f"Batch {index} has {rows} rows of inputs, but its targets have shape "
+                    f"{tuple(y.shape)}. Put the rows on axis 0 of both."
+                )
+            if not rows:
+                continue
+            if weight is None:
+                yield index, Batch(x, y)
+                continue
+            try:
+                check_weight(weight)
+                weight = weight.squeeze(-1) if weight.shape == (*y.shape, 1) else weight
+                weight = match_weight(weight.detach().to(y.device), y.shape)
+            except ValueError as error:
+                raise ValueError(f"In batch {index}: {error}") from None
+            kept = weight.reshape(rows, -1).any(1).nonzero().flatten().tolist()
+            if 0 < len(kept) < rows and splits_by_row(x, rows):
+                x, y, weight = take(x, rows, kept), y[kept], weight[kept]
+            if kept:
+                yield index, Batch(x, y, weight)
 
-    def labelled(self, loader: Iterable[Any]) -> Iterator[tuple[Inputs, Tensor]]:
-        """Yield inputs and targets, and refuse NaN, inf and a loader without rows."""
+    def read_checked(self, loader: Loader) -> Iterator[Batch]:
+        """Yield the batches as ``read`` does, and refuse NaN, inf and a loader without rows."""
         index = None
-        for index, x, y in self.pairs(loader):
-            check_finite(self.real_inputs(x), "inputs", index, BAD_INPUT_REMEDY)
-            check_finite([y], "targets", index, BAD_DATA_REMEDY)
-            yield x, y
+        for index, batch in self.read(loader):
+            self.check_inputs(batch.x, index)
+            check_targets(batch.y, batch.weight, index)
+            yield batch
         if index is None:
             raise ValueError(EMPTY_LOADER)
 
-    def inputs(self, x: Any) -> Iterator[Inputs]:
+    def read_inputs(self, x: object) -> Iterator[Inputs]:
         """Yield the model's inputs from one input or from a loader, with or without targets."""
-        if isinstance(x, Tensor | Mapping):
+        if isinstance(x, Tensor | Mapping | WithKeywords):
             yield x
             return
         # A list of bare tensors is most likely one `(x, y)` batch, so it is not taken for a loader.
@@ -139,23 +184,39 @@ class BatchFormat(NamedTuple):
                 case [Tensor() | Mapping() as only]:
                     yield only
                 case _:
-                    yield self.pair(batch, index)[0]
+                    yield self._parse(batch, index).x
 
     def rows(self, x: Inputs) -> int:
         """Return the batch size."""
+        if isinstance(x, Tensor) and x.ndim:
+            return x.shape[0]
+        if isinstance(x, WithKeywords):
+            return self.rows(x.x)
         preferred = [] if isinstance(x, Tensor) else [x.get(self.key_y), x.get(self.key_x)]
         for value in (*preferred, *tensors(x)):
             if isinstance(value, Tensor) and value.ndim:
                 return len(value)
         raise ValueError("The input holds no tensor with a batch axis. Put the rows on axis 0.")
 
+    def few_rows(self, x: Inputs) -> Inputs:
+        """Return four rows of ``x``, repeated if need be; all of it if it cannot be split."""
+        rows = self.rows(x)
+        if splits_by_row(x, rows):
+            x = take(x, rows, [row % rows for row in range(_PROBE_ROWS)])
+        return detached(x)
+
+    def without_labels(self, x: Mapping[str, T]) -> dict[str, T]:
+        """Return a mapping's entries other than the targets and their weights."""
+        return {key: value for key, value in x.items() if key not in (self.key_y, self.key_weight)}
+
     def real_inputs(self, x: Inputs) -> list[Tensor]:
-        """Return the floating-point tensors of the input, without the targets."""
-        if isinstance(x, Mapping):
-            x = {key: value for key, value in x.items() if key != self.key_y}
-        return [value for value in tensors(x) if value.is_floating_point()]
+        """Return the floating-point tensors of the input, without targets and keywords."""
+        if isinstance(x, WithKeywords):
+            return self.real_inputs(x.x)
+        found = [x] if isinstance(x, Tensor) else tensors(self.without_labels(x))
+        return [value for value in found if value.is_floating_point()]
 
-
-def check_finite(values: Iterable[Tensor], what: str, index: int, remedy: str) -> None:
-    if not all(value.isfinite().all() for value in values):
-        raise ValueError(f"The {what} of batch {index} hold NaN or inf. {remedy}")
+    def check_inputs(self, x: Inputs, index: int) -> None:
+        """Raise if an input is NaN or infinite."""
+        remedy = "Drop or impute those rows. Pass an attention mask as booleans."
+        check_finite(self.real_inputs(x), "inputs", index, remedy)

@@ -1,98 +1,209 @@
 """Private copies of a module tree.
 
 Hooks, modes and swapped weights go on a copy, so the user's model is never written to and threads
-share nothing that changes. ``copy.deepcopy`` would not do: it copies every weight on every call,
-and fails on a model that keeps an activation as an attribute.
+share nothing that changes. ``copy.deepcopy`` would not do: it always copies the weights, fails on
+a model that keeps an activation as an attribute, and leaves closures pointing at the original.
 """
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from types import CellType, FunctionType, MethodType
+from copy import copy
+from functools import partial
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-_CONTAINERS = frozenset({dict, OrderedDict, list, tuple, set})
+from .inputs import HALF_PRECISION, map_inputs
+
 _PLAIN = frozenset({bool, int, float, str, type(None)})
 
 
-def unwrap(model: nn.Module) -> nn.Module:
+def _unwrap(model: nn.Module) -> nn.Module:
     """Return the module inside ``torch.compile`` and data-parallel wrappers."""
-    while True:
-        if isinstance(model, DistributedDataParallel | nn.DataParallel):
-            model = model.module
-        elif (inner := model._modules.get("_orig_mod")) is not None:
-            model = inner
-        else:
-            return model
+    if isinstance(model, DistributedDataParallel | nn.DataParallel):
+        return _unwrap(model.module)
+    inner = model._modules.get("_orig_mod")
+    return model if inner is None else _unwrap(inner)
 
 
-def replicate(model: nn.Module, convert: Callable[[Tensor], Tensor] | None = None) -> nn.Module:
-    """Copy the modules and their containers. Tensors are shared, or passed through ``convert``."""
-    copies: dict[int, Any] = {}
+class _Copier:
+    """Copies modules and their containers, then points what refers to them at the copies."""
 
-    def visit(value: Any) -> Any:
+    def __init__(self, convert: Callable[[Tensor], Tensor] | None) -> None:
+        self.convert = convert
+        self.copies: dict[int, Any] = {}
+        self.referrers: list[tuple[Any, object]] = []
+
+    def visit(self, value: Any) -> Any:
         kind = type(value)
         if kind in _PLAIN:
             return value
-        if kind in _CONTAINERS:
-            if not value:
-                return kind()
-            if isinstance(value, dict):
-                return kind({key: visit(item) for key, item in value.items()})
-            return kind(map(visit, value))
-        if id(value) in copies:
-            return copies[id(value)]
-        if isinstance(value, Tensor):
-            return value if convert is None else copies.setdefault(id(value), convert(value))
-        if isinstance(value, nn.Module):
-            value = unwrap(value)
-            if id(value) not in copies:
-                copies[id(value)] = twin = object.__new__(type(value))
-                vars(twin).update(visit(vars(value)), _compiled_call_impl=None)
-            return copies[id(value)]
-        if isinstance(value, MethodType) and id(value.__self__) in copies:
-            return MethodType(value.__func__, copies[id(value.__self__)])
-        if kind is FunctionType and value.__closure__:
-            return _rebind(value, copies)
+        if id(value) in self.copies:
+            return self.copies[id(value)]
+        if kind in (dict, OrderedDict, defaultdict, list):
+            self.copies[id(value)] = twin = value.copy()
+            self._fill(twin)
+        elif kind in (tuple, set):
+            self.copies[id(value)] = twin = type(value)(map(self.visit, value))
+        elif isinstance(value, Tensor) and self.convert is not None:
+            self.copies[id(value)] = twin = self.convert(value)
+        elif isinstance(value, nn.Module):
+            if (inner := _unwrap(value)) is not value:
+                self.copies[id(value)] = twin = self.visit(inner)
+                return twin
+            self.copies[id(value)] = twin = object.__new__(kind)
+            vars(twin).update(vars(value), _compiled_call_impl=None)
+            self._fill(vars(twin))
+        else:
+            return value
+        return twin
+
+    def _fill(self, container: dict[object, object] | list[object] | dict[str, object]) -> None:
+        entries: Any = container
+        for key in list(entries) if isinstance(entries, dict) else range(len(entries)):
+            if type(item := entries[key]) not in _PLAIN:
+                entries[key] = self.visit(item)
+                if entries[key] is item and not isinstance(item, Tensor):
+                    self.referrers.append((entries, key))
+
+    def redirect(self, value: Any, depth: int = 3) -> Any:
+        """Return a hook, a closure or a helper object as it would be had it been made for the copy.
+
+        What refers to no part of the model is returned as it is, and so stays shared.
+        """
+        if id(value) in self.copies and value is not None and not isinstance(value, tuple):
+            return self.copies[id(value)]
+        if not depth or isinstance(value, type | ModuleType | Tensor | nn.Module):
+            return value
+        inner = partial(self.redirect, depth=depth - 1)
+        if isinstance(value, MethodType):
+            return _rebuilt(value, [value.__func__, value.__self__], inner, MethodType)
+        if isinstance(value, partial):
+            cut = 1 + len(value.args)
+            return _rebuilt(
+                value,
+                [value.func, *value.args, *value.keywords.values()],
+                inner,
+                lambda *new: partial(*new[:cut], **dict(zip(value.keywords, new[cut:]))),
+            )
+        if isinstance(value, FunctionType):
+            return _redirected_function(value, inner)
+        if attributes := getattr(value, "__dict__", None):
+
+            def with_attributes(*new: object) -> object:
+                self.copies[id(value)] = twin = copy(value)
+                vars(twin).update(zip(attributes, new))
+                return twin
+
+            return _rebuilt(
+                value, list(attributes.values()), partial(inner, depth=0), with_attributes
+            )
         return value
 
-    return visit(model)
+
+def _rebuilt(
+    value: object,
+    parts: list[object],
+    change: Callable[[object], object],
+    build: Callable[..., object],
+) -> object:
+    """Build a value anew from its changed parts, unless none of them changes."""
+    new = list(map(change, parts))
+    return value if all(a is b for a, b in zip(new, parts)) else build(*new)
 
 
-def _rebind(function: FunctionType, copies: dict[int, Any]) -> FunctionType:
-    """Make a closure over the model, such as a hook that stores into ``self``, see the copy."""
+def _redirected_function(function: FunctionType, change: Callable[[object], object]) -> object:
+    """Return a function whose closure and defaults went through ``change``."""
 
-    def cell(old: CellType) -> CellType:
-        with suppress(ValueError, KeyError):  # The cell is empty, or holds no part of the model.
-            return CellType(copies[id(old.cell_contents)])
+    def cell(old: Any) -> object:
+        with suppress(ValueError):  # The cell is empty.
+            return _rebuilt(old, [old.cell_contents], change, CellType)
         return old
 
-    cells = tuple(map(cell, function.__closure__ or ()))
-    twin = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
-    twin.__kwdefaults__ = function.__kwdefaults__
-    twin.__dict__.update(function.__dict__)
+    cells, defaults = function.__closure__ or (), function.__defaults__ or ()
+
+    def build(*new: Any) -> FunctionType:
+        code, names = function.__code__, function.__globals__
+        twin = FunctionType(code, names, None, new[len(cells) :], new[: len(cells)])
+        twin.__kwdefaults__, twin.__dict__ = function.__kwdefaults__, dict(vars(function))
+        return twin
+
+    return _rebuilt(
+        function,
+        [*cells, *defaults],
+        lambda part: cell(part) if isinstance(part, CellType) else change(part),
+        build,
+    )
+
+
+def replicate(model: nn.Module, convert: Callable[[Tensor], Tensor] | None = None) -> nn.Module:
+    """Copy the modules, without wrappers. Tensors are shared, or passed through ``convert``."""
+    copier = _Copier(convert)
+    twin: nn.Module = copier.visit(model)
+    for container, key in copier.referrers:
+        container[key] = copier.redirect(container[key])
     return twin
 
 
 def snapshot(model: nn.Module) -> nn.Module:
-    """Return a copy with its own frozen weights, in evaluation mode."""
+    """Return a copy with its own frozen weights, in evaluation mode and at least float32."""
 
     def clone(tensor: Tensor) -> Tensor:
-        data = tensor.detach().clone()
+        data = widened(tensor.detach()).clone()
         return nn.Parameter(data, requires_grad=False) if isinstance(tensor, nn.Parameter) else data
 
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         raise ValueError("TorchScript modules cannot be hooked. Pass the eager `nn.Module`.")
-    copy = replicate(model, clone).eval()
-    for module in copy.modules():
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise ValueError("The model has lazy layers without weights. Run it once, and train it.")
+    twin = replicate(model)
+    for module in twin.modules():
+        if any(weight.dtype in HALF_PRECISION for weight in module.parameters(recurse=False)):
+            module.register_forward_pre_hook(widen_arguments)
+    twin = replicate(twin, clone)
+    twin.eval()
+    for module in twin.modules():
+        module.training = False
         if isinstance(module, nn.RNNBase):
             # The same function as in evaluation mode, where cuDNN has no backward pass.
             module.training, module.dropout = True, 0.0
-    return copy
+            vars(module).pop("flatten_parameters", None)
+            module._init_flat_weights()
+            vars(module)["flatten_parameters"] = keep_weights_in_place
+    disable_shortcuts(twin)
+    return twin
+
+
+def widened(value: Any) -> Any:
+    """Return a half-precision tensor in float32, and anything else as it is."""
+    return value.float() if isinstance(value, Tensor) and value.dtype in HALF_PRECISION else value
+
+
+def widen_arguments(module: nn.Module, args: tuple[object, ...]) -> tuple[object, ...]:
+    """A hook for widened layers, whose callers may still cast to half precision."""
+    return tuple(map_inputs(widened, args))
+
+
+def keep_weights_in_place() -> None:
+    """Stands in for a recurrent layer's ``flatten_parameters``, which moves shared weights."""
+
+
+def disable_shortcuts(twin: nn.Module) -> None:
+    """Make a copy compute the function that was trained, with dense gradients.
+
+    torch's fused transformer path zeroes padded positions and reads additive masks as boolean.
+    """
+    for module in twin.modules():
+        if isinstance(module, nn.TransformerEncoderLayer):
+            module.activation_relu_or_gelu = 0
+        elif isinstance(module, nn.TransformerEncoder):
+            module.use_nested_tensor = False
+        elif isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            module.sparse = False
 
 
 def differentiable_copy(model: nn.Module, names: list[str]) -> tuple[nn.Module, list[Tensor]]:

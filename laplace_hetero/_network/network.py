@@ -9,19 +9,31 @@ from torch import Tensor, nn
 from .._math.heads import NaturalHeteroscedasticHead
 from .._math.memory import require
 from .batches import BatchFormat
+from .inputs import Inputs
+from .synthetic import Layout, synthetic_input
 
 
 def working_dtype(weights: list[Tensor]) -> torch.dtype:
     """Return the dtype of results: the weights' own, and at least float32."""
-    return reduce(torch.promote_types, (weight.dtype for weight in weights), torch.float32)
+    dtypes = (weight.dtype for weight in weights if weight.is_floating_point())
+    return reduce(torch.promote_types, dtypes, torch.float32)
 
 
 class Network:
     """A snapshot ``module`` with a posterior over the parameters ``names``.
 
-    With ``columns``, the posterior covers only those entries of their concatenation, in that
-    order. ``shallow`` says that the parameters sit at the end of the model, so that little of the
-    forward pass has to be kept for differentiation.
+    Parameters
+    ----------
+    module, names, batches
+        The snapshot, its covered parameters, and how its batches are read.
+    columns : Tensor, optional
+        The covered entries of the parameters' concatenation, in order; by default all.
+    last_layer : bool
+        Whether the parameters sit at the model's end, so that little has to be differentiated.
+    discovered : bool
+        Whether they were found by running some rows, so that later rows have to be checked.
+    input_layout : Layout, optional
+        The shapes of a few rows of input.
     """
 
     def __init__(
@@ -30,24 +42,56 @@ class Network:
         names: list[str],
         batches: BatchFormat,
         columns: Tensor | None = None,
-        shallow: bool = False,
+        last_layer: bool = False,
+        discovered: bool = False,
+        input_layout: Layout | None = None,
     ) -> None:
         self.module = module
         self.names = names
         self.batches = batches
-        self.shallow = shallow
+        self.last_layer = last_layer
+        self.discovered = discovered
+        self.input_layout = input_layout
         named = dict(module.named_parameters())
         self.weights: list[Tensor] = [named[name] for name in names]
+        if complex_names := [name for name in names if named[name].is_complex()]:
+            raise ValueError(
+                f"The posterior is over real weights, but {complex_names[0]!r} is complex. Freeze "
+                "it, or store it as `torch.view_as_real(weight)`."
+            )
         self.sizes = [weight.numel() for weight in self.weights]
         self.dtype = working_dtype(self.weights)
         self.device = self.weights[0].device
         self.input_device = next(module.parameters()).device
         self.columns = None if columns is None else columns.to(self.device)
 
+    def with_module(self, module: nn.Module) -> "Network":
+        """Return the same choice of weights in another snapshot."""
+        flags = self.last_layer, self.discovered, self.input_layout
+        return Network(module, self.names, self.batches, self.columns, *flags)
+
+    def example(self) -> Inputs | None:
+        """Return a few made-up rows of input, if their shapes are known."""
+        if self.input_layout is None:
+            return None
+        first = next(weight for weight in self.module.parameters() if weight.is_floating_point())
+        return synthetic_input(self.input_layout, first)
+
     @property
     def shapes(self) -> list[torch.Size]:
         """The shapes of the posterior's parameters; a subnetwork is one vector."""
         return [w.shape for w in self.weights] if self.columns is None else [self.columns.shape]
+
+    @property
+    def size(self) -> int:
+        """The number ``P`` of covered weights."""
+        return sum(self.sizes) if self.columns is None else len(self.columns)
+
+    def head(self, name: str) -> NaturalHeteroscedasticHead:
+        """Return one of ``heads``."""
+        head = self.module.get_submodule(name)
+        assert isinstance(head, NaturalHeteroscedasticHead)
+        return head
 
     def vector(self) -> Tensor:
         """Return the posterior's mean, ``(P,)``."""
@@ -92,18 +136,19 @@ class Network:
             name
             for name, module in self.module.named_modules()
             if type(module).forward is NaturalHeteroscedasticHead.forward
+            and "forward" not in vars(module)
         ]
 
     @cached_property
     def sole_head(self) -> str | None:
         """The natural head whose plain Linear holds all of the posterior's weights, if any."""
         for name in self.heads:
-            linear = self.module.get_submodule(name).get_submodule("linear")
+            linear = self.head(name).linear
             own = [id(weight) for weight in (linear.weight, linear.bias) if weight is not None]
             uses = [id(w) for _, w in self.module.named_parameters(remove_duplicate=False)]
             if (
                 type(linear) is nn.Linear
-                and not linear._forward_hooks
+                and not (linear._forward_hooks or "forward" in vars(linear))
                 and self.columns is None
                 and own == [id(weight) for weight in self.weights]
                 and all(uses.count(weight) == 1 for weight in own)

@@ -10,12 +10,12 @@ from contextlib import suppress
 
 import torch
 from torch import Tensor
-from torch.func import functional_call, jacrev, vmap
+from torch.func import jacrev, vmap
 
-from .batches import Inputs, is_by_row, map_inputs, take
+from .calling import run
 from .copies import differentiable_copy, replicate
+from .inputs import Inputs, is_row_list, is_row_tensor, leaves, map_inputs, take, tensors
 from .network import Network
-from .running import Runner
 
 
 def _project(output: Tensor, directions: Tensor, pooled: bool) -> Tensor:
@@ -31,54 +31,59 @@ def _shape(rows: list[Tensor], directions: Tensor, pooled: bool) -> list[Tensor]
 
 
 def functional_rows(
-    network: Network, names: list[str], x: Inputs, directions: Tensor, pooled: bool, run: Runner
+    network: Network, names: list[str], x: Inputs, directions: Tensor, pooled: bool, vectorize: bool
 ) -> list[Tensor]:
     """Run each row alone: vectorized, or in a loop if the model has no rule for ``vmap``."""
     size = len(directions)
     module = replicate(network.module)
     weights = {name: module.get_parameter(name).detach() for name in names}
-    by_row: list[Tensor] = []
+    entries = leaves(x, size)
+    by_row = [entry for entry in entries if is_row_tensor(entry, size)]
 
     def scalars(weights: dict[str, Tensor], row: list[Tensor], directions: Tensor) -> Tensor:
         values = iter(row)
-        single = map_inputs(x, lambda item: next(values)[None] if is_by_row(item, size) else item)
-        return _project(run(functional_call, module, weights, (single,)), directions, pooled)
+        single = map_inputs(lambda v: next(values)[None] if is_row_tensor(v, size) else v, x, size)
+        return _project(run(module, single, weights), directions, pooled)
 
-    map_inputs(x, lambda value: by_row.append(value) if is_by_row(value, size) else None)
     rows = None
-    if network.vectorizes:
+    # Some of vmap's rules, such as LayerNorm's, give a wrong second derivative.
+    graph = torch.is_grad_enabled() and any(value.requires_grad for value in tensors(x))
+    if vectorize and not graph and not any(is_row_list(e, size) for e in entries):
         with suppress(RuntimeError, ValueError):  # A branch on values, say.
             rows = list(vmap(jacrev(scalars), (None, 0, 0))(weights, by_row, directions).values())
     if rows is None:
-        gradients = _looped(network, names, x, directions, pooled, run)
+        gradients = _looped(network, names, x, directions, pooled)
         rows = [torch.stack(parts) for parts in zip(*gradients)]
     return _shape(rows, directions, pooled)
 
 
 def _looped(
-    network: Network, names: list[str], x: Inputs, directions: Tensor, pooled: bool, run: Runner
+    network: Network, names: list[str], x: Inputs, directions: Tensor, pooled: bool
 ) -> Iterator[tuple[Tensor, ...]]:
-    module, leaves = differentiable_copy(network.module, names)
+    module, weights = differentiable_copy(network.module, names)
     graph = torch.is_grad_enabled()
     for index, own in enumerate(directions):
         with torch.enable_grad():
             output = run(module, take(x, len(directions), slice(index, index + 1)))
             scalars = _project(output, own, pooled).flatten().unbind()
         for scalar in scalars:
+            if not scalar.requires_grad:  # This row goes past all of these weights.
+                yield tuple(map(torch.zeros_like, weights))
+                continue
             yield torch.autograd.grad(
-                scalar, leaves, retain_graph=True, create_graph=graph, materialize_grads=True
+                scalar, weights, retain_graph=True, create_graph=graph, materialize_grads=True
             )
 
 
 def backpack_rows(
-    network: Network, names: list[str], x: Inputs, directions: Tensor, pooled: bool, run: Runner
+    network: Network, names: list[str], x: Inputs, directions: Tensor, pooled: bool
 ) -> list[Tensor]:
     """Take the rows from BackPACK's ``BatchGrad``, one backward pass per position and direction."""
     from backpack import backpack, extend
     from backpack.context import CTX
     from backpack.extensions import BatchGrad
 
-    module, leaves = differentiable_copy(network.module, names)
+    module, weights = differentiable_copy(network.module, names)
     for part in module.modules():
         if getattr(part, "inplace", False) is True:  # Backward hooks forbid writing into outputs.
             vars(part)["inplace"] = False
@@ -104,5 +109,5 @@ def backpack_rows(
         for scalar in _project(run(module, x), directions, pooled).sum(0).flatten():
             with backpack(BatchGrad(), retain_graph=True):
                 scalar.backward(retain_graph=True)
-            columns.append([read(name, leaf) for name, leaf in zip(names, leaves)])
+            columns.append([read(name, leaf) for name, leaf in zip(names, weights)])
     return _shape([torch.stack(parts, 1) for parts in zip(*columns)], directions, pooled)

@@ -1,81 +1,76 @@
 """Outputs and Jacobians of a network, by the cheapest route that is exact for it.
 
-1. A natural head that holds the whole posterior and gives the output: closed form, no autograd.
-2. Linear layers that act on each position alone: outer products (``layers.py``).
+1. A natural head that holds the whole posterior and gives the output: closed form (``head.py``).
+2. Linear layers that act on each position alone: outer products (``recorder.py``).
 3. Every other weight: dense per-row gradients (``per_row.py``).
+
+A few rows suggest each weight's route. Every later Jacobian is compared with autograd's gradient,
+and where the two disagree, the routes are chosen again on those very rows.
 """
 
-from collections.abc import Callable, Iterator
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from .._math.heads import Link
 from .._math.jacobian import Block, Jacobian
 from .._math.memory import require, rows_per_chunk
-from .batches import Inputs, take, tensors, to_device
+from .._math.natural import check_sign, mean_and_precision
+from .batches import check_finite
+from .calling import run, twice_differentiable
+from .checks import ROW_REMEDY, check_rows_first
 from .copies import replicate
-from .layers import Recorder, Recording
+from .head import HeadPass, HeadReader
+from .inputs import Inputs, take, tensors, to_device
+from .last_layers import check_last_layers, unused_parameters
 from .network import Network
 from .per_row import backpack_rows, functional_rows
-from .probing import ROW_REMEDY, check_rows_first, few_rows
-from .running import Runner
+from .recorder import Recorder, Recording
 
+T = TypeVar("T")
 # A guess at how many activations a model makes of each input number.
 _ACTIVATIONS_PER_INPUT = 8
 
 
-class Piece(NamedTuple):
-    """Some ``rows`` of a batch: their output, and ``jacobian(directions, pooled)``.
+class Chunk(NamedTuple):
+    """Some ``rows`` of a batch, with their natural parameters ``output``.
 
-    ``pooled`` sums each position's vectors over the targets.
+    ``jacobian(directions, pooled)`` gives the weight-space vectors of directions in the output;
+    ``pooled`` sums each position's vectors over the targets. ``head`` is set on the closed route.
     """
 
     rows: slice
     output: Tensor
     jacobian: Callable[[Tensor, bool], Jacobian]
+    head: HeadPass | None = None
+
+    def moments(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Return the mean and the precision, each ``(N, K)``."""
+        mean, precision = mean_and_precision(self.output.flatten(0, -2))
+        return mean.to(dtype), precision.to(dtype)
 
 
-class _Plan(NamedTuple):
+class _Routes(NamedTuple):
+    """The parameters with outer-product gradients, and what one row costs per input number."""
+
     outer: list[int]
-    dense: list[int]
     by_target: bool
-    elements_per_row: int
-
-
-class HeadTap:
-    """Runs a copy of a model and reports what went in and out of its natural head."""
-
-    def __init__(self, module: nn.Module, name: str, run: Runner) -> None:
-        self.module, self.run = replicate(module), run
-        head: Any = self.module.get_submodule(name)
-        self.link: Link = head._link
-        self.seen: list[Any] = []
-        seen = self.seen
-        head.linear.register_forward_hook(lambda _, args, f: seen.extend((args[0], f)))
-        head.register_forward_hook(
-            lambda _, args, eta: seen.extend((eta, eta._version)), prepend=True
-        )
-
-    def __call__(self, x: Inputs) -> tuple[Tensor, Tensor, Tensor] | None:
-        """Return the features, ``f`` and ``eta``, or None unless that ``eta`` is the output."""
-        output = self.run(self.module, x)
-        seen = self.seen.copy()
-        self.seen.clear()
-        if len(seen) == 4 and output is seen[2] and output._version == seen[3]:
-            return seen[0], seen[1], output
-        return None
+    elements: int
+    input_size: int
 
 
 class Tracer:
-    """Differentiates a network over the batches of one fit or one prediction.
+    """Differentiates a network, batch by batch. It keeps state, so it serves one call at a time.
 
     Parameters
     ----------
-    network, run : Network, Runner
-        What to differentiate, and how to call it.
+    network : Network
+        What to differentiate.
     backpack : bool
         Whether every per-row gradient is to come from BackPACK.
     outer_products : bool
@@ -83,75 +78,132 @@ class Tracer:
     """
 
     def __init__(
-        self, network: Network, run: Runner, backpack: bool = False, outer_products: bool = False
+        self, network: Network, backpack: bool = False, outer_products: bool = False
     ) -> None:
-        self.network, self.run = network, run
+        self.network = network
         self.backpack, self.outer_products = backpack, outer_products
         head = None if backpack else network.sole_head
-        self.tap = None if head is None else HeadTap(network.module, head, run)
+        self.head = None if head is None else HeadReader(network.module, head)
         self._recorder: Recorder | None = None
-        self._plan: _Plan | None = None
-        # NaN once a Jacobian has disagreed with autograd. It stays on the device, to be read in
-        # the caller's one check per batch.
-        self.alarm: Tensor | float = 0.0
+        self._routes = _Routes([], False, 0, 1)
+        self._vectorize = network.vectorizes
+        self._doubts: list[Tensor] = []
 
-    def check(self) -> None:
-        """Raise if a Jacobian has disagreed with autograd."""
-        if self.alarm != 0:
-            raise ValueError(
-                f"The model's per-row gradients do not add up to its gradient. {ROW_REMEDY} A NaN "
-                "gradient, or a dtype too coarse for these data, has this effect too."
-                + (" BackPACK also fails on tied weights; use HeteroGGN." if self.backpack else "")
-            )
+    def map(
+        self, work: Callable[[Chunk], tuple[T, Sequence[Tensor]]], x: Inputs, index: int
+    ) -> Iterator[tuple[T, bool]]:
+        """Apply ``work`` to batch ``index`` in chunks of bounded memory.
 
-    def pieces(self, x: Inputs) -> Iterator[Piece]:
-        """Yield the batch in pieces of bounded memory. Their graph is kept if gradients are on."""
+        ``work`` returns a result and the tensors to watch. Each result is yielded with whether
+        those seem finite; bad inputs and outputs raise. That takes one read from the device.
+        """
+        x = to_device(x, self.network.input_device)
+        for part, chunk, recording in self._chunks(x):
+            result, watched = work(chunk)
+            total = self.checksum(part, watched)
+            if not self._doubts:
+                yield result, math.isfinite(total) or self.explain(part, index, chunk.output)
+                continue
+            assert recording is not None
+            value, doubt = torch.stack([total, torch.cat(self._doubts).any().to(total)]).tolist()
+            finite = math.isfinite(value) or self.explain(part, index, chunk.output)
+            if doubt:
+                self._choose_routes(recording, part, self._routes.outer, verify=True)
+                result, finite = work(chunk)[0], False
+            self._doubts.clear()
+            yield result, finite
+
+    def checksum(self, x: Inputs, values: Sequence[Tensor]) -> Tensor:
+        """Return a scalar that is not finite if one of the inputs or the ``values`` is not."""
+        first, *others = (*values, *self.network.batches.real_inputs(x))
+        with torch.no_grad():
+            total = first.sum()
+            for value in others:
+                total = total + value.sum()
+        return total
+
+    def explain(self, x: Inputs, index: int, output: Tensor | None = None) -> bool:
+        """Raise if bad inputs or outputs made a checksum infinite, and otherwise return False."""
+        self.network.batches.check_inputs(x, index)
+        output = run(replicate(self.network.module), x) if output is None else output
+        remedy = "Check the weights for NaN, and standardize inputs and targets against overflow."
+        check_finite([output], "model's outputs", index, remedy)
+        try:
+            check_sign(output)
+        except ValueError as error:
+            raise ValueError(f"In batch {index}: {error}") from None
+        return False
+
+    def check_covered(self, x: Inputs) -> None:
+        """Raise if these rows end in a last layer that the posterior has missed."""
+        if self.network.discovered:
+            check_last_layers(self.network.module, x, self.network.names)
+
+    def _chunks(self, x: Inputs) -> Iterator[tuple[Inputs, Chunk, Recording | None]]:
         network = self.network
-        x = to_device(x, network.input_device)
-        if self.tap is not None:
-            if (tapped := self.tap(x)) is not None:
-                features, f, eta = (part.to(network.dtype) for part in tapped)
-                yield Piece(slice(None), eta, partial(self._head_jacobian, features, f))
-                return
-            self.tap = None
-        if self._recorder is None or self._plan is None:
-            self._recorder = Recorder(network, self.run)
-            self._plan = self._probe(self._recorder, few_rows(x, network.batches))
-        size, step = network.batches.rows(x), rows_per_chunk(self._plan.elements_per_row)
+        if self.head is not None and (head := self.head(x)) is not None:
+            yield x, Chunk(slice(None), head.eta, head.jacobian, head), None
+            return
+        self.head = None
+        if self._recorder is None:
+            few = network.batches.few_rows(x)
+            self.check_covered(few)
+            unused = unused_parameters(network.module, few) if network.discovered else []
+            self._recorder = Recorder(network, [n for n in unused if n not in network.names])
+            self._choose_routes(self._record(few), few, range(len(network.names)), verify=False)
+        size = network.batches.rows(x)
+        growth = math.ceil(_input_size(x) / size / self._routes.input_size)
+        step = rows_per_chunk(self._routes.elements * max(1, growth))
         for start in range(0, size, step):
             rows = slice(None) if step >= size else slice(start, start + step)
             part = x if step >= size else take(x, size, rows)
-            recording = self._recorder(part)
-            if step < size or self._plan.dense or self.backpack:
-                check_rows_first(recording.output, network.batches.rows(part))
+            recording = self._record(part)
+            if not {*self._routes.outer} <= {*recording.aligned()}:
+                self._choose_routes(recording, part, self._routes.outer, verify=False)
             output = recording.output if torch.is_grad_enabled() else recording.output.detach()
-            yield Piece(rows, output.to(network.dtype), partial(self._jacobian, recording, part))
+            yield part, Chunk(rows, output, partial(self._jacobian, recording, part)), recording
 
-    def _head_jacobian(
-        self, features: Tensor, f: Tensor, directions: Tensor, pooled: bool
-    ) -> Jacobian:
-        assert self.tap is not None
-        targets = directions.shape[-1]
-        slope = self.tap.link.slope(f.reshape(-1, 1, 2 * targets)[..., targets:])
-        grads = directions.clone()
-        grads.select(2, 1).mul_(slope).mul_(-0.5)
-        grads = grads.flatten(2).unsqueeze(2) if pooled else grads.mT
-        return head_jacobian(self.network, features, grads)
+    def _record(self, x: Inputs) -> Recording:
+        network = self.network
+        assert self._recorder is not None
+        with self._attention():
+            recording = self._recorder(x)
+        check_rows_first(recording.output, network.batches.rows(x))
+        if recording.uses_watched() or len(recording.aligned()) < len(network.names):
+            self.check_covered(x)
+        if not recording.output.requires_grad:
+            raise ValueError(
+                f"The model's output does not depend on the posterior's weights, such as "
+                f"{network.names[-1]!r}. Choose other weights, or stop detaching the output."
+            )
+        return recording
+
+    def _attention(self) -> AbstractContextManager[None]:
+        second_order = torch.is_grad_enabled() and not self.network.last_layer
+        return twice_differentiable() if second_order else nullcontext()
 
     @torch.no_grad()
-    def _probe(self, recorder: Recorder, x: Inputs) -> _Plan:
-        """Find which parameters have outer-product gradients, by testing a few rows."""
-        network, recording = self.network, recorder(x)
-        targets, everything = recording.targets, list(range(len(network.names)))
+    def _choose_routes(
+        self, recording: Recording, x: Inputs, candidates: Sequence[int], verify: bool
+    ) -> None:
+        """Keep those ``candidates`` on the outer-product route for which these rows confirm it.
+
+        With ``verify``, raise unless the whole Jacobian is then right. Random directions are used,
+        because a real one may cancel to rounding noise, as the mean's does for a noise weight.
+        """
+        network, targets = self.network, recording.targets
+        everything = list(range(len(network.names)))
         directions = recording.random(recording.positions, 1, 2, targets)
+        # Bring both natural parameters to one scale, whatever the targets' units.
+        scales = recording.output.reshape(-1, 1, 2, targets).abs().mean(0)
+        directions /= torch.where(scales > 0, scales, 1).to(directions.dtype)
 
         def passing(indices: list[int], by_target: bool) -> list[int]:
             blocks = recording.blocks(indices, directions, not by_target, by_target)
-            errors, sizes = recording.errors(indices, Jacobian(blocks, by_target), directions)
-            failed = errors > recording.tolerance * (sizes + 1e-3 * sizes.norm())
+            failed = recording.disagreements(indices, Jacobian(blocks, by_target), directions)
             return [index for index, bad in zip(indices, failed.tolist()) if not bad]
 
-        outer = recording.aligned()
+        outer = [index for index in recording.aligned() if index in candidates]
         outer = outer and passing(outer, by_target=False)
         by_target = (
             targets > 1
@@ -161,55 +213,78 @@ class Tracer:
             and all(len(weight) % targets == 0 for weight in network.weights)
             and passing(outer, by_target=True) == outer
         )
-        dense = [index for index in everything if index not in outer]
         size = network.batches.rows(x)
-        positions = max(1, recording.positions // size)
-        width = sum(network.sizes[i] for i in (everything if self.backpack else dense))
+        positions, input_size = max(1, recording.positions // size), max(1, _input_size(x) // size)
+        dense = [index for index in everything if self.backpack or index not in outer]
+        width = sum(network.sizes[index] for index in dense)
         width += sum(len(network.weights[index]) for index in outer)
         width += 0 if network.columns is None else len(network.columns)
         elements = positions * width * (2 if by_target else 2 * targets)
-        if not network.shallow or dense:
-            elements += _ACTIVATIONS_PER_INPUT * sum(value.numel() for value in tensors(x)) // size
+        if not network.last_layer or outer != everything:
+            elements += _ACTIVATIONS_PER_INPUT * input_size
         require(
-            3 * network.dtype.itemsize * elements,
+            3 * network.dtype.itemsize * elements * (size if verify else 1),
             network.device,
-            f"The Jacobian of one row, with {positions * targets:,} outputs,",
-            'Use subset_of_weights="last_layer", or freeze more layers.',
+            f"The Jacobian of {size if verify else 1} x {positions * targets:,} outputs",
+            'Use subset_of_weights="last_layer", smaller batches, or freeze more layers.',
         )
-        return _Plan(outer, dense, by_target, elements)
+        self._routes = _Routes(outer, by_target, elements, input_size)
+        while verify:
+            self._jacobian(recording, x, directions, pooled=True)
+            if not self._doubts.pop().any():
+                return
+            if not self._vectorize:
+                raise ValueError(
+                    f"The model's per-row gradients do not add up to its gradient. {ROW_REMEDY}"
+                    + " BackPACK also fails on tied weights; use HeteroGGN." * self.backpack
+                )
+            self._vectorize = False  # One of vmap's rules may be at fault, and not the model.
 
     def _jacobian(
         self, recording: Recording, x: Inputs, directions: Tensor, pooled: bool
     ) -> Jacobian:
-        network, plan = self.network, self._plan
-        assert plan is not None
+        network, routes = self.network, self._routes
         everything = list(range(len(network.names)))
-        by_target = plan.by_target and not pooled
-        outer, dense = ([], everything) if self.backpack else (plan.outer, plan.dense)
-        if not set(plan.outer) <= set(recording.aligned()):
-            raise ValueError(
-                "The model runs other layers on this batch than on the first. Make `forward` run "
-                "every layer of the posterior on every row, and select among their outputs."
-            )
+        by_target = routes.by_target and not pooled
+        outer = [] if self.backpack else routes.outer
         blocks = dict(zip(outer, recording.blocks(outer, directions, pooled, by_target)))
-        if dense:
-            source = backpack_rows if self.backpack else functional_rows
+        if dense := [index for index in everything if index not in blocks]:
+            source = (
+                backpack_rows
+                if self.backpack
+                else partial(functional_rows, vectorize=self._vectorize)
+            )
             by_row = directions.unflatten(0, (network.batches.rows(x), -1))
-            rows = source(network, [network.names[i] for i in dense], x, by_row, pooled, self.run)
+            with self._attention():
+                rows = source(network, [network.names[i] for i in dense], x, by_row, pooled)
             blocks.update(zip(dense, (Block(part.to(network.dtype)) for part in rows)))
         if self.backpack and self.outer_products:
-            blocks.update(_as_outer_products(blocks, plan.outer, recording))
+            blocks.update(_as_outer_products(blocks, routes.outer, recording))
         jacobian = Jacobian([blocks[index] for index in everything], by_target)
-        errors, sizes = recording.errors(everything, jacobian, directions)
-        agrees = errors.norm() <= recording.tolerance * sizes.norm()
-        self.alarm = self.alarm + torch.where(agrees, 0.0, torch.nan)
+        self._doubts.append(recording.disagreements(everything, jacobian, directions))
         return jacobian if network.columns is None else _select(jacobian, network)
 
 
-def head_jacobian(network: Network, features: Tensor, grads: Tensor) -> Jacobian:
-    """Return the Jacobian of a sole head's weight and bias, given its units' gradients."""
-    blocks = [Block(grads, features.reshape(-1, features.shape[-1])), Block(grads)]
-    return Jacobian(blocks[: len(network.names)], by_target=grads.shape[2] > 1)
+class TracerPool:
+    """Keeps a network's tracers between calls, and lends each to one thread at a time."""
+
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        self._idle: deque[Tracer] = deque()
+
+    @contextmanager
+    def lend(self) -> Iterator[Tracer]:
+        """Yield a tracer. After a failure it is dropped, with whatever state it was left in."""
+        try:
+            tracer = self._idle.pop()
+        except IndexError:
+            tracer = Tracer(self.network)
+        yield tracer
+        self._idle.append(tracer)
+
+
+def _input_size(x: Inputs) -> int:
+    return sum(value.numel() for value in tensors(x))
 
 
 def _as_outer_products(

@@ -1,22 +1,29 @@
 """Hessian structures side by side, on one trained model."""
 
 import time
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from laplace.likelihoods import Likelihood
+from torch import nn
 
+from .._host.base import HeteroLaplace
+from .._host.likelihood import NAME, as_likelihood
 from .._host.registration import our_class
-from .._math.natural import check_sign, match_targets, mean_and_precision
+from .._inference.fit import Approximation
+from .._inference.predictor import TooWideError
+from .._inference.prior_search import maximize_evidence
+from .._math.natural import check_sign, mean_and_precision
 from .._math.predictive import HeteroscedasticPredictive, check_level
-from .._network.batches import BatchFormat, Inputs, progress, repeatable, to_device
-from .._network.copies import snapshot
-from .._network.network import working_dtype
-from .._network.prediction import TooWideError
-from .._network.running import isolated
-from .report import Comparison
+from .._network.batches import BatchFormat, Loader, progress, repeatable
+from .._network.calling import own_modes, run
+from .._network.inputs import Inputs, to_device
+from .._network.subsets import AllWeights
+from .predictors import HeldOut, Predicts, held_out_predictions
+from .report import Comparison, Row
 
 _DEFAULT = [
     *(("last_layer", structure) for structure in ("diag", "kron", "full")),
@@ -30,19 +37,18 @@ _ONLY_FOR = {
     "damping": "kron",
     "backend_kwargs": "lowrank",
 }
-_PRIOR_STEPS = 300
-Predict = Callable[[Inputs], HeteroscedasticPredictive]
 
 
 def compare_structures(
     model: nn.Module,
-    train_loader: Iterable[Any],
-    test_loader: Iterable[Any],
+    train_loader: Loader,
+    test_loader: Loader,
     structures: Sequence[tuple[str, str]] | None = None,
     *,
     level: float = 0.9,
     max_full_weights: int = 10_000,
     progress_bar: bool = False,
+    likelihood: Likelihood | str = NAME,
     **laplace_options: Any,
 ) -> Comparison:
     """Fit several posteriors on one trained model, and score their linearized predictives.
@@ -55,7 +61,7 @@ def compare_structures(
     model : nn.Module
         Trained; returns natural parameters.
     train_loader, test_loader : iterable
-        Batches, as for ``fit``.
+        Batches, as for ``fit``. The scores are weighted means.
     structures : sequence of (subset_of_weights, hessian_structure), optional
         By default, every structure over the last layer and over all trainable weights.
     level : float
@@ -65,6 +71,8 @@ def compare_structures(
         cube. The last layer is limited by memory alone.
     progress_bar : bool
         Whether to show progress.
+    likelihood : str or StudentTLikelihood
+        The noise's law, as in ``Laplace(...)``.
     **laplace_options
         Further arguments of ``Laplace(...)``, such as ``backend`` or ``subnetwork_indices``. Each
         goes to the posteriors that take it.
@@ -73,28 +81,33 @@ def compare_structures(
     if structures is None:
         frozen = not any(weight.requires_grad for weight in model.parameters())
         structures = [pair for pair in _DEFAULT if pair[0] == "last_layer" or not frozen]
+    if "prior_precision" in laplace_options:
+        warnings.warn("`prior_precision` is only a start: the evidence tunes it.", stacklevel=2)
     if any(isinstance(pair, str) or len(pair) != 2 for pair in structures):
         raise ValueError('`structures` must hold pairs, such as [("last_layer", "kron")].')
     classes = [our_class(*pair) for pair in structures]
     train_loader, test_loader = repeatable(train_loader), repeatable(test_loader)
-    keys = zip(("dict_key_x", "dict_key_y"), BatchFormat())
+    keys = zip(("dict_key_x", "dict_key_y", "dict_key_weight"), BatchFormat())
     form = BatchFormat(*(laplace_options.get(name, default) for name, default in keys))
 
-    def score(predict: Predict) -> dict[str, float]:
-        return _scores(predict, form.labelled(test_loader), level)
+    def score(predictor: Predicts) -> Row:
+        return _scores(held_out_predictions(predictor, test_loader, form), level)
 
-    rows: list[dict[str, Any]] = [{"subset": "none", "structure": "MAP"} | score(_map(model))]
+    alone = Approximation(
+        AllWeights(), "diag", family=as_likelihood(likelihood).family, batches=form
+    )
+    rows: list[Row] = [{"subset": "none", "structure": "MAP", **score(_Alone(model, alone))}]
     for pair, cls in progress(list(zip(structures, classes)), progress_bar, "Structures"):
         rows.append(dict(zip(("subset", "structure"), pair)))
         options = {k: v for k, v in laplace_options.items() if _ONLY_FOR.get(k, pair[0]) in pair}
         try:
-            la = cls(model, **options)
+            la = cls(model, likelihood, **options)
             if pair[1] == "full" and pair[0] != "last_layer":
-                _check_affordable(sum(la._sizes), max_full_weights)
-            rows[-1] |= _fit(la, train_loader) | score(la.predict_distribution)
-        except (MemoryError, torch.OutOfMemoryError, TooWideError) as error:
+                _check_affordable(sum(la.covered_sizes), max_full_weights)
+            rows[-1] |= _fit(la, train_loader) | score(la)
+            del la  # Free this curvature before the next one asks for room.
+        except (MemoryError, torch.cuda.OutOfMemoryError, TooWideError) as error:
             rows[-1]["reason"] = str(error)
-        la = None  # Free this curvature before the next one asks for room.
     return Comparison(rows, level)
 
 
@@ -105,50 +118,43 @@ def _check_affordable(size: int, limit: int) -> None:
         )
 
 
-def _map(model: nn.Module) -> Predict:
-    """Return the model's own prediction, which has no epistemic variance."""
-    weights: list[Tensor] = list(model.parameters())
-    with torch.inference_mode(False):
-        module, dtype = snapshot(model), working_dtype(weights)
+class _Alone:
+    """The model's own prediction, which has no epistemic variance."""
 
-    def predict(x: Inputs) -> HeteroscedasticPredictive:
-        with isolated(weights[0].device) as run:
-            eta = run(module, to_device(x, weights[0].device)).to(dtype)
+    def __init__(self, model: nn.Module, approximation: Approximation) -> None:
+        self.device, self.df = next(model.parameters()).device, approximation.family.df
+        with own_modes(self.device):
+            self.module = approximation.snapshot(model)
+
+    def predict_distribution(self, x: Inputs) -> HeteroscedasticPredictive:
+        with own_modes(self.device):
+            eta = run(self.module, to_device(x, self.device))
         check_sign(eta)
         mean, precision = mean_and_precision(eta)
-        return HeteroscedasticPredictive(mean, 1 / precision, torch.zeros_like(mean))
-
-    return predict
+        return HeteroscedasticPredictive(mean, 1 / precision, torch.zeros_like(mean), df=self.df)
 
 
-def _fit(la: Any, loader: Iterable[Any]) -> dict[str, float]:
+def _fit(la: HeteroLaplace, loader: Loader) -> Row:
     start = time.perf_counter()
     la.fit(loader)
-    la.optimize_prior_precision(n_steps=_PRIOR_STEPS)
-    la._posterior  # noqa: B018 (its factorization belongs to the fit's time)
-    curvature = la._fitted().curvature
-    stored = [part for part in (*curvature.sums, curvature.basis) if part is not None]
+    la.fitted_model = maximize_evidence(la.fitted_model.with_prior(la.prior_precision.mean()[None]))
+    fitted = la.fitted_model
+    fitted.posterior  # noqa: B018 (its factorization belongs to the fit's time)
     return {
-        "log_evidence": float(la.log_marginal_likelihood()),
-        "prior_precision": float(la.prior_precision),
+        "log_evidence": float(fitted.log_evidence()),
+        "prior_precision": float(fitted.prior.precision),
         "fit_seconds": time.perf_counter() - start,
-        "n_weights": curvature.size,
-        "megabytes": sum(part.nbytes for part in stored) / 1e6,
+        "n_weights": fitted.fit.curvature.size,
+        "megabytes": fitted.fit.curvature.nbytes / 1e6,
     }
 
 
-@torch.no_grad()
-def _scores(
-    predict: Predict, batches: Iterable[tuple[Inputs, Tensor]], level: float
-) -> dict[str, float]:
-    """Average each score over the rows and targets."""
-    sums: Any = Counter()
-    count, seconds = 0, 0.0
-    for x, y in batches:
-        start = time.perf_counter()
-        prediction = predict(x)
+def _scores(batches: Iterable[HeldOut], level: float) -> Row:
+    """Average each score over the rows and targets, by their weights."""
+    sums: dict[str, float] = defaultdict(float)
+    count, seconds, start = 0.0, 0.0, time.perf_counter()
+    for prediction, y, weight in batches:
         seconds += time.perf_counter() - start
-        y = match_targets(y, prediction.mean.shape).to(prediction.mean)
         lower, upper = prediction.interval(level)
         each = {
             "log_likelihood": prediction.log_prob(y),
@@ -158,7 +164,9 @@ def _scores(
             "width": upper - lower,
             "epistemic_share": prediction.epistemic_variance / prediction.variance,
         }
-        sums.update({name: float(values.double().sum()) for name, values in each.items()})
-        count += y.numel()
+        for name, values in each.items():
+            sums[name] += float((weight * values.double()).sum())
+        count += float(weight.double().sum())
+        start = time.perf_counter()
     means = {name: total / count for name, total in sums.items()}
-    return means | {"rmse": means["rmse"] ** 0.5, "predict_seconds": seconds}
+    return {**means, "rmse": means["rmse"] ** 0.5, "predict_seconds": seconds}

@@ -1,17 +1,14 @@
 """Split-conformal intervals on the standardized residual."""
 
 import math
-from collections.abc import Iterable
 from copy import copy
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._math.natural import match_targets
-from .._math.predictive import as_like, check_level
-from .._network.batches import BAD_DATA_REMEDY, EMPTY_LOADER, check_finite
-from .regressor import laplace_of
+from .._math.predictive import check_level
+from .._network.batches import Loader
+from .predictors import Predicts, held_out_predictions, predictor_of
 
 # Keeps a product such as 0.9 * 10 from rounding up past a whole number.
 _SLACK = 1e-9
@@ -24,30 +21,43 @@ class ConformalIntervals:
     ----------
     scores : Tensor
         The calibration rows' ``|y - mean| / stddev``, sorted along axis 0: ``(N, ..., K)``.
+        Missing labels are NaN, and come last.
     """
 
-    def __init__(self, predictor: Any, scores: Tensor) -> None:
+    def __init__(self, predictor: Predicts, scores: Tensor) -> None:
         self._predictor = predictor
         self.scores = scores
 
-    def interval(self, x: Any, level: float = 0.9) -> tuple[Tensor, Tensor]:
+    def interval(self, x: object, level: float = 0.9) -> tuple[Tensor, Tensor]:
         """Return ``(lower, upper)``, each ``(..., K)``.
 
-        Each target of a row that is exchangeable with the calibration rows falls inside with
-        probability at least ``level``.
+        Parameters
+        ----------
+        x
+            What the predictor's ``predict_distribution`` takes.
+        level : float
+            Each target of a row that is exchangeable with the calibration rows falls inside with
+            at least this probability.
         """
-        check_level(level)
-        rows = len(self.scores)
-        rank = max(1, math.ceil((rows + 1) * level - _SLACK))
-        if rank > rows:
-            raise ValueError(
-                f"A level of {level} needs at least {math.ceil((level - _SLACK) / (1 - level))} "
-                f"calibration rows, but there are {rows}. Add rows, or lower `level`."
-            )
+        multiplier = _conformal_quantile(self.scores, level)
         prediction = self._predictor.predict_distribution(x)
         _check_same_outputs(self.scores, prediction.mean)
-        half_width = self.scores[rank - 1] * prediction.stddev
+        half_width = multiplier * prediction.stddev
         return prediction.mean - half_width, prediction.mean + half_width
+
+
+def _conformal_quantile(scores: Tensor, level: float) -> Tensor:
+    """Return the ``ceil((n + 1) level)``-th of each output's ``n`` sorted scores."""
+    check_level(level)
+    counts = (~scores.isnan()).sum(0, keepdim=True)
+    ranks = ((counts + 1).double() * level - _SLACK).ceil().clamp(min=1).long()
+    if (ranks > counts).any():
+        raise ValueError(
+            f"A level of {level} needs at least {math.ceil((level - _SLACK) / (1 - level))} "
+            f"calibration rows with a label for each target, but there are {int(counts.min())}. "
+            "Add rows, or lower `level`."
+        )
+    return scores.gather(0, ranks - 1).squeeze(0)
 
 
 def _check_same_outputs(first: Tensor, other: Tensor) -> None:
@@ -59,17 +69,7 @@ def _check_same_outputs(first: Tensor, other: Tensor) -> None:
         )
 
 
-def _pairs(predictor: Any, loader: Iterable[Any]) -> Iterable[tuple[Any, Any]]:
-    """Return the batches in the form that the predictor's own ``fit`` takes."""
-    if hasattr(predictor, "_batches"):
-        return predictor._batches.labelled(loader)
-    batches = list(loader)
-    if not all(isinstance(batch, tuple | list) and len(batch) == 2 for batch in batches):
-        raise ValueError("Pass the calibration rows as a list of pairs, such as `[(X, y)]`.")
-    return batches
-
-
-def conformalize(la: Any, calibration_loader: Iterable[Any]) -> ConformalIntervals:
+def conformalize(la: object, calibration_loader: Loader) -> ConformalIntervals:
     """Calibrate intervals ``mean +- q * stddev`` around the linearized predictive.
 
     They keep their input-dependent width, and gain coverage in finite samples whatever the
@@ -79,20 +79,17 @@ def conformalize(la: Any, calibration_loader: Iterable[Any]) -> ConformalInterva
     Parameters
     ----------
     la : Laplace object, HeteroscedasticLaplaceRegressor or HeteroscedasticMLPRegressor
-        Fitted.
+        Fitted. The estimator may end a ``Pipeline``, or be the best of a parameter search.
     calibration_loader : iterable
         Batches, as for ``fit``, of rows that served neither training nor tuning. For the
-        estimator, pass ``[(X, y)]`` with arrays or DataFrames.
+        estimator, pass ``[(X, y)]`` with arrays or DataFrames. Weights serve as a mask: a target
+        counts once if its weight is positive, since repeats would void the guarantee.
     """
-    predictor = copy(laplace_of(la))
+    predictor = copy(predictor_of(la))
     scores: list[Tensor] = []
-    for index, (x, y) in enumerate(_pairs(predictor, calibration_loader)):
-        with torch.no_grad():
-            prediction = predictor.predict_distribution(x)
-        y = match_targets(as_like(y, prediction.mean), prediction.mean.shape)
-        check_finite([y], "targets", index, BAD_DATA_REMEDY)
-        scores.append((y - prediction.mean).abs() / prediction.stddev)
+    for prediction, y, weight in held_out_predictions(predictor, calibration_loader):
+        scores.append(
+            torch.where(weight > 0, (y - prediction.mean).abs() / prediction.stddev, math.nan)
+        )
         _check_same_outputs(scores[0], scores[-1])
-    if not scores:
-        raise ValueError(EMPTY_LOADER)
     return ConformalIntervals(predictor, torch.cat(scores).sort(0).values)

@@ -1,18 +1,28 @@
 """Training in which the evidence sets the prior and says when to stop."""
 
 import math
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from itertools import chain
-from typing import Any
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from laplace.likelihoods import Likelihood
+from torch import nn
 
+from .._host.base import HeteroLaplace
+from .._host.likelihood import NAME
 from .._host.registration import our_class
-from .._network.batches import progress
-from .._network.copies import unwrap
+from .._inference.fit import Fit
+from .._inference.fitted_model import FittedModel
+from .._inference.fitting import fit_curvature
+from .._inference.prior import Prior
+from .._network.batches import Loader, progress
+from .._network.calling import own_modes
 from .steps import FirstOrder, GaussNewton, Objective, Problem
-from .training import restored_on_failure
+from .training import restored_on_failure, training_copy
 
 _MOST_WEIGHTS_FOR_FULL = 3000
 _LEAST_SHARE = 0.2
@@ -38,25 +48,26 @@ def choose_structure(requested: str, n_weights: int) -> str:
     return "full" if n_weights <= _MOST_WEIGHTS_FOR_FULL else "kron"
 
 
-def effective_parameters(la: Any) -> Tensor:
-    """Return the sum of ``1 - prior * posterior variance`` over each parameter tensor."""
-    twin, prior = la._clone(), la.prior_precision.detach().expand(len(la._sizes))
-    twin.prior_precision = prior = prior.clone().requires_grad_()
-    (variances,) = torch.autograd.grad(twin._log_det(), prior)
-    return (prior.new_tensor(la._sizes) - prior.detach() * variances).clamp(min=0)
+def _mackay_step(fitted: FittedModel) -> tuple[FittedModel, float]:
+    """Take one step of MacKay's fixed point; also return the number of effective parameters."""
+    fitted = fitted.with_prior(fitted.prior.precision.expand(len(fitted.sizes)))
+    effective = fitted.effective_parameters()
+    squares = fitted.prior.group_sums(fitted.prior_offset().square(), fitted.sizes)
+    precision = (effective + _HYPERPRIOR) / (squares + _HYPERPRIOR)
+    return fitted.with_prior(precision.to(fitted.fit.network.dtype)), float(effective.sum())
 
 
-def _update_prior(la: Any) -> float:
-    """Take one step of MacKay's fixed point, and return the number of effective parameters."""
-    effective = effective_parameters(la)
-    squares = torch.stack([part.square().sum() for part in la.mean.split(la._sizes)])
-    la.prior_precision = (effective + _HYPERPRIOR) / (squares + _HYPERPRIOR)
-    return float(effective.sum())
+class _Run(NamedTuple):
+    """The best round of one start, the record of all its rounds, and whether they stalled."""
+
+    best: FittedModel
+    history: list[dict[str, float | list[float]]]
+    converged: bool
 
 
 def train_by_evidence(
     model: nn.Module,
-    train_loader: Iterable[Any],
+    train_loader: Loader,
     *,
     hessian_structure: str = "auto",
     max_rounds: int = 200,
@@ -64,7 +75,9 @@ def train_by_evidence(
     progress_bar: bool = False,
     dict_key_x: str = "input_ids",
     dict_key_y: str = "labels",
-) -> Any:
+    dict_key_weight: str | None = None,
+    likelihood: Likelihood | str = NAME,
+) -> HeteroLaplace:
     """Train a model in place, and return its all-weights posterior at the best evidence seen.
 
     Each round moves the weights, fits the curvature, and sets one prior precision per parameter
@@ -84,13 +97,15 @@ def train_by_evidence(
         evaluation mode. Kron takes Adam steps in training mode, and so does full if the loader's
         rows change from pass to pass.
     max_rounds : int
-        The most rounds of each start.
+        The most rounds of each start. If the evidence is still rising then, a warning says so.
     lr : float
         Adam's first learning rate. Gauss-Newton steps need none.
     progress_bar : bool
         Whether to show progress.
-    dict_key_x, dict_key_y : str
-        The keys of the inputs and the targets in mapping batches.
+    dict_key_x, dict_key_y, dict_key_weight : str
+        The keys of the inputs, the targets and their weights in mapping batches.
+    likelihood : str or StudentTLikelihood
+        The noise's law, as in ``Laplace(...)``.
 
     Returns
     -------
@@ -109,64 +124,79 @@ def train_by_evidence(
     if not size:
         raise ValueError("Every parameter is frozen. Unfreeze some, or only fit `Laplace(...)`.")
     structure = choose_structure(hessian_structure, size)
-    la = our_class("all", structure)(model, dict_key_x=dict_key_x, dict_key_y=dict_key_y)
-    with restored_on_failure(model), torch.inference_mode(False), torch.enable_grad():
-        la._refit(train_loader)  # Bad data is refused here, before any step.
-        problem = Problem(unwrap(model), la.params, train_loader, la._batches)
+    la = our_class("all", structure)(
+        model,
+        likelihood,
+        dict_key_x=dict_key_x,
+        dict_key_y=dict_key_y,
+        dict_key_weight=dict_key_weight,
+    )
+    approximation, twin = la.approximation, training_copy(model, la.approximation.batches)
+    refit = partial(fit_curvature, model, train_loader, approximation)
+    with own_modes(la.params[0].device, grad=True), restored_on_failure(model):
+        # Bad data is refused here, before any step.
+        first = FittedModel(refit(), Prior(la.prior_precision, la.prior_mean))
+        problem = Problem(
+            twin, la.params, train_loader, approximation.batches, approximation.family
+        )
         newton = structure == "full" and problem.repeats()
         first_weights = problem.vector()
 
-        def run(start: Any, held_rounds: int) -> Any:
+        def run(start: FittedModel, held_rounds: int) -> _Run:
             problem.assign(first_weights)
             step = GaussNewton(problem) if newton else FirstOrder(problem, lr)
             for _ in range(held_rounds):
-                step(start, Objective(start._prior), False)
-                start._refit(train_loader)
-            rounds = progress(range(max_rounds), progress_bar, "Training by evidence (at most)")
-            return _best_round(start, train_loader, step, rounds)
+                step(start.fit, Objective(start.precision), False)
+                start = replace(start, fit=refit())
+            return _best_round(start, refit, step, max_rounds, progress_bar)
 
-        fits = [run(la, 0)]
-        if effective_parameters(fits[0]).sum() < _SIMPLE_FIT:
-            la.prior_precision = _WEAK_PRIOR
-            fits.append(run(la, _WEAK_ROUNDS))
-        la = max(fits, key=lambda fit: float(fit.log_marginal_likelihood()))
-        best = la._fitted().network.module
+        runs = [run(first, 0)]
+        if runs[0].best.effective_parameters().sum() < _SIMPLE_FIT:
+            runs.append(run(first.with_prior(_WEAK_PRIOR * first.prior.precision), _WEAK_ROUNDS))
+        winner = max(runs, key=lambda run: float(run.best.log_evidence()))
+        if not winner.converged:
+            warnings.warn(
+                f"The evidence had not settled after {max_rounds} rounds. Raise `max_rounds`.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        best = winner.best.fit.network.module
         kept = dict(chain(best.named_parameters(), best.named_buffers()))
         with torch.no_grad():
-            for name, tensor in chain(
-                problem.model.named_parameters(), problem.model.named_buffers()
-            ):
+            for name, tensor in chain(twin.named_parameters(), twin.named_buffers()):
                 tensor.copy_(kept[name])
+    la.fitted_model, la.history = winner.best, winner.history
     return la
 
 
 def _best_round(
-    la: Any, loader: Iterable[Any], step: GaussNewton | FirstOrder, rounds: Iterable[int]
-) -> Any:
-    """Run rounds until the evidence stalls; return the best one's posterior, with the history."""
-    values = la.n_obs * la.n_outputs // 2
-    history: list[dict[str, Any]] = []
-    best, best_evidence, mark, stalls, share = la, -math.inf, -math.inf, 0, 1.0
-    for _ in rounds:
-        step(la, Objective(la._prior, share), stalls > 0)
-        la = la._clone()
-        la._refit(loader)
-        effective = _update_prior(la)
+    fitted: FittedModel,
+    refit: Callable[[], Fit],
+    step: GaussNewton | FirstOrder,
+    max_rounds: int,
+    show: bool = False,
+) -> _Run:
+    """Run rounds until the evidence stalls."""
+    values = fitted.fit.totals.n_values
+    history: list[dict[str, float | list[float]]] = []
+    best, best_evidence, mark, stalls, share = fitted, -math.inf, -math.inf, 0, 1.0
+    for _ in progress(range(max_rounds), show, "Training by evidence (at most)"):
+        step(fitted.fit, Objective(fitted.precision, share), stalls > 0)
+        fitted, effective = _mackay_step(replace(fitted, fit=refit()))
         share = max(_LEAST_SHARE, 1 - effective / values)
-        evidence = float(la.log_marginal_likelihood())
+        evidence = float(fitted.log_evidence())
         history.append(
             {
                 "log_evidence": evidence,
-                "log_likelihood": float(la.log_likelihood),
+                "log_likelihood": fitted.log_likelihood,
                 "effective_parameters": effective,
-                "prior_precision": la.prior_precision.tolist(),
+                "prior_precision": fitted.prior.precision.tolist(),
             }
         )
         if evidence > best_evidence:
-            best, best_evidence = la, evidence
+            best, best_evidence = fitted, evidence
         if evidence > mark + _LEAST_GAIN * values:
             mark, stalls = evidence, 0
         elif (stalls := stalls + 1) == _PATIENCE[type(step)]:
-            break
-    best.history = history
-    return best
+            return _Run(best, history, True)
+    return _Run(best, history, False)

@@ -2,21 +2,25 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from .._host import checkpoint
+from .._host import checkpoint, identity
 from .._host.backends import HeteroEF
-from .._host.predicting import check_draws
+from .._host.base import HeteroLaplace
 from .._host.registration import our_class
+from .._inference.fit import Approximation
+from .._inference.fitted_model import check_draws
 from .._math.heads import ToNatural
-from .._math.natural import NaturalGaussianNLLLoss
+from .._math.natural import NaturalNLLLoss
 from .._math.predictive import HeteroscedasticPredictive
-from .._network.batches import BatchFormat, check_finite, progress, repeatable, to_device
-from .training import restored_on_failure, start_training
+from .._network.batches import Loader, check_finite, progress, repeatable
+from .._network.calling import own_modes, run
+from .._network.inputs import to_device
+from .training import restored_on_failure, start_training, training_copy
 
 
 class _RegressorPredictive(HeteroscedasticPredictive):
@@ -58,7 +62,7 @@ class HeteroscedasticLaplaceRegressor(nn.Module):
     hessian_structure, subset_of_weights, backend
         As in ``Laplace(...)``.
     **laplace_options
-        Further arguments of ``Laplace(...)``, such as ``dict_key_y``.
+        Further arguments of ``Laplace(...)``, such as ``likelihood`` or ``dict_key_y``.
 
     Attributes
     ----------
@@ -94,15 +98,17 @@ class HeteroscedasticLaplaceRegressor(nn.Module):
         self.subset_of_weights = subset_of_weights
         self.backend = backend
         self.laplace_options = laplace_options
-        self.laplace: Any = None
+        self.laplace: HeteroLaplace | None = None
         self._new_laplace()  # Bad arguments fail now, not after the training.
         self.register_load_state_dict_post_hook(_load_posterior)
 
     def _model(self) -> nn.Module:
         return nn.Sequential(self.base_model, self.head, self.link)
 
-    def _new_laplace(self) -> Any:
-        head = {"last_layer_name": "1"} if self.subset_of_weights == "last_layer" else {}
+    def _new_laplace(self) -> HeteroLaplace:
+        head: dict[str, Any] = (
+            {"last_layer_name": "1"} if self.subset_of_weights == "last_layer" else {}
+        )
         return our_class(self.subset_of_weights, self.hessian_structure)(
             self._model(),
             prior_precision=self.prior_precision + self.jitter,
@@ -110,59 +116,89 @@ class HeteroscedasticLaplaceRegressor(nn.Module):
             **(head | self.laplace_options),
         )
 
-    def forward(self, x: Any) -> Tensor:
+    def forward(self, x: object) -> Tensor:
         """Return the natural parameters at the present weights."""
         return self.link(self.head(self.base_model(x)))
 
     def fit(
         self,
-        train_loader: Iterable[Any],
+        train_loader: Loader,
         lr: float = 1e-3,
         epochs: int = 10,
         *,
         progress_bar: bool = False,
-    ) -> "HeteroscedasticLaplaceRegressor":
+    ) -> Self:
         """Train with Adam, fit the posterior, and return ``self``.
 
         The objective is the loss per row plus the head's prior divided by the number of rows.
-        ``epochs=0`` only fits the posterior. After a failure, the weights and the earlier
-        posterior are as they were.
+        After a failure, the weights and the earlier posterior are as they were.
+
+        Parameters
+        ----------
+        train_loader : iterable
+            Batches, as for a Laplace object's ``fit``.
+        lr : float
+            Adam's learning rate.
+        epochs : int
+            The passes of training; 0 only fits the posterior.
+        progress_bar : bool
+            Whether to show progress.
         """
         if epochs < 0:
             raise ValueError(f"`epochs` must not be negative, not {epochs}.")
         la = self._new_laplace()
-        with restored_on_failure(self):
+        device = next(self.parameters()).device
+        with own_modes(device, grad=True), restored_on_failure(self):
             if epochs and any(weight.requires_grad for weight in self.parameters()):
                 train_loader = repeatable(train_loader)
-                with torch.inference_mode(False), torch.enable_grad():
-                    self._train(train_loader, la._batches, lr, epochs, progress_bar)
+                self._train(train_loader, la.approximation, lr, epochs, progress_bar)
             la.fit(train_loader, progress_bar=progress_bar)
         self.laplace = la
         return self
 
     def _train(
-        self, loader: Iterable[Any], form: BatchFormat, lr: float, epochs: int, show: bool
+        self, loader: Loader, approximation: Approximation, lr: float, epochs: int, show: bool
     ) -> None:
-        n_values = sum(y.numel() for _, y in form.labelled(loader))
+        form, loss_fn = approximation.batches, NaturalNLLLoss(approximation.family, reduction="sum")
+        sizes = [
+            y.numel() if w is None else float(w.sum()) for _, y, w in form.read_checked(loader)
+        ]
         weights = [weight for weight in self.parameters() if weight.requires_grad]
-        device, loss_fn = weights[0].device, NaturalGaussianNLLLoss()
+        device, model = weights[0].device, training_copy(self._model(), form)
         optimizer = torch.optim.Adam(weights, lr=lr)
-        start_training(self)
+        start_training(model)
         for epoch in progress(range(epochs), show, "Training"):
-            for index, x, y in form.pairs(loader):
+            for index, (x, y, weight) in form.read(loader):
                 optimizer.zero_grad()
-                # The loss is a mean over rows and targets, so the prior is divided by both.
-                penalty = sum(weight.square().sum() for weight in self.head.parameters())
-                loss = loss_fn(self(to_device(x, device)), to_device(y, device))
-                loss = loss + 0.5 * self.prior_precision * penalty / n_values
+                eta = run(model, to_device(x, device, weights[0].dtype))
+                # Weighted batches share one divisor, so that a weight counts across them too.
+                divisor = y.numel() if weight is None else sum(sizes) / len(sizes)
+                y = y.to(device, copy=y.is_inference())
+                loss = loss_fn(eta, y, None if weight is None else weight.to(device)) / divisor
+                penalty = sum(parameter.square().sum() for parameter in self.head.parameters())
+                loss = loss + 0.5 * self.prior_precision * penalty / sum(sizes)
                 remedy = f"Training diverged in epoch {epoch}: lower `lr`, or standardize the data."
                 check_finite([loss], "losses", index, remedy)
                 loss.backward()
                 optimizer.step()
 
+    def fitted_laplace(self) -> HeteroLaplace:
+        """Return ``laplace``, or raise if there is none yet."""
+        if self.laplace is None:
+            raise AttributeError("The regressor is not fitted. Run `fit(train_loader)` first.")
+        return self.laplace
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Move the posterior with the weights, in ``to``, ``double`` and their like."""
+        moved = None if self.laplace is None else self.laplace.fitted_model.converted(fn)
+        super()._apply(fn, recurse)
+        if self.laplace is not None and moved is not None:
+            self.laplace.fitted_model = moved
+        return self
+
     def predict_distribution(
         self,
-        x: Any,
+        x: object,
         n_samples: int | None = None,
         *,
         method: str = "sampling",
@@ -173,9 +209,16 @@ class HeteroscedasticLaplaceRegressor(nn.Module):
 
         The result also has ``std`` (the total), ``samples`` (targets: ``(B, S)`` for one target,
         else ``(B, S, K)``), and the two variances by name in ``extra``.
+
+        Parameters
+        ----------
+        x, method, generator, progress_bar
+            As in a Laplace object's ``predict_distribution``.
+        n_samples : int, optional
+            The number of weight draws and of ``samples``; by default the regressor's own.
         """
         n_samples = self.n_samples if n_samples is None else n_samples
-        prediction = laplace_of(self).predict_distribution(
+        prediction = self.fitted_laplace().predict_distribution(
             x, method, n_samples, generator, progress_bar=progress_bar
         )
         result = object.__new__(_RegressorPredictive)
@@ -187,7 +230,7 @@ class HeteroscedasticLaplaceRegressor(nn.Module):
     def get_extra_state(self) -> dict[str, Any]:
         """Return the posterior, which ``state_dict()`` stores beside the weights."""
         state = None if self.laplace is None else self.laplace.state_dict()
-        if state and state["identity"]["weights"] != checkpoint.weights_digest(self._model()):
+        if state and state["identity"]["weights"] != identity.weights_digest(self._model()):
             warnings.warn(
                 "The weights changed after `fit`, so they are stored without a posterior. Call "
                 "`fit(train_loader, epochs=0)` first to store one.",
@@ -203,7 +246,7 @@ class HeteroscedasticLaplaceRegressor(nn.Module):
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
-    ) -> Any:
+    ) -> tuple[list[str], list[str]]:
         """Load the weights and the posterior, or raise and change nothing."""
         if assign:
             raise ValueError("`assign=True` cannot be undone on failure. Leave it out.")
@@ -217,21 +260,7 @@ class HeteroscedasticLaplaceRegressor(nn.Module):
             raise
 
 
-def laplace_of(source: Any) -> Any:
-    """Return a regressor's Laplace object, or any other source of predictions as it is."""
-    if not hasattr(source, "predict_distribution"):
-        raise ValueError(
-            f"A {type(source).__name__} gives no split of the variance. Pass a fitted "
-            '`Laplace(model, likelihood="heteroscedastic_regression")` or regressor.'
-        )
-    if not isinstance(source, HeteroscedasticLaplaceRegressor):
-        return source
-    if source.laplace is None:
-        raise AttributeError("The regressor is not fitted. Run `fit(train_loader)` first.")
-    return source.laplace
-
-
-def _load_posterior(regressor: HeteroscedasticLaplaceRegressor, keys: Any) -> None:
+def _load_posterior(regressor: HeteroscedasticLaplaceRegressor, keys: object) -> None:
     stored, la = vars(regressor).pop("_stored", {}).get("laplace"), None
     if stored is not None:
         la = regressor._new_laplace()

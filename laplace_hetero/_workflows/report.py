@@ -1,6 +1,11 @@
 """The table that ``compare_structures`` returns."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import pandas
+
+Row = dict[str, Any]
 
 # Each column's key, printed heading and number format.
 COLUMNS = {
@@ -33,11 +38,11 @@ class Comparison:
         The mass of the intervals behind ``coverage`` and ``width``.
     """
 
-    def __init__(self, rows: list[dict[str, Any]], level: float) -> None:
+    def __init__(self, rows: list[Row], level: float) -> None:
         self.rows = [{key: row.get(key) for key in (*COLUMNS, "reason")} for row in rows]
         self.level = level
 
-    def to_dataframe(self) -> Any:
+    def to_dataframe(self) -> "pandas.DataFrame":
         """Return the rows as a pandas DataFrame; this needs the ``pandas`` extra."""
         import pandas
 

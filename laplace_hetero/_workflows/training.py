@@ -6,11 +6,14 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
+from .._network.batches import BatchFormat
+from .._network.calling import accept_mappings
+from .._network.copies import disable_shortcuts, replicate
+
 
 @contextmanager
 def restored_on_failure(model: nn.Module) -> Iterator[None]:
-    """Put back the modes and gradients afterwards, and after a failure the weights too."""
-    modes = {module: module.training for module in model.modules()}
+    """Put back the gradients afterwards, and after a failure the weights too."""
     grads = {weight: weight.grad for weight in model.parameters()}
     values = {t: t.detach().clone() for t in (*model.parameters(), *model.buffers())}
     for weight in grads:
@@ -23,10 +26,16 @@ def restored_on_failure(model: nn.Module) -> Iterator[None]:
                 tensor.copy_(value)
         raise
     finally:
-        for module, mode in modes.items():
-            module.training = mode
         for weight, grad in grads.items():
             weight.grad = grad
+
+
+def training_copy(model: nn.Module, batches: BatchFormat) -> nn.Module:
+    """Return a copy that shares the model's tensors, and computes what its snapshot will."""
+    twin = replicate(model)
+    disable_shortcuts(twin)
+    accept_mappings(twin, batches)
+    return twin
 
 
 def start_training(model: nn.Module) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..jacobian import Jacobian
-from .base import Curvature, Posterior, Root, scaled_root
+from .base import Curvature, Posterior, Root, product_dtype, scaled_root
 
 
 class DiagPosterior(Posterior):
@@ -15,10 +15,10 @@ class DiagPosterior(Posterior):
         self.std = variance.sqrt()
 
     def whiten(self, rows: Tensor) -> Tensor:
-        return rows * self.std
+        return (rows * self.std).to(rows.dtype)
 
     def colour(self, noise: Tensor) -> Tensor:
-        return noise * self.std
+        return (noise * self.std).to(noise.dtype)
 
     def roots(self, jacobian: Jacobian) -> Iterator[Root]:
         parts = [
@@ -33,17 +33,24 @@ class DiagCurvature(Curvature):
 
     def __init__(self, shapes: Sequence[torch.Size], device: torch.device, groups: int = 1) -> None:
         super().__init__(shapes, device)
-        self.sums = [self._zeros(self.size)]
+        self._sums = [self._zeros(self.size)]
 
-    def add(self, jacobian: Jacobian) -> None:
+    def add(self, jacobian: Jacobian, counts: Tensor | None = None) -> None:
+        start, total = 0, self._sums[0]
         shared = units = None  # A weight and its bias hold the same grads.
-        for (grads, inputs), total in zip(jacobian.blocks, self.sums[0].split(self.sizes)):
+        for grads, inputs in jacobian.blocks:
             if units is None or grads is not shared:
-                shared, units = grads, jacobian.per_unit(grads.square())
-            total += units.sum(0) if inputs is None else (units.T @ inputs.square()).flatten()
+                shared, units = grads, jacobian.per_unit(grads * grads).T
+            part = units.sum(1) if inputs is None else (units @ inputs.square()).view(-1)
+            total[start : start + len(part)].add_(part)
+            start += len(part)
+
+    def quadratic_form(self, offset: Tensor, prior: Tensor, scale: float) -> Tensor:
+        return (scale * self.sums[0] + prior) @ offset.square()
 
     def logdet(self, prior: Tensor, scale: float) -> Tensor:
         return (scale * self.sums[0] + prior).log().sum()
 
     def posterior(self, prior: Tensor, scale: float, dtype: torch.dtype) -> Posterior:
-        return DiagPosterior((1 / (scale * self.sums[0] + prior)).to(dtype), self.sizes)
+        variance = 1 / (scale * self.sums[0] + prior)
+        return DiagPosterior(variance.to(product_dtype(variance, dtype)), self.sizes)

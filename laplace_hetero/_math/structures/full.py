@@ -1,16 +1,23 @@
 """The whole curvature matrix, kept as one block per target where it is block-diagonal."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import accumulate, combinations_with_replacement
+from itertools import accumulate, combinations_with_replacement, product
 
 import torch
 from torch import Tensor
 
 from ..jacobian import Jacobian
-from ..linalg import ShiftedLogDet, add_symmetric_, shifted_cholesky
+from ..linalg import (
+    ShiftedLogDet,
+    WeightedGrams,
+    add_upper_,
+    mirror_,
+    padded_double,
+    shifted_cholesky,
+)
 from ..memory import require, rows_per_chunk
-from .base import Curvature, Posterior, Root
+from .base import Curvature, Layout, Posterior, Root
 
 _REMEDY = (
     'Use hessian_structure="kron", "diag" or "lowrank", or fewer weights: the last layer or a '
@@ -21,6 +28,14 @@ _FEW_UNITS = 4
 # A solve loses about as many digits as the factor's least relative pivot lacks. Below this one,
 # float32 would leave fewer than three, so the factor stays in float64.
 _LEAST_PIVOT = 1e-4
+# Eigenvalues are exact to a rounding of the largest. Past this condition number that shows in the
+# log-determinant, which then comes from a Cholesky factor, whatever the scales of the weights.
+_MOST_CONDITION = 1e9
+
+
+def _span(start: int, index: int, size: int) -> slice:
+    """Return the ``index``-th run of ``size`` entries from ``start`` on."""
+    return slice(start + index * size, start + (index + 1) * size)
 
 
 class FullPosterior(Posterior):
@@ -59,7 +74,10 @@ class FullCurvature(Curvature):
     def __init__(self, shapes: Sequence[torch.Size], device: torch.device, groups: int = 1) -> None:
         super().__init__(shapes, device, groups)
         self.check_size(self.size, device, groups)
-        self.sums = [self._zeros(groups, self.size // groups, self.size // groups)]
+        self._sums = [self._zeros(groups, self.size // groups, self.size // groups)]
+        # Until `finish`, only the upper triangle is summed, and a weight's own block waits here.
+        self._unfinished = False
+        self._grams: dict[tuple[int, int, int], WeightedGrams] = {}
 
     @staticmethod
     def check_size(size: int, device: torch.device, groups: int = 1) -> None:
@@ -88,62 +106,89 @@ class FullCurvature(Curvature):
         matrix[order.unsqueeze(2), order.unsqueeze(1)] = self.sums[0]
         return matrix
 
-    def ungroup(self) -> None:
-        self.sums = [self.matrix().unsqueeze(0)]
-        self.groups = 1
+    def layout(self) -> Layout:
+        return (self.groups,)
+
+    def conform(self, layouts: Iterable[Layout]) -> None:
+        if self.groups > 1 and any(layout != self.layout() for layout in layouts):
+            self._sums = [self.matrix().unsqueeze(0)]
+            self.groups = 1
 
     def merge(self, other: Curvature) -> None:
         assert isinstance(other, FullCurvature)
-        if other.groups != self.groups:
-            self.ungroup()
+        self.conform([other.layout()])
         self.sums[0] += other.sums[0] if other.groups == self.groups else other.matrix()
 
-    def add(self, jacobian: Jacobian) -> None:
-        if self.groups not in (1, jacobian.groups):
-            self.ungroup()
-        jacobian = jacobian.double()
+    def add(self, jacobian: Jacobian, counts: Tensor | None = None) -> None:
+        self.conform([(jacobian.groups,)])
+        self._unfinished = True
         if self.groups != jacobian.groups or (self.groups == 1 and jacobian.units > _FEW_UNITS):
-            for rows in jacobian.dense_chunks():
+            for rows in jacobian.double().dense_chunks():
                 rows = rows.flatten(0, 2)
-                add_symmetric_(self.sums[0][0], rows, rows)
+                add_upper_(self._sums[0][0], rows, rows)
         else:
-            self._add_by_units(jacobian)
+            for chunk in jacobian.chunks(jacobian.units**2 // 4):
+                self._add_by_units(chunk)
 
     def _add_by_units(self, jacobian: Jacobian) -> None:
         """Add ``sum_n (g_u . g_v) a_u a_v^T`` for each pair of units, with no dense rows."""
-        ones = jacobian.blocks[0].grads.new_ones(jacobian.shape[0], 1)
-        units = [
-            (unit.reshape(len(ones), -1, self.groups), ones if inputs is None else inputs)
-            for grads, inputs in jacobian.blocks
-            for unit in grads.unbind(-1)
+        positions = jacobian.shape[0]
+        ones = self._zeros(positions, 1) + 1
+        starts = accumulate((block.width for block in jacobian.blocks), initial=0)
+        blocks = [
+            (
+                start,
+                grads.double().reshape(positions, -1, self.groups, grads.shape[-1]),
+                ones if inputs is None else padded_double(inputs),
+            )
+            for start, (grads, inputs) in zip(starts, jacobian.blocks)
         ]
-        edges = list(accumulate((inputs.shape[1] for _, inputs in units), initial=0))
-        for u, v in combinations_with_replacement(range(len(units)), 2):
-            (grads_u, inputs_u), (grads_v, inputs_v) = units[u], units[v]
-            rows, columns = slice(*edges[u : u + 2]), slice(*edges[v : v + 2])
-            weights = (grads_u * grads_v).sum(1).T.unsqueeze(-1)
-            step = rows_per_chunk(inputs_v.numel())
-            for total, weight in zip(self.sums[0].split(step), weights.split(step)):
-                block = total[:, rows, columns]
-                if inputs_u is inputs_v:
-                    add_symmetric_(block, inputs_u, weight * inputs_v)
-                else:
-                    block += inputs_u.T @ (weight * inputs_v)
-                if u != v:
-                    total[:, columns, rows] = block.mT
+        for index, (start, grads, inputs) in enumerate(blocks):
+            units, size = grads.unbind(-1), inputs.shape[1]
+            pairs = combinations_with_replacement(units, 2)
+            weights = torch.cat([(first * second).sum(1).T for first, second in pairs])
+            if (key := (start, len(units), size)) not in self._grams:
+                self._grams[key] = WeightedGrams(size, len(weights), self.device)
+            self._grams[key].add(inputs, weights)
+            for other_start, other_grads, other_inputs in blocks[index + 1 :]:
+                step = rows_per_chunk(other_inputs.numel())
+                for u, v in product(range(len(units)), range(other_grads.shape[-1])):
+                    rows = _span(start, u, size)
+                    columns = _span(other_start, v, other_inputs.shape[1])
+                    weights = (units[u] * other_grads[..., v]).sum(1).T.unsqueeze(1)
+                    for total, weight in zip(self._sums[0].split(step), weights.split(step)):
+                        total[:, rows, columns] += ((weight * other_inputs.T) @ inputs).mT
+
+    def finish(self) -> None:
+        if not self._unfinished:
+            return
+        for (start, units, size), grams in self._grams.items():
+            for pair, (u, v) in enumerate(combinations_with_replacement(range(units), 2)):
+                block = self._sums[0][:, _span(start, u, size), _span(start, v, size)]
+                grams.add_to_(block, _span(0, pair, self.groups))
+        self._grams.clear()
+        mirror_(self._sums[0])
+        self._unfinished = False
 
     @cached_property
     def _eigenvalues(self) -> Tensor:
-        return torch.cat([torch.linalg.eigvalsh(block) for block in self.sums[0]]).clamp(min=0)
+        """The eigenvalues of each block, ascending, ``(groups, P / groups)``."""
+        return torch.stack([torch.linalg.eigvalsh(block) for block in self.sums[0]]).clamp(min=0)
 
     def _with_priors(self, prior: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield the blocks and their prior precisions, a few at a time."""
         step = rows_per_chunk(self.sums[0][0].numel())
         return zip(self.sums[0].split(step), prior.expand(self.size)[self.order].split(step))
 
+    def quadratic_form(self, offset: Tensor, prior: Tensor, scale: float) -> Tensor:
+        grouped = offset[self.order].unsqueeze(1)
+        return scale * (grouped @ self.sums[0] * grouped).sum() + (prior * offset.square()).sum()
+
     def logdet(self, prior: Tensor, scale: float) -> Tensor:
         if len(prior) == 1:  # One decomposition then serves a whole search over the prior.
-            return (scale * self._eigenvalues + prior).log().sum()
+            values = scale * self._eigenvalues + prior
+            if (values[:, -1] < _MOST_CONDITION * values[:, 0]).all():
+                return values.log().sum()
         pairs = self._with_priors(prior)
         return torch.stack([ShiftedLogDet.apply(part, scale, shift) for part, shift in pairs]).sum()
 
@@ -151,7 +196,7 @@ class FullCurvature(Curvature):
         factor = self._factor(prior, scale, dtype)
         if dtype != torch.float64:
             pivots = factor.diagonal(0, -2, -1) / torch.linalg.vector_norm(factor, dim=-1)
-            if pivots.min() < _LEAST_PIVOT:
+            if not pivots.min() >= _LEAST_PIVOT:
                 del factor
                 factor = self._factor(prior, scale, torch.float64)
         return FullPosterior(factor, self.order)

@@ -4,9 +4,12 @@ A layer that acts on each output position alone gets the usual KFAC factors: ``G
 products of its output gradients, and ``A`` averages those of its inputs. Any other weight (a
 convolution, a recurrent or a tied weight) has a per-row gradient matrix ``J``, and gets
 ``G = sum J J^T`` and ``A = sum J^T J / sum |J|^2``, which keep both partial traces of its block.
+
+Sums of the two forms do not add. The partial-trace form can hold any Kronecker product, so it is
+the one that is kept where they meet.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
@@ -15,9 +18,14 @@ import torch
 from torch import Tensor
 
 from ..jacobian import Jacobian
-from ..linalg import add_symmetric_
+from ..linalg import graded_eigh
 from ..memory import require
-from .base import Curvature, Posterior, Root, scaled_root
+from .base import Curvature, Layout, Posterior, Root, product_dtype, scaled_root
+from .kron_sums import Factors, OuterSums, TraceSums
+
+# A rotation's rounding is magnified by the root of the ratio among the variances. Above this
+# ratio float32 would leave fewer than three digits, so the eigenbasis stays in float64.
+_MOST_CONDITION = 1e8
 
 
 class _Eigenbasis(NamedTuple):
@@ -28,20 +36,22 @@ class _Eigenbasis(NamedTuple):
     variance: Tensor
 
     def whiten(self, rows: Tensor) -> Tensor:
-        matrices = rows.unflatten(-1, self.variance.shape)
-        return (self.left.T @ matrices @ self.right * self.variance.sqrt()).flatten(-2)
+        matrices = rows.unflatten(-1, self.variance.shape).to(self.left.dtype)
+        whitened = self.left.T @ matrices @ self.right * self.variance.sqrt()
+        return whitened.flatten(-2).to(rows.dtype)
 
     def colour(self, noise: Tensor) -> Tensor:
         matrices = noise.unflatten(-1, self.variance.shape) * self.variance.sqrt()
-        return (self.left @ matrices @ self.right.T).flatten(-2)
+        return (self.left @ matrices @ self.right.T).flatten(-2).to(noise.dtype)
 
     def root(self, grads: Tensor, inputs: Tensor | None, by_target: bool) -> Tensor:
         if inputs is None and len(self.right) > 1:
             return self.whiten(grads)
         left = self.left.unflatten(0, (-1, grads.shape[2] if by_target else 1))
-        rotated = torch.einsum("nrku,uko->nrko", grads, left) if by_target else grads @ self.left
-        inputs = None if inputs is None else inputs @ self.right
-        return scaled_root(rotated, inputs, self.variance, by_target=False)
+        units = grads.to(left.dtype)
+        rotated = torch.einsum("nrku,uko->nrko", units, left) if by_target else units @ self.left
+        inputs = None if inputs is None else inputs.to(left.dtype) @ self.right
+        return scaled_root(rotated, inputs, self.variance, by_target=False).to(grads.dtype)
 
 
 class KronPosterior(Posterior):
@@ -80,54 +90,86 @@ class KronCurvature(Curvature):
             f"Kronecker factors of up to {max(map(max, sides)):,} rows",
             'Use hessian_structure="diag", or freeze the widest layers.',
         )
-        self.sums = [
+        self._sums = [
             part
             for left, right in sides
             for part in (self._zeros(left, left), self._zeros(right, right), self._zeros())
         ]
+        self._sides = sides
+        # Each form is summed apart until `finish`, so that the order of the batches has no effect.
+        self._outer: dict[tuple[int, ...], OuterSums] = {}
+        self._traces: dict[int, TraceSums] = {}
 
-    def add(self, jacobian: Jacobian) -> None:
-        shared = gram = None  # A weight and its bias hold the same grads.
-        for index, (grads, inputs) in enumerate(jacobian.blocks):
-            left, right, divisor = self.sums[3 * index : 3 * index + 3]
-            if inputs is None and len(right) > 1:
-                matrices = grads.double().reshape(-1, len(left), len(right))
-                for total, rows in (left, matrices.mT), (right, matrices):
-                    rows = rows.flatten(0, 1)
-                    add_symmetric_(total, rows, rows)
-                divisor += matrices.square().sum()
-                continue
-            if gram is None or grads is not shared:
-                shared, gram = grads, self._unit_gram(grads.double(), jacobian.by_target)
-            left += gram
-            divisor += len(grads)
-            if inputs is None:
-                right += len(grads)
+    def add(self, jacobian: Jacobian, counts: Tensor | None = None) -> None:
+        for layer in jacobian.layers():
+            dense = [i for i in layer if jacobian.blocks[i].inputs is None and self._is_matrix(i)]
+            for index in dense:
+                if index not in self._traces:
+                    self._traces[index] = TraceSums(self._sides[index], self.device)
+                self._traces[index].add(jacobian.blocks[index].grads)
+            if outer := tuple(index for index in layer if index not in dense):
+                if outer not in self._outer:
+                    self._outer[outer] = OuterSums([self._sides[i] for i in outer], self.device)
+                blocks = [jacobian.blocks[index] for index in outer]
+                self._outer[outer].add(Jacobian(blocks, jacobian.by_target), counts)
+
+    def finish(self) -> None:
+        while self._outer:
+            layer, sums = self._outer.popitem()
+            for index, factors in zip(layer, sums.factors()):
+                self._include(index, factors, traces=False)
+        while self._traces:
+            index, traces = self._traces.popitem()
+            self._include(index, traces.factors(), traces=True)
+
+    def _is_matrix(self, index: int) -> bool:
+        return len(self.shapes[index]) > 1
+
+    def _include(self, index: int, more: Factors, traces: bool) -> None:
+        """Add to one parameter's sums; ``traces`` says whether ``more`` are partial traces."""
+        own = Factors(*self._sums[3 * index : 3 * index + 3])
+        if self._is_matrix(index) and own.holds_traces() != traces:
+            if traces:
+                own.to_traces_()
             else:
-                inputs = inputs.double()
-                add_symmetric_(right, inputs, inputs)
+                more = Factors(*(part.clone() for part in more))
+                more.to_traces_()
+        for total, part in zip(own, more):
+            total += part
 
-    def _unit_gram(self, grads: Tensor, by_target: bool) -> Tensor:
-        if by_target:
-            blocks = torch.einsum("nrku,nrkv->uvk", grads, grads)
-            return torch.diag_embed(blocks, dim1=1, dim2=3).flatten(2).flatten(0, 1)
-        rows = grads.flatten(0, 2)
-        gram = self._zeros(rows.shape[1], rows.shape[1])
-        add_symmetric_(gram, rows, rows)
-        return gram
+    def _parameters(self) -> list[Factors]:
+        return list(map(Factors, self.sums[0::3], self.sums[1::3], self.sums[2::3]))
+
+    def layout(self) -> Layout:
+        """Return, for each parameter, whether it is in the partial-trace form."""
+        parameters = enumerate(self._parameters())
+        return tuple(self._is_matrix(index) and own.holds_traces() for index, own in parameters)
+
+    def conform(self, layouts: Iterable[Layout]) -> None:
+        for factors, own, *others in zip(self._parameters(), self.layout(), *layouts):
+            if any(others) and not own:
+                factors.to_traces_()
+
+    def merge(self, other: Curvature) -> None:
+        assert isinstance(other, KronCurvature)
+        self.finish()
+        for index, (factors, traces) in enumerate(zip(other._parameters(), other.layout())):
+            self._include(index, factors, bool(traces))
 
     def factors(self) -> list[tuple[Tensor, Tensor]]:
         """Return ``(G, A)`` for each parameter. ``A`` is ``[[1]]`` for a vector."""
-        triples = zip(self.sums[0::3], self.sums[1::3], self.sums[2::3])
-        return [(left, right / divisor.clamp(min=1e-300)) for left, right, divisor in triples]
+        return [(left, right / n.clamp(min=1e-300)) for left, right, n in self._parameters()]
 
     @cached_property
     def spectra(self) -> list[list[tuple[Tensor, Tensor]]]:
         """The eigenvalues and eigenvectors of each of ``factors()``."""
-        return [
-            [(values.clamp(min=0), vectors) for values, vectors in map(torch.linalg.eigh, pair)]
-            for pair in self.factors()
-        ]
+        spectra: list[list[tuple[Tensor, Tensor]]] = []
+        previous = None
+        for left, right in self.factors():
+            shared = previous is not None and torch.equal(left, previous)  # A weight and its bias.
+            spectra.append([spectra[-1][0] if shared else graded_eigh(left), graded_eigh(right)])
+            previous = left
+        return spectra
 
     def _precisions(self, prior: Tensor, scale: float) -> Iterator[Tensor]:
         prior = prior.expand(self.size)
@@ -139,14 +181,22 @@ class KronCurvature(Curvature):
             else:
                 yield scale * torch.outer(left, right) + prior[start]
 
+    def quadratic_form(self, offset: Tensor, prior: Tensor, scale: float) -> Tensor:
+        parts = zip(self.spectra, self._precisions(prior, scale), offset.split(self.sizes))
+        terms = [
+            ((left.T @ part.reshape(precision.shape) @ right).square() * precision).sum()
+            for ((_, left), (_, right)), precision, part in parts
+        ]
+        return torch.stack(terms).sum()
+
     def logdet(self, prior: Tensor, scale: float) -> Tensor:
         return torch.stack([part.log().sum() for part in self._precisions(prior, scale)]).sum()
 
     def posterior(self, prior: Tensor, scale: float, dtype: torch.dtype) -> KronPosterior:
-        pairs = zip(self.spectra, self._precisions(prior, scale))
-        return KronPosterior(
-            [
-                _Eigenbasis(left.to(dtype), right.to(dtype), (1 / precision).to(dtype))
-                for ((_, left), (_, right)), precision in pairs
-            ]
-        )
+        bases = []
+        for ((_, left), (_, right)), precision in zip(self.spectra, self._precisions(prior, scale)):
+            variance = 1 / precision
+            mild = variance.max() < _MOST_CONDITION * variance.min()
+            kept = product_dtype(variance, dtype) if mild else torch.float64
+            bases.append(_Eigenbasis(left.to(kept), right.to(kept), variance.to(kept)))
+        return KronPosterior(bases)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..jacobian import Jacobian
-from ..linalg import cholesky
+from ..linalg import graded_eigh
 from ..memory import require
 from .base import Curvature, Posterior
 
@@ -22,12 +22,15 @@ _FREE_ELEMENTS = 2048**2
 class LowRankPosterior(Posterior):
     """The root is ``diag(std) (I + basis diag(shrink) basis^T)``, applied in float64."""
 
-    def __init__(self, std: Tensor, basis: Tensor, shrink: Tensor) -> None:
+    def __init__(self, std: Tensor, basis: Tensor, kept: Tensor) -> None:
         self.std = std
         self.basis = basis
-        self.shrink = shrink
+        self.kept = kept
+        self.shrink = kept - 1
 
     def _contract(self, rows: Tensor) -> Tensor:
+        if len(self.kept) == len(self.basis):  # Nothing lies outside, so nothing need cancel.
+            return (rows @ self.basis * self.kept) @ self.basis.T
         return rows + (rows @ self.basis * self.shrink) @ self.basis.T
 
     def whiten(self, rows: Tensor) -> Tensor:
@@ -52,7 +55,7 @@ class LowRankCurvature(Curvature):
             f"Rank {rank:,} over {self.size:,} weights",
             'Lower `low_rank`, or use hessian_structure="kron" or "diag".',
         )
-        self.sums = [self._zeros(self.size, width)]
+        self._sums = [self._zeros(self.size, width)]
         if width < self.size:
             # Drawn on the CPU, so that every device and every process gets the same columns.
             noise = torch.empty(self.size, width, dtype=torch.float64, device="cpu")
@@ -62,7 +65,7 @@ class LowRankCurvature(Curvature):
     def _project(self, rows: Tensor) -> Tensor:
         return rows if self.basis is None else rows @ self.basis
 
-    def add(self, jacobian: Jacobian) -> None:
+    def add(self, jacobian: Jacobian, counts: Tensor | None = None) -> None:
         for rows in jacobian.double().dense_chunks():
             rows = rows.flatten(0, 2)
             self.sums[0].addmm_(rows.T, self._project(rows))
@@ -71,6 +74,9 @@ class LowRankCurvature(Curvature):
     def eigenpairs(self) -> tuple[Tensor, Tensor]:
         """The eigenvectors ``(P, rank)`` and the eigenvalues, largest first."""
         sketch = self.sums[0]
+        if self.basis is None:
+            values, vectors = graded_eigh(sketch)
+            return vectors[:, -self.rank :].flip(1), values[-self.rank :].flip(0)
         values, vectors = torch.linalg.eigh(self._project(sketch.T))
         kept = values > 8 * torch.finfo(values.dtype).eps * values[-1]
         root = sketch @ (vectors * torch.where(kept, values.rsqrt(), 0))
@@ -81,11 +87,20 @@ class LowRankCurvature(Curvature):
         vectors, values = self.eigenpairs
         return vectors * (scale * values).sqrt() * prior.rsqrt().unsqueeze(-1)
 
+    def quadratic_form(self, offset: Tensor, prior: Tensor, scale: float) -> Tensor:
+        vectors, values = self.eigenpairs
+        return scale * (offset @ vectors).square() @ values + (prior * offset.square()).sum()
+
     def logdet(self, prior: Tensor, scale: float) -> Tensor:
+        if len(prior) == 1:
+            inside = (scale * self.eigenpairs[1] + prior).log().sum()
+            return inside + (self.size - self.rank) * prior[0].log()
         root = self._relative_root(prior, scale)
-        core = root.T @ root + torch.eye(self.rank, dtype=root.dtype, device=root.device)
-        return prior.expand(self.size).log().sum() + 2 * cholesky(core).diagonal().log().sum()
+        eye = torch.eye(self.rank, dtype=root.dtype, device=root.device)
+        # The factor of `root^T root + I`, without the product that would round `I` away.
+        factor = torch.linalg.qr(torch.cat([root, eye])).R
+        return prior.expand(self.size).log().sum() + 2 * factor.diagonal().abs().log().sum()
 
     def posterior(self, prior: Tensor, scale: float, dtype: torch.dtype) -> Posterior:
         basis, singular, _ = torch.linalg.svd(self._relative_root(prior, scale), False)
-        return LowRankPosterior(prior.rsqrt(), basis, (1 + singular.square()).rsqrt() - 1)
+        return LowRankPosterior(prior.rsqrt(), basis, (1 + singular.square()).rsqrt())

@@ -2,19 +2,19 @@
 
 Where a layer acts on each output position alone, its per-row gradient is the outer product of its
 output gradient and its input. Whether that holds depends on the whole model (tied weights, a
-reshaped batch, attention), so it is never assumed: ``Recording.errors`` tests it against autograd.
+reshaped batch, attention), so it is never assumed: ``Recording.disagreements`` tests it.
 """
-
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._math.jacobian import Block, Jacobian
-from .batches import Inputs
+from .._math.natural import count_targets
+from .calling import run
 from .copies import differentiable_copy
+from .inputs import HALF_PRECISION, Inputs
+from .last_layers import leaves_behind
 from .network import Network
-from .running import Runner
 
 
 def _channel_axis(layer: nn.Module) -> int | None:
@@ -31,12 +31,16 @@ def _by_position(values: Tensor, axis: int) -> Tensor:
 
 
 class Recorder:
-    """A differentiable copy of the network, with hooks on the linear layers of its posterior."""
+    """A differentiable copy of the network, with hooks on the linear layers of its posterior.
 
-    def __init__(self, network: Network, run: Runner) -> None:
+    It also notices when the output comes to depend on one of the ``watched`` parameters.
+    """
+
+    def __init__(self, network: Network, watched: list[str]) -> None:
         self.network = network
-        self.run = run
-        self.module, self.leaves = differentiable_copy(network.module, network.names)
+        self.module, leaves = differentiable_copy(network.module, network.names + watched)
+        self.leaves = leaves[: len(network.names)]
+        self.watched = {id(leaf) for leaf in leaves[len(network.names) :]}
         self.generator = torch.Generator(network.device).manual_seed(0)
         self.calls: dict[nn.Module, tuple[Tensor, Tensor]] = {}
         self.layers: dict[int, tuple[nn.Module, int, bool]] = {}
@@ -47,7 +51,7 @@ class Recorder:
                 self.layers[index] = layer, axis, role == "weight"
         calls = self.calls
 
-        def keep(layer: nn.Module, args: Any, output: Tensor) -> Tensor:
+        def keep(layer: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
             if args:
                 calls[layer] = args[0], output
             return output.clone()  # An in-place activation must not overwrite what is kept.
@@ -56,13 +60,9 @@ class Recorder:
             layer.register_forward_hook(keep, prepend=True)
 
     def __call__(self, x: Inputs) -> "Recording":
+        self.generator.manual_seed(0)
         with torch.enable_grad():
-            output = self.run(self.module, x)
-        if not output.requires_grad:
-            raise ValueError(
-                f"The model's output does not depend on the posterior's weights, such as "
-                f"{self.network.names[-1]!r}. Choose other weights, or stop detaching the output."
-            )
+            output = run(self.module, x)
         calls = dict(self.calls)
         self.calls.clear()
         return Recording(self, output, calls)
@@ -78,9 +78,18 @@ class Recording:
         self.output = output
         self.calls = calls
         self.positions = output.shape[:-1].numel()
-        self.targets = output.shape[-1] // 2
+        self.targets = count_targets(output)
         seen = [output, *recorder.leaves, *(kept for _, kept in calls.values())]
+        if half := [tensor.dtype for tensor in seen if tensor.dtype in HALF_PRECISION]:
+            raise ValueError(
+                f"The model computes the posterior's layers in {half[0]}, which is too coarse for "
+                "their gradients. Move `torch.autocast` and any such cast out of its `forward`."
+            )
         self.tolerance = max(torch.finfo(tensor.dtype).eps for tensor in seen) ** (1 / 3)
+
+    def uses_watched(self) -> bool:
+        """Return whether the output depends on a parameter that the recorder watches."""
+        return bool(self.recorder.watched and self.recorder.watched & leaves_behind(self.output))
 
     def aligned(self) -> list[int]:
         """Return the parameters whose layer ran on as many positions as the output has."""
@@ -140,21 +149,21 @@ class Recording:
         return [Block(grads[self.recorder.layers[i][0]], self.inputs(i)) for i in indices]
 
     def random(self, *shape: int) -> Tensor:
+        """Return standard normal numbers from the recorder's own generator."""
         network = self.recorder.network
         empty = torch.empty(shape, dtype=network.dtype, device=network.device)
         return empty.normal_(generator=self.recorder.generator)
 
     @torch.no_grad()
-    def errors(
-        self, indices: list[int], jacobian: Jacobian, directions: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    def disagreements(self, indices: list[int], jacobian: Jacobian, directions: Tensor) -> Tensor:
         """Compare a random combination of the Jacobian's vectors with autograd's.
 
-        Returns each parameter's error and the size that its combination is expected to have.
+        Returns, for each parameter, whether the two differ by more than rounding.
         """
         weights = self.random(*jacobian.shape)
         cotangent = (directions * weights.unsqueeze(2)).sum(1)
         truths = self._backward(cotangent, [self.recorder.leaves[i] for i in indices], False)
         claims = jacobian.weighted_sum(weights)
         errors = [(truth.flatten() - claim).norm() for truth, claim in zip(truths, claims)]
-        return torch.stack(errors), jacobian.norms()
+        sizes = jacobian.norms()
+        return torch.stack(errors) > self.tolerance * (sizes + 1e-3 * sizes.norm())

@@ -1,0 +1,121 @@
+"""What a model must match for a stored fit to be about it. All of this is part of the format."""
+
+import hashlib
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import zip_longest
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._inference.fit import Approximation
+from .._math.heads import NaturalHeteroscedasticHead, ToNatural
+from .._math.natural import mean_and_precision
+from .._network.calling import run
+from .._network.copies import replicate
+from .._network.network import Network
+
+# A layer's `repr` would not do, since it changes between releases of torch.
+_SETTINGS = (
+    *("activation", "alpha", "approximate", "batch_first", "beta", "dilation", "eps", "max_val"),
+    *("min_val", "negative_slope", "nonlinearity", "norm_first", "num_groups", "num_heads"),
+    *("padding", "stride"),
+)
+_MOST_OUTPUTS = 256
+
+
+def weights_digest(module: nn.Module) -> str:
+    """Hash the values of the parameters and buffers, whatever their names, dtype and device."""
+    digest = hashlib.sha256()
+    for value in module.state_dict().values():
+        if isinstance(value, Tensor):
+            values = value.detach().to_dense().real.to("cpu", torch.float64)
+            digest.update(values.numpy().astype("<f8").tobytes())
+    return digest.hexdigest()
+
+
+def links(module: nn.Module) -> list[str]:
+    """Describe the links, activations and layer settings, which the weights do not reveal."""
+    found = []
+    for part in module.modules():
+        if isinstance(part, NaturalHeteroscedasticHead):
+            found.append(f"{part.link_fn} + {float(part.min_precision)}")
+        elif isinstance(part, ToNatural):
+            found.append(part.spread)
+        elif (home := type(part).__module__).startswith("torch.nn.modules."):
+            own = [(name, vars(part)[name]) for name in _SETTINGS if name in vars(part)]
+            settings = [f"{name}={getattr(value, '__name__', value)}" for name, value in own]
+            if settings or home == nn.ReLU.__module__:
+                found.append(" ".join([type(part).__name__, *settings]))
+    return found
+
+
+def of_network(network: Network) -> dict[str, object]:
+    """Return the weights' hash, the layers' settings, and which weights are covered."""
+    return {
+        "weights": weights_digest(network.module),
+        "links": links(network.module),
+        "parameters": list(network.names),
+        "columns": None if network.columns is None else network.columns.tolist(),
+    }
+
+
+def of_choices(approximation: Approximation) -> dict[str, object]:
+    """Return the arguments that the curvature depends on."""
+    return {
+        "structure": [approximation.subset.name, approximation.structure],
+        "curvature": "ef" if approximation.empirical else "ggn",
+        "options": dict(approximation.options),
+        "df": float(approximation.family.df),
+    }
+
+
+def synthetic_outputs(network: Network) -> Tensor | None:
+    """Return the means and log-precisions ``(N, 2K)`` for made-up rows, if the model takes them."""
+    if (x := network.example()) is not None:
+        # Made-up values need not be valid: a model may check its token ids, say.
+        with suppress(Exception):
+            mean, precision = mean_and_precision(run(replicate(network.module), x).flatten(0, -2))
+            return torch.cat([mean, precision.log()], -1)[:_MOST_OUTPUTS].double().cpu()
+    return None
+
+
+def check_outputs(stored: Tensor | None, network: Network) -> None:
+    """Raise unless the network computes what the stored one did, up to a device's rounding."""
+    if stored is None:
+        return
+    own, stored = synthetic_outputs(network), stored.cpu()
+    finite = stored.nan_to_num(0, 0, 0)
+    slack = 1e-2 * (finite.amax(0) - finite.amin(0)) + 1e-4 * finite.abs().amax(0)
+    slack[slack.shape[0] // 2 :] += 1e-5  # A logarithm's rounding is absolute.
+    same_shape = own is not None and own.shape == stored.shape
+    if same_shape and (((own - stored).abs() <= slack) | ~stored.isfinite()).all():
+        return
+    raise ValueError(
+        "The model has the checkpoint's weights, but computes other outputs than the one that was "
+        "fitted. Build it with the same layers, settings and buffers, or fit again."
+    )
+
+
+_REMEDIES = {
+    "weights": "Load the weights that the posterior was fitted at first, or fit again.",
+    "links": "Build the model with the same links, activations and layer settings.",
+    "parameters": "Use the same `last_layer_name` and `requires_grad` flags.",
+    "columns": "Pass the same `subnetwork_indices`.",
+    "structure": "Pass the same `subset_of_weights` and `hessian_structure`.",
+    "curvature": "Pass a `backend` of the same kind, GGN or empirical Fisher.",
+    "options": "Pass the same `damping` or `low_rank`.",
+    "df": "Pass the same `likelihood`.",
+}
+
+
+def check_same(stored: Mapping[str, Any], own: Mapping[str, object]) -> None:
+    """Raise, with the remedy, at the first entry of ``own`` that was stored otherwise."""
+    for key, value in own.items():
+        if stored[key] != value:
+            pair: tuple[Any, Any] = stored[key], value
+            if key == "links":
+                pair = next(pair for pair in zip_longest(*pair) if pair[0] != pair[1])
+            detail = "" if key in ("weights", "columns") else ": {}, not {}".format(*pair)
+            raise ValueError(f"The checkpoint differs in its {key}{detail}. {_REMEDIES[key]}")

@@ -1,0 +1,96 @@
+"""Summing the fits of several processes, each over its own shard."""
+
+from collections.abc import Callable
+from functools import reduce
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from .._network.batches import EMPTY_LOADER
+from .fit import Approximation, Fit, Totals
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def together(
+    group: dist.ProcessGroup, work: Callable[[], T], report: Callable[[T], R]
+) -> tuple[T, list[R]]:
+    """Run ``work`` on every rank; return its result and all ranks' reports, or raise on all."""
+    messages: list[Any] = [None] * dist.get_world_size(group)
+    try:
+        result = work()
+        message = None, report(result)
+    except BaseException as error:
+        dist.all_gather_object(messages, (f"{type(error).__name__}: {error}", None), group)
+        raise
+    dist.all_gather_object(messages, message, group)
+    for rank, (failure, _) in enumerate(messages):
+        if failure is not None:
+            raise RuntimeError(f"The fit failed on rank {rank}. {failure}")
+    return result, [own for _, own in messages]
+
+
+def check_agreement(group: dist.ProcessGroup, settings: object) -> None:
+    """Raise on every rank unless all of them pass equal ``settings``."""
+    if any(other != settings for other in together(group, lambda: settings, lambda own: own)[1]):
+        raise ValueError(
+            "The ranks hold different weights or Laplace settings. Load the same weights on every "
+            "rank, or wrap the model in DistributedDataParallel, and pass the same arguments."
+        )
+
+
+def _signature(module: nn.Module, approximation: Approximation) -> object:
+    """Return the settings, the shapes of all tensors, and a checksum of each parameter's bits."""
+    sums = [p.contiguous().flatten().view(torch.int16).sum() for p in module.parameters()]
+    shapes = [tuple(tensor.shape) for tensor in (*module.parameters(), *module.buffers())]
+    indices = getattr(approximation.subset, "indices", None)
+    settings = (
+        *(approximation.subset.name, None if indices is None else indices.tolist()),
+        *(approximation.structure, dict(approximation.options)),
+        *(approximation.family, approximation.empirical),
+    )
+    return settings, shapes, torch.stack(sums).tolist()
+
+
+def fit_on_all_ranks(
+    group: dist.ProcessGroup,
+    model: nn.Module,
+    approximation: Approximation,
+    fit_shard: Callable[[nn.Module], Fit | None],
+) -> Fit:
+    """Return the fit of all the shards, for a snapshot that has the first rank's buffers."""
+    module, _ = together(group, lambda: approximation.snapshot(model), lambda _: None)
+    check_agreement(group, _signature(module, approximation))
+    for buffer in module.buffers():  # BatchNorm's statistics drift apart under DDP.
+        dist.broadcast(buffer, dist.get_global_rank(group, 0), group)
+
+    def report(fit: Fit | None) -> tuple[object, ...]:
+        if fit is None:
+            return ()
+        network, curvature = fit.network, fit.curvature
+        covered = network.names, fit.n_targets
+        return covered, network.input_layout, curvature.groups, curvature.layout(), fit.totals
+
+    shard, reports = together(group, lambda: fit_shard(module), report)
+    if not any(reports):
+        raise ValueError(f"On every rank: {EMPTY_LOADER}")
+    covered, input_layouts, groups, layouts, totals = zip(*filter(None, reports))
+    if any(other != covered[0] for other in covered):
+        raise ValueError("The ranks found different last layers. Pass `last_layer_name`.")
+    names, n_targets = covered[0]
+
+    def conform() -> Fit:
+        network = approximation.network(module, names, input_layouts[0])
+        curvature = (
+            shard.curvature if shard else approximation.empty_curvature(network, min(groups))
+        )
+        curvature.conform(layouts)
+        return Fit(approximation, network, curvature, n_targets, reduce(Totals.plus, totals))
+
+    fit, _ = together(group, conform, lambda _: None)
+    for part in fit.curvature.sums:
+        dist.all_reduce(part, group=group)
+    return fit

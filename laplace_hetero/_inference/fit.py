@@ -1,0 +1,97 @@
+"""What to approximate, and what a pass over the rows has summed."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from torch import nn
+
+from .._math.noise import GAUSSIAN, NoiseFamily
+from .._math.structures import STRUCTURES, Curvature
+from .._network.batches import BatchFormat
+from .._network.calling import accept_mappings
+from .._network.copies import snapshot
+from .._network.network import Network
+from .._network.subsets import LastLayer, Subnetwork, Subset
+from .._network.synthetic import Layout
+from .._network.tracer import TracerPool
+
+
+@dataclass(frozen=True)
+class Approximation:
+    """The choices that define a Laplace approximation, apart from its prior.
+
+    Attributes
+    ----------
+    subset : Subset
+        Which weights are covered.
+    structure, options : str, mapping
+        The name of the Hessian structure, and its own arguments.
+    family : NoiseFamily
+        The noise's law.
+    empirical : bool
+        Whether the curvature is the empirical Fisher, and not the Fisher.
+    backpack : bool
+        Whether BackPACK computes the per-row gradients.
+    batches : BatchFormat
+        How loaders are read.
+    """
+
+    subset: Subset
+    structure: str
+    options: Mapping[str, int | bool] = field(default_factory=dict)
+    family: NoiseFamily = GAUSSIAN
+    empirical: bool = False
+    backpack: bool = False
+    batches: BatchFormat = field(default_factory=BatchFormat)
+
+    def snapshot(self, model: nn.Module) -> nn.Module:
+        """Return the private copy of the model that a fit keeps."""
+        module = snapshot(model)
+        accept_mappings(module, self.batches)
+        return module
+
+    def network(self, module: nn.Module, names: list[str], input_layout: Layout | None) -> Network:
+        """Return a snapshot with a posterior over the parameters ``names``."""
+        subset = self.subset
+        columns = subset.select(module)[1] if isinstance(subset, Subnetwork) else None
+        flags = isinstance(subset, LastLayer), subset == LastLayer()
+        return Network(module, names, self.batches, columns, *flags, input_layout)
+
+    def empty_curvature(self, network: Network, groups: int) -> Curvature:
+        """Return the curvature of no rows, kept in ``groups`` diagonal blocks."""
+        return STRUCTURES[self.structure](network.shapes, network.device, groups, **self.options)
+
+
+class Totals(NamedTuple):
+    """Sums over the rows, each of which counts as often as its weight says.
+
+    ``loss`` leaves out the family's constant, and ``squares`` sums the squared standardized
+    residuals. ``n_data`` counts rows, ``n_obs`` output positions, and ``n_values`` target values.
+    """
+
+    loss: float = 0.0
+    squares: float = 0.0
+    n_data: float = 0.0
+    n_obs: float = 0.0
+    n_values: float = 0.0
+
+    def plus(self, other: "Totals") -> "Totals":
+        return Totals(*(own + more for own, more in zip(self, other)))
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    """A network's private copy, and its curvature summed over some rows."""
+
+    approximation: Approximation
+    network: Network
+    curvature: Curvature
+    n_targets: int
+    totals: Totals
+
+    @cached_property
+    def tracers(self) -> TracerPool:
+        """The working copies that predictions run on."""
+        return TracerPool(self.network)

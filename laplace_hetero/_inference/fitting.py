@@ -1,0 +1,184 @@
+"""One pass over a loader: the loss and the curvature of every row that it yields."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from .._math.jacobian import Jacobian
+from .._math.natural import count_targets, fisher_directions, gradient_direction
+from .._network.batches import EMPTY_LOADER, Batch, Loader, check_targets, observed
+from .._network.calling import own_modes
+from .._network.checks import check_model
+from .._network.inputs import to_device
+from .._network.last_layers import find_last_layers, parameters_under
+from .._network.network import Network
+from .._network.synthetic import layout_of
+from .._network.tracer import Chunk, Tracer
+from . import distributed
+from .fit import Approximation, Fit, Totals
+
+# Bounds on the mean squared standardized residual, and the values it takes to judge it.
+_USUAL_RESIDUALS = 0.1, 3.0
+_VALUES_TO_JUDGE = 16
+
+
+def fit_curvature(
+    model: nn.Module,
+    loader: Loader,
+    approximation: Approximation,
+    group: ProcessGroup | None = None,
+    before_pass: Callable[[list[int]], object] = lambda sizes: None,
+) -> Fit:
+    """Sum the curvature over one pass, at the model's present weights.
+
+    Parameters
+    ----------
+    model, loader, approximation
+        What to fit, on which rows, and how.
+    group : ProcessGroup, optional
+        The ranks whose shards are summed.
+    before_pass : callable
+        Called with the covered parameters' sizes, so that a caller can refuse them early.
+    """
+
+    def fit_shard(module: nn.Module) -> Fit | None:
+        batches = approximation.batches.read(loader)
+        if (first := next(batches, None)) is None:
+            return None
+        network = _examine(model, module, first[1], approximation)
+        before_pass([shape.numel() for shape in network.shapes])
+        return _accumulate(network, chain([first], batches), approximation)
+
+    with own_modes(next(model.parameters()).device):
+        if group is not None:
+            return distributed.fit_on_all_ranks(group, model, approximation, fit_shard)
+        if (fit := fit_shard(approximation.snapshot(model))) is None:
+            raise ValueError(EMPTY_LOADER)
+        return fit
+
+
+def _examine(
+    model: nn.Module, module: nn.Module, batch: Batch, approximation: Approximation
+) -> Network:
+    """Check the snapshot on a few rows, and find the weights to cover."""
+    batches = approximation.batches
+    x = to_device(batches.few_rows(batch.x), next(module.parameters()).device)
+    check_model(module, x, batches)
+    names = approximation.subset.select(model)[0]
+    if names is None:
+        names = parameters_under(module, find_last_layers(module, x))
+    return approximation.network(module, names, layout_of(x))
+
+
+class _Terms(NamedTuple):
+    """One chunk's Jacobian, how often each position counts, and its share of the ``Totals``."""
+
+    jacobian: Jacobian
+    counts: Tensor | None
+    n_targets: int
+    sums: Tensor
+    totals: Totals
+
+
+def _terms(
+    approximation: Approximation, dtype: torch.dtype, batch: Batch, chunk: Chunk
+) -> tuple[_Terms, list[Tensor]]:
+    family, shape = approximation.family, (*chunk.output.shape[:-1], count_targets(chunk.output))
+    mean, precision = chunk.moments(dtype)
+    y, weight = batch.y, batch.weight
+    if chunk.rows.stop is not None:
+        y, weight = y[chunk.rows], None if weight is None else weight[chunk.rows]
+    y, weight = observed(y, weight, mean.view(shape))
+    y = y.reshape(mean.shape)
+    if approximation.empirical:
+        directions = gradient_direction(mean, precision, y, family)
+    else:
+        directions = fisher_directions(mean, precision, family)
+    values = torch.stack([family.loss(mean, precision, y), precision * (y - mean).square()])
+    if weight is None:
+        counts, sums = None, values.sum((1, 2), dtype=torch.float64)
+        totals = Totals(0.0, 0.0, shape[0], len(mean), mean.numel())
+    else:
+        # A row, or a position, counts as often as the most repeated of its targets.
+        weight = weight.reshape(mean.shape)
+        counts, directions = weight.amax(1), directions * weight.sqrt()[:, None, None]
+        parts = *(values * weight), counts.view(shape[0], -1).amax(1), counts, weight
+        sums, totals = torch.stack([part.sum(dtype=torch.float64) for part in parts]), Totals()
+    jacobian = chunk.jacobian(directions, approximation.empirical)
+    return _Terms(jacobian, counts, shape[-1], sums, totals), [sums]
+
+
+def _accumulate(
+    network: Network, batches: Iterable[tuple[int, Batch]], approximation: Approximation
+) -> Fit:
+    tracer = Tracer(network, approximation.backpack, approximation.structure == "kron")
+    curvature, totals = None, Totals()
+    sums = torch.zeros(len(totals), dtype=torch.float64, device=network.device)
+    for index, batch in batches:
+        work = partial(_terms, approximation, network.dtype, batch)
+        for terms, finite in tracer.map(work, batch.x, index):
+            if not finite:
+                check_targets(batch.y, batch.weight, index)
+            if curvature is None:
+                curvature = approximation.empty_curvature(network, terms.jacobian.groups)
+            curvature.add(terms.jacobian, terms.counts)
+            sums[: len(terms.sums)] += terms.sums
+            totals = totals.plus(terms.totals)
+    assert curvature is not None
+    totals = totals.plus(Totals(*sums.tolist()))
+    if not math.isfinite(totals.loss + float(sum(part.sum() for part in curvature.sums))):
+        raise ValueError(
+            f"The loss or the curvature overflowed {network.dtype}, or the model has a NaN "
+            "gradient. Standardize inputs and targets, set `min_precision`, or use "
+            "`model.double()`."
+        )
+    return Fit(approximation, network, curvature, terms.n_targets, totals)
+
+
+def warn_of_residuals(fit: Fit) -> None:
+    """Warn if the standardized residuals are far from the size that the noise promises."""
+    totals = fit.totals
+    squares = totals.squares / totals.n_values
+    if (
+        totals.n_values >= _VALUES_TO_JUDGE
+        and not _USUAL_RESIDUALS[0] < squares < _USUAL_RESIDUALS[1]
+    ):
+        warnings.warn(
+            f"The standardized residuals have a root mean square of {squares**0.5:.3g}, far from "
+            "1, so the error bars will be wrong. Likely causes: the model returns a mean and a "
+            'log-variance (append `ToNatural("log_variance")`), it is not trained, or the targets '
+            "are scaled differently than in training.",
+            stacklevel=3,
+        )
+
+
+def continued(new: Fit, old: Fit) -> Fit:
+    """Return the fit of the rows of both. It takes over ``new``'s curvature, and leaves ``old``."""
+
+    def layout(fit: Fit) -> object:
+        network = fit.network
+        return network.names, network.shapes, network.device, fit.n_targets
+
+    if layout(new) != layout(old):
+        raise ValueError(
+            "`override=False` needs the same parameters, device and targets as the earlier fit. "
+            "Fit with `override=True`."
+        )
+    if not all(map(torch.equal, *(fit.network.module.parameters() for fit in (new, old)))):
+        warnings.warn(
+            "The weights changed since the earlier fit, so `override=False` adds curvature and "
+            "loss from two different networks. Unless you mean that, as in continual learning, "
+            "fit all the rows with `override=True`.",
+            stacklevel=3,
+        )
+    with own_modes(new.network.device):
+        new.curvature.merge(old.curvature)
+    return replace(new, totals=new.totals.plus(old.totals))

@@ -1,0 +1,257 @@
+"""A network's predictions under a Gaussian posterior, batch by batch."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from types import MethodType
+
+import torch
+from torch import Tensor, nn
+from torch.func import vmap
+
+from .._math.exact import GaussianOutputs
+from .._math.head_variance import HeadMoments
+from .._math.heads import NaturalHeteroscedasticHead
+from .._math.jacobian import Jacobian
+from .._math.memory import require, rows_per_chunk
+from .._math.natural import count_targets, mean_and_precision, mean_direction
+from .._math.structures import Posterior, Root
+from .._network.batches import progress
+from .._network.calling import run
+from .._network.copies import replicate
+from .._network.head import HeadReader
+from .._network.inputs import Inputs, to_device
+from .._network.network import Network
+from .._network.tracer import Chunk, Tracer
+
+_DRAWS_PER_PASS = 32
+_NO_HEAD = (
+    'method="exact" needs a model whose output is that of one NaturalHeteroscedasticHead. '
+    'Use method="linearized" or "sampling".'
+)
+Parts = tuple[Tensor, ...]
+
+
+class TooWideError(ValueError):
+    """A prediction overflowed although its inputs and the model's own outputs are sound."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.args[0]} overflowed: the posterior is too wide there, or the precision too "
+            'small. Use method="linearized", raise `prior_precision`, or set `min_precision`.'
+        )
+
+
+def join(pieces: Iterable[Parts], axis: int = 0) -> Parts:
+    """Concatenate tuples of tensors, position by position."""
+    listed = list(pieces)
+    if not listed:
+        raise ValueError("There are no rows to predict. Check the input or the loader.")
+    return listed[0] if len(listed) == 1 else tuple(torch.cat(p, axis) for p in zip(*listed))
+
+
+def _variance(root: Root) -> Parts:
+    return (root.values.square().sum(-1).squeeze(1),)
+
+
+def _covariance(root: Root) -> Parts:
+    if root.by_target or root.values.shape[2] == 1:  # A batch of 1 x 1 products would be slow.
+        return (torch.diag_embed(_variance(root)[0]),)
+    values = root.values.squeeze(1)
+    return (values @ values.mT,)
+
+
+def _pair_moments(root: Root) -> Parts:
+    first, second = root.values.unbind(1)
+    return first.square().sum(-1), second.square().sum(-1), (first * second).sum(-1)
+
+
+def _check_result(parts: Parts, index: int) -> None:
+    if not all(part.isfinite().all() for part in parts):
+        raise TooWideError(f"The prediction for batch {index}")
+
+
+class Predictor:
+    """Predicts the batches of one call.
+
+    ``head_moments()`` may give a map from a natural head's features and linear outputs to the three
+    linearized moments, which takes fewer operations than the general route, and more memory.
+    """
+
+    def __init__(
+        self, tracer: Tracer, posterior: Posterior, head_moments: Callable[[], HeadMoments | None]
+    ) -> None:
+        self.tracer, self.network = tracer, tracer.network
+        self.posterior, self.head_moments = posterior, head_moments
+
+    def _numbered(self, batches: Iterable[Inputs]) -> Iterator[tuple[int, Inputs]]:
+        return ((index, x) for index, x in enumerate(batches) if self.network.batches.rows(x))
+
+    def over_chunks(
+        self,
+        batches: Iterable[Inputs],
+        method: Callable[[Chunk], Parts],
+        tracer: Tracer | None = None,
+    ) -> Parts:
+        """Apply a method to all the rows, check that its results are finite, and join them."""
+        results = []
+        for index, x in self._numbered(batches):
+            for parts, finite in (tracer or self.tracer).map(
+                lambda c: (p := method(c), p), x, index
+            ):
+                if not finite:
+                    _check_result(parts, index)
+                results.append(parts)
+        return join(results)
+
+    def linearize(self, chunk: Chunk, reduce: Callable[[Jacobian], Parts]) -> Parts:
+        """Return the mean, the noise, and what ``reduce`` makes of the mean's Jacobian."""
+        mean, precision = chunk.moments(self.network.dtype)
+        parts = (
+            mean,
+            _noise(precision),
+            *reduce(chunk.jacobian(mean_direction(mean, precision), False)),
+        )
+        return tuple(part.reshape(*chunk.output.shape[:-1], *part.shape[1:]) for part in parts)
+
+    def _reduce(self, reduce: Callable[[Root], Parts], jacobian: Jacobian) -> Parts:
+        return join(map(reduce, self.posterior.roots(jacobian)))
+
+    def marginals(self, chunk: Chunk) -> Parts:
+        """Return the linearized mean, noise and epistemic variance, each ``(..., K)``."""
+        if (head := chunk.head) is not None:
+            small = rows_per_chunk(head.features.numel() * count_targets(head.f) ** 2) > 1
+            if small and (moments := self.head_moments()) is not None:
+                return moments.forward(head.features, head.f)
+        return self.linearize(chunk, partial(self._reduce, _variance))
+
+    def covariances(self, chunk: Chunk) -> Parts:
+        """As ``marginals``, with the covariance ``(..., K, K)`` between the targets last."""
+        if (targets := count_targets(chunk.output)) == 1:
+            mean, noise, variance = self.marginals(chunk)
+            return mean, noise, variance.unsqueeze(-1)
+        self.require(chunk.output.numel() // 2 * targets, "The covariance between the targets")
+        return self.linearize(chunk, partial(self._reduce, _covariance))
+
+    def whitened(self, chunk: Chunk) -> Parts:
+        """As ``marginals``, with vectors ``(..., K, P)`` last, whose products are covariances."""
+
+        def reduce(jacobian: Jacobian) -> Parts:
+            size = jacobian.shape.numel()
+            self.require(size * jacobian.width * jacobian.groups, f"A joint of {size:,} outputs")
+            return join((self.posterior.whiten(c).squeeze(1),) for c in jacobian.dense_chunks())
+
+        return self.linearize(chunk, reduce)
+
+    def joint(self, batches: Iterable[Inputs]) -> Parts:
+        """Return the flat mean and noise, and the epistemic covariance of all the outputs."""
+        listed = list(batches)
+        rows = sum(map(self.network.batches.rows, listed))
+        self.require(rows * max(rows, self.network.size), "The joint covariance")
+        mean, noise, vectors = self.over_chunks(listed, self.whitened)
+        self.require(mean.numel() ** 2, "The joint covariance")
+        vectors = vectors.flatten(0, -2)
+        return mean.flatten(), noise.flatten(), vectors @ vectors.T
+
+    def require(self, elements: int, what: str) -> None:
+        """Refuse a result of this many numbers if it cannot fit in memory."""
+        remedy = "Pass fewer rows, or ask for marginals: `diagonal_output=True`, `joint=False`."
+        require(2 * elements * self.network.dtype.itemsize, self.network.device, what, remedy)
+
+    def exact(self, batches: Iterable[Inputs]) -> GaussianOutputs:
+        """Return the Gaussian over the head's linear outputs."""
+        network = self.network
+        if len(network.heads) != 1:
+            raise ValueError(_NO_HEAD)
+        closed = self.tracer.head is not None
+        reader = self.tracer.head or HeadReader(network.module, network.heads[0])
+
+        def checked(x: Inputs) -> Inputs:
+            if not closed and network.batches.rows(x):
+                head = reader(to_device(x, network.input_device))
+                if head is None:
+                    raise ValueError(_NO_HEAD)
+            return x
+
+        def moments(chunk: Chunk) -> Parts:
+            if chunk.head is not None:
+                f = chunk.head.f
+                jacobian = chunk.head.from_units(_selectors(f).mT)
+            elif closed:
+                raise ValueError(_NO_HEAD)
+            else:
+                f = chunk.output.to(network.dtype)
+                jacobian = chunk.jacobian(_selectors(f), False)
+            m1, m2 = f.chunk(2, -1)
+            return m1, m2, *(v.reshape(m1.shape) for v in self._reduce(_pair_moments, jacobian))
+
+        tracer = self.tracer if closed else Tracer(_without_link(network))
+        m1, m2, v1, v2, c = self.over_chunks(map(checked, batches), moments, tracer)
+        return GaussianOutputs(m1, m2, v1, v2, c, reader.link)
+
+    def sampled(self, batches: Iterable[Inputs], offsets: Tensor, show_progress: bool) -> Parts:
+        """Return the mean and the noise variance under each weight draw, ``(S, ..., K)``."""
+        results = []
+        for index, x in self._numbered(batches):
+            x = to_device(x, self.network.input_device)
+            mean, precision = mean_and_precision(self._draws(x, offsets, show_progress))
+            parts = mean.to(offsets.dtype), _noise(precision).to(offsets.dtype)
+            if not math.isfinite(self.tracer.checksum(x, parts)):
+                self.tracer.explain(x, index)
+                _check_result(parts, index)
+            results.append(parts)
+        return join(results, axis=1)
+
+    def _draws(self, x: Inputs, offsets: Tensor, show_progress: bool) -> Tensor:
+        network = self.network
+        if self.tracer.head is None or (head := self.tracer.head(x)) is None:
+            self.tracer.check_covered(x)
+            return torch.cat(list(self._forward_draws(x, offsets, show_progress)))
+        network.require_draws(len(offsets), head.f.numel())
+        weight, *bias = offsets.split(network.sizes, -1)
+        shift = head.features @ weight.reshape(-1, head.features.shape[-1]).T
+        shift = shift + bias[0].flatten() if bias else shift
+        return head.link.natural(head.f + shift.unflatten(-1, (len(offsets), -1)).movedim(-2, 0))
+
+    def _forward_draws(self, x: Inputs, offsets: Tensor, show_progress: bool) -> Iterator[Tensor]:
+        network = self.network
+        module = replicate(network.module)
+
+        def forward(offset: Tensor) -> Tensor:
+            return run(module, x, network.shifted(offset))
+
+        # Under vmap, the part of the model before the drawn weights runs once for many draws.
+        step = min(_DRAWS_PER_PASS, rows_per_chunk(offsets.shape[1])) if network.last_layer else 1
+        for number, chunk in enumerate(progress(offsets.split(step), show_progress, "Draws")):
+            outputs = None
+            if len(chunk) > 1:
+                with suppress(RuntimeError, ValueError):  # No rule for vmap: a loop will do.
+                    outputs = vmap(forward)(chunk)
+            outputs = torch.stack(list(map(forward, chunk))) if outputs is None else outputs
+            if number == 0:
+                network.require_draws(len(offsets), outputs[0].numel())
+            yield outputs
+
+
+def _noise(precision: Tensor) -> Tensor:
+    """Return the noise variance; it is inf, and so gets refused, for a precision below zero."""
+    return precision.clamp(min=0).reciprocal()
+
+
+def _selectors(f: Tensor) -> Tensor:
+    """Return the directions of ``f1`` and of ``f2``."""
+    eye = torch.eye(2, dtype=f.dtype, device=f.device).unsqueeze(-1)
+    return eye.expand(f.shape[:-1].numel(), 2, 2, count_targets(f))
+
+
+def _linear_only(head: NaturalHeteroscedasticHead, features: Tensor) -> Tensor:
+    return head.linear(features)
+
+
+def _without_link(network: Network) -> Network:
+    """Return the network with a head that gives ``f`` in place of ``eta``."""
+    module = replicate(network.module)
+    head: nn.Module = module.get_submodule(network.heads[0])
+    vars(head)["forward"] = MethodType(_linear_only, head)
+    return network.with_module(module)

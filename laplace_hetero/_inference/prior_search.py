@@ -1,0 +1,168 @@
+"""Choosing the prior precision: by the evidence, or by a loss on validation rows."""
+
+import math
+import warnings
+from collections.abc import Callable
+from inspect import signature
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+from torchmetrics.metric import CompositionalMetric
+
+from .._network.batches import Loader, observed, progress
+from .._network.calling import own_modes
+from .fitted_model import FittedModel
+from .predictor import TooWideError, join
+
+Loss = Metric | Callable[[Tensor, Tensor, Tensor], Tensor | float]
+# The evidence's slope in each log precision must fall below this share of its two terms, or
+# below a number of nats that no one could care about.
+_RELATIVE_SLOPE, _LEAST_SLOPE = 1e-5, 1e-7
+_MOST_STEPS, _LONGEST_STEP = 200, 10.0
+
+
+def starting_at(fitted: FittedModel, start: Tensor, structure: str, has_rows: bool) -> FittedModel:
+    """Return the model at the prior precision ``start``, repeated to have this ``structure``."""
+    lengths = {"scalar": 1, "layerwise": len(fitted.sizes), "diag": sum(fitted.sizes)}
+    length = next((length for name, length in lengths.items() if structure == name), None)
+    if length is None:
+        raise ValueError(f"`prior_structure` must be one of {list(lengths)}, not {structure!r}.")
+    if has_rows:
+        warnings.warn(
+            'The evidence does not use `val_loader`. Pass method="gridsearch" to tune on it.',
+            stacklevel=3,
+        )
+    fitted = fitted.with_prior(start.expand(length) if start.shape == (1,) else start)
+    fitted.prior.check_values()
+    return fitted
+
+
+def adam_steps(fitted: FittedModel, n_steps: int, lr: float, show: bool) -> FittedModel:
+    """Climb the evidence in the log precision for a fixed number of steps, as the host does."""
+    with own_modes(fitted.fit.network.device, grad=True):
+        log_precision = fitted.prior.precision.detach().double().log().requires_grad_()
+        optimizer = torch.optim.Adam([log_precision], lr=lr)
+        for _ in progress(range(n_steps), show, "Optimizing the evidence"):
+            optimizer.zero_grad()
+            (-fitted.with_prior(log_precision.exp()).log_evidence()).backward()
+            optimizer.step()
+        return fitted.with_prior(log_precision.detach().exp())
+
+
+def maximize_evidence(fitted: FittedModel) -> FittedModel:
+    """Return the model at the evidence's maximum over its prior precisions, or warn.
+
+    The evidence is concave in their logarithms, with the slope ``(gamma - precision |w|^2) / 2``
+    for ``gamma`` effective parameters. Half of MacKay's step ``log(gamma / (precision |w|^2))``
+    contracts towards the maximum from any start, so the units of the data do not matter.
+    """
+    network, limits = fitted.fit.network, torch.finfo(fitted.fit.network.dtype)
+    with own_modes(network.device):
+        squares = fitted.prior.group_sums(fitted.prior_offset().square(), fitted.sizes)
+        precision = fitted.prior.precision.detach().double()
+        for _ in range(_MOST_STEPS):
+            effective = fitted.with_prior(precision).effective_parameters()
+            pull = precision * squares
+            slack = _RELATIVE_SLOPE * (effective + pull) + _LEAST_SLOPE
+            unsettled = (effective - pull).abs() > slack
+            if not (moving := unsettled & (squares > 0)).any():
+                break
+            step = (0.5 * (effective / pull).log()).clamp(-_LONGEST_STEP, _LONGEST_STEP)
+            moved = (precision * step.exp()).clamp(limits.tiny**0.9, limits.max**0.9)
+            precision = torch.where(moving, moved, precision)
+        if unsettled.any():
+            warnings.warn(
+                f"The evidence has not reached a maximum in {int(unsettled.sum())} of the "
+                f"{len(precision)} prior precisions. It has none for weights that equal the prior "
+                'mean. Use prior_structure="scalar", standardize the data, or set the prior.',
+                RuntimeWarning,
+                stacklevel=3,
+            )
+        return fitted.with_prior(precision.to(network.dtype))
+
+
+def grid_search(
+    fitted: FittedModel,
+    grid: Tensor,
+    loader: Loader,
+    loss: Loss | None,
+    method: str,
+    n_samples: int,
+    show: bool,
+) -> FittedModel:
+    """Return the model under the scalar precision with the least validation loss.
+
+    The default loss is the negative log-likelihood. A loss that is NaN never wins.
+    """
+    network, family = fitted.fit.network, fitted.fit.approximation.family
+
+    def score(candidate: FittedModel) -> float:
+        columns = []
+        for x, y, weight in network.batches.read_checked(loader):
+            result = candidate.predict(x, method, n_samples)
+            y, weight = observed(y, weight, result.mean)
+            parts = (
+                result.mean,
+                result.variance,
+                y,
+                torch.ones_like(y) if weight is None else weight,
+            )
+            columns.append(tuple(part.flatten(0, -2) for part in parts))
+        mean, variance, y, weight = join(columns)
+        if loss is None:
+            return float((weight * family.loss(mean, 1 / variance, y)).sum() / weight.sum())
+        return _evaluate(loss, *(_repeated(part, weight) for part in (mean, variance, y)))
+
+    scores = []
+    with own_modes(network.device):
+        grid = grid.to(network.device, network.dtype).unsqueeze(1)
+        for precision in progress(grid, show, "Grid search"):
+            try:
+                value = score(fitted.with_prior(precision))
+            except TooWideError:
+                value = math.inf
+            scores.append(math.inf if math.isnan(value) else value)
+    if min(scores) == math.inf:
+        raise ValueError(
+            "The validation `loss` was not finite for any prior precision. Check the loss, or "
+            "widen the grid with `log_prior_prec_max`."
+        )
+    best = scores.index(min(scores))
+    if len(scores) > 1 and best in (0, len(scores) - 1) and scores.count(scores[best]) == 1:
+        warnings.warn(
+            f"The best prior precision, {float(grid[best]):.3g}, is at the end of the grid, so a "
+            "better one may lie beyond. Move `log_prior_prec_min` or `log_prior_prec_max`.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+    return fitted.with_prior(grid[best].clone())
+
+
+def _repeated(values: Tensor, weight: Tensor) -> Tensor:
+    """Repeat ``(N, K)`` values as their weights say; as one column if those differ within a row."""
+    if not torch.equal(weight, weight.round()):
+        raise ValueError(
+            "A custom `loss` cannot be given fractional weights. Leave `loss` out, or use whole "
+            "numbers as the validation weights."
+        )
+    if (weight != weight[:, :1]).any():
+        values, weight = values.reshape(-1, 1), weight.reshape(-1, 1)
+    return values.repeat_interleave(weight[:, 0].long(), 0)
+
+
+def _evaluate(loss: Loss, mean: Tensor, variance: Tensor, y: Tensor) -> float:
+    if not isinstance(loss, Metric):
+        return float(loss(mean, variance, y))
+
+    def update(metric: object) -> None:
+        if isinstance(metric, CompositionalMetric):
+            update(metric.metric_a)
+            update(metric.metric_b)
+        elif isinstance(metric, Metric):
+            metric.reset()
+            takes_variance = len(signature(metric.update).parameters) > 2
+            metric.update(*((mean, variance, y) if takes_variance else (mean, y)))
+
+    update(loss)
+    return float(loss.compute().sum())

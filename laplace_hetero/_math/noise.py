@@ -1,0 +1,143 @@
+"""Families of symmetric noise with mean 0 and variance 1, and the Gaussian one.
+
+A target is ``mean + z / sqrt(tau)``, where ``z`` is the noise and ``tau`` the precision. Every
+method acts elementwise and keeps its argument's dtype and device.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+
+
+class NoiseFamily(ABC):
+    """A symmetric, unimodal distribution with mean 0 and variance 1.
+
+    Instances are immutable, hashable, comparable and picklable.
+
+    Attributes
+    ----------
+    df : float
+        Degrees of freedom of the tails; ``math.inf`` for the Gaussian.
+    constant : float
+        The negative log density at 0, which ``energy`` and ``loss`` leave out.
+    """
+
+    df: float
+    constant: float
+
+    @property
+    @abstractmethod
+    def fisher(self) -> tuple[float, float]:
+        """``(a, b)`` in the Fisher ``a tau dmean dmean^T + b dlog(tau) dlog(tau)^T``."""
+
+    @property
+    @abstractmethod
+    def entropy(self) -> float:
+        """The differential entropy, in nats."""
+
+    @property
+    @abstractmethod
+    def mean_difference(self) -> float:
+        """``E|Z - Z'|`` for two independent draws."""
+
+    @abstractmethod
+    def energy(self, squares: Tensor) -> Tensor:
+        """Return the negative log density without ``constant``, given ``squares = z^2``."""
+
+    @abstractmethod
+    def score(self, residual: Tensor, precision: Tensor) -> Tensor:
+        """Return the derivative of ``loss`` in the mean, divided by the precision.
+
+        Parameters
+        ----------
+        residual : Tensor
+            ``mean - y``. The Gaussian returns it as it is; heavy tails shrink a large one.
+        precision : Tensor
+            The inverse of the noise variance.
+        """
+
+    @abstractmethod
+    def cdf(self, z: Tensor) -> Tensor:
+        """Return the probability of noise at or below ``z``."""
+
+    @abstractmethod
+    def icdf(self, level: Tensor) -> Tensor:
+        """Return the quantile at the probability ``level``; infinite at 0 and 1."""
+
+    @abstractmethod
+    def mean_distance(self, z: Tensor) -> Tensor:
+        """Return ``E|Z - z|``."""
+
+    @abstractmethod
+    def sample(self, like: Tensor, generator: torch.Generator | None = None) -> Tensor:
+        """Return independent draws with the shape, dtype and device of ``like``.
+
+        Parameters
+        ----------
+        like : Tensor
+            Its values are neither read nor changed.
+        generator : torch.Generator, optional
+            The source of randomness; torch's global one by default.
+        """
+
+    def log_prob(self, z: Tensor) -> Tensor:
+        """Return the log density at ``z``, constant included."""
+        return -self.constant - self.energy(z.square())
+
+    def loss(self, mean: Tensor, precision: Tensor, y: Tensor) -> Tensor:
+        """Return the negative log-likelihood of each target, without ``constant``.
+
+        Parameters
+        ----------
+        mean, precision : Tensor
+            The targets' mean and the inverse of their variance.
+        y : Tensor
+            The targets.
+        """
+        return self.energy(precision * (y - mean).square()) - 0.5 * precision.log()
+
+
+@dataclass(frozen=True)
+class Gaussian(NoiseFamily):
+    """The standard normal distribution."""
+
+    df = math.inf
+    constant = HALF_LOG_2PI
+
+    @property
+    def fisher(self) -> tuple[float, float]:
+        return 1.0, 0.5
+
+    @property
+    def entropy(self) -> float:
+        return HALF_LOG_2PI + 0.5
+
+    @property
+    def mean_difference(self) -> float:
+        return 2 / math.sqrt(math.pi)
+
+    def energy(self, squares: Tensor) -> Tensor:
+        return 0.5 * squares
+
+    def score(self, residual: Tensor, precision: Tensor) -> Tensor:
+        return residual
+
+    def cdf(self, z: Tensor) -> Tensor:
+        return 0.5 * torch.erfc(-z / math.sqrt(2))
+
+    def icdf(self, level: Tensor) -> Tensor:
+        return torch.special.ndtri(level)
+
+    def mean_distance(self, z: Tensor) -> Tensor:
+        return z * torch.erf(z / math.sqrt(2)) + 2 * self.log_prob(z).exp()
+
+    def sample(self, like: Tensor, generator: torch.Generator | None = None) -> Tensor:
+        return torch.empty_like(like).normal_(generator=generator)
+
+
+GAUSSIAN = Gaussian()

@@ -1,0 +1,103 @@
+"""A model's input: a tensor, or mappings, lists and tuples of them, with the rows on axis 0."""
+
+from collections.abc import Callable, Mapping, MutableMapping
+from copy import copy
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+
+class WithKeywords(NamedTuple):
+    """An input together with keyword arguments for the model's ``forward``."""
+
+    x: "Inputs"
+    keywords: dict[str, object]
+
+
+Inputs: TypeAlias = Tensor | Mapping[str, Any] | WithKeywords
+HALF_PRECISION = (torch.float16, torch.bfloat16)
+
+
+def map_inputs(change: Callable[[Any], object], x: Any, rows: int | None = None) -> Any:
+    """Apply ``change`` to each leaf of an input, and keep the containers' types.
+
+    With ``rows``, a list or tuple that has one item per row, such as Python lengths or tensors of
+    unequal length, counts as one leaf.
+    """
+    if isinstance(x, Tensor):
+        return change(x)
+
+    def visit(leaf: object) -> object:
+        if not isinstance(leaf, Mapping):
+            return change(leaf)
+        # torch's pytrees know only the standard mappings, and not a tokenizer's, say.
+        changed = copy(leaf) if isinstance(leaf, MutableMapping) else {}
+        changed.update(map_inputs(change, dict(leaf), rows))
+        return changed
+
+    return tree_map(visit, x, is_leaf=None if rows is None else lambda v: is_row_list(v, rows))
+
+
+def leaves(x: Inputs, rows: int | None = None) -> list[object]:
+    """Return what ``map_inputs`` would visit."""
+    found: list[object] = []
+    map_inputs(found.append, x, rows)
+    return found
+
+
+def tensors(x: Inputs) -> list[Tensor]:
+    """Return all the tensors of an input."""
+    return [leaf for leaf in leaves(x) if isinstance(leaf, Tensor)]
+
+
+def is_row_tensor(value: object, rows: int) -> bool:
+    """Return whether a value is a tensor with one item per row."""
+    return isinstance(value, Tensor) and value.shape[:1] == (rows,)
+
+
+def is_row_list(value: object, rows: int) -> bool:
+    """Return whether a value lists one item per row, and not several inputs that each have rows."""
+    if not isinstance(value, list | tuple) or hasattr(value, "_fields") or len(value) != rows:
+        return False
+    return not all(is_row_tensor(item, rows) for item in value)
+
+
+def splits_by_row(x: Inputs, rows: int) -> bool:
+    """Return whether every tensor with an axis belongs to the rows, so that they can be taken."""
+    found = [leaf for leaf in leaves(x, rows) if isinstance(leaf, Tensor)]
+    return all(is_row_tensor(leaf, rows) or not leaf.ndim for leaf in found)
+
+
+def take(x: Inputs, rows: int, index: slice | list[int]) -> Inputs:
+    """Index every entry that has one item per row, and pass the others whole."""
+
+    def pick(value: Any) -> object:
+        if is_row_tensor(value, rows):
+            return value[index]
+        if is_row_list(value, rows):
+            chosen = range(rows)[index] if isinstance(index, slice) else index
+            return type(value)(value[row] for row in chosen)
+        return value
+
+    return map_inputs(pick, x, rows)
+
+
+def to_device(x: Inputs, device: torch.device, weights: torch.dtype = torch.float32) -> Inputs:
+    """Move an input to the network's device. Half precision widens, unless ``weights`` have it."""
+
+    def move(value: object) -> object:
+        if not isinstance(value, Tensor):
+            return value
+        widen = value.dtype in HALF_PRECISION and weights not in HALF_PRECISION
+        dtype = torch.float32 if widen else value.dtype
+        # Autograd cannot record a tensor that was made under `inference_mode`.
+        return value.to(device, dtype, copy=value.is_inference())
+
+    return map_inputs(move, x)
+
+
+def detached(x: Inputs) -> Inputs:
+    """Return the input without its autograd graph."""
+    return map_inputs(lambda value: value.detach() if isinstance(value, Tensor) else value, x)

@@ -1,0 +1,105 @@
+"""Recording a function, with the backward passes inside it, as a graph of plain operations."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch._decomp import core_aten_decompositions
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+# The sizes at which the recorded branches are tested, and a bound that counts as none.
+_TRIAL_SIZES = (*range(2, 34), 63, 64, 65, 127, 128, 129, 1000, 4097)
+_UNBOUNDED = 2**24
+
+Bounds = tuple[int, int | None]
+
+
+class Graph(NamedTuple):
+    """A recorded function, and for each axis of each input the sizes that it holds for.
+
+    ``module`` takes the weights and then the inputs, and follows the first weight's dtype and
+    device.
+    """
+
+    module: fx.GraphModule
+    bounds: list[list[Bounds]]
+
+
+def record(
+    function: Callable[..., tuple[Tensor, ...]], weights: Sequence[Tensor], inputs: Sequence[Tensor]
+) -> Graph:
+    """Record ``function(*weights, *inputs)``, with symbols for the sizes of the inputs."""
+    sizes = ShapeEnv(duck_shape=False)
+    mode = FakeTensorMode(shape_env=sizes, allow_non_fake_inputs=True)
+    fake_weights = [mode.from_tensor(weight.detach(), static_shapes=True) for weight in weights]
+    fake_inputs = [
+        mode.from_tensor(value.detach().contiguous().clone(), static_shapes=False)
+        for value in inputs
+    ]
+    # Other runtimes lack torch's backward kernels, and autograd's `detach` would cut gradients.
+    rules: dict[torch._ops.OpOverload, Callable[..., object]] = {
+        op: rule for op, rule in core_aten_decompositions().items() if "backward" in str(op)
+    }
+    rules[torch.ops.aten.detach.default] = torch.ops.aten.alias.default
+    with _portable_kernels():
+        module = make_fx(function, rules, "symbolic")(*fake_weights, *fake_inputs)
+    _follow_first_argument(module.graph, weights[0])
+    module.graph.eliminate_dead_code()
+    for node in module.graph.nodes:
+        node.meta.clear()
+    examples = {
+        symbol: size
+        for fake, value in zip(fake_inputs, inputs)
+        for symbolic, size in zip(fake.shape, value.shape)
+        if (symbol := _symbol(symbolic)) is not None
+    }
+
+    def bounds(symbolic: int | torch.SymInt, size: int) -> Bounds:
+        if (symbol := _symbol(symbolic)) is None:
+            return size, size
+        known = sizes.var_to_range[symbol]
+        low, high = int(known.lower), int(known.upper) if known.upper < _UNBOUNDED else None
+        guards = [sizes.replace(guard.expr) for guard in sizes.guards]
+        for trial in _TRIAL_SIZES:
+            values = examples | {symbol: trial}
+            if low <= trial <= (high or trial) and not all(
+                guard.xreplace(values) for guard in guards if symbol in guard.free_symbols
+            ):
+                if trial > size:
+                    return size, size
+                low = trial + 1
+        return (low if low > 2 else 0), high
+
+    return Graph(
+        fx.GraphModule(module, module.graph),
+        [list(map(bounds, fake.shape, value.shape)) for fake, value in zip(fake_inputs, inputs)],
+    )
+
+
+def _symbol(size: int | torch.SymInt) -> Hashable | None:
+    """Return the symbol that stands for a size, or None if the trace has fixed it."""
+    return size.node.expr if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol else None
+
+
+@contextmanager
+def _portable_kernels() -> Iterator[None]:
+    """Turn off the kernels that tie a trace to a device or a batch size, as exporting does."""
+    with ExitStack() as stack:
+        for backend in torch.backends.mkldnn, torch.backends.nnpack, torch.backends.cudnn:
+            stack.callback(backend.set_flags, *backend.set_flags(False))
+        yield
+
+
+def _follow_first_argument(graph: fx.Graph, first: Tensor) -> None:
+    """Replace the recorded dtype and device by the first argument's, so that ``.to()`` works."""
+    arguments = [node for node in graph.nodes if node.op == "placeholder"]
+    for name in "dtype", "device":
+        with graph.inserting_after(arguments[-1]):
+            current = graph.call_function(getattr, (arguments[0], name))
+        for node in graph.nodes:
+            if node.kwargs.get(name) == getattr(first, name):
+                node.update_kwarg(name, current)

@@ -1,0 +1,145 @@
+"""Freezing any other model: its forward and backward passes are recorded once, as a graph."""
+
+from collections.abc import Mapping
+
+from torch import Tensor, fx, nn
+
+from .._math.jacobian import Block, Jacobian
+from .._math.structures import Posterior
+from .._network.copies import replicate
+from .._network.network import Network
+from .frozen import USE_THE_FIT, USE_THE_LAST_LAYER, FrozenModule, Inputs, Moments, tensors_of
+from .graphs import Bounds, record
+from .linearization import Linearization
+from .variances import variance_module
+
+# The keys that lead to an entry of a nested mapping; none for a bare tensor.
+Path = tuple[str, ...]
+
+
+def _entries(x: object, path: Path = ()) -> dict[Path, object]:
+    if not isinstance(x, Mapping):
+        return {path: x}
+    return {p: entry for key in x for p, entry in _entries(x[key], (*path, key)).items()}
+
+
+def _rebuild(x: object, tensors: dict[Path, Tensor], path: Path = ()) -> object:
+    if not isinstance(x, Mapping):
+        return tensors.get(path, x)
+    return {key: _rebuild(value, tensors, (*path, key)) for key, value in x.items()}
+
+
+class TracedModule(FrozenModule):
+    """Runs a recorded graph for the mean, the noise and the Jacobian, and then ``variance``.
+
+    Parameters
+    ----------
+    graph : fx.GraphModule
+        Maps the weights and the inputs to the mean, the noise and the Jacobian's tensors.
+    weights : list of Tensor
+        The model's tensors.
+    inputs : dict
+        The bounds on the sizes of each input that the graph takes.
+    ignored : set
+        The entries of the example that the graph does not need, such as the labels.
+    factored : list of bool
+        Whether each block of the Jacobian is an outer product.
+    by_target : bool
+        Whether the Jacobian has the sparse form of a head.
+    variance : nn.Module
+        Maps the Jacobian to the variances ``(N, K)``.
+    """
+
+    def __init__(
+        self,
+        graph: fx.GraphModule,
+        weights: list[Tensor],
+        inputs: dict[Path, list[Bounds]],
+        ignored: set[Path],
+        factored: list[bool],
+        by_target: bool,
+        variance: nn.Module,
+    ) -> None:
+        super().__init__()
+        self.recorded = graph  # Exporters keep the name `graph` for themselves.
+        self.variance = variance
+        self.inputs, self.ignored = inputs, ignored
+        self.factored, self.by_target = factored, by_target
+        self.weight_names = [f"weight_{index}" for index in range(len(weights))]
+        for name, weight in zip(self.weight_names, weights):
+            self.register_buffer(name, weight.detach().clone())
+
+    def _arguments(self, x: Inputs) -> list[Tensor]:
+        """Return the graph's inputs, and refuse those on which the model may act differently."""
+        entries = _entries(x)
+        values = []
+        for path, bounds in self.inputs.items():
+            value = entries.get(path)
+            if not isinstance(value, Tensor) or not _within(value, bounds):
+                shape = ", ".join(_describe(*pair) for pair in bounds)
+                raise ValueError(
+                    f"The model was frozen for {'.'.join(('x', *path))} of shape ({shape}). "
+                    f"Reshape the input, fit on inputs like this one, or {USE_THE_FIT}."
+                )
+            values.append(value)
+        for path in entries:
+            if path not in self.inputs and path not in self.ignored:
+                raise ValueError(
+                    f"The model was frozen without the entry {'.'.join(path)!r}. Leave it out, "
+                    f"fit on inputs that have it, or {USE_THE_FIT}."
+                )
+        return values
+
+    def moments_of(self, x: Inputs) -> Moments:
+        weights = [getattr(self, name) for name in self.weight_names]
+        mean, noise, *rest = self.recorded(*weights, *self._arguments(x))
+        parts = iter(rest)
+        blocks = [Block(next(parts), next(parts) if outer else None) for outer in self.factored]
+        return mean, noise, self.variance(Jacobian(blocks, self.by_target)).reshape(mean.shape)
+
+
+def _within(value: Tensor, bounds: list[Bounds]) -> bool:
+    return value.ndim == len(bounds) and all(
+        size >= low and (high is None or size <= high)
+        for size, (low, high) in zip(value.shape, bounds)
+    )
+
+
+def _describe(low: int, high: int | None) -> str:
+    if high is None:
+        return f"at least {low}" if low else "any"
+    return str(low) if low == high else f"{low} to {high}"
+
+
+def freeze_traced(network: Network, posterior: Posterior, example: Inputs) -> TracedModule:
+    """Return the frozen module for inputs like ``example``, or raise ``ValueError``."""
+    linearize = Linearization(network, example)
+    first, entries = network.weights[0], _entries(example)
+    weights = [first, *(tensor for tensor in tensors_of(network.module) if tensor is not first)]
+    inputs = {path: value for path, value in entries.items() if isinstance(value, Tensor)}
+    factored: list[bool] = []
+
+    def flat(*tensors: Tensor) -> tuple[Tensor, ...]:
+        stand_ins = {id(weight): tensor for weight, tensor in zip(weights, tensors)}
+        module = replicate(network.module, lambda tensor: stand_ins[id(tensor)])
+        x = _rebuild(example, dict(zip(inputs, tensors[len(weights) :])))
+        assert isinstance(x, Tensor | Mapping)
+        mean, noise, jacobian = linearize(module, x)
+        factored.extend(block.inputs is not None for block in jacobian.blocks)
+        return mean, noise, *(part for b in jacobian.blocks for part in b if part is not None)
+
+    try:
+        graph, bounds = record(flat, weights, list(inputs.values()))
+    except Exception as error:  # The model's own code runs here, and may raise anything.
+        raise ValueError(
+            f"The model cannot be traced ({type(error).__name__}; its cause is above). Its "
+            f"`forward` must not branch on the values of tensors. {USE_THE_LAST_LAYER}"
+        ) from error
+    nodes = [node for node in graph.graph.nodes if node.op == "placeholder"][len(weights) :]
+    used = {path: sizes for path, sizes, node in zip(inputs, bounds, nodes) if node.users}
+    for node in nodes:
+        if not node.users:
+            graph.graph.erase_node(node)
+    graph.recompile()
+    variance, ignored = variance_module(network, posterior), {*entries} - {*used}
+    return TracedModule(graph, weights, used, ignored, factored, linearize.by_target, variance)

@@ -1,0 +1,170 @@
+"""The posteriors as modules from a ``Jacobian`` with ``R = 1`` to the variances ``(N, K)``.
+
+Unlike ``Posterior.roots``, they neither loop over chunks of rows nor solve linear systems, so they
+export with any batch size and to ONNX.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from .._math.jacobian import Block, Jacobian
+from .._math.structures import Posterior
+from .._math.structures.diag import DiagPosterior
+from .._math.structures.full import FullPosterior
+from .._math.structures.kron import KronPosterior
+from .._math.structures.lowrank import LowRankPosterior
+from .._network.network import Network
+
+
+class ParameterVariance(nn.Module):
+    """One parameter's share of the variances, ``(N, K)``.
+
+    Parameters
+    ----------
+    variance : Tensor
+        Those of its independent coordinates, ``(O, I)``.
+    left, right : Tensor, optional
+        The eigenvectors that give these coordinates, ``(O, O)`` and ``(I, I)``.
+    """
+
+    variance: Tensor
+    left: Tensor | None
+    right: Tensor | None
+
+    def __init__(
+        self, variance: Tensor, left: Tensor | None = None, right: Tensor | None = None
+    ) -> None:
+        super().__init__()
+        for name, value in ("variance", variance), ("left", left), ("right", right):
+            self.register_buffer(name, None if value is None else value.contiguous().clone())
+
+    def forward(self, block: Block, by_target: bool) -> Tensor:
+        grads, inputs, variance = block.grads[:, 0], block.inputs, self.variance
+        # A posterior whose variances span a wide range stays in float64.
+        grads, inputs = (
+            grads.to(variance.dtype),
+            None if inputs is None else inputs.to(variance.dtype),
+        )
+        left, right, targets = self.left, self.right, grads.shape[1]
+        if inputs is None and variance.shape[1] > 1:
+            matrices = torch.unflatten(grads, -1, (-1, variance.shape[1]))
+            if left is not None and right is not None:
+                matrices = left.T @ matrices @ right
+            return (matrices.square() * variance).sum((-2, -1))
+        if inputs is None:
+            per_unit = variance.T
+        else:
+            per_unit = (inputs if right is None else inputs @ right).square() @ variance.T
+        if by_target and left is None:
+            return (grads.square() * torch.unflatten(per_unit, 1, (-1, targets)).mT).sum(-1)
+        if left is not None and by_target:
+            by_unit = torch.unflatten(left, 0, (-1, targets)).transpose(0, 1)
+            grads = (grads.transpose(0, 1) @ by_unit).transpose(0, 1)
+        elif left is not None:
+            grads = grads @ left
+        return (grads.square() * per_unit.unsqueeze(1)).sum(-1)
+
+
+class BlockVariance(nn.Module):
+    """The variances ``(N, K)`` under a posterior with independent parameters: diag or kron."""
+
+    def __init__(self, parts: list[ParameterVariance]) -> None:
+        super().__init__()
+        self.parts = nn.ModuleList(parts)
+
+    def forward(self, jacobian: Jacobian) -> Tensor:
+        pairs = zip(self.parts, jacobian.blocks)
+        dtype = jacobian.blocks[0].grads.dtype
+        return torch.stack([part(b, jacobian.by_target).to(dtype) for part, b in pairs]).sum(0)
+
+
+class FullVariance(nn.Module):
+    """The variances ``(N, K)`` from the inverse of each group's Cholesky factor."""
+
+    root: Tensor
+    order: Tensor
+
+    def __init__(self, posterior: FullPosterior) -> None:
+        super().__init__()
+        factor = posterior.factor
+        root = factor.new_empty(factor.shape)
+        eye = torch.eye(factor.shape[1], dtype=torch.float64, device=factor.device)
+        for index, block in enumerate(factor):
+            root[index] = torch.linalg.solve_triangular(block.double(), eye, upper=False).T
+        self.register_buffer("root", root)
+        self.register_buffer("order", posterior.order.clone())
+
+    def forward(self, jacobian: Jacobian) -> Tensor:
+        root, dtype = self.root, jacobian.blocks[0].grads.dtype
+        if jacobian.by_target and jacobian.groups == root.shape[0]:
+            rows = jacobian.dense()[:, 0].to(root.dtype)
+            return (rows.transpose(0, 1) @ root).square().sum(-1).T.to(dtype)
+        rows = jacobian.expanded().dense()[:, 0].to(root.dtype)
+        if root.shape[0] == 1:
+            return (rows @ root[0]).square().sum(-1).to(dtype)
+        roots = torch.einsum("nkgp,gpq->nkgq", rows[..., self.order], root)
+        return roots.square().sum((-2, -1)).to(dtype)
+
+
+class LowRankVariance(nn.Module):
+    """The variances ``(N, K)`` under a low-rank posterior, whose root stays in float64."""
+
+    std: Tensor
+    basis: Tensor
+    shrink: Tensor
+
+    def __init__(self, posterior: LowRankPosterior) -> None:
+        super().__init__()
+        self.register_buffer("std", posterior.std.clone())
+        self.register_buffer("basis", posterior.basis.contiguous().clone())
+        self.register_buffer("shrink", posterior.shrink.clone())
+
+    def forward(self, jacobian: Jacobian) -> Tensor:
+        rows = jacobian.expanded().dense()[:, 0]
+        scaled = rows.to(self.std.dtype) * self.std
+        root = scaled + (scaled @ self.basis * self.shrink) @ self.basis.T
+        return root.square().sum(-1).to(rows.dtype)
+
+
+class SubnetworkVariance(nn.Module):
+    """The variances ``(N, K)`` that ``inner`` gives for some ``columns`` of the Jacobian."""
+
+    picks: Tensor
+    order: Tensor
+
+    def __init__(self, inner: nn.Module, columns: Tensor, sizes: list[int]) -> None:
+        super().__init__()
+        self.inner = inner
+        ordered, source = columns.sort()
+        lengths = columns.new_tensor(sizes)
+        owners = torch.bucketize(ordered, lengths.cumsum(0), right=True)
+        self.counts: list[int] = owners.bincount(minlength=len(sizes)).tolist()
+        self.register_buffer("picks", ordered - (lengths.cumsum(0) - lengths)[owners])
+        self.register_buffer("order", source.argsort())
+
+    def forward(self, jacobian: Jacobian) -> Tensor:
+        pairs = zip(jacobian.expanded().blocks, self.picks.split(self.counts))
+        rows = torch.cat([block.columns(index) for block, index in pairs], -1)
+        return self.inner(Jacobian([Block(rows[..., self.order])]))
+
+
+def variance_module(network: Network, posterior: Posterior) -> nn.Module:
+    """Return a module from the Jacobian of ``network.weights`` to the variances ``(N, K)``."""
+    columns = network.columns
+    module: nn.Module
+    if isinstance(posterior, DiagPosterior):
+        pairs = zip(posterior.variances, network.weights if columns is None else [columns])
+        module = BlockVariance([ParameterVariance(v.reshape(len(w), -1)) for v, w in pairs])
+    elif isinstance(posterior, KronPosterior):
+        bases = posterior.bases
+        module = BlockVariance([ParameterVariance(b.variance, b.left, b.right) for b in bases])
+    elif isinstance(posterior, FullPosterior):
+        module = FullVariance(posterior)
+    elif isinstance(posterior, LowRankPosterior):
+        module = LowRankVariance(posterior)
+    else:
+        raise ValueError(
+            f"A {type(posterior).__name__} cannot be frozen. Fit with hessian_structure="
+            '"kron", "diag", "full" or "lowrank".'
+        )
+    return module if columns is None else SubnetworkVariance(module, columns, network.sizes)
