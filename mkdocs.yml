@@ -10,6 +10,7 @@ nav:
   - tables.md
   - decisions.md
   - keeping.md
+  - serving.md
   - pitfalls.md
   - mathematics.md
   - benchmarks.md
