@@ -183,7 +183,8 @@ class HeteroLaplace(ParametricLaplace):
         return Prior(self.prior_precision, self.prior_mean, self._temperature)
 
     def _vector(self, value: Tensor) -> Tensor:
-        return (value if value.ndim else value.unsqueeze(0)).to(self._device, self._dtype)
+        value, device, dtype = value if value.ndim else value[None], self._device, self._dtype
+        return value if (value.device, value.dtype) == (device, dtype) else value.to(device, dtype)
 
     def _set_prior(self, precision: Number, mean: Number, temperature: float) -> None:
         def kept(value: Number) -> Tensor:

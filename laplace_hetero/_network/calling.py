@@ -6,7 +6,7 @@ inference mode, and gradients are on exactly where this package needs them.
 
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from inspect import Parameter, signature
 
 import torch
@@ -24,22 +24,27 @@ _ATTENTION_LOCK = threading.RLock()
 
 def refuse_tracing() -> None:
     """Raise inside ``torch.export``, before its stand-in tensors can get into anything kept."""
-    if active_fake_mode() is not None:
+    if torch._C._len_torch_dispatch_stack() and active_fake_mode() is not None:
         raise RuntimeError(
             "A Laplace object checks the values of its inputs, so it cannot be traced. Export or "
             "compile the module that `la.freeze()` returns."
         )
 
 
-@contextmanager
-def own_modes(device: torch.device, grad: bool = False) -> Iterator[None]:
+def own_modes(device: torch.device, grad: bool = False) -> AbstractContextManager[object]:
     """Leave the caller's inference mode and autocast, and turn gradients on or off."""
-    with ExitStack() as modes:
-        if torch.is_inference_mode_enabled():
-            modes.enter_context(torch.inference_mode(False))
-        if torch.is_autocast_enabled(device.type):
-            modes.enter_context(torch.autocast(device.type, enabled=False))
-        modes.enter_context(torch.set_grad_enabled(grad))
+    if torch.is_inference_mode_enabled() or torch.is_autocast_enabled(device.type):
+        return _outside_special_modes(device, grad)
+    return torch.enable_grad() if grad else torch.no_grad()
+
+
+@contextmanager
+def _outside_special_modes(device: torch.device, grad: bool) -> Iterator[None]:
+    with (
+        torch.inference_mode(False),
+        torch.autocast(device.type, enabled=False),
+        torch.set_grad_enabled(grad),
+    ):
         yield
 
 

@@ -92,6 +92,8 @@ def to_device(x: Inputs, device: torch.device, weights: torch.dtype = torch.floa
             return value
         widen = value.dtype in HALF_PRECISION and weights not in HALF_PRECISION
         dtype = torch.float32 if widen else value.dtype
+        if (value.device, value.dtype) == (device, dtype) and not value.is_inference():
+            return value
         # Autograd cannot record a tensor that was made under `inference_mode`.
         return value.to(device, dtype, copy=value.is_inference())
 

@@ -100,7 +100,7 @@ class Tracer:
         x = to_device(x, self.network.input_device)
         for part, chunk, recording in self._chunks(x):
             result, watched = work(chunk)
-            total = self.checksum(part, watched)
+            total = self.checksum(part, watched, chunk.head)
             if not self._doubts:
                 yield result, math.isfinite(total) or self.explain(part, index, chunk.output)
                 continue
@@ -113,14 +113,16 @@ class Tracer:
             self._doubts.clear()
             yield result, finite
 
-    def checksum(self, x: Inputs, values: Sequence[Tensor]) -> Tensor:
+    def checksum(self, x: Inputs, values: Sequence[Tensor], head: HeadPass | None = None) -> Tensor:
         """Return a scalar that is not finite if one of the inputs or the ``values`` is not."""
-        first, *others = (*values, *self.network.batches.real_inputs(x))
-        with torch.no_grad():
-            total = first.sum()
-            for value in others:
-                total = total + value.sum()
-        return total
+        # An activation can hide a bad input, but one that goes straight into the head shows.
+        inputs = (
+            [] if head is not None and head.features is x else self.network.batches.real_inputs(x)
+        )
+        if len(values) > 1 and all(value.shape == values[0].shape for value in values):
+            values = [torch.stack(tuple(values))]
+        first, *others = (value.sum() for value in (*values, *inputs))
+        return sum(others, first).detach()
 
     def explain(self, x: Inputs, index: int, output: Tensor | None = None) -> bool:
         """Raise if bad inputs or outputs made a checksum infinite, and otherwise return False."""
