@@ -15,6 +15,8 @@ from ._host.classes import (
     HeteroKronLLLaplace,
     HeteroLowRankLaplace,
 )
+from ._host.error_bars import ErrorBars
+from ._host.functional import HeteroFunctionalLaplace, HeteroFunctionalLLLaplace
 from ._host.likelihood import NaturalGaussianLikelihood, StudentTLikelihood
 from ._host.registration import register as _register
 from ._math.heads import NaturalHeteroscedasticHead, ToNatural
@@ -23,11 +25,14 @@ from ._math.predictive import HeteroscedasticPredictive
 from ._network.batches import Batch
 from ._workflows.comparison import compare_structures
 from ._workflows.conformal import conformalize
+from ._workflows.diagnosis import check_calibration
 from ._workflows.evidence import train_by_evidence
 from ._workflows.regressor import HeteroscedasticLaplaceRegressor
+from ._workflows.trained import add_error_bars
 
 __all__ = [
     "Batch",
+    "ErrorBars",
     "HeteroDiagLLLaplace",
     "HeteroDiagLaplace",
     "HeteroDiagSubnetLaplace",
@@ -35,6 +40,8 @@ __all__ = [
     "HeteroFullLLLaplace",
     "HeteroFullLaplace",
     "HeteroFullSubnetLaplace",
+    "HeteroFunctionalLLLaplace",
+    "HeteroFunctionalLaplace",
     "HeteroGGN",
     "HeteroKronLLLaplace",
     "HeteroKronLaplace",
@@ -46,6 +53,8 @@ __all__ = [
     "NaturalHeteroscedasticHead",
     "StudentTLikelihood",
     "ToNatural",
+    "add_error_bars",
+    "check_calibration",
     "compare_structures",
     "conformalize",
     "train_by_evidence",

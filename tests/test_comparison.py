@@ -79,7 +79,7 @@ def test_mistakes_are_errors_and_not_rows():
     good = {"model": model, "train_loader": [(x, y)], "test_loader": [(x, y)]}
     for change, message in [
         ({"structures": ["diag"]}, "pairs"),
-        ({"structures": [("all", "gp")]}, "These pairs do"),
+        ({"structures": [("last_layer", "lowrank")]}, "These pairs do"),
         ({"level": 90}, "level"),
         ({"test_loader": [(x, y / 0)]}, "targets of batch 0"),
         ({"test_loader": []}, "no rows"),

@@ -42,7 +42,7 @@ def test_the_prior_search_ends_at_the_maximum_in_any_units(structure, unit, dtyp
 @pytest.mark.parametrize(("structure", "prior"), [("kron", "layerwise"), ("full", "diag")])
 def test_every_precision_of_a_vector_prior_converges(structure, prior):
     la = fitted(*problem(2, rows=40), "all", structure)
-    la.optimize_prior_precision(prior_structure=prior, n_steps=0, init_prior_prec=1e8)
+    la.optimize_prior_precision(prior_structure=prior, n_steps=1, init_prior_prec=1e8)
     log_prior = la.prior_precision.log().requires_grad_()
     la.log_marginal_likelihood(log_prior.exp()).backward()
     assert len(log_prior) > 1 and log_prior.grad.abs().max() < 1e-3
@@ -57,7 +57,7 @@ def test_searches_say_when_they_have_not_arrived():
         )
     la.prior_mean = la.mean
     with pytest.warns(RuntimeWarning, match="not reached a maximum"):
-        la.optimize_prior_precision(n_steps=0)
+        la.optimize_prior_precision(n_steps=1)
     model, x, y = problem()
     with pytest.warns(RuntimeWarning, match="max_rounds"):
         train_by_evidence(model, [(x, y)], max_rounds=2)

@@ -157,7 +157,7 @@ def test_the_hosts_marglik_training(structure):
 
 
 @pytest.mark.parametrize(
-    "pair", [("all", "gp"), ("last_layer", "gp"), ("last_layer", "lowrank"), ("subnetwork", "kron")]
+    "pair", [("subnetwork", "gp"), ("last_layer", "lowrank"), ("subnetwork", "kron")]
 )
 def test_pairs_that_cannot_work_are_refused_with_those_that_can(pair):
     with pytest.raises(ValueError, match=r"\('all', 'lowrank'\)|full or diagonal"):

@@ -201,6 +201,44 @@ def test_wrappers_at_any_depth(wrap, subset, structure):
     close(la(x), fitted(plain, x, y, subset, structure)(x))
 
 
+@pytest.mark.parametrize("wrap", [partial(torch.compile, backend="eager"), nn.DataParallel])
+def test_a_wrappers_hooks_count_and_backward_hooks_do_not(wrap):
+    plain, x, y = problem()
+    expected = fitted(
+        nn.Sequential(Lambda(torch.sin), plain, Lambda(lambda eta: eta / 4)), x, y, "all"
+    )
+    model = wrap(plain)
+    model.register_forward_pre_hook(lambda _, args: args[0].sin())
+    model.register_forward_hook(lambda _, args, eta: eta / 4)
+    plain[1].register_full_backward_hook(lambda _, grads, __: (0.1 * grads[0],))
+    close(fitted(model, x, y, "all")(x), expected(x))
+    name = next(name for name, _ in model.named_modules() if name.endswith("linear"))
+    close(fitted(model, x, y, last_layer_name=name)(x), fitted(model, x, y)(x))
+
+
+def test_a_forward_that_takes_the_mapping_whole_keeps_getting_it():
+    class Whole(nn.Sequential):
+        def forward(self, x=None, mask=None):
+            return super().forward(x["x"] * x["mask"])
+
+    plain, x, y = problem()
+    batch, la = {"x": x, "mask": torch.ones_like(x)}, build(Whole(*plain))
+    la.fit([(batch, y)])
+    la.load_state_dict(la.state_dict())
+    close(la(batch), fitted(plain, x, y)(x))
+
+
+def test_a_model_that_casts_for_its_own_half_precision_weight():
+    class Casts(nn.Linear):
+        def forward(self, x):
+            return (x.bfloat16() @ self.weight).float()
+
+    model = nn.Sequential(Casts(3, 3).bfloat16(), NaturalHeteroscedasticHead(3))
+    x, y = torch.randn(9, 3).bfloat16().float(), torch.randn(9)
+    features = x @ model[0].weight.float()
+    close(fitted(model, x, y)(x), fitted(model[1], features, y)(features), 1e-5)
+
+
 def test_a_failed_export_leaves_the_object_as_it_was():
     model, x, y = problem()
     la = fitted(model, x, y, structure="kron")

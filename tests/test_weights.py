@@ -100,7 +100,8 @@ def test_kron_has_the_masked_student_t_blocks_of_one_input(subset):
     oracle = Reference(model, HEAD if subset == "last_layer" else None)
     blocks = torch.block_diag(*(torch.ones(w.numel(), w.numel()) for w in oracle.weights.values()))
     la = Laplace(model, StudentTLikelihood(3), subset, "kron")
-    la.fit(split(x, y, known))
+    with pytest.warns(RuntimeWarning, match="not at random"):
+        la.fit(split(x, y, known))
     close(dense(la), oracle.curvature(x, y, df=3, weight=known.double()) * blocks)
 
 

@@ -15,17 +15,18 @@ from torch.distributed import ProcessGroup
 from .._inference import distributed, prior_search
 from .._inference.fit import Approximation, Totals
 from .._inference.fitted_model import FittedModel, check_draws
-from .._inference.fitting import continued, fit_curvature, warn_of_residuals
+from .._inference.fitting import continued, fit_curvature, warn_of_gaps, warn_of_residuals
 from .._inference.prior import Prior
 from .._math.predictive import HeteroscedasticPredictive
 from .._math.structures import FullCurvature
-from .._network.batches import BatchFormat, Loader, progress, repeatable
+from .._network.batches import Batch, BatchFormat, Loader, progress, repeatable
 from .._network.calling import own_modes, refuse_tracing
 from .._network.copies import replicate
-from .._network.inputs import WithKeywords
+from .._network.inputs import Inputs, WithKeywords
 from .._network.network import working_dtype
 from .._network.subsets import AllWeights, Subset
 from . import backends, checkpoint, matrices
+from .error_bars import ErrorBars
 from .likelihood import NAME, as_likelihood
 
 Number = Tensor | float
@@ -364,10 +365,12 @@ class HeteroLaplace(ParametricLaplace):
         """
         if process_group is not None:
             distributed.check_agreement(process_group, override)
+        train_loader = repeatable(train_loader) if self._structure == "gp" else train_loader
         loader = progress(train_loader, progress_bar, "Computing the curvature")
         check = partial(self._prior.check_lengths, structure=self._structure)
         fit = fit_curvature(self.model, loader, self.approximation, process_group, check)
         warn_of_residuals(fit)
+        warn_of_gaps(fit)
         if not override and self._fitted is not None:
             fit = continued(fit, self._fitted.fit)
         prior = self._prior.to(fit.network.dtype, fit.network.device)
@@ -422,7 +425,8 @@ class HeteroLaplace(ParametricLaplace):
             The evidence's maximum, in any units, or the least loss on ``val_loader``. Either warns
             if it has not arrived.
         n_steps, lr : int, float
-            laplace-torch's Adam steps, which come first. A fixed-point iteration then converges.
+            laplace-torch's Adam steps, which come first. A fixed-point iteration then converges,
+            unless ``n_steps`` is 0.
         init_prior_prec : float or Tensor
             Where the search starts. A vector also sets the prior's structure.
         prior_structure : {"scalar", "layerwise", "diag"}
@@ -437,19 +441,20 @@ class HeteroLaplace(ParametricLaplace):
         verbose, progress_bar : bool
             Whether to print the result, and to show progress.
         """
-        fitted, predictive = self.fitted_model, _method(pred_type, n_samples, link_approx)
+        fitted, predictive = self.fitted_model, self._method(pred_type, n_samples, link_approx)
         if method == "marglik":
             start = self._vector(self._result(init_prior_prec).detach())
             fitted = prior_search.starting_at(
                 fitted, start, prior_structure, val_loader is not None
             )
             fitted = prior_search.adam_steps(fitted, n_steps, lr, progress_bar)
-            fitted = prior_search.maximize_evidence(fitted)
+            fitted = prior_search.maximize_evidence(fitted) if n_steps else fitted
         elif method == "gridsearch" and val_loader is not None:
             bounds = log_prior_prec_min, log_prior_prec_max
             grid = torch.logspace(*bounds, grid_size, log_prior_prec_base, device="cpu")
+            batches = partial(self.approximation.batches.read_checked, repeatable(val_loader))
             fitted = prior_search.grid_search(
-                fitted, grid, repeatable(val_loader), loss, predictive, n_samples, progress_bar
+                fitted, grid, batches, loss, predictive, n_samples, progress_bar
             )
         else:
             raise ValueError('`method` must be "marglik", or "gridsearch" with a `val_loader`.')
@@ -458,6 +463,15 @@ class HeteroLaplace(ParametricLaplace):
             print(f"Optimized prior precision is {self.prior_precision}.")
 
     # Predicting.
+
+    def _method(self, pred_type: str, n_samples: int, link_approx: str = "probit") -> str:
+        """Check the host's arguments of a prediction, and return our name for ``pred_type``."""
+        check_draws(n_samples)
+        if pred_type not in ("glm", "nn") and not pred_type == self._structure == "gp":
+            raise ValueError(f'`pred_type` must be "glm" or "nn", not {pred_type!r}.')
+        if link_approx != "probit" and link_approx not in list(LinkApprox):
+            raise ValueError(f"Unsupported `link_approx` {link_approx!r}; leave it out.")
+        return "sampling" if pred_type == "nn" else "linearized"
 
     def predict_distribution(
         self,
@@ -522,7 +536,7 @@ class HeteroLaplace(ParametricLaplace):
             if not isinstance(x, Tensor | Mapping):
                 raise ValueError(f"{list(model_kwargs)} can go with one input, not with a loader.")
             x = WithKeywords(x, model_kwargs)
-        if _method(pred_type, n_samples, link_approx) == "sampling":
+        if self._method(pred_type, n_samples, link_approx) == "sampling":
             if joint:
                 raise ValueError('`joint=True` needs pred_type="glm".')
             result = self.predict_distribution(x, "sampling", n_samples, generator)
@@ -531,6 +545,21 @@ class HeteroLaplace(ParametricLaplace):
             x, "joint" if joint else "none" if diagonal_output else "targets", self.enable_backprop
         )
         return mean, aleatoric, epistemic
+
+    def condition(self, x: Inputs, y: Tensor, weight: Tensor | None = None) -> ErrorBars:
+        """Return a predictor whose linearized mean and variance have also seen these rows.
+
+        This object is unchanged. The cost does not depend on the rows that were fitted, and the
+        result can be conditioned again.
+
+        Parameters
+        ----------
+        x, y, weight
+            The new rows, as in ``Batch``. They are taken to have the network's own noise.
+        """
+        return ErrorBars(
+            self.fitted_model.condition(Batch(x, y, weight)), None, self.enable_backprop
+        )
 
     def freeze(self) -> nn.Module:
         """Return a plain module from ``x`` to ``(mean, aleatoric, epistemic)``, each ``(..., K)``.
@@ -555,7 +584,7 @@ class HeteroLaplace(ParametricLaplace):
         joint: bool,
     ) -> tuple[Tensor, ...]:
         fitted, options = self.fitted_model, (n_samples, generator, self.enable_backprop)
-        if _method(pred_type, n_samples) == "sampling":
+        if self._method(pred_type, n_samples) == "sampling":
             return fitted.network_draws(x, *options)
         return fitted.linearized_draws(x, *options, joint, not diagonal)
 
@@ -640,13 +669,3 @@ class HeteroLaplace(ParametricLaplace):
 
 def _count(value: float) -> float:
     return int(value) if value == int(value) else value
-
-
-def _method(pred_type: str, n_samples: int, link_approx: str = "probit") -> str:
-    """Check the host's arguments of a prediction, and return our name for ``pred_type``."""
-    check_draws(n_samples)
-    if pred_type not in ("glm", "nn"):
-        raise ValueError(f'`pred_type` must be "glm" or "nn", not {pred_type!r}.')
-    if link_approx != "probit" and link_approx not in list(LinkApprox):
-        raise ValueError(f"Unsupported `link_approx` {link_approx!r}; leave it out.")
-    return "sampling" if pred_type == "nn" else "linearized"

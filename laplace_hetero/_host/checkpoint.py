@@ -13,8 +13,12 @@ from torch import nn
 from .._inference.fit import Approximation, Fit, Totals
 from .._inference.fitted_model import FittedModel
 from .._inference.prior import Prior
-from .._network.calling import own_modes
+from .._math.student_t import family_with
+from .._network.batches import BatchFormat
+from .._network.calling import accept_mappings, own_modes
+from .._network.copies import snapshot
 from .._network.network import Network
+from .._network.subsets import AllWeights, LastLayer, Subnetwork, Subset
 from . import identity
 
 FORMAT_VERSION = 2
@@ -83,12 +87,13 @@ def load(state: State, model: nn.Module, approximation: Approximation) -> Fitted
         stored = state["identity"]
         identity.check_same(stored, identity.of_choices(approximation))
         with own_modes(next(model.parameters()).device):
-            module = approximation.snapshot(model)
+            module = snapshot(model)
             names = approximation.subset.select(model)[0] or stored["parameters"]
             known = dict(module.named_parameters())
             identity.check_same(stored, {"parameters": [name for name in names if name in known]})
             network = approximation.network(module, names, state["input_layout"])
             identity.check_same(stored, identity.of_network(network))
+            accept_mappings(module, approximation.batches, network.example())
             identity.check_outputs(state["outputs"], network)
             prior = Prior(state["prior_precision"], state["prior_mean"], state["temperature"])
             prior.check_values()
@@ -96,6 +101,33 @@ def load(state: State, model: nn.Module, approximation: Approximation) -> Fitted
             return FittedModel(fit, prior.to(network.dtype, network.device))
     except KeyError as error:
         raise ValueError(f"The checkpoint lacks {error}. Pass it whole, as saved.") from None
+
+
+def describe(fit: Fit) -> dict[str, Any]:
+    """Return a fit's choices as plain values, for a predictor that is loaded without arguments."""
+    approximation, subset = fit.approximation, fit.approximation.subset
+    chosen: object = list(fit.network.names)
+    if isinstance(subset, LastLayer):
+        chosen = None if subset.layers is None else list(subset.layers)
+    elif isinstance(subset, Subnetwork):
+        chosen = subset.indices.clone()
+    return identity.of_choices(approximation) | {
+        "chosen": chosen,
+        "keys": list(approximation.batches),
+    }
+
+
+def approximation_of(state: State) -> Approximation:
+    """Return the choices that ``describe`` gave."""
+    (name, structure), chosen = state["structure"], state["chosen"]
+    subset: Subset
+    if name == "subnetwork":
+        subset = Subnetwork(chosen)
+    else:
+        subset = (AllWeights if name == "all" else LastLayer)(chosen and tuple(chosen))
+    family, empirical = family_with(state["df"]), state["curvature"] == "ef"
+    batches = BatchFormat(*state["keys"])
+    return Approximation(subset, structure, state["options"], family, empirical, batches=batches)
 
 
 def pack(fit: Fit) -> tuple[nn.Module, list[str], State]:
@@ -108,7 +140,5 @@ def unpack(packed: tuple[nn.Module, list[str], State], approximation: Approximat
     module, names, state = packed
     state = migrated(state)
     with own_modes(next(module.parameters()).device):
-        network = approximation.network(
-            approximation.snapshot(module), names, state["input_layout"]
-        )
+        network = approximation.network(snapshot(module), names, state["input_layout"])
         return _restore(state, network, approximation)

@@ -310,16 +310,3 @@ class HeteroFullSubnetLaplace(SubnetworkLaplace, laplace.FullSubnetLaplace):
 
     _structure = "full"
     posterior_scale = _COVARIANCE_FACTOR
-
-
-CLASSES: dict[tuple[str, str], type[HeteroLaplace]] = {
-    ("last_layer", "diag"): HeteroDiagLLLaplace,
-    ("last_layer", "kron"): HeteroKronLLLaplace,
-    ("last_layer", "full"): HeteroFullLLLaplace,
-    ("all", "diag"): HeteroDiagLaplace,
-    ("all", "kron"): HeteroKronLaplace,
-    ("all", "full"): HeteroFullLaplace,
-    ("all", "lowrank"): HeteroLowRankLaplace,
-    ("subnetwork", "diag"): HeteroDiagSubnetLaplace,
-    ("subnetwork", "full"): HeteroFullSubnetLaplace,
-}

@@ -105,7 +105,7 @@ _REMEDIES = {
     "columns": "Pass the same `subnetwork_indices`.",
     "structure": "Pass the same `subset_of_weights` and `hessian_structure`.",
     "curvature": "Pass a `backend` of the same kind, GGN or empirical Fisher.",
-    "options": "Pass the same `damping` or `low_rank`.",
+    "options": "Pass the same `damping`, `low_rank`, `n_subset` or `seed`.",
     "df": "Pass the same `likelihood`.",
 }
 

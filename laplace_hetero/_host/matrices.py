@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .._inference.fitted_model import FittedModel
 from .._math.linalg import cholesky
-from .._math.structures import FullCurvature, KronCurvature, LowRankCurvature
+from .._math.structures import FullCurvature, KernelCurvature, KronCurvature, LowRankCurvature
 
 
 def curvature_matrix(fitted: FittedModel) -> Tensor | KronDecomposed | tuple[Tensor, ...]:
@@ -17,6 +17,8 @@ def curvature_matrix(fitted: FittedModel) -> Tensor | KronDecomposed | tuple[Ten
         vectors = [[vector for _, vector in pair] for pair in curvature.spectra]
         parts = _by_parameter(fitted, vectors), _by_parameter(fitted, values)
         return KronDecomposed(*parts, damping=curvature.damping)
+    if isinstance(curvature, KernelCurvature):
+        raise AttributeError('"gp" keeps no matrix over the weights. Use "full" to get `H`.')
     if isinstance(curvature, LowRankCurvature):
         return tuple(part.to(dtype, copy=True) for part in curvature.eigenpairs)
     matrix = curvature.matrix() if isinstance(curvature, FullCurvature) else curvature.sums[0]

@@ -12,10 +12,23 @@ from typing import Any
 from laplace.baselaplace import BaseLaplace
 from laplace.utils import HessianStructure, SubsetOfWeights
 
+from . import classes, functional
 from .base import HeteroLaplace
-from .classes import CLASSES
 from .likelihood import NAME, NaturalGaussianLikelihood, is_ours
 
+CLASSES: dict[tuple[str, str], type[HeteroLaplace]] = {
+    ("last_layer", "diag"): classes.HeteroDiagLLLaplace,
+    ("last_layer", "kron"): classes.HeteroKronLLLaplace,
+    ("last_layer", "full"): classes.HeteroFullLLLaplace,
+    ("last_layer", "gp"): functional.HeteroFunctionalLLLaplace,
+    ("all", "diag"): classes.HeteroDiagLaplace,
+    ("all", "kron"): classes.HeteroKronLaplace,
+    ("all", "full"): classes.HeteroFullLaplace,
+    ("all", "lowrank"): classes.HeteroLowRankLaplace,
+    ("all", "gp"): functional.HeteroFunctionalLaplace,
+    ("subnetwork", "diag"): classes.HeteroDiagSubnetLaplace,
+    ("subnetwork", "full"): classes.HeteroFullSubnetLaplace,
+}
 _ORIGINAL = "_laplace_hetero_original"
 
 

@@ -10,8 +10,6 @@ from torch import nn
 from .._math.noise import GAUSSIAN, NoiseFamily
 from .._math.structures import STRUCTURES, Curvature
 from .._network.batches import BatchFormat
-from .._network.calling import accept_mappings
-from .._network.copies import snapshot
 from .._network.network import Network
 from .._network.subsets import LastLayer, Subnetwork, Subset
 from .._network.synthetic import Layout
@@ -45,12 +43,6 @@ class Approximation:
     empirical: bool = False
     backpack: bool = False
     batches: BatchFormat = field(default_factory=BatchFormat)
-
-    def snapshot(self, model: nn.Module) -> nn.Module:
-        """Return the private copy of the model that a fit keeps."""
-        module = snapshot(model)
-        accept_mappings(module, self.batches)
-        return module
 
     def network(self, module: nn.Module, names: list[str], input_layout: Layout | None) -> Network:
         """Return a snapshot with a posterior over the parameters ``names``."""

@@ -15,7 +15,9 @@ from .._math.head_variance import HeadMoments, head_moments
 from .._math.linalg import cholesky
 from .._math.predictive import HeteroscedasticPredictive, from_draws
 from .._math.structures import Posterior
-from .._network.batches import progress
+from .._math.structures.reduced import ConditionedPosterior
+from .._math.structures.widened import WidenedPosterior
+from .._network.batches import Batch, observed, progress
 from .._network.calling import own_modes
 from .._network.copies import snapshot
 from .._serving import freeze
@@ -40,17 +42,30 @@ class FittedModel:
     What takes long to work out, such as the posterior's factor, is kept after its first use.
     Wherever a method takes ``x``, that is one input or a loader; ``differentiable`` keeps the
     graph from the results to the inputs.
+
+    Attributes
+    ----------
+    shift : Tensor, optional
+        A step ``(P,)`` in the weights, which moves the linearized mean.
+    bias : Tensor, optional
+        Such a step that is not taken, so that its effect's square adds to the epistemic variance.
+    observations : Tensor, optional
+        ``(M, P + 1)`` for the values that ``condition`` has seen: the mean's gradient and then the
+        residual, both over the noise's standard deviation.
     """
 
     fit: Fit
     prior: Prior
+    shift: Tensor | None = None
+    bias: Tensor | None = None
+    observations: Tensor | None = None
 
     def __post_init__(self) -> None:
         self.prior.check_lengths(self.sizes, self.fit.approximation.structure)
 
     def with_prior(self, precision: Tensor) -> "FittedModel":
         """Return the model under another prior precision, with gradients flowing to it."""
-        return FittedModel(self.fit, self.prior._replace(precision=precision))
+        return replace(self, prior=self.prior._replace(precision=precision))
 
     def converted(self, convert: Callable[[Tensor], Tensor]) -> "FittedModel":
         """Return the model on another device or dtype; ``convert`` is as in ``Module.to``."""
@@ -75,12 +90,45 @@ class FittedModel:
         return self.prior.by_weight(self.sizes)
 
     @cached_property
-    def posterior(self) -> Posterior:
-        """The factored Gaussian over the covered weights."""
+    def _unconditioned(self) -> Posterior:
         network = self.fit.network
         with own_modes(network.device):
             scale = 1 / self.prior.temperature
-            return self.fit.curvature.posterior(self.precision, scale, network.dtype)
+            posterior = self.fit.curvature.posterior(self.precision, scale, network.dtype)
+        return posterior if self.bias is None else WidenedPosterior(posterior, self.bias)
+
+    @cached_property
+    def posterior(self) -> Posterior:
+        """The factored Gaussian over the covered weights."""
+        if self.observations is None:
+            return self._unconditioned
+        network, base = self.fit.network, self._unconditioned
+        with own_modes(network.device):
+            vectors = base.whiten(self.observations[:, :-1].to(network.dtype)).double()
+            return ConditionedPosterior(base, vectors, self.observations[:, -1], network.dtype)
+
+    @property
+    def total_shift(self) -> Tensor | None:
+        """The step in the weights that moves the linearized mean, observations included."""
+        if not isinstance(posterior := self.posterior, ConditionedPosterior):
+            return self.shift
+        return posterior.shift if self.shift is None else self.shift + posterior.shift
+
+    def condition(self, batch: Batch) -> "FittedModel":
+        """Return the model after Gaussian conditioning on more rows, under the network's noise."""
+        network = self.fit.network
+        found = [] if self.observations is None else [self.observations]
+        with own_modes(network.device), self.fit.tracers.lend() as tracer:
+            predictor = Predictor(tracer, self._unconditioned, self.shift, lambda: None)
+            for x, y, weight in network.batches.read_checked([batch]):
+                mean, noise, gradients = predictor.over_chunks([x], predictor.gradients)
+                y, weight = observed(y, weight, mean.double())
+                scale = ((1 if weight is None else weight) / noise.double()).sqrt().unsqueeze(-1)
+                rows = (scale * torch.cat([gradients, (y - mean).unsqueeze(-1)], -1)).flatten(0, -2)
+                found.append(rows[scale.flatten() > 0])
+            result = replace(self, observations=torch.cat(found))
+        vars(result)["_unconditioned"] = self._unconditioned  # It need not be factored again.
+        return result
 
     @property
     def log_likelihood(self) -> float:
@@ -120,7 +168,7 @@ class FittedModel:
     @cached_property
     def _head_moments(self) -> HeadMoments | None:
         network = self.fit.network
-        if network.sole_head is None:
+        if network.sole_head is None or self.total_shift is not None or self.bias is not None:
             return None
         head = network.head(network.sole_head)
         with own_modes(network.device):
@@ -131,7 +179,7 @@ class FittedModel:
         """Yield a predictor for this thread, in the modes that the network runs in."""
         grad = differentiable and torch.is_grad_enabled()
         with own_modes(self.fit.network.device, grad), self.fit.tracers.lend() as tracer:
-            yield Predictor(tracer, self.posterior, lambda: self._head_moments)
+            yield Predictor(tracer, self.posterior, self.total_shift, lambda: self._head_moments)
 
     def predict(
         self,
@@ -236,4 +284,4 @@ class FittedModel:
     def freeze(self) -> nn.Module:
         """Return a plain module from ``x`` to the three linearized moments."""
         network = self.fit.network
-        return freeze(network, self.posterior, network.example())
+        return freeze(network, self.posterior, network.example(), self.total_shift)

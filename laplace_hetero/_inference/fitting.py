@@ -14,10 +14,20 @@ from torch.distributed import ProcessGroup
 
 from .._math.jacobian import Jacobian
 from .._math.natural import count_targets, fisher_directions, gradient_direction
-from .._network.batches import EMPTY_LOADER, Batch, Loader, check_targets, observed
-from .._network.calling import own_modes
+from .._math.structures import Curvature
+from .._network.batches import (
+    EMPTY_LOADER,
+    Batch,
+    Loader,
+    check_targets,
+    labels_of,
+    observed,
+    repeatable,
+)
+from .._network.calling import accept_mappings, own_modes
 from .._network.checks import check_model
-from .._network.inputs import to_device
+from .._network.copies import snapshot
+from .._network.inputs import Inputs, to_device
 from .._network.last_layers import find_last_layers, parameters_under
 from .._network.network import Network
 from .._network.synthetic import layout_of
@@ -49,33 +59,52 @@ def fit_curvature(
         Called with the covered parameters' sizes, so that a caller can refuse them early.
     """
 
+    if approximation.structure == "gp":
+        if group is not None:
+            raise ValueError('"gp" cannot be summed over ranks. Use "kron", "diag" or "full".')
+        loader = repeatable(loader)
+
     def fit_shard(module: nn.Module) -> Fit | None:
         batches = approximation.batches.read(loader)
         if (first := next(batches, None)) is None:
             return None
-        network = _examine(model, module, first[1], approximation)
+        network = examine(model, module, first[1], approximation)[0]
         before_pass([shape.numel() for shape in network.shapes])
-        return _accumulate(network, chain([first], batches), approximation)
+        tracer = Tracer(network, approximation.backpack, approximation.structure == "kron")
+        curvature, n_targets, totals = _accumulate(tracer, chain([first], batches), approximation)
+        if curvature.wants_second_pass():
+            again = _accumulate(
+                tracer, approximation.batches.read(loader), approximation, curvature
+            )
+            totals = again[2]
+        if not math.isfinite(totals.loss + float(sum(part.sum() for part in curvature.sums))):
+            raise ValueError(
+                f"The loss or the curvature overflowed {network.dtype}, or the model has a NaN "
+                "gradient. Standardize inputs and targets, set `min_precision`, or use "
+                "`model.double()`."
+            )
+        return Fit(approximation, network, curvature, n_targets, totals)
 
     with own_modes(next(model.parameters()).device):
         if group is not None:
             return distributed.fit_on_all_ranks(group, model, approximation, fit_shard)
-        if (fit := fit_shard(approximation.snapshot(model))) is None:
+        if (fit := fit_shard(snapshot(model))) is None:
             raise ValueError(EMPTY_LOADER)
         return fit
 
 
-def _examine(
+def examine(
     model: nn.Module, module: nn.Module, batch: Batch, approximation: Approximation
-) -> Network:
-    """Check the snapshot on a few rows, and find the weights to cover."""
+) -> tuple[Network, Inputs]:
+    """Check a model's snapshot on a few rows; return it with the weights to cover, and the rows."""
     batches = approximation.batches
     x = to_device(batches.few_rows(batch.x), next(module.parameters()).device)
+    accept_mappings(module, batches, x)
     check_model(module, x, batches)
     names = approximation.subset.select(model)[0]
     if names is None:
         names = parameters_under(module, find_last_layers(module, x))
-    return approximation.network(module, names, layout_of(x))
+    return approximation.network(module, names, layout_of(x)), x
 
 
 class _Terms(NamedTuple):
@@ -93,10 +122,7 @@ def _terms(
 ) -> tuple[_Terms, list[Tensor]]:
     family, shape = approximation.family, (*chunk.output.shape[:-1], count_targets(chunk.output))
     mean, precision = chunk.moments(dtype)
-    y, weight = batch.y, batch.weight
-    if chunk.rows.stop is not None:
-        y, weight = y[chunk.rows], None if weight is None else weight[chunk.rows]
-    y, weight = observed(y, weight, mean.view(shape))
+    y, weight = observed(*labels_of(batch, chunk.rows), mean.view(shape))
     y = y.reshape(mean.shape)
     if approximation.empirical:
         directions = gradient_direction(mean, precision, y, family)
@@ -117,10 +143,13 @@ def _terms(
 
 
 def _accumulate(
-    network: Network, batches: Iterable[tuple[int, Batch]], approximation: Approximation
-) -> Fit:
-    tracer = Tracer(network, approximation.backpack, approximation.structure == "kron")
-    curvature, totals = None, Totals()
+    tracer: Tracer,
+    batches: Iterable[tuple[int, Batch]],
+    approximation: Approximation,
+    curvature: Curvature | None = None,
+) -> tuple[Curvature, int, Totals]:
+    """Add the batches to a curvature; also return the number of targets and the rows' totals."""
+    network, terms, totals = tracer.network, None, Totals()
     sums = torch.zeros(len(totals), dtype=torch.float64, device=network.device)
     for index, batch in batches:
         work = partial(_terms, approximation, network.dtype, batch)
@@ -132,15 +161,9 @@ def _accumulate(
             curvature.add(terms.jacobian, terms.counts)
             sums[: len(terms.sums)] += terms.sums
             totals = totals.plus(terms.totals)
-    assert curvature is not None
-    totals = totals.plus(Totals(*sums.tolist()))
-    if not math.isfinite(totals.loss + float(sum(part.sum() for part in curvature.sums))):
-        raise ValueError(
-            f"The loss or the curvature overflowed {network.dtype}, or the model has a NaN "
-            "gradient. Standardize inputs and targets, set `min_precision`, or use "
-            "`model.double()`."
-        )
-    return Fit(approximation, network, curvature, terms.n_targets, totals)
+    if curvature is None or terms is None:
+        raise ValueError(EMPTY_LOADER)
+    return curvature, terms.n_targets, totals.plus(Totals(*sums.tolist()))
 
 
 def warn_of_residuals(fit: Fit) -> None:
@@ -156,6 +179,19 @@ def warn_of_residuals(fit: Fit) -> None:
             "1, so the error bars will be wrong. Likely causes: the model returns a mean and a "
             'log-variance (append `ToNatural("log_variance")`), it is not trained, or the targets '
             "are scaled differently than in training.",
+            stacklevel=3,
+        )
+
+
+def warn_of_gaps(fit: Fit) -> None:
+    """Warn if Kronecker factors have had to pool targets that were weighted differently."""
+    pooled = fit.totals.n_values < (1 - 1e-6) * fit.totals.n_obs * fit.n_targets
+    if pooled and fit.approximation.structure == "kron":
+        warnings.warn(
+            'Under hessian_structure="kron" all targets share one factor of the inputs. If a '
+            "target's labels are missing in some region, and not at random, its epistemic variance "
+            'there will be far too small. "full", "gp" and "diag" keep the targets apart.',
+            RuntimeWarning,
             stacklevel=3,
         )
 

@@ -75,15 +75,20 @@ def _check_result(parts: Parts, index: int) -> None:
 class Predictor:
     """Predicts the batches of one call.
 
+    ``shift`` is a step in the weights that moves the linearized mean.
     ``head_moments()`` may give a map from a natural head's features and linear outputs to the three
     linearized moments, which takes fewer operations than the general route, and more memory.
     """
 
     def __init__(
-        self, tracer: Tracer, posterior: Posterior, head_moments: Callable[[], HeadMoments | None]
+        self,
+        tracer: Tracer,
+        posterior: Posterior,
+        shift: Tensor | None,
+        head_moments: Callable[[], HeadMoments | None],
     ) -> None:
         self.tracer, self.network = tracer, tracer.network
-        self.posterior, self.head_moments = posterior, head_moments
+        self.posterior, self.shift, self.head_moments = posterior, shift, head_moments
 
     def _numbered(self, batches: Iterable[Inputs]) -> Iterator[tuple[int, Inputs]]:
         return ((index, x) for index, x in enumerate(batches) if self.network.batches.rows(x))
@@ -108,11 +113,14 @@ class Predictor:
     def linearize(self, chunk: Chunk, reduce: Callable[[Jacobian], Parts]) -> Parts:
         """Return the mean, the noise, and what ``reduce`` makes of the mean's Jacobian."""
         mean, precision = chunk.moments(self.network.dtype)
-        parts = (
-            mean,
-            _noise(precision),
-            *reduce(chunk.jacobian(mean_direction(mean, precision), False)),
-        )
+        jacobian = chunk.jacobian(mean_direction(mean, precision), False)
+        if (shift := self.shift) is not None:
+            moves = [
+                c.times(shift.unsqueeze(1))
+                for c in jacobian.chunks(jacobian.units * jacobian.groups)
+            ]
+            mean = mean + torch.cat(moves).view_as(mean).to(mean.dtype)
+        parts = mean, _noise(precision), *reduce(jacobian)
         return tuple(part.reshape(*chunk.output.shape[:-1], *part.shape[1:]) for part in parts)
 
     def _reduce(self, reduce: Callable[[Root], Parts], jacobian: Jacobian) -> Parts:
@@ -134,15 +142,18 @@ class Predictor:
         self.require(chunk.output.numel() // 2 * targets, "The covariance between the targets")
         return self.linearize(chunk, partial(self._reduce, _covariance))
 
+    def _dense(self, change: Callable[[Tensor], Tensor], jacobian: Jacobian) -> Parts:
+        size = jacobian.shape.numel()
+        self.require(size * jacobian.width * jacobian.groups, f"A joint of {size:,} outputs")
+        return join((change(vectors).squeeze(1),) for vectors in jacobian.dense_chunks())
+
+    def gradients(self, chunk: Chunk) -> Parts:
+        """As ``marginals``, with the mean's gradients ``(..., K, P)`` last."""
+        return self.linearize(chunk, partial(self._dense, lambda vectors: vectors))
+
     def whitened(self, chunk: Chunk) -> Parts:
         """As ``marginals``, with vectors ``(..., K, P)`` last, whose products are covariances."""
-
-        def reduce(jacobian: Jacobian) -> Parts:
-            size = jacobian.shape.numel()
-            self.require(size * jacobian.width * jacobian.groups, f"A joint of {size:,} outputs")
-            return join((self.posterior.whiten(c).squeeze(1),) for c in jacobian.dense_chunks())
-
-        return self.linearize(chunk, reduce)
+        return self.linearize(chunk, partial(self._dense, self.posterior.whiten))
 
     def joint(self, batches: Iterable[Inputs]) -> Parts:
         """Return the flat mean and noise, and the epistemic covariance of all the outputs."""
@@ -198,7 +209,7 @@ class Predictor:
             mean, precision = mean_and_precision(self._draws(x, offsets, show_progress))
             parts = mean.to(offsets.dtype), _noise(precision).to(offsets.dtype)
             if not math.isfinite(self.tracer.checksum(x, parts)):
-                self.tracer.explain(x, index)
+                self.tracer.check_inputs_and_outputs(x, index)
                 _check_result(parts, index)
             results.append(parts)
         return join(results, axis=1)

@@ -31,6 +31,8 @@ class Prior(NamedTuple):
     def check_lengths(self, sizes: list[int], structure: str) -> None:
         """Raise unless the prior suits parameter tensors of these sizes."""
         by_weight = {sum(sizes): "one per weight"}
+        if structure == "gp" and len(self.precision) != 1:
+            raise ValueError('"gp" takes one `prior_precision` for all weights, not a vector.')
         by_tensor = {len(sizes): "one per parameter tensor"}
         for name, vector, lengths in (
             (

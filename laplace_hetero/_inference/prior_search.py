@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from inspect import signature
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.metric import CompositionalMetric
 
-from .._network.batches import Loader, observed, progress
+from .._network.batches import Batch, observed, progress
 from .._network.calling import own_modes
 from .fitted_model import FittedModel
 from .predictor import TooWideError, join
@@ -22,13 +22,15 @@ _RELATIVE_SLOPE, _LEAST_SLOPE = 1e-5, 1e-7
 _MOST_STEPS, _LONGEST_STEP = 200, 10.0
 
 
-def starting_at(fitted: FittedModel, start: Tensor, structure: str, has_rows: bool) -> FittedModel:
+def starting_at(
+    fitted: FittedModel, start: Tensor, structure: str, got_val_loader: bool
+) -> FittedModel:
     """Return the model at the prior precision ``start``, repeated to have this ``structure``."""
     lengths = {"scalar": 1, "layerwise": len(fitted.sizes), "diag": sum(fitted.sizes)}
     length = next((length for name, length in lengths.items() if structure == name), None)
     if length is None:
         raise ValueError(f"`prior_structure` must be one of {list(lengths)}, not {structure!r}.")
-    if has_rows:
+    if got_val_loader:
         warnings.warn(
             'The evidence does not use `val_loader`. Pass method="gridsearch" to tune on it.',
             stacklevel=3,
@@ -85,7 +87,7 @@ def maximize_evidence(fitted: FittedModel) -> FittedModel:
 def grid_search(
     fitted: FittedModel,
     grid: Tensor,
-    loader: Loader,
+    batches: Callable[[], Iterable[Batch]],
     loss: Loss | None,
     method: str,
     n_samples: int,
@@ -99,7 +101,7 @@ def grid_search(
 
     def score(candidate: FittedModel) -> float:
         columns = []
-        for x, y, weight in network.batches.read_checked(loader):
+        for x, y, weight in batches():
             result = candidate.predict(x, method, n_samples)
             y, weight = observed(y, weight, result.mean)
             parts = (

@@ -15,6 +15,7 @@ from .structures import Posterior
 from .structures.diag import DiagPosterior
 from .structures.full import FullPosterior
 from .structures.kron import KronPosterior
+from .structures.lowrank import LowRankPosterior
 
 # The most numbers that a dense root may hold.
 _DENSE_ELEMENTS = 2**22
@@ -147,7 +148,7 @@ def head_variance(posterior: Posterior, weight: Tensor, bias: Tensor | None) -> 
     -------
     nn.Module or None
         None where the root of a full or low-rank posterior is too large to write out, or a
-        diagonal or Kronecker one needs more precision than the weights have.
+        diagonal or Kronecker one needs more precision than the weights have; and for other kinds.
     """
     if isinstance(posterior, DiagPosterior):
         fits = posterior.std.dtype == weight.dtype
@@ -155,7 +156,9 @@ def head_variance(posterior: Posterior, weight: Tensor, bias: Tensor | None) -> 
     if isinstance(posterior, KronPosterior):
         fits = all(basis.variance.dtype == weight.dtype for basis in posterior.bases)
         return KronHeadVariance(posterior) if fits else None
-    return _dense_variance(posterior, weight, bias is not None)
+    if isinstance(posterior, FullPosterior | LowRankPosterior):
+        return _dense_variance(posterior, weight, bias is not None)
+    return None
 
 
 class HeadMoments(nn.Module):

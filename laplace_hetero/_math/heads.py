@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .natural import unwrap_logits
+
 
 class Link(NamedTuple):
     """The map from ``f2`` to the precision, ``tau = link(f2) + floor``."""
@@ -90,6 +92,23 @@ _TO_PRECISION: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+def mean_and_precision_of(output: object, spread: str) -> tuple[Tensor, Tensor]:
+    """Return the mean and the precision, each ``(..., K)``, of what ``ToNatural`` takes."""
+    output = unwrap_logits(output)
+    parts = output.chunk(2, -1) if isinstance(output, Tensor) else output
+    if not isinstance(parts, Sequence) or len(parts) != 2 or parts[0].shape != parts[1].shape:
+        shapes = [tuple(part.shape) for part in parts] if isinstance(parts, Sequence) else None
+        raise ValueError(
+            "A mean and a spread must have one shape, and come as a pair, joined on the last axis, "
+            f'or joined under "logits". The model gave a {type(output).__name__} with parts of '
+            f"shapes {shapes}."
+        )
+    mean, precision = parts[0], _TO_PRECISION[spread](parts[1])
+    if mean.ndim == 1 and not isinstance(output, Tensor):
+        mean, precision = mean.unsqueeze(-1), precision.unsqueeze(-1)
+    return mean, precision
+
+
 class ToNatural(nn.Module):
     """Map a mean and a spread to ``eta = (mean / var, -1 / (2 var))``; has no parameters.
 
@@ -109,22 +128,7 @@ class ToNatural(nn.Module):
         self.spread = spread
 
     def forward(self, output: Tensor | Sequence[Tensor] | Mapping[str, Tensor]) -> Tensor:
-        if isinstance(output, Mapping):
-            if "logits" not in output:
-                raise ValueError(
-                    f"ToNatural got a mapping with the keys {list(output)}. Return the mean and "
-                    'the spread as a pair, or joined under "logits".'
-                )
-            output = output["logits"]
-        parts = output.chunk(2, -1) if isinstance(output, Tensor) else output
-        if len(parts) != 2 or parts[0].shape != parts[1].shape:
-            raise ValueError(
-                "ToNatural takes a mean and a spread of one shape, as a pair or joined on the "
-                f"last axis, but got parts of shapes {[tuple(part.shape) for part in parts]}."
-            )
-        mean, precision = parts[0], _TO_PRECISION[self.spread](parts[1])
-        if mean.ndim == 1 and not isinstance(output, Tensor):
-            mean, precision = mean.unsqueeze(-1), precision.unsqueeze(-1)
+        mean, precision = mean_and_precision_of(output, self.spread)
         return torch.cat([mean * precision, -0.5 * precision], -1)
 
     def extra_repr(self) -> str:

@@ -1,6 +1,6 @@
 """Per-row gradients, kept as outer products wherever a layer allows it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from itertools import groupby
 from typing import NamedTuple
@@ -70,26 +70,41 @@ class Jacobian(NamedTuple):
 
     def layers(self) -> list[tuple[int, ...]]:
         """Return the blocks' indices, in runs of the same ``grads``: a weight and its bias."""
-        runs = groupby(range(len(self.blocks)), lambda index: id(self.blocks[index].grads))
-        return [tuple(run) for _, run in runs]
+        return _shared_layers([self])
 
     def dense(self) -> Tensor:
         return torch.cat([block.dense() for block in self.blocks], -1)
 
-    def double(self) -> "Jacobian":
-        blocks = [Block(g.double(), a if a is None else a.double()) for g, a in self.blocks]
+    def _changed(
+        self, of_grads: Callable[[Tensor], Tensor], of_inputs: Callable[[Tensor], Tensor]
+    ) -> "Jacobian":
+        """Change every tensor. A weight and its bias go on sharing their ``grads``."""
+        blocks: list[Block] = []
+        for layer in self.layers():
+            grads = of_grads(self.blocks[layer[0]].grads)
+            inputs = (self.blocks[index].inputs for index in layer)
+            blocks += [Block(grads, a if a is None else of_inputs(a)) for a in inputs]
         return Jacobian(blocks, self.by_target)
+
+    def double(self) -> "Jacobian":
+        return self._changed(Tensor.double, Tensor.double)
+
+    def take(self, positions: slice | Tensor) -> "Jacobian":
+        """Return the vectors of some positions."""
+        return self._changed(lambda grads: grads[positions], lambda inputs: inputs[positions])
+
+    def scaled(self, factors: Tensor) -> "Jacobian":
+        """Return the vectors times ``factors`` ``(N, K)``."""
+        return self._changed(lambda g: g * factors.to(g.dtype)[:, None, :, None], lambda a: a)
 
     def expanded(self) -> "Jacobian":
         """Return the same vectors with the zeros of the sparse form written out."""
         if not self.by_target:
             return self
-        return Jacobian(
-            [
-                Block(torch.diag_embed(grads.mT, dim1=2, dim2=4).flatten(-2), inputs)
-                for grads, inputs in self.blocks
-            ]
+        wide = self._changed(
+            lambda g: torch.diag_embed(g.mT, dim1=2, dim2=4).flatten(-2), lambda a: a
         )
+        return Jacobian(wide.blocks)
 
     def chunks(self, width: int) -> Iterator["Jacobian"]:
         """Split the positions, so that ``width`` numbers per vector are affordable."""
@@ -99,9 +114,7 @@ class Jacobian(NamedTuple):
             yield self
             return
         for start in range(0, positions, step):
-            rows = slice(start, start + step)
-            blocks = [Block(g[rows], a if a is None else a[rows]) for g, a in self.blocks]
-            yield Jacobian(blocks, self.by_target)
+            yield self.take(slice(start, start + step))
 
     def dense_chunks(self) -> Iterator[Tensor]:
         """Yield the vectors as ``(n, R, K, P)``, a few positions at a time."""
@@ -122,6 +135,58 @@ class Jacobian(NamedTuple):
             sums.append(units.sum(0) if inputs is None else (units.T @ inputs).flatten())
         return sums
 
+    def times(self, matrix: Tensor) -> Tensor:
+        """Return each vector's products with the columns of ``(P, M)``, as ``(N, R, K, M)``."""
+        blocks, products = self.expanded().blocks, []
+        for (grads, inputs), part in zip(blocks, matrix.split([b.width for b in blocks])):
+            grads = grads.to(matrix.dtype)
+            if inputs is None:
+                products.append(grads @ part)
+                continue
+            by_unit = part.reshape(grads.shape[-1], inputs.shape[-1], -1)
+            moved = torch.einsum("ni,oim->nom", inputs.to(matrix.dtype), by_unit)
+            products.append(grads @ moved.unsqueeze(1))
+        return reduce(torch.add, products)
+
+    def combinations(self, weights: Tensor) -> Tensor:
+        """Return sums of the vectors under ``weights`` ``(N, R, K, M)``, as ``(P, M)``."""
+        sums = []
+        for grads, inputs in self.expanded().blocks:
+            if inputs is None:
+                sums.append(torch.einsum("nrko,nrkm->om", grads, weights))
+                continue
+            units = torch.einsum("nrko,nrkm->nom", grads, weights)
+            sums.append(torch.einsum("nom,ni->oim", units, inputs).flatten(0, 1))
+        return torch.cat(sums)
+
+    def gram(self, other: "Jacobian") -> Tensor:
+        """Return the products of these vectors with all ``M`` of the other's, ``(N, R, K, M)``.
+
+        For a layer they are ``(inputs inputs^T) * (grads grads^T)``, so no vector is written out.
+        """
+        own, other = in_common_form([self.expanded(), other.expanded()])
+        total = None
+        for layer in _shared_layers([own, other]):
+            left, right = own.blocks[layer[0]].grads, other.blocks[layer[0]].grads
+            product = torch.einsum("nrko,mvo->nrkmv", left, right.flatten(1, 2))
+            pairs = [(own.blocks[index].inputs, other.blocks[index].inputs) for index in layer]
+            factor = left.new_ones(1, 1) * sum(a is None for a, _ in pairs)
+            for a, b in pairs:
+                factor = factor if a is None or b is None else torch.addmm(factor, a, b.T)
+            factor = factor[:, None, None, :, None]
+            total = product * factor if total is None else torch.addcmul(total, product, factor)
+        assert total is not None
+        return total.flatten(-2)
+
+    def own_gram(self) -> Tensor:
+        """Return the products among each position's own vectors, ``(N, R K, R K)``."""
+        parts = []
+        for grads, inputs in self.expanded().blocks:
+            flat = grads.flatten(1, 2)
+            scale = 1 if inputs is None else inputs.square().sum(-1)[:, None, None]
+            parts.append(flat @ flat.mT * scale)
+        return reduce(torch.add, parts)
+
     def norms(self) -> Tensor:
         """Return the Frobenius norm of each block."""
         norms = []
@@ -129,3 +194,32 @@ class Jacobian(NamedTuple):
             rows = grads.flatten(1).norm(dim=1)
             norms.append((rows if inputs is None else rows * inputs.norm(dim=1)).norm())
         return torch.stack(norms)
+
+
+def in_common_form(jacobians: Sequence[Jacobian]) -> list[Jacobian]:
+    """Return the same vectors, with each block as an outer product only if it is one in all."""
+    if len({jacobian.by_target for jacobian in jacobians}) > 1:
+        jacobians = [jacobian.expanded() for jacobian in jacobians]
+    dense = [any(b.inputs is None for b in same) for same in zip(*(j.blocks for j in jacobians))]
+    return [
+        Jacobian([Block(b.dense()) if d else b for b, d in zip(j.blocks, dense)], j.by_target)
+        for j in jacobians
+    ]
+
+
+def _shared_layers(jacobians: Sequence[Jacobian]) -> list[tuple[int, ...]]:
+    """Return the runs of blocks that share their ``grads`` in every one of the Jacobians."""
+    owners = [[id(block.grads) for block in jacobian.blocks] for jacobian in jacobians]
+    runs = groupby(range(len(owners[0])), lambda index: [own[index] for own in owners])
+    return [tuple(run) for _, run in runs]
+
+
+def concatenate(jacobians: Sequence[Jacobian]) -> Jacobian:
+    """Return the positions of all the Jacobians, in order."""
+    parts, blocks = in_common_form(jacobians), []
+    for layer in _shared_layers(parts):
+        grads = torch.cat([part.blocks[layer[0]].grads for part in parts])
+        for index in layer:
+            inputs = [a for part in parts if (a := part.blocks[index].inputs) is not None]
+            blocks.append(Block(grads, torch.cat(inputs) if inputs else None))
+    return Jacobian(blocks, parts[0].by_target)

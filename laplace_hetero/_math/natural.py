@@ -21,6 +21,11 @@ OUTPUT_REMEDY = (
 )
 
 
+def unwrap_logits(output: object) -> object:
+    """Return a model's output, or its ``"logits"`` if it is a mapping that has them."""
+    return output["logits"] if isinstance(output, Mapping) and "logits" in output else output
+
+
 def check_layout(eta: object) -> Tensor:
     """Return a model's output as natural parameters ``(..., 2K)``, or raise if it cannot be.
 
@@ -29,8 +34,7 @@ def check_layout(eta: object) -> Tensor:
     eta : Tensor or Mapping
         The output, or a mapping that holds it under ``"logits"``, as Hugging Face models return.
     """
-    if not isinstance(eta, Tensor) and isinstance(eta, Mapping) and "logits" in eta:
-        eta = eta["logits"]
+    eta = eta if isinstance(eta, Tensor) else unwrap_logits(eta)
     if not isinstance(eta, Tensor):
         raise ValueError(f"The model returned a {type(eta).__name__}. {OUTPUT_REMEDY}")
     if eta.ndim == 0 or eta.shape[-1] % 2 or eta.shape[-1] == 0:

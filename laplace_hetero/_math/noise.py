@@ -85,6 +85,10 @@ class NoiseFamily(ABC):
             The source of randomness; torch's global one by default.
         """
 
+    def sample_scale(self, like: Tensor, generator: torch.Generator | None = None) -> Tensor:
+        """Return factors, shaped like ``like``, that turn standard normal draws into this noise."""
+        return torch.ones_like(like)
+
     def log_prob(self, z: Tensor) -> Tensor:
         """Return the log density at ``z``, constant included."""
         return -self.constant - self.energy(z.square())

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, Normal, constraints, kl_divergence, register_kl
 
+from .linalg import cholesky
 from .memory import require
 from .mixture import Mixture
 from .noise import GAUSSIAN, NoiseFamily
@@ -19,7 +20,7 @@ class HeteroscedasticPredictive(Distribution):
     """The predictive distribution of each target, with batch shape ``(..., K)``.
 
     It is a Gaussian or a Student-t, or a mixture of these where it comes from sampling, quadrature
-    or several networks. Targets are described one at a time; ``la(x)`` gives their covariance.
+    or several networks. Densities and quantiles describe one target at a time.
 
     Values broadcast as in ``torch.distributions``, except that they may not enlarge the target
     axis, and that ``(N,)`` stands for a column where the batch shape is ``(N, 1)``.
@@ -31,6 +32,8 @@ class HeteroscedasticPredictive(Distribution):
     df : float
         Degrees of freedom, above 2. The default gives a Gaussian. A finite number gives the
         Student-t with that mean whose variance is the sum of the two.
+    correlation : Tensor, optional
+        That of each row's targets, ``(K, K)``. Draws and ``covariance_matrix`` carry it.
 
     Attributes
     ----------
@@ -44,7 +47,8 @@ class HeteroscedasticPredictive(Distribution):
     support = constraints.real
     has_rsample = True
 
-    # Pickles may hold neither of these.
+    # Pickles may hold none of these.
+    correlation: Tensor | None = None
     _family: NoiseFamily = GAUSSIAN
     _components: Callable[[], Mixture] | None = None
 
@@ -55,6 +59,7 @@ class HeteroscedasticPredictive(Distribution):
         epistemic_variance: Tensor,
         *,
         df: float = math.inf,
+        correlation: Tensor | None = None,
     ) -> None:
         shape = mean.shape
         if not shape == aleatoric_variance.shape == epistemic_variance.shape:
@@ -63,6 +68,10 @@ class HeteroscedasticPredictive(Distribution):
         self.aleatoric_variance = aleatoric_variance
         self.epistemic_variance = epistemic_variance
         self._family = family_with(df)
+        if correlation is not None:
+            if correlation.shape != (*shape[-1:], *shape[-1:]):
+                raise ValueError("`correlation` must have the shape (K, K), for K targets.")
+            self.correlation = correlation.to(mean.device)
         super().__init__(shape, validate_args=False)
 
     @cached_property
@@ -93,6 +102,14 @@ class HeteroscedasticPredictive(Distribution):
     def variance(self) -> Tensor:
         """The sum of the aleatoric and the epistemic variance; ``stddev`` is its root."""
         return self.aleatoric_variance + self.epistemic_variance
+
+    @property
+    def covariance_matrix(self) -> Tensor:
+        """The covariance of each row's draws, ``(..., K, K)``, under the ``correlation``."""
+        if self.correlation is None:
+            return torch.diag_embed(self.variance)
+        std = self.stddev
+        return std.unsqueeze(-1) * self.correlation.to(std.dtype) * std.unsqueeze(-2)
 
     @property
     def mode(self) -> Tensor:
@@ -178,7 +195,9 @@ class HeteroscedasticPredictive(Distribution):
     def sample(
         self, sample_shape: Sequence[int] = (), generator: torch.Generator | None = None
     ) -> Tensor:
-        """Return targets, noise included, drawn independently: ``(*sample_shape, ..., K)``.
+        """Return targets, noise included: ``(*sample_shape, ..., K)``.
+
+        Rows are drawn independently, and so are targets unless there is a ``correlation``.
 
         Parameters
         ----------
@@ -205,6 +224,11 @@ class HeteroscedasticPredictive(Distribution):
         law, count = self._law, torch.Size(sample_shape).numel()
         size = 96 * law.locs.numel() if law.needs_gradient else 32 * self.mean.numel()
         require(count * size, self.mean.device, f"{count} draws", "Draw fewer.")
+        if self.correlation is not None:
+            like = self.mean.new_empty(*sample_shape, *self.batch_shape, dtype=torch.float64)
+            z = like.normal_(generator=generator) @ cholesky(self.correlation.double()).T
+            z = z * self._family.sample_scale(z[..., :1], generator)
+            return self.mean + self.stddev * z.to(self.mean.dtype)
         return law.sample(count, generator).reshape((*sample_shape, *self.batch_shape))
 
     def expand(self, batch_shape: Sequence[int], _instance: Self | None = None) -> Self:
@@ -218,7 +242,7 @@ class HeteroscedasticPredictive(Distribution):
         new = self._get_checked_instance(HeteroscedasticPredictive, _instance)
         moments = self.mean, self.aleatoric_variance, self.epistemic_variance
         expanded = (moment.expand(tuple(batch_shape)) for moment in moments)
-        HeteroscedasticPredictive.__init__(new, *expanded, df=self.df)
+        HeteroscedasticPredictive.__init__(new, *expanded, df=self.df, correlation=self.correlation)
         if self._components is not None:
             new._components = partial(self._mixture.expand, new.batch_shape)
         return new

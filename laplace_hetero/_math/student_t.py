@@ -78,6 +78,10 @@ class StudentT(NoiseFamily):
         angle = torch.empty_like(like).uniform_(0, math.pi, generator=generator)
         return ((self.df - 2) * torch.expm1(2 / self.df * exponential)).sqrt() * angle.cos()
 
+    def sample_scale(self, like: Tensor, generator: torch.Generator | None = None) -> Tensor:
+        gamma = torch._standard_gamma(torch.full_like(like, self.df / 2), generator=generator)
+        return ((self.df - 2) / (2 * gamma)).sqrt()
+
 
 def family_with(df: float) -> NoiseFamily:
     """Return the noise family with ``df`` degrees of freedom; the Gaussian for ``math.inf``."""

@@ -42,6 +42,13 @@ class Batch(NamedTuple):
     weight: Tensor | None = None
 
 
+def labels_of(batch: Batch, rows: slice) -> tuple[Tensor, Tensor | None]:
+    """Return the targets and the weights of some of a batch's rows."""
+    if rows.stop is None:
+        return batch.y, batch.weight
+    return batch.y[rows], None if batch.weight is None else batch.weight[rows]
+
+
 def _collate(rows: Sequence[Batch], *, collate_fn_map: dict | None = None) -> Batch:
     x, y, weight = zip(*rows)
     fields = (x, y) if all(value is None for value in weight) else (x, y, weight)

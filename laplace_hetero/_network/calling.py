@@ -5,19 +5,22 @@ inference mode, and gradients are on exactly where this package needs them.
 """
 
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
-from inspect import Parameter, signature
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from inspect import signature
 
 import torch
 from torch import Tensor, nn
 from torch._guards import active_fake_mode
 from torch.func import functional_call
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
 
 from .._math.natural import check_layout
 from .batches import BatchFormat
+from .copies import WAS_WIDENED, replicate, widened
 from .inputs import Inputs, WithKeywords
+from .learned_noise import WithLearnedNoise
 
 _ATTENTION_LOCK = threading.RLock()
 
@@ -56,12 +59,26 @@ def twice_differentiable() -> Iterator[None]:
         yield
 
 
+class _NoHalfPrecision(TorchFunctionMode):
+    """Undoes the casts to half precision that a model makes for weights that had it."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: tuple = (),
+        kwargs: dict | None = None,
+    ) -> object:
+        return widened(func(*args, **(kwargs or {})))
+
+
 def call(module: nn.Module, x: Inputs, weights: dict[str, Tensor] | None = None) -> object:
     """Return whatever a module returns for ``x``, with some weights replaced if given."""
     x, keywords = x if isinstance(x, WithKeywords) else (x, {})
-    if weights is None:
-        return module(x, **keywords)
-    return functional_call(module, weights, (x,), keywords)
+    with _NoHalfPrecision() if WAS_WIDENED in vars(module) else nullcontext():
+        if weights is None:
+            return module(x, **keywords)
+        return functional_call(module, weights, (x,), keywords)
 
 
 def run(module: nn.Module, x: Inputs, weights: dict[str, Tensor] | None = None) -> Tensor:
@@ -70,33 +87,40 @@ def run(module: nn.Module, x: Inputs, weights: dict[str, Tensor] | None = None) 
 
 
 class PassAsKeywords:
-    """A hook that spreads a mapping over a ``forward`` that takes its entries by name."""
+    """A hook that spreads a mapping, less its labels, over a ``forward``'s arguments."""
 
-    def __init__(self, names: list[str], least: int, batches: BatchFormat) -> None:
-        self.names, self.least, self.batches = names, least, tuple(batches)
+    def __init__(self, batches: BatchFormat) -> None:
+        self.keys = tuple(batches)
 
     def __call__(
         self, module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> tuple[tuple[object, ...], dict[str, object]]:
         if len(args) == 1 and isinstance(args[0], Mapping):
-            entries = BatchFormat._make(self.batches).without_labels(args[0])
-            if sum(name in entries for name in self.names) >= self.least:
-                return (), entries | kwargs
+            return (), BatchFormat._make(self.keys).without_labels(args[0]) | kwargs
         return args, kwargs
 
 
-def accept_mappings(copy: nn.Module, batches: BatchFormat) -> None:
-    """Let a private copy take mappings as keywords, as a Hugging Face model wants them.
+def accept_mappings(copy: nn.Module, batches: BatchFormat, x: Inputs | None) -> None:
+    """Let a private copy take mappings like ``x`` as keywords, as a Hugging Face model wants them.
 
-    A ``forward`` with one required argument could mean to take the mapping whole, and gets it so
-    unless at least two entries are named like its arguments.
+    That is done only if its ``forward`` names some of the entries and fails on the mapping whole.
     """
-    while type(copy).forward is nn.Sequential.forward and (first := list(copy.children())[:1]):
+    while first := [*copy.children()][:1]:
+        if type(copy).forward is not nn.Sequential.forward and not isinstance(
+            copy, WithLearnedNoise
+        ):
+            break
         copy = first[0]
-    variadic = Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD
-    named = [p for p in signature(copy.forward).parameters.values() if p.kind not in variadic]
-    hooks = copy._forward_pre_hooks.values()
-    if len(named) > 1 and not any(isinstance(hook, PassAsKeywords) for hook in hooks):
-        least = 2 if sum(p.default is Parameter.empty for p in named) == 1 else 1
-        hook = PassAsKeywords([p.name for p in named], least, batches)
-        copy.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
+    if isinstance(x, Mapping) and {*signature(copy.forward).parameters} & {
+        *batches.without_labels(x)
+    }:
+        try:
+            with torch.no_grad():
+                replicate(copy).eval()(x)
+        except Exception:  # The model's own code has met a mapping, and may raise anything.
+            if not any(
+                isinstance(hook, PassAsKeywords) for hook in copy._forward_pre_hooks.values()
+            ):
+                copy.register_forward_pre_hook(
+                    PassAsKeywords(batches), prepend=True, with_kwargs=True
+                )

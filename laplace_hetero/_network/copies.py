@@ -19,15 +19,22 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .inputs import HALF_PRECISION, map_inputs
 
+# Marks a snapshot whose weights were in half precision.
+WAS_WIDENED = "_was_widened"
 _PLAIN = frozenset({bool, int, float, str, type(None)})
 
 
-def _unwrap(model: nn.Module) -> nn.Module:
-    """Return the module inside ``torch.compile`` and data-parallel wrappers."""
-    if isinstance(model, DistributedDataParallel | nn.DataParallel):
-        return _unwrap(model.module)
-    inner = model._modules.get("_orig_mod")
-    return model if inner is None else _unwrap(inner)
+def _inside(model: nn.Module) -> nn.Module | None:
+    """Return the module inside a ``torch.compile`` or data-parallel wrapper, if this is one."""
+    for kind in DistributedDataParallel, nn.DataParallel:
+        if isinstance(model, kind):
+            if type(model).forward is not kind.forward:
+                raise ValueError(
+                    f"{type(model).__name__} overrides the `forward` of {kind.__name__}, which "
+                    "cannot be copied. Move that code into the module that it wraps."
+                )
+            return model.module
+    return model._modules.get("_orig_mod")
 
 
 class _Copier:
@@ -52,8 +59,9 @@ class _Copier:
         elif isinstance(value, Tensor) and self.convert is not None:
             self.copies[id(value)] = twin = self.convert(value)
         elif isinstance(value, nn.Module):
-            if (inner := _unwrap(value)) is not value:
+            if (inner := _inside(value)) is not None:
                 self.copies[id(value)] = twin = self.visit(inner)
+                self._move_hooks(value, twin)
                 return twin
             self.copies[id(value)] = twin = object.__new__(kind)
             vars(twin).update(vars(value), _compiled_call_impl=None)
@@ -61,6 +69,17 @@ class _Copier:
         else:
             return value
         return twin
+
+    def _move_hooks(self, wrapper: nn.Module, twin: nn.Module) -> None:
+        """Put a wrapper's hooks around those of the module that takes its place."""
+        for key, hook in reversed(wrapper._forward_pre_hooks.items()):
+            named = key in wrapper._forward_pre_hooks_with_kwargs
+            handle = twin.register_forward_pre_hook(hook, prepend=True, with_kwargs=named)
+            self.referrers.append((twin._forward_pre_hooks, handle.id))
+        for key, hook in wrapper._forward_hooks.items():
+            named = key in wrapper._forward_hooks_with_kwargs
+            handle = twin.register_forward_hook(hook, with_kwargs=named)
+            self.referrers.append((twin._forward_hooks, handle.id))
 
     def _fill(self, container: dict[object, object] | list[object] | dict[str, object]) -> None:
         entries: Any = container
@@ -164,10 +183,13 @@ def snapshot(model: nn.Module) -> nn.Module:
     for module in twin.modules():
         if any(weight.dtype in HALF_PRECISION for weight in module.parameters(recurse=False)):
             module.register_forward_pre_hook(widen_arguments)
+            vars(twin)[WAS_WIDENED] = True
     twin = replicate(twin, clone)
     twin.eval()
     for module in twin.modules():
         module.training = False
+        module._backward_hooks.clear()  # They would make a gradient differ from the derivative.
+        module._backward_pre_hooks.clear()
         if isinstance(module, nn.RNNBase):
             # The same function as in evaluation mode, where cuDNN has no backward pass.
             module.training, module.dropout = True, 0.0

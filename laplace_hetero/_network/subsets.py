@@ -16,11 +16,14 @@ Selection = tuple[list[str] | None, Tensor | None]
 
 @dataclass(frozen=True)
 class AllWeights:
-    """Every parameter that requires a gradient."""
+    """Every parameter that requires a gradient, or the ``names`` that did so for a stored fit."""
 
+    names: tuple[str, ...] | None = None
     name: ClassVar[str] = "all"
 
     def select(self, model: nn.Module) -> Selection:
+        if self.names is not None:
+            return list(self.names), None
         named = replicate(model).named_parameters()
         if not (names := [name for name, weight in named if weight.requires_grad]):
             raise ValueError(
@@ -40,7 +43,14 @@ class LastLayer:
     def select(self, model: nn.Module) -> Selection:
         if self.layers is None:
             return None, None
-        return parameters_under(replicate(model), list(self.layers)), None
+        # A name may count the wrappers that the copy has dropped.
+        twin, wrapped = replicate(model), dict(model.named_modules())
+        names = {id(weight): name for name, weight in twin.named_parameters()}
+        found = set()
+        for layer in self.layers:
+            owner = model if layer in wrapped else twin
+            found |= {names[id(owner.get_parameter(n))] for n in parameters_under(owner, [layer])}
+        return [name for name in names.values() if name in found], None
 
 
 @dataclass(frozen=True, eq=False)

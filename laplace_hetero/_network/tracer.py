@@ -87,7 +87,7 @@ class Tracer:
         self._recorder: Recorder | None = None
         self._routes = _Routes([], False, 0, 1)
         self._vectorize = network.vectorizes
-        self._doubts: list[Tensor] = []
+        self._disagreements: list[Tensor] = []
 
     def map(
         self, work: Callable[[Chunk], tuple[T, Sequence[Tensor]]], x: Inputs, index: int
@@ -101,16 +101,18 @@ class Tracer:
         for part, chunk, recording in self._chunks(x):
             result, watched = work(chunk)
             total = self.checksum(part, watched, chunk.head)
-            if not self._doubts:
-                yield result, math.isfinite(total) or self.explain(part, index, chunk.output)
-                continue
-            assert recording is not None
-            value, doubt = torch.stack([total, torch.cat(self._doubts).any().to(total)]).tolist()
-            finite = math.isfinite(value) or self.explain(part, index, chunk.output)
-            if doubt:
+            if self._disagreements:
+                value, disagrees = torch.stack(
+                    [total, torch.cat(self._disagreements).any().to(total)]
+                ).tolist()
+            else:
+                value, disagrees = float(total), False
+            if not (finite := math.isfinite(value)):
+                self.check_inputs_and_outputs(part, index, chunk.output)
+            if disagrees and recording is not None:
                 self._choose_routes(recording, part, self._routes.outer, verify=True)
                 result, finite = work(chunk)[0], False
-            self._doubts.clear()
+            self._disagreements.clear()
             yield result, finite
 
     def checksum(self, x: Inputs, values: Sequence[Tensor], head: HeadPass | None = None) -> Tensor:
@@ -124,8 +126,8 @@ class Tracer:
         first, *others = (value.sum() for value in (*values, *inputs))
         return sum(others, first).detach()
 
-    def explain(self, x: Inputs, index: int, output: Tensor | None = None) -> bool:
-        """Raise if bad inputs or outputs made a checksum infinite, and otherwise return False."""
+    def check_inputs_and_outputs(self, x: Inputs, index: int, output: Tensor | None = None) -> None:
+        """Raise if they are why a checksum was not finite."""
         self.network.batches.check_inputs(x, index)
         output = run(replicate(self.network.module), x) if output is None else output
         remedy = "Check the weights for NaN, and standardize inputs and targets against overflow."
@@ -134,7 +136,6 @@ class Tracer:
             check_sign(output)
         except ValueError as error:
             raise ValueError(f"In batch {index}: {error}") from None
-        return False
 
     def check_covered(self, x: Inputs) -> None:
         """Raise if these rows end in a last layer that the posterior has missed."""
@@ -233,7 +234,7 @@ class Tracer:
         self._routes = _Routes(outer, by_target, elements, input_size)
         while verify:
             self._jacobian(recording, x, directions, pooled=True)
-            if not self._doubts.pop().any():
+            if not self._disagreements.pop().any():
                 return
             if not self._vectorize:
                 raise ValueError(
@@ -263,7 +264,7 @@ class Tracer:
         if self.backpack and self.outer_products:
             blocks.update(_as_outer_products(blocks, routes.outer, recording))
         jacobian = Jacobian([blocks[index] for index in everything], by_target)
-        self._doubts.append(recording.disagreements(everything, jacobian, directions))
+        self._disagreements.append(recording.disagreements(everything, jacobian, directions))
         return jacobian if network.columns is None else _select(jacobian, network)
 
 

@@ -14,10 +14,11 @@ from torch.nn.functional import linear
 from .._math.head_variance import HeadMoments, head_variance
 from .._math.heads import Link, NaturalHeteroscedasticHead, ToNatural
 from .._math.jacobian import Block, Jacobian
+from .._math.natural import unwrap_logits
 from .._math.structures import Posterior
 from .._network.copies import replicate
 from .._network.network import Network
-from .frozen import USE_THE_FIT, FrozenModule, Inputs, Moments, tensors_of, unwrap_output
+from .frozen import USE_THE_FIT, FrozenModule, Inputs, Moments, tensors_of
 from .variances import variance_module
 
 
@@ -45,7 +46,7 @@ class ToNaturalStandIn(nn.Module):
 
 
 def _features(output: object, natural: bool) -> Tensor:
-    features = output if isinstance(output, Features) else unwrap_output(output)
+    features = output if isinstance(output, Features) else unwrap_logits(output)
     if not isinstance(features, Features) or features.natural != natural:
         raise ValueError(
             "On this input the model's output does not come straight from its last layer. Fit "

@@ -21,7 +21,9 @@ _TESTED_OUTPUTS = 4
 _TOLERANCE = {torch.float64: 1e-5, torch.float32: 5e-2}
 
 
-def freeze(network: Network, posterior: Posterior, example: Inputs | None) -> nn.Module:
+def freeze(
+    network: Network, posterior: Posterior, example: Inputs | None, shift: Tensor | None
+) -> nn.Module:
     """Return a module from ``x`` to ``(mean, aleatoric, epistemic)``, each ``(..., K)``.
 
     Parameters
@@ -33,6 +35,8 @@ def freeze(network: Network, posterior: Posterior, example: Inputs | None) -> nn
     example : Tensor, mapping or None
         A few rows in the shapes of the model's input. Without any, rows as wide as the model's
         first Linear are tried.
+    shift : Tensor or None
+        A step in those weights that moves the linearized mean.
 
     Returns
     -------
@@ -46,16 +50,18 @@ def freeze(network: Network, posterior: Posterior, example: Inputs | None) -> nn
     """
     with own_modes(network.device):
         example = _guess_example(network) if example is None else _rows(example, network)
-        frozen: FrozenModule | None = freeze_closed_form(network, posterior, example)
+        frozen: FrozenModule | None = None
+        if shift is None:
+            frozen = freeze_closed_form(network, posterior, example)
         if frozen is None:
             if example is None:
                 raise ValueError(
                     "Freezing this model takes the shapes of its inputs, which the stored fit "
                     "lacks. Call `fit` again, and then `freeze`."
                 )
-            frozen = freeze_traced(network, posterior, example)
+            frozen = freeze_traced(network, posterior, example, shift)
         if example is not None:
-            _check(frozen, network, posterior, example)
+            _check(frozen, network, posterior, example, shift)
     return frozen
 
 
@@ -90,7 +96,9 @@ def _guess_example(network: Network) -> Tensor | None:
     return x if eta.ndim > 1 and len(eta) == _ROWS else None
 
 
-def _check(frozen: nn.Module, network: Network, posterior: Posterior, example: Inputs) -> None:
+def _check(
+    frozen: nn.Module, network: Network, posterior: Posterior, example: Inputs, shift: Tensor | None
+) -> None:
     """Refuse unless ``frozen`` agrees with autograd on the example, and on its first row alone."""
     module, leaves = differentiable_copy(network.module, network.names)
     for count in None, 1:
@@ -112,7 +120,12 @@ def _check(frozen: nn.Module, network: Network, posterior: Posterior, example: I
                 row = torch.cat([grad.flatten() for grad in grads]).to(network.dtype)
                 row = row if network.columns is None else row[network.columns]
                 noise = 1 / precision.flatten()[index].detach()
-                expected = output.detach(), noise, posterior.whiten(row[None]).square().sum()
+                moved = output.detach() + (0 if shift is None else row.double() @ shift)
+                expected = (
+                    moved.to(network.dtype),
+                    noise,
+                    posterior.whiten(row[None]).square().sum(),
+                )
                 _compare([part.flatten()[index] for part in results], expected)
 
 

@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from .._network.copies import replicate
+from .._network.copies import replicate, widened
 
 Inputs = Tensor | Mapping[str, object]
 Moments = tuple[Tensor, Tensor, Tensor]
@@ -33,17 +33,12 @@ class FrozenModule(nn.Module):
             if torch.is_autocast_enabled(device):  # Its rounding would swamp the variance.
                 with torch.autocast(device, enabled=False):
                     return self.forward(x)
-        return self.moments_of(x)
+        return self.moments_of(widened(x))
 
     def train(self, mode: bool = True) -> Self:
         """Set this module's flag alone: dropout and batch statistics stay off inside it."""
         self.training = mode
         return self
-
-
-def unwrap_output(output: object) -> object:
-    """Return a model's output, or its ``"logits"`` if it is a mapping."""
-    return output["logits"] if isinstance(output, Mapping) else output
 
 
 def tensors_of(module: nn.Module) -> list[Tensor]:

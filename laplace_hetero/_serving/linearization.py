@@ -16,7 +16,7 @@ from .._math.jacobian import Block, Jacobian
 from .._math.natural import check_layout, mean_and_precision, mean_direction
 from .._network.copies import replicate
 from .._network.network import Network
-from .frozen import USE_THE_LAST_LAYER, Inputs, unwrap_output
+from .frozen import USE_THE_LAST_LAYER, Inputs
 
 _CONVOLUTIONS = {1: torch.conv1d, 2: torch.conv2d, 3: torch.conv3d}
 _FORWARDS = nn.Linear.forward, nn.Conv1d.forward, nn.Conv2d.forward, nn.Conv3d.forward
@@ -142,7 +142,7 @@ class Linearization:
             hook: Callable[..., Tensor] = partial(keep, name)
             module.get_submodule(name).register_forward_hook(hook, prepend=True, with_kwargs=True)
         with torch.enable_grad():
-            return check_layout(unwrap_output(module(x))), calls
+            return check_layout(module(x)), calls
 
     def _check_uses(self, example: Inputs) -> None:
         """Refuse a covered weight that reaches the output other than by its own layer's call."""

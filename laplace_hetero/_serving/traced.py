@@ -11,7 +11,7 @@ from .._network.network import Network
 from .frozen import USE_THE_FIT, USE_THE_LAST_LAYER, FrozenModule, Inputs, Moments, tensors_of
 from .graphs import Bounds, record
 from .linearization import Linearization
-from .variances import variance_module
+from .variances import AlongDirections, variance_module
 
 # The keys that lead to an entry of a nested mapping; none for a bare tensor.
 Path = tuple[str, ...]
@@ -48,6 +48,8 @@ class TracedModule(FrozenModule):
         Whether the Jacobian has the sparse form of a head.
     variance : nn.Module
         Maps the Jacobian to the variances ``(N, K)``.
+    shift : nn.Module or None
+        Maps it to what is added to the mean.
     """
 
     def __init__(
@@ -59,10 +61,11 @@ class TracedModule(FrozenModule):
         factored: list[bool],
         by_target: bool,
         variance: nn.Module,
+        shift: nn.Module | None,
     ) -> None:
         super().__init__()
         self.recorded = graph  # Exporters keep the name `graph` for themselves.
-        self.variance = variance
+        self.variance, self.shift = variance, shift
         self.inputs, self.ignored = inputs, ignored
         self.factored, self.by_target = factored, by_target
         self.weight_names = [f"weight_{index}" for index in range(len(weights))]
@@ -95,7 +98,10 @@ class TracedModule(FrozenModule):
         mean, noise, *rest = self.recorded(*weights, *self._arguments(x))
         parts = iter(rest)
         blocks = [Block(next(parts), next(parts) if outer else None) for outer in self.factored]
-        return mean, noise, self.variance(Jacobian(blocks, self.by_target)).reshape(mean.shape)
+        jacobian = Jacobian(blocks, self.by_target)
+        if self.shift is not None:
+            mean = mean + self.shift(jacobian).reshape(mean.shape).to(mean.dtype)
+        return mean, noise, self.variance(jacobian).reshape(mean.shape)
 
 
 def _within(value: Tensor, bounds: list[Bounds]) -> bool:
@@ -111,7 +117,9 @@ def _describe(low: int, high: int | None) -> str:
     return str(low) if low == high else f"{low} to {high}"
 
 
-def freeze_traced(network: Network, posterior: Posterior, example: Inputs) -> TracedModule:
+def freeze_traced(
+    network: Network, posterior: Posterior, example: Inputs, shift: Tensor | None
+) -> TracedModule:
     """Return the frozen module for inputs like ``example``, or raise ``ValueError``."""
     linearize = Linearization(network, example)
     first, entries = network.weights[0], _entries(example)
@@ -142,4 +150,7 @@ def freeze_traced(network: Network, posterior: Posterior, example: Inputs) -> Tr
             graph.graph.erase_node(node)
     graph.recompile()
     variance, ignored = variance_module(network, posterior), {*entries} - {*used}
-    return TracedModule(graph, weights, used, ignored, factored, linearize.by_target, variance)
+    along = None if shift is None else AlongDirections(network, shift[:, None])
+    return TracedModule(
+        graph, weights, used, ignored, factored, linearize.by_target, variance, along
+    )

@@ -4,6 +4,8 @@ Unlike ``Posterior.roots``, they neither loop over chunks of rows nor solve line
 export with any batch size and to ONNX.
 """
 
+from functools import reduce
+
 import torch
 from torch import Tensor, nn
 
@@ -11,8 +13,11 @@ from .._math.jacobian import Block, Jacobian
 from .._math.structures import Posterior
 from .._math.structures.diag import DiagPosterior
 from .._math.structures.full import FullPosterior
+from .._math.structures.kernel import KernelPosterior
 from .._math.structures.kron import KronPosterior
 from .._math.structures.lowrank import LowRankPosterior
+from .._math.structures.reduced import ConditionedPosterior
+from .._math.structures.widened import WidenedPosterior
 from .._network.network import Network
 
 
@@ -148,11 +153,82 @@ class SubnetworkVariance(nn.Module):
         return self.inner(Jacobian([Block(rows[..., self.order])]))
 
 
+class KernelVariance(nn.Module):
+    """The variances ``(N, K)`` under a posterior in function space, computed in float64."""
+
+    root: Tensor
+    prior: Tensor
+
+    def __init__(self, posterior: KernelPosterior) -> None:
+        super().__init__()
+        anchors = posterior.curvature.anchors
+        eye = torch.eye(posterior.cost, dtype=torch.float64, device=posterior.factor.device)
+        self.register_buffer("root", posterior.solved(eye))
+        self.register_buffer("prior", posterior.prior.clone())
+        for index, (grads, inputs) in enumerate(anchors.blocks):
+            self.register_buffer(f"grads_{index}", grads.clone())
+            self.register_buffer(f"inputs_{index}", None if inputs is None else inputs.clone())
+
+    def forward(self, jacobian: Jacobian) -> Tensor:
+        dtype, products, squares = jacobian.blocks[0].grads.dtype, [], []
+        for index, block in enumerate(jacobian.expanded().blocks):
+            anchors = Block(getattr(self, f"grads_{index}"), getattr(self, f"inputs_{index}"))
+            if block.inputs is None or anchors.inputs is None:
+                block, anchors = Block(block.dense()), Block(anchors.dense())
+            grads = block.grads[:, 0].to(self.root.dtype)
+            product = torch.einsum("nko,mvo->nkmv", grads, anchors.grads.flatten(1, 2))
+            square = grads.square().sum(-1)
+            if block.inputs is not None and anchors.inputs is not None:
+                inputs = block.inputs.to(self.root.dtype)
+                product = product * (inputs @ anchors.inputs.T)[:, None, :, None]
+                square = square * inputs.square().sum(-1, keepdim=True)
+            products.append(product.flatten(-2))
+            squares.append(square)
+        explained = (reduce(torch.add, products) @ self.root).square().sum(-1)
+        return (reduce(torch.add, squares) / self.prior - explained).clamp(min=0).to(dtype)
+
+
+class AlongDirections(nn.Module):
+    """The products ``(N, K, M)`` of the Jacobian with ``directions`` in the covered weights."""
+
+    directions: Tensor
+
+    def __init__(self, network: Network, directions: Tensor) -> None:
+        super().__init__()
+        if network.columns is not None:
+            wide = directions.new_zeros(sum(network.sizes), directions.shape[1])
+            directions = wide.index_copy(0, network.columns, directions)
+        self.register_buffer("directions", directions.contiguous().clone())
+
+    def forward(self, jacobian: Jacobian) -> Tensor:
+        return jacobian.times(self.directions)[:, 0]
+
+
+class UpdatedVariance(nn.Module):
+    """The variances of ``inner``, plus ``sign`` times the squared products ``along`` directions."""
+
+    def __init__(self, inner: nn.Module, along: AlongDirections, sign: int) -> None:
+        super().__init__()
+        self.inner, self.along, self.sign = inner, along, sign
+
+    def forward(self, jacobian: Jacobian) -> Tensor:
+        before = self.inner(jacobian)
+        after = before + self.sign * self.along(jacobian).square().sum(-1)
+        return after.clamp(min=0).to(before.dtype)
+
+
 def variance_module(network: Network, posterior: Posterior) -> nn.Module:
     """Return a module from the Jacobian of ``network.weights`` to the variances ``(N, K)``."""
     columns = network.columns
     module: nn.Module
-    if isinstance(posterior, DiagPosterior):
+    if isinstance(posterior, WidenedPosterior | ConditionedPosterior):
+        inner = variance_module(network, posterior.base)
+        if isinstance(posterior, WidenedPosterior):
+            return UpdatedVariance(inner, AlongDirections(network, posterior.offset[:, None]), 1)
+        return UpdatedVariance(inner, AlongDirections(network, posterior.directions), -1)
+    if isinstance(posterior, KernelPosterior):
+        module = KernelVariance(posterior)
+    elif isinstance(posterior, DiagPosterior):
         pairs = zip(posterior.variances, network.weights if columns is None else [columns])
         module = BlockVariance([ParameterVariance(v.reshape(len(w), -1)) for v, w in pairs])
     elif isinstance(posterior, KronPosterior):
@@ -160,11 +236,7 @@ def variance_module(network: Network, posterior: Posterior) -> nn.Module:
         module = BlockVariance([ParameterVariance(b.variance, b.left, b.right) for b in bases])
     elif isinstance(posterior, FullPosterior):
         module = FullVariance(posterior)
-    elif isinstance(posterior, LowRankPosterior):
-        module = LowRankVariance(posterior)
     else:
-        raise ValueError(
-            f"A {type(posterior).__name__} cannot be frozen. Fit with hessian_structure="
-            '"kron", "diag", "full" or "lowrank".'
-        )
+        assert isinstance(posterior, LowRankPosterior)
+        module = LowRankVariance(posterior)
     return module if columns is None else SubnetworkVariance(module, columns, network.sizes)

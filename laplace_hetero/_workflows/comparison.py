@@ -13,17 +13,18 @@ from torch import nn
 from .._host.base import HeteroLaplace
 from .._host.likelihood import NAME, as_likelihood
 from .._host.registration import our_class
-from .._inference.fit import Approximation
+from .._inference.fitted_model import FittedModel
 from .._inference.predictor import TooWideError
 from .._inference.prior_search import maximize_evidence
 from .._math.natural import check_sign, mean_and_precision
 from .._math.predictive import HeteroscedasticPredictive, check_level
 from .._network.batches import BatchFormat, Loader, progress, repeatable
-from .._network.calling import own_modes, run
+from .._network.calling import accept_mappings, own_modes, run
+from .._network.copies import snapshot
 from .._network.inputs import Inputs, to_device
-from .._network.subsets import AllWeights
 from .predictors import HeldOut, Predicts, held_out_predictions
 from .report import Comparison, Row
+from .trained import SET_BY_CALIBRATION, add_error_bars
 
 _DEFAULT = [
     *(("last_layer", structure) for structure in ("diag", "kron", "full")),
@@ -36,6 +37,8 @@ _ONLY_FOR = {
     "feature_reduction": "last_layer",
     "damping": "kron",
     "backend_kwargs": "lowrank",
+    "n_subset": "gp",
+    "seed": "gp",
 }
 
 
@@ -45,6 +48,7 @@ def compare_structures(
     test_loader: Loader,
     structures: Sequence[tuple[str, str]] | None = None,
     *,
+    val_loader: Loader | None = None,
     level: float = 0.9,
     max_full_weights: int = 10_000,
     progress_bar: bool = False,
@@ -63,7 +67,11 @@ def compare_structures(
     train_loader, test_loader : iterable
         Batches, as for ``fit``. The scores are weighted means.
     structures : sequence of (subset_of_weights, hessian_structure), optional
-        By default, every structure over the last layer and over all trainable weights.
+        By default, every structure over the last layer and over all trainable weights;
+        ``"gp"`` if ``n_subset`` is given.
+    val_loader : iterable, optional
+        Held-out rows. With them, each posterior gets a second row, marked "calibrated": what
+        ``add_error_bars`` makes of the same subset and structure.
     level : float
         The mass of the intervals whose coverage and width are reported.
     max_full_weights : int
@@ -80,23 +88,25 @@ def compare_structures(
     check_level(level)
     if structures is None:
         frozen = not any(weight.requires_grad for weight in model.parameters())
-        structures = [pair for pair in _DEFAULT if pair[0] == "last_layer" or not frozen]
+        kernels = [
+            (subset, "gp") for subset in ("last_layer", "all") if "n_subset" in laplace_options
+        ]
+        structures = [pair for pair in _DEFAULT + kernels if pair[0] == "last_layer" or not frozen]
     if "prior_precision" in laplace_options:
         warnings.warn("`prior_precision` is only a start: the evidence tunes it.", stacklevel=2)
     if any(isinstance(pair, str) or len(pair) != 2 for pair in structures):
         raise ValueError('`structures` must hold pairs, such as [("last_layer", "kron")].')
     classes = [our_class(*pair) for pair in structures]
     train_loader, test_loader = repeatable(train_loader), repeatable(test_loader)
+    val_loader = None if val_loader is None else repeatable(val_loader)
     keys = zip(("dict_key_x", "dict_key_y", "dict_key_weight"), BatchFormat())
     form = BatchFormat(*(laplace_options.get(name, default) for name, default in keys))
 
     def score(predictor: Predicts) -> Row:
         return _scores(held_out_predictions(predictor, test_loader, form), level)
 
-    alone = Approximation(
-        AllWeights(), "diag", family=as_likelihood(likelihood).family, batches=form
-    )
-    rows: list[Row] = [{"subset": "none", "structure": "MAP", **score(_Alone(model, alone))}]
+    alone = _Alone(model, as_likelihood(likelihood).family.df, form)
+    rows: list[Row] = [{"subset": "none", "structure": "MAP", **score(alone)}]
     for pair, cls in progress(list(zip(structures, classes)), progress_bar, "Structures"):
         rows.append(dict(zip(("subset", "structure"), pair)))
         options = {k: v for k, v in laplace_options.items() if _ONLY_FOR.get(k, pair[0]) in pair}
@@ -108,6 +118,17 @@ def compare_structures(
             del la  # Free this curvature before the next one asks for room.
         except (MemoryError, torch.cuda.OutOfMemoryError, TooWideError) as error:
             rows[-1]["reason"] = str(error)
+        if val_loader is not None and "reason" not in rows[-1]:
+            start = time.perf_counter()
+            options = {k: v for k, v in options.items() if k not in SET_BY_CALIBRATION}
+            options |= {
+                "spread": "natural",
+                "subset_of_weights": pair[0],
+                "hessian_structure": pair[1],
+            }
+            bars = add_error_bars(model, train_loader, val_loader, **options)
+            rows.append({"subset": pair[0], "structure": f"{pair[1]}, calibrated"})
+            rows[-1] |= _costs(bars.fitted_model, start) | score(bars)
     return Comparison(rows, level)
 
 
@@ -121,14 +142,16 @@ def _check_affordable(size: int, limit: int) -> None:
 class _Alone:
     """The model's own prediction, which has no epistemic variance."""
 
-    def __init__(self, model: nn.Module, approximation: Approximation) -> None:
-        self.device, self.df = next(model.parameters()).device, approximation.family.df
+    def __init__(self, model: nn.Module, df: float, batches: BatchFormat) -> None:
+        self.device, self.df, self.batches = next(model.parameters()).device, df, batches
         with own_modes(self.device):
-            self.module = approximation.snapshot(model)
+            self.module = snapshot(model)
 
     def predict_distribution(self, x: Inputs) -> HeteroscedasticPredictive:
         with own_modes(self.device):
-            eta = run(self.module, to_device(x, self.device))
+            x = to_device(x, self.device)
+            accept_mappings(self.module, self.batches, self.batches.few_rows(x))
+            eta = run(self.module, x)
         check_sign(eta)
         mean, precision = mean_and_precision(eta)
         return HeteroscedasticPredictive(mean, 1 / precision, torch.zeros_like(mean), df=self.df)
@@ -139,10 +162,13 @@ def _fit(la: HeteroLaplace, loader: Loader) -> Row:
     la.fit(loader)
     la.fitted_model = maximize_evidence(la.fitted_model.with_prior(la.prior_precision.mean()[None]))
     fitted = la.fitted_model
+    evidence = {"log_evidence": float(fitted.log_evidence())}
+    return evidence | {"prior_precision": float(fitted.prior.precision)} | _costs(fitted, start)
+
+
+def _costs(fitted: FittedModel, start: float) -> Row:
     fitted.posterior  # noqa: B018 (its factorization belongs to the fit's time)
     return {
-        "log_evidence": float(fitted.log_evidence()),
-        "prior_precision": float(fitted.prior.precision),
         "fit_seconds": time.perf_counter() - start,
         "n_weights": fitted.fit.curvature.size,
         "megabytes": fitted.fit.curvature.nbytes / 1e6,

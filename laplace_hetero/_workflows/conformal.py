@@ -1,17 +1,20 @@
 """Split-conformal intervals on the standardized residual."""
 
 import math
+import warnings
 from copy import copy
 
 import torch
 from torch import Tensor
 
 from .._math.predictive import check_level
+from .._math.student_t import family_with
 from .._network.batches import Loader
 from .predictors import Predicts, held_out_predictions, predictor_of
 
 # Keeps a product such as 0.9 * 10 from rounding up past a whole number.
 _SLACK = 1e-9
+_FAR_OFF, _ROWS_TO_JUDGE = 1.5, 20
 
 
 class ConformalIntervals:
@@ -24,11 +27,17 @@ class ConformalIntervals:
         Missing labels are NaN, and come last.
     """
 
+    # Each row's largest score, sorted. Intervals that an earlier release pickled have none.
+    _largest: Tensor | None = None
+
     def __init__(self, predictor: Predicts, scores: Tensor) -> None:
         self._predictor = predictor
-        self.scores = scores
+        self.scores = scores.sort(0).values
+        self._largest = _largest_scores(scores.flatten(1)).sort().values
 
-    def interval(self, x: object, level: float = 0.9) -> tuple[Tensor, Tensor]:
+    def interval(
+        self, x: object, level: float = 0.9, *, joint: bool = False
+    ) -> tuple[Tensor, Tensor]:
         """Return ``(lower, upper)``, each ``(..., K)``.
 
         Parameters
@@ -38,8 +47,15 @@ class ConformalIntervals:
         level : float
             Each target of a row that is exchangeable with the calibration rows falls inside with
             at least this probability.
+        joint : bool
+            Whether that is to hold for all of a row's targets and positions at once.
         """
-        multiplier = _conformal_quantile(self.scores, level)
+        scores = self._largest if joint else self.scores
+        if scores is None:
+            raise ValueError(
+                "These intervals were stored without joint scores. Conformalize again."
+            )
+        multiplier = _conformal_quantile(scores, level)
         prediction = self._predictor.predict_distribution(x)
         _check_same_outputs(self.scores, prediction.mean)
         half_width = multiplier * prediction.stddev
@@ -60,6 +76,44 @@ def _conformal_quantile(scores: Tensor, level: float) -> Tensor:
     return scores.gather(0, ranks - 1).squeeze(0)
 
 
+def _largest_scores(scores: Tensor) -> Tensor:
+    """Return the largest of each row's scores ``(N, M)``, with missing ones filled in.
+
+    The largest of fewer scores is too small. So a row with gaps borrows scores from a row that
+    has those labels and is otherwise most like it.
+    """
+    known = ~scores.isnan()
+    filled = scores.nan_to_num(0.0)
+    largest = filled.amax(1)
+    for row in (~known.all(1)).nonzero().flatten().tolist():
+        both, gaps = known & known[row], ~known[row]
+        # The donor is the row whose largest score over this row's labels is closest to its own.
+        theirs = (filled * both).amax(1)
+        missed = (gaps & ~known).sum(1) + (known[row] & ~known).sum(1) / scores.shape[1]
+        distance = (theirs - filled[row].max()).abs().argsort().argsort() / len(scores) + missed
+        distance[row] = math.inf
+        donor = distance.argmin()
+        largest[row] = torch.maximum(largest[row], (filled[donor] * gaps).max())
+    return largest
+
+
+def _warn_of_multiplier(scores: Tensor, expected: float) -> None:
+    """Warn if the 90% multiplier is far from the predictor's own, by more than chance."""
+    known = scores[~scores.isnan()]
+    if len(scores) < _ROWS_TO_JUDGE:
+        return
+    ratio = float(known.kthvalue(math.ceil(0.9 * len(known))).values) / expected
+    # The relative error of a Gaussian's 90% quantile is about 0.9 / sqrt(rows).
+    if not abs(math.log(max(ratio, 1e-300))) < max(math.log(_FAR_OFF), 3 / len(scores) ** 0.5):
+        warnings.warn(
+            f"The conformal 90% intervals are {ratio:.2g} times as wide as the model's own, so it "
+            "is badly calibrated. They hold on average, but may not where it matters. See "
+            "`check_calibration`, and repair the model with `add_error_bars`.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+
+
 def _check_same_outputs(first: Tensor, other: Tensor) -> None:
     if first.shape[1:] != other.shape[1:]:
         raise ValueError(
@@ -74,11 +128,12 @@ def conformalize(la: object, calibration_loader: Loader) -> ConformalIntervals:
 
     They keep their input-dependent width, and gain coverage in finite samples whatever the
     noise's shape. Each target, and each position of a sequence or an image, gets its own ``q``.
+    A warning says when ``q`` is so far from the model's own that the model needs repair.
     The result holds its own copy of the fit, so a later ``fit`` or prior does not reach it.
 
     Parameters
     ----------
-    la : Laplace object, HeteroscedasticLaplaceRegressor or HeteroscedasticMLPRegressor
+    la : Laplace object, ErrorBars, HeteroscedasticLaplaceRegressor or HeteroscedasticMLPRegressor
         Fitted. The estimator may end a ``Pipeline``, or be the best of a parameter search.
     calibration_loader : iterable
         Batches, as for ``fit``, of rows that served neither training nor tuning. For the
@@ -92,4 +147,6 @@ def conformalize(la: object, calibration_loader: Loader) -> ConformalIntervals:
             torch.where(weight > 0, (y - prediction.mean).abs() / prediction.stddev, math.nan)
         )
         _check_same_outputs(scores[0], scores[-1])
-    return ConformalIntervals(predictor, torch.cat(scores).sort(0).values)
+    joined, family = torch.cat(scores), family_with(prediction.df)
+    _warn_of_multiplier(joined, float(family.icdf(joined.new_tensor(0.95))))
+    return ConformalIntervals(predictor, joined)

@@ -17,7 +17,7 @@ from .._host.likelihood import NAME
 from .._host.registration import our_class
 from .._inference.fit import Fit
 from .._inference.fitted_model import FittedModel
-from .._inference.fitting import fit_curvature
+from .._inference.fitting import fit_curvature, warn_of_gaps
 from .._inference.prior import Prior
 from .._network.batches import Loader, progress
 from .._network.calling import own_modes
@@ -131,11 +131,13 @@ def train_by_evidence(
         dict_key_y=dict_key_y,
         dict_key_weight=dict_key_weight,
     )
-    approximation, twin = la.approximation, training_copy(model, la.approximation.batches)
+    approximation = la.approximation
     refit = partial(fit_curvature, model, train_loader, approximation)
     with own_modes(la.params[0].device, grad=True), restored_on_failure(model):
         # Bad data is refused here, before any step.
         first = FittedModel(refit(), Prior(la.prior_precision, la.prior_mean))
+        warn_of_gaps(first.fit)
+        twin = training_copy(model, approximation.batches, first.fit.network.example())
         problem = Problem(
             twin, la.params, train_loader, approximation.batches, approximation.family
         )

@@ -164,7 +164,7 @@ class HeteroscedasticLaplaceRegressor(nn.Module):
             y.numel() if w is None else float(w.sum()) for _, y, w in form.read_checked(loader)
         ]
         weights = [weight for weight in self.parameters() if weight.requires_grad]
-        device, model = weights[0].device, training_copy(self._model(), form)
+        device, model = weights[0].device, training_copy(self._model(), form, None)
         optimizer = torch.optim.Adam(weights, lr=lr)
         start_training(model)
         for epoch in progress(range(epochs), show, "Training"):

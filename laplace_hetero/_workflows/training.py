@@ -9,6 +9,7 @@ from torch import nn
 from .._network.batches import BatchFormat
 from .._network.calling import accept_mappings
 from .._network.copies import disable_shortcuts, replicate
+from .._network.inputs import Inputs
 
 
 @contextmanager
@@ -30,11 +31,14 @@ def restored_on_failure(model: nn.Module) -> Iterator[None]:
             weight.grad = grad
 
 
-def training_copy(model: nn.Module, batches: BatchFormat) -> nn.Module:
-    """Return a copy that shares the model's tensors, and computes what its snapshot will."""
+def training_copy(model: nn.Module, batches: BatchFormat, x: Inputs | None) -> nn.Module:
+    """Return a copy that shares the model's tensors, and computes what its snapshot will.
+
+    ``x`` is a few rows of input.
+    """
     twin = replicate(model)
     disable_shortcuts(twin)
-    accept_mappings(twin, batches)
+    accept_mappings(twin, batches, x)
     return twin
 
 

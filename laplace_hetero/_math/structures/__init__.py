@@ -1,8 +1,9 @@
-"""The Hessian structures: four ways to keep the sum of ``row row^T`` over a Jacobian's vectors."""
+"""The Hessian structures: five ways to keep the sum of ``row row^T`` over a Jacobian's vectors."""
 
 from .base import Curvature, Layout, Posterior, Root
 from .diag import DiagCurvature
 from .full import FullCurvature
+from .kernel import KernelCurvature
 from .kron import KronCurvature
 from .lowrank import LowRankCurvature
 
@@ -10,6 +11,7 @@ STRUCTURES: dict[str, type[Curvature]] = {
     "diag": DiagCurvature,
     "kron": KronCurvature,
     "full": FullCurvature,
+    "gp": KernelCurvature,
     "lowrank": LowRankCurvature,
 }
 
@@ -18,6 +20,7 @@ __all__ = [
     "Curvature",
     "DiagCurvature",
     "FullCurvature",
+    "KernelCurvature",
     "KronCurvature",
     "Layout",
     "LowRankCurvature",

@@ -92,6 +92,10 @@ class Curvature(ABC):
             How many times each position counts, ``(N,)`` and non-negative; once by default.
         """
 
+    def wants_second_pass(self) -> bool:
+        """Say, once, whether the same rows must now be added again; only ``"gp"`` may ask."""
+        return False
+
     def finish(self) -> None:  # noqa: B027
         """Complete the work that ``add`` has deferred. Reading ``sums`` does so too."""
 

@@ -1,0 +1,49 @@
+"""A uniform sample of bounded size from a stream of positions."""
+
+from collections.abc import Callable, Sequence
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+class Reservoir(Generic[T]):
+    """Keeps the ``capacity`` positions that drew the smallest random keys, in their own order.
+
+    ``join`` concatenates parts of the stream, and ``take`` picks positions of one by index.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        seed: int,
+        join: Callable[[Sequence[T]], T],
+        take: Callable[[T, Tensor], T],
+    ) -> None:
+        self.capacity, self.join, self.take = capacity, join, take
+        self.generator = torch.Generator().manual_seed(seed)
+        self.parts: list[T] = []
+        self.keys: list[Tensor] = []
+        self.seen = self.held = 0
+
+    def add(self, part: T, size: int) -> None:
+        """Offer ``size`` more positions."""
+        self.parts.append(part)
+        self.keys.append(
+            torch.rand(size, generator=self.generator, dtype=torch.float64, device="cpu")
+        )
+        self.seen, self.held = self.seen + size, self.held + size
+        if self.held > 1.25 * self.capacity:
+            self.sample()
+
+    def sample(self) -> T:
+        """Return the sample of what was offered so far."""
+        whole, keys = self.join(self.parts), torch.cat(self.keys)
+        self.parts.clear()
+        if self.held > self.capacity:
+            kept = keys.topk(self.capacity, largest=False).indices.sort().values
+            whole, keys = self.take(whole, kept), keys[kept]
+        self.parts, self.keys, self.held = [whole], [keys], len(keys)
+        return whole
