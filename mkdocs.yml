@@ -5,10 +5,12 @@ theme:
   features: [content.code.copy]
 nav:
   - index.md
+  - trained.md
   - choosing.md
   - models.md
   - tables.md
   - decisions.md
+  - optimization.md
   - keeping.md
   - serving.md
   - pitfalls.md

@@ -1,6 +1,6 @@
 """Speed and memory, as ratios measured side by side on one thread in float32.
 
-    python benchmarks/speed.py [head] [backbone] [scaling] [all_weights] [one_row] [targets]
+    python benchmarks/speed.py [PART ...]
                                [estimator]
 
 Times are the best of several runs, in CPU seconds, with ours and the baseline taking turns. Memory
@@ -23,7 +23,12 @@ from laplace.likelihoods import Likelihood
 from torch import nn
 from torch.func import functional_call, grad, vmap
 
-from laplace_hetero import HeteroEF, NaturalGaussianNLLLoss, NaturalHeteroscedasticHead
+from laplace_hetero import (
+    HeteroEF,
+    NaturalGaussianNLLLoss,
+    NaturalHeteroscedasticHead,
+    add_error_bars,
+)
 
 NAME = "heteroscedastic_regression"
 ROWS, FEATURES, BATCH = 16_384, 512, 512
@@ -157,6 +162,16 @@ def backbone():
         compare(f"ResNet-18 {label}, against a forward pass", work, forward, 1.1, 50, at_most=True)
 
 
+def trained_backbone():
+    from torchvision.models import resnet18
+
+    model, data = resnet18(num_classes=1).eval(), loader(256, [3, 224, 224], batch=32)
+    fit = partial(add_error_bars, model, data[:6], data[6:])
+    for label, work in ("`add_error_bars`", fit), ("its prediction", partial(fit(), data)):
+        label, target = f"ResNet-18, {label}, against a forward pass", 1.5 if work is fit else 1.1
+        compare(label, work, over(data, model), target, 30, at_most=True)
+
+
 def scaling():
     data = loader(ROWS, [FEATURES])
     for structure in "diag", "kron", "full":
@@ -276,6 +291,7 @@ if __name__ == "__main__":
     parts = {
         "head": head_only,
         "backbone": backbone,
+        "trained": trained_backbone,
         "scaling": scaling,
         "all_weights": all_weights,
         "one_row": one_row,

@@ -10,6 +10,7 @@ from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.utils.validation import check_array, check_is_fitted, check_random_state, validate_data
 from torch import Tensor
 
+from ._math.memory import advising
 from ._math.predictive import HeteroscedasticPredictive, from_members
 from ._network.calling import own_modes
 from ._workflows.evidence import choose_structure, train_by_evidence
@@ -73,7 +74,8 @@ class HeteroscedasticMLPRegressor(MultiOutputMixin, RegressorMixin, BaseEstimato
         After a failure or an interruption, the earlier fit stays as it was.
         """
         twin = copy(self)
-        with own_modes(torch.device("cpu")):
+        remedy = "Use fewer features, such as `TruncatedSVD` gives, or narrower `architectures`."
+        with own_modes(torch.device("cpu")), advising(remedy):
             twin._fit(X, y)
         self.__dict__ = twin.__dict__
         return self

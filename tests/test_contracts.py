@@ -163,3 +163,8 @@ def test_conformalize_matches_targets_by_name_and_looks_through_wrappers():
         close(conformalize(source, [(X, y[["b", "a"]])]).interval(X), expected)
     with pytest.raises(ValueError, match="columns"):
         conformalize(pipeline, [(X, y.rename(columns={"a": "c"}))])
+
+
+def test_the_estimators_refusal_advises_what_it_can_do():
+    with pytest.raises(MemoryError, match=r"300,000 rows.*fewer features"):
+        small().set_params(hessian_structure="kron").fit(np.eye(3, 300_000), np.arange(3.0))

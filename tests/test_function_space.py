@@ -140,3 +140,19 @@ def test_condition_takes_weights_and_missing_labels():
     close(twice(x)[0][:, 1], la(x)[0][:, 1])
     with pytest.raises(ValueError, match="targets"):
         la.condition(x[:1], gap)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_lowrank_names_a_rank_that_does_and_can_choose_one():
+    model, x, y = problem(2, rows=400)
+    full = fitted(model, x, y, "all", prior_precision=0.1)
+    needed = int((torch.linalg.eigvalsh(full.H) > 0.1).sum()) + 1
+
+    def variance(rank):
+        options = {"prior_precision": 0.1, "backend_kwargs": {"low_rank": rank}}
+        return fitted(model, x, y, "all", "lowrank", **options)(x, diagonal_output=True)[2]
+
+    with pytest.warns(RuntimeWarning, match=f"A rank of {needed} would do"):
+        variance(10)
+    close(variance(needed), full(x, diagonal_output=True)[2], 0.2)
+    close(variance("auto"), full(x, diagonal_output=True)[2], 1e-3)

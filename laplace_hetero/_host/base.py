@@ -61,7 +61,7 @@ class HeteroLaplace(ParametricLaplace):
         ``HeteroGGN`` (the default), ``HeteroEF``, or laplace-torch's Curvlinops or BackPACK GGN
         or EF.
     backend_kwargs : dict, optional
-        ``{"low_rank": rank}`` for the low-rank structure; no other takes any.
+        ``{"low_rank": rank}`` or ``{"low_rank": "auto"}``, for the low-rank structure alone.
     asdl_fisher_kwargs : None
         laplace-torch's argument, for a backend that is not used here.
     dict_key_weight : str, optional

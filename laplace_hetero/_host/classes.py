@@ -90,8 +90,10 @@ class HeteroLowRankLaplace(HeteroLaplace, laplace.LowRankLaplace):
     _default_settings: ClassVar[dict[str, int]] = {"low_rank": 10}
 
     def _options(self) -> dict[str, int | bool]:
-        if not isinstance(rank := self._settings["low_rank"], Integral) or int(rank) < 1:
-            raise ValueError(f"`low_rank` must be a positive integer, not {rank!r}.")
+        if (rank := self._settings["low_rank"]) == "auto":
+            return {"rank": 0}
+        if not isinstance(rank, Integral) or int(rank) < 1:
+            raise ValueError(f'`low_rank` must be a positive integer or "auto", not {rank!r}.')
         return {"rank": int(rank)}
 
 

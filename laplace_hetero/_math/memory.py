@@ -1,5 +1,7 @@
 """How much to compute at once, and the refusal of what cannot fit."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -31,6 +33,16 @@ def available(device: torch.device) -> int:
             if path.exists() and (text := path.read_text().strip()).isdigit():
                 free.append(int(text) - used.rss)
     return max(0, min(free))
+
+
+@contextmanager
+def advising(remedy: str) -> Iterator[None]:
+    """Replace the remedy in ``require``'s refusals, for a caller that has other arguments."""
+    try:
+        yield
+    except MemoryError as error:
+        cause, found, _ = str(error).partition(" are free. ")
+        raise MemoryError(cause + found + remedy if found else cause) from None
 
 
 def require(size: int, device: torch.device, what: str, remedy: str) -> None:

@@ -19,6 +19,7 @@ from .._inference.fit import Fit
 from .._inference.fitted_model import FittedModel
 from .._inference.fitting import fit_curvature, warn_of_gaps
 from .._inference.prior import Prior
+from .._math.memory import advising
 from .._network.batches import Loader, progress
 from .._network.calling import own_modes
 from .steps import FirstOrder, GaussNewton, Objective, Problem
@@ -65,6 +66,7 @@ class _Run(NamedTuple):
     converged: bool
 
 
+@advising('Use narrower layers, freeze the widest, or take hessian_structure="kron" for "full".')
 def train_by_evidence(
     model: nn.Module,
     train_loader: Loader,

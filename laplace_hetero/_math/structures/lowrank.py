@@ -5,6 +5,7 @@ The pass sums ``H Omega`` for fixed orthonormal columns ``Omega``, and the Nystr
 so no variance is understated. Up to 2,048 weights ``Omega`` is square and the eigenpairs exact.
 """
 
+import warnings
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -17,6 +18,9 @@ from ..memory import require
 from .base import Curvature, Posterior
 
 _FREE_ELEMENTS = 2048**2
+# An automatic rank sketches this many numbers, within these widths, and keeps the eigenvalues that
+# reach this share of the prior precision.
+_AUTO_ELEMENTS, _AUTO_WIDTHS, _AUTO_SHARE = 2**24, (64, 2048), 1e-3
 
 
 class LowRankPosterior(Posterior):
@@ -41,14 +45,20 @@ class LowRankPosterior(Posterior):
 
 
 class LowRankCurvature(Curvature):
-    """``sums`` is ``H Omega`` alone, and ``basis`` is ``Omega`` unless that is the identity."""
+    """``sums`` is ``H Omega`` alone, and ``basis`` is ``Omega`` unless that is the identity.
+
+    ``rank=0`` keeps the whole sketch, and lets each posterior take the eigenpairs that matter.
+    """
 
     def __init__(
         self, shapes: Sequence[torch.Size], device: torch.device, groups: int = 1, rank: int = 10
     ) -> None:
         super().__init__(shapes, device)
-        self.rank = min(rank, self.size)
-        width = min(self.size, max(2 * rank + 10, _FREE_ELEMENTS // self.size))
+        self.automatic = not rank
+        width = max(2 * rank + 10, _FREE_ELEMENTS // self.size)
+        if self.automatic:
+            rank = width = min(max(_AUTO_ELEMENTS // self.size, _AUTO_WIDTHS[0]), _AUTO_WIDTHS[1])
+        self.rank, width = min(rank, self.size), min(width, self.size)
         require(
             8 * 5 * self.size * width,
             device,
@@ -71,17 +81,41 @@ class LowRankCurvature(Curvature):
             self.sums[0].addmm_(rows.T, self._project(rows))
 
     @cached_property
-    def eigenpairs(self) -> tuple[Tensor, Tensor]:
-        """The eigenvectors ``(P, rank)`` and the eigenvalues, largest first."""
+    def _spectrum(self) -> tuple[Tensor, Tensor]:
+        """The ``rank`` leading eigenvectors, and all of the sketch's eigenvalues."""
         sketch = self.sums[0]
         if self.basis is None:
             values, vectors = graded_eigh(sketch)
-            return vectors[:, -self.rank :].flip(1), values[-self.rank :].flip(0)
+            return vectors[:, -self.rank :].flip(1), values.flip(0)
         values, vectors = torch.linalg.eigh(self._project(sketch.T))
         kept = values > 8 * torch.finfo(values.dtype).eps * values[-1]
         root = sketch @ (vectors * torch.where(kept, values.rsqrt(), 0))
         basis, singular, _ = torch.linalg.svd(root, full_matrices=False)
-        return basis[:, : self.rank].clone(), singular[: self.rank].square()
+        return basis[:, : self.rank].clone(), singular.square()
+
+    @property
+    def eigenpairs(self) -> tuple[Tensor, Tensor]:
+        """The eigenvectors ``(P, rank)`` and the eigenvalues, largest first."""
+        return self._spectrum[0], self._spectrum[1][: self.rank]
+
+    def _warn_of_rank(self, prior: Tensor, scale: float) -> None:
+        """Warn if directions that the data constrain are left at the prior."""
+        values = self._spectrum[1]
+        needed = int((scale * values > prior.min()).sum())
+        # A sketch understates the second half of its eigenvalues.
+        reliable = self.size if self.basis is None else len(values) // 2
+        if self.rank < self.size and needed >= min(self.rank, reliable):
+            enough = (
+                f"{min(self.size, needed + 1)}" if needed < reliable else f"{2 * needed} or more"
+            )
+            warnings.warn(
+                f"At rank {self.rank} the smallest kept eigenvalue still outweighs the prior, so "
+                f"the epistemic variance is too large. A rank of {enough} would do: pass it as "
+                '`backend_kwargs={"low_rank": rank}`, pass "auto" there, or use '
+                'hessian_structure="gp" or "kron".',
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
     def _relative_root(self, prior: Tensor, scale: float) -> Tensor:
         vectors, values = self.eigenpairs
@@ -102,5 +136,11 @@ class LowRankCurvature(Curvature):
         return prior.expand(self.size).log().sum() + 2 * factor.diagonal().abs().log().sum()
 
     def posterior(self, prior: Tensor, scale: float, dtype: torch.dtype) -> Posterior:
-        basis, singular, _ = torch.linalg.svd(self._relative_root(prior, scale), False)
+        self._warn_of_rank(prior, scale)
+        root = self._relative_root(prior, scale)
+        if self.automatic:
+            root = root[
+                :, : max(1, int((scale * self.eigenpairs[1] > _AUTO_SHARE * prior.min()).sum()))
+            ]
+        basis, singular, _ = torch.linalg.svd(root, False)
         return LowRankPosterior(prior.rsqrt(), basis, (1 + singular.square()).rsqrt())
