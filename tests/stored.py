@@ -8,7 +8,9 @@ from pathlib import Path
 import torch
 from helpers import EVERY, fitted, problem
 
-from laplace_hetero import HeteroscedasticLaplaceRegressor
+from laplace import Laplace
+
+from laplace_hetero import HeteroscedasticLaplaceRegressor, StudentTLikelihood, add_error_bars
 from laplace_hetero._host.checkpoint import FORMAT_VERSION
 
 SOURCES = ["last_layer", "subnetwork", "lowrank", "regressor", "estimator"]
@@ -23,10 +25,29 @@ def regressor():
     return HeteroscedasticLaplaceRegressor(model[:2], model[2], prior_precision=0.5)
 
 
+def kernel(model):
+    return Laplace(model, StudentTLikelihood(4), "all", "gp", n_subset=5)
+
+
+def write_predictors(folder):
+    """What format 2 added: a kernel on a subset under Student-t noise, and `ErrorBars`."""
+    model, x, y = problem(2, "softplus", 0.1, rows=50)
+    la, loaders = kernel(model), ([(x[:25], y[:25])], [(x[25:], y[25:])])
+    la.fit([(x, y)])
+    kept, refitted = (
+        add_error_bars(model, *loaders, spread="natural", refit_mean=refit) for refit in (0, 1)
+    )
+    sources = [la, kept, refitted.condition(x[:2], y[:2]), la.condition(x[:2], y[:2])]
+    states, results = [s.state_dict() for s in sources], [s(x[:3]) for s in sources]
+    torch.save((model.state_dict(), states, x[:3], results), folder / "predictors.pt")
+    torch.save(sources, folder / "predictors.pickle")
+
+
 def write(folder):
     from laplace_hetero.estimator import HeteroscedasticMLPRegressor
 
     folder.mkdir(parents=True)
+    write_predictors(folder)
     model, x, y = problem(2, "softplus", 0.1)
     query = torch.randn(3, 3).double()
     options = {"prior_precision": 2.0, "prior_mean": 0.1, "temperature": 1.5}

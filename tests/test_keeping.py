@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import EVERY, batches, build, close, every, fitted, problem
-from stored import SOURCES, checkpoint_model, regressor
+from stored import SOURCES, checkpoint_model, kernel, regressor
 from torch import nn
 
-from laplace_hetero import HeteroEF, NaturalHeteroscedasticHead
+from laplace_hetero import ErrorBars, HeteroEF, NaturalHeteroscedasticHead
 from laplace_hetero._math.structures import lowrank
 
 FOLDERS = sorted((Path(__file__).parent / "checkpoints").iterdir())
@@ -54,6 +54,17 @@ def test_a_pickle_opens(folder, name):
     options = {"method": "linearized"} if name == "regressor" else {}
     prediction = source.predict_distribution(x, **options)
     close((prediction.mean, prediction.aleatoric_variance, prediction.epistemic_variance), expected)
+
+
+@pytest.mark.parametrize("folder", FOLDERS[1:], ids=lambda folder: folder.name)
+def test_kernels_and_error_bars_open(folder):
+    weights, states, x, expected = torch.load(folder / "predictors.pt", weights_only=True)
+    model = checkpoint_model()
+    model.load_state_dict(weights)
+    loaded = [kernel(model), *(ErrorBars.from_state_dict(model, state) for state in states[1:])]
+    loaded[0].load_state_dict(states[0])
+    for predictors in loaded, torch.load(folder / "predictors.pickle", weights_only=False):
+        close([predictor(x) for predictor in predictors], expected)
 
 
 def test_pickled_results_of_format_1_open():

@@ -89,8 +89,8 @@ def check_outputs(stored: Tensor | None, network: Network) -> None:
     finite = stored.nan_to_num(0, 0, 0)
     slack = 1e-2 * (finite.amax(0) - finite.amin(0)) + 1e-4 * finite.abs().amax(0)
     slack[slack.shape[0] // 2 :] += 1e-5  # A logarithm's rounding is absolute.
-    same_shape = own is not None and own.shape == stored.shape
-    if same_shape and (((own - stored).abs() <= slack) | ~stored.isfinite()).all():
+    gap = None if own is None or own.shape != stored.shape else (own - stored).abs()
+    if gap is not None and ((gap <= slack) | ~stored.isfinite()).all():
         return
     raise ValueError(
         "The model has the checkpoint's weights, but computes other outputs than the one that was "

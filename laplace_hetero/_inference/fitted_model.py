@@ -20,6 +20,7 @@ from .._math.structures.widened import WidenedPosterior
 from .._network.batches import Batch, observed, progress
 from .._network.calling import own_modes
 from .._network.copies import snapshot
+from .._network.inputs import WithKeywords
 from .._serving import freeze
 from .fit import Fit
 from .predictor import Parts, Predictor, TooWideError
@@ -284,4 +285,6 @@ class FittedModel:
     def freeze(self) -> nn.Module:
         """Return a plain module from ``x`` to the three linearized moments."""
         network = self.fit.network
-        return freeze(network, self.posterior, network.example(), self.total_shift)
+        example = network.example()
+        assert not isinstance(example, WithKeywords)
+        return freeze(network, self.posterior, example, self.total_shift)

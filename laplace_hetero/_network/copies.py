@@ -55,7 +55,7 @@ class _Copier:
             self.copies[id(value)] = twin = value.copy()
             self._fill(twin)
         elif kind in (tuple, set):
-            self.copies[id(value)] = twin = type(value)(map(self.visit, value))
+            self.copies[id(value)] = twin = (set if kind is set else tuple)(map(self.visit, value))
         elif isinstance(value, Tensor) and self.convert is not None:
             self.copies[id(value)] = twin = self.convert(value)
         elif isinstance(value, nn.Module):
@@ -94,7 +94,7 @@ class _Copier:
 
         What refers to no part of the model is returned as it is, and so stays shared.
         """
-        if id(value) in self.copies and value is not None and not isinstance(value, tuple):
+        if id(value) in self.copies and type(value) is not tuple:
             return self.copies[id(value)]
         if not depth or isinstance(value, type | ModuleType | Tensor | nn.Module):
             return value
@@ -102,12 +102,12 @@ class _Copier:
         if isinstance(value, MethodType):
             return _rebuilt(value, [value.__func__, value.__self__], inner, MethodType)
         if isinstance(value, partial):
-            cut = 1 + len(value.args)
+            count = len(value.args)
             return _rebuilt(
                 value,
                 [value.func, *value.args, *value.keywords.values()],
                 inner,
-                lambda *new: partial(*new[:cut], **dict(zip(value.keywords, new[cut:]))),
+                lambda f, *new: partial(f, *new[:count], **dict(zip(value.keywords, new[count:]))),
             )
         if isinstance(value, FunctionType):
             return _redirected_function(value, inner)

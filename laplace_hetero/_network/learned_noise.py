@@ -81,7 +81,7 @@ class WithLearnedNoise(nn.Module):
         seen: dict[str, list[Tensor]] = {name: [] for name in self.layers}
         hooks = [
             self.model.get_submodule(name).register_forward_pre_hook(
-                lambda _, args, calls=calls: calls.extend(args[:1])  # type: ignore[misc]
+                lambda _, args, calls=calls: calls.extend(args[:1])
             )
             for name, calls in seen.items()
         ]

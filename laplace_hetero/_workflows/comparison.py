@@ -100,7 +100,7 @@ def compare_structures(
     train_loader, test_loader = repeatable(train_loader), repeatable(test_loader)
     val_loader = None if val_loader is None else repeatable(val_loader)
     keys = zip(("dict_key_x", "dict_key_y", "dict_key_weight"), BatchFormat())
-    form = BatchFormat(*(laplace_options.get(name, default) for name, default in keys))
+    form = BatchFormat._make(laplace_options.get(name, default) for name, default in keys)
 
     def score(predictor: Predicts) -> Row:
         return _scores(held_out_predictions(predictor, test_loader, form), level)

@@ -181,9 +181,9 @@ def check_calibration(predictor: object, loader: Loader) -> CalibrationReport:
         chance = _OTHER_ALARM / targets
         checks.append(("target", str(target), weight * own, _MAIN_LEVEL, chance))
     rows = [
-        {"group": group, "name": name} | _coverage(values, *rest)
-        for group, name, *rest in checks
-        if rest[0].any()
+        {"group": group, "name": name} | _coverage(values, counted, level, chance)
+        for group, name, counted, level, chance in checks
+        if counted.any()
     ]
 
     def average(log_likelihood: Tensor, crps: Tensor) -> dict[str, float]:

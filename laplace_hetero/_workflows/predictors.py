@@ -80,9 +80,9 @@ def _tables(predictor: Any, loader: Loader) -> Iterator[Batch]:
     names, like = getattr(predictor, "target_names_in_", None), torch.empty(0, dtype=torch.float64)
     labels = []
     for table in tables:
-        _, y, weight = Batch(*table)
-        y, weight = (None if v is None else as_like(_in_order(v, names), like) for v in (y, weight))
-        assert y is not None
+        _, targets, weights = Batch(*table)
+        y = as_like(_in_order(targets, names), like)
+        weight = None if weights is None else as_like(_in_order(weights, names), like)
         labels.append(Batch(torch.arange(len(y)), y, weight))
     # Rows of weight 0 stay in, as any kind of table is hard to index.
     for _ in BatchFormat().read_checked(labels):

@@ -88,7 +88,7 @@ def add_error_bars(
     subset = subset_of_weights or _choose_subset(model, structure, laplace_options)
 
     def configured(structure: str, **defaults: int) -> tuple[Approximation, Prior]:
-        options = defaults | laplace_options
+        options: dict[str, Any] = defaults | laplace_options
         if (layers := options.get("last_layer_name")) is not None:
             names = [layers] if isinstance(layers, str) else layers
             options["last_layer_name"] = [_inside(source, name) for name in names]
