@@ -4,33 +4,79 @@ from copy import copy
 
 import torch
 from botorch.acquisition.objective import ExpectationPosteriorTransform, PosteriorTransform
-from botorch.models.model import Model
+from botorch.models.model import FantasizeMixin, Model
+from botorch.models.transforms.outcome import OutcomeTransform
+from botorch.models.utils import fantasize as fantasizing
 from botorch.posteriors import GPyTorchPosterior, Posterior
+from botorch.sampling import MCSampler
+from botorch.sampling.pathwise.paths import SamplePath
+from botorch.sampling.pathwise.posterior_samplers import DrawMatheronPaths
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from linear_operator.operators import CholLinearOperator, TriangularLinearOperator
 from torch import Tensor
 
+from ._host.error_bars import ErrorBars
 from ._inference.fitted_model import FittedModel
+from ._lookahead import Belief, Observations, linearized, whitened
 from ._math.linalg import cholesky
-from ._math.memory import require
 from ._workflows.predictors import predictor_of
 
 __all__ = ["HeteroscedasticLaplaceModel"]
 
 
-class HeteroscedasticLaplaceModel(Model):
+def _check_points(X: Tensor, batch_shape: torch.Size) -> torch.Size:
+    """Return the batch shape of the results at ``X``."""
+    if X.ndim < 2:
+        raise ValueError(f"`X` must have the shape (..., q, D), not {tuple(X.shape)}.")
+    return _broadcast("X", X, batch_shape)
+
+
+def _broadcast(name: str, value: Tensor, batch_shape: torch.Size) -> torch.Size:
+    try:
+        return torch.broadcast_shapes(value.shape[:-2], batch_shape)
+    except RuntimeError:
+        raise ValueError(
+            f"`{name}` has the shape {tuple(value.shape)}, whose leading axes do not broadcast "
+            f"with the batch shape {tuple(batch_shape)}. Give them those sizes, or size 1."
+        ) from None
+
+
+def _variances(name: str, noise: Tensor, shape: torch.Size) -> Tensor:
+    """Return checked noise variances for values of this shape, with their own batch axes."""
+    if not isinstance(noise, Tensor):
+        raise TypeError(
+            f"`{name}` must be a tensor of variances, not {noise!r}. Leave it out to use the "
+            "network's own noise."
+        )
+    if noise.ndim > len(shape) or any(
+        n not in (1, m) for n, m in zip(noise.shape[::-1], shape[::-1])
+    ):
+        raise ValueError(
+            f"`{name}` has the shape {tuple(noise.shape)}. Pass one that expands to {tuple(shape)}."
+        )
+    if not (noise.isfinite() & (noise >= 0)).all():
+        raise ValueError(f"`{name}` holds variances, so it must be finite and not negative.")
+    return noise.expand(*noise.shape[:-2], *shape[-2:])
+
+
+class HeteroscedasticLaplaceModel(Model, FantasizeMixin):
     """The linearized posterior over the mean function, for BoTorch's acquisition functions.
+
+    BoTorch's ``draw_matheron_paths``, ``get_matheron_path_model`` and ``PathwiseThompsonSampling``
+    take it too. Each path is the linearized network at one draw of the weights.
 
     Parameters
     ----------
-    la : Laplace object or HeteroscedasticLaplaceRegressor
+    la : Laplace object, HeteroscedasticLaplaceRegressor or ErrorBars
         Fitted, for a model that maps ``(N, D)`` to ``(N, 2K)``. It need not have
         ``enable_backprop=True``. A later ``fit`` of it takes effect here too. An
         ``input_transform`` or ``outcome_transform`` that is assigned to this model is applied as
         BoTorch's own models apply it, so the network must have been trained in those units.
     """
 
+    # Defaults on the class, since older pickles hold neither.
     _targets: list[int] | None = None
+    _belief: Belief | None = None
 
     def __init__(self, la: object) -> None:
         super().__init__()
@@ -45,6 +91,30 @@ class HeteroscedasticLaplaceModel(Model):
                 "object, such as `train_by_evidence` returns."
             )
         return predictor.fitted_model  # type: ignore[attr-defined]
+
+    def _current_belief(self) -> Belief:
+        return self._belief or Belief(ErrorBars(self._fitted_model()))
+
+    def _copy(self) -> "HeteroscedasticLaplaceModel":
+        result = copy(self)
+        for name in "_modules", "_parameters", "_buffers":
+            result.__dict__[name] = dict(vars(self)[name])
+        return result
+
+    def _holding(self, belief: Belief) -> "HeteroscedasticLaplaceModel":
+        """Return a model of this belief, which a later ``fit`` of the source does not reach."""
+        result = self._copy()
+        result.__dict__.update(_source=belief.source, _belief=belief)
+        return result
+
+    def _set_transformed_inputs(self) -> None:
+        """Do nothing, where BoTorch would warn that there are no training inputs to transform."""
+
+    def _outcome_transform(self, kept: list[int]) -> OutcomeTransform | None:
+        transform = getattr(self, "outcome_transform", None)
+        if transform is None or kept == list(range(self._fitted_model().fit.n_targets)):
+            return transform
+        return transform.subset_output(kept)
 
     def _kept(self, indices: list[int] | None) -> list[int]:
         """Return the network's targets that these of the model's outputs stand for."""
@@ -62,14 +132,14 @@ class HeteroscedasticLaplaceModel(Model):
 
     def subset_output(self, idcs: list[int]) -> "HeteroscedasticLaplaceModel":
         """Return a model of the targets ``idcs`` alone."""
-        subset = copy(self)
-        subset._modules, subset._targets = dict(self._modules), self._kept(list(idcs))
+        subset = self._copy()
+        subset._targets = self._kept(list(idcs))
         return subset
 
     @property
     def batch_shape(self) -> torch.Size:
-        """Empty: this is one model."""
-        return torch.Size()
+        """The batch shape of the observations and fantasies it has seen; empty without any."""
+        return torch.Size() if self._belief is None else self._belief.batch_shape
 
     def posterior(
         self,
@@ -84,7 +154,7 @@ class HeteroscedasticLaplaceModel(Model):
         ----------
         X : Tensor
             ``(..., q, D)``. Gradients flow to it. It is cast to the network's dtype, and the
-            result to that of ``X``.
+            result to that of ``X``. Its leading axes broadcast with ``batch_shape``.
         output_indices : list of int, optional
             The targets to keep.
         observation_noise : bool or Tensor
@@ -92,37 +162,147 @@ class HeteroscedasticLaplaceModel(Model):
         posterior_transform : botorch.acquisition.objective.PosteriorTransform, optional
             Applied to the result.
         """
-        if X.ndim < 2:
-            raise ValueError(f"`X` must have the shape (..., q, D), not {tuple(X.shape)}.")
+        batch_shape = _check_points(X, self.batch_shape)
         self.eval()
-        fitted, points, X = self._fitted_model(), X, self.transform_inputs(X)
-        parts = fitted.whitened(X.flatten(0, -2).to(fitted.fit.network.dtype), X.requires_grad)
-        if parts[0].ndim != 2:
-            raise ValueError("BoTorch needs a model with one output row per input row: (N, 2K).")
-        kept = self._kept(output_indices)
-        mean, noise, rows = (part[:, kept].unflatten(0, X.shape[:-1]).double() for part in parts)
+        belief, kept = self._current_belief(), self._kept(output_indices)
+        points, X = X, self.transform_inputs(X)
+        mean, noise, rows = whitened(belief.source.fitted_model, X, kept)
         # That transform reads only a covariance that is ordered by target first.
         by_point = not isinstance(posterior_transform, ExpectationPosteriorTransform)
-        rows = (rows if by_point else rows.transpose(-3, -2)).flatten(-3, -2)
-        size = 4 * 8 * mean.numel() * rows.shape[-2]
-        require(size, X.device, "The joint covariance", "Pass fewer points.")
-        covariance = rows @ rows.mT
+        move, covariance = belief.joint(
+            (rows if by_point else rows.transpose(-3, -2)).flatten(-3, -2)
+        )
+        move = (
+            move.unflatten(-1, (-1, len(kept)))
+            if by_point
+            else move.unflatten(-1, (len(kept), -1)).mT
+        )
+        mean = (mean + move).expand(*batch_shape, -1, -1)
         if observation_noise is not False:
-            noise = noise if observation_noise is True else observation_noise.expand_as(noise)
+            if observation_noise is not True:
+                noise = _variances("observation_noise", observation_noise, mean.shape)
             covariance = covariance + torch.diag_embed(
                 (noise if by_point else noise.mT).flatten(-2)
             )
         # With more points than weights the covariance is singular, which `cholesky` allows for.
-        root = CholLinearOperator(TriangularLinearOperator(cholesky(covariance).to(X)))
+        factor = cholesky(covariance).to(X).expand(*batch_shape, -1, -1)
+        root = CholLinearOperator(TriangularLinearOperator(factor))
         if mean.shape[-1] == 1:
             distribution = MultivariateNormal(mean.squeeze(-1).to(X), root)
         else:
             distribution = MultitaskMultivariateNormal(mean.to(X), root, interleaved=by_point)
         posterior = GPyTorchPosterior(distribution)
-        if (outcome_transform := getattr(self, "outcome_transform", None)) is not None:
-            if kept != list(range(fitted.fit.n_targets)):
-                outcome_transform = outcome_transform.subset_output(kept)
+        if (outcome_transform := self._outcome_transform(kept)) is not None:
             posterior = outcome_transform.untransform_posterior(posterior, X=X)
         if posterior_transform is None:
             return posterior
         return posterior_transform(posterior=posterior, X=points)
+
+    def condition_on_observations(
+        self, X: Tensor, Y: Tensor, noise: Tensor | None = None
+    ) -> "HeteroscedasticLaplaceModel":
+        """Return a model that has also seen these rows, by Gaussian conditioning.
+
+        This model is unchanged. The result keeps the fit as it is now, and can be conditioned
+        again. The network is not retrained, so its predicted noise stays as it was.
+
+        Parameters
+        ----------
+        X : Tensor
+            ``(..., n, D)``. Gradients flow to it, and to ``Y`` and ``noise``.
+        Y : Tensor
+            ``(..., n, K)``, in the units of ``posterior``. The leading axes of ``X`` and ``Y``
+            broadcast with ``batch_shape``, which gives that of the result.
+        noise : Tensor, optional
+            The variances of ``Y``, in place of the network's own. As in BoTorch, they are in the
+            units after the ``outcome_transform``.
+        """
+        batch_shape = _check_points(X, self.batch_shape)
+        self.eval()
+        X, kept = self.transform_inputs(X), self._kept(None)
+        if Y.shape[-2:] != (X.shape[-2], len(kept)):
+            raise ValueError(
+                f"`Y` must have the shape (..., {X.shape[-2]}, {len(kept)}), a row for each point "
+                f"and a column for each output, not {tuple(Y.shape)}."
+            )
+        if (transform := self._outcome_transform(kept)) is not None:
+            Y, _ = transform(Y, X=X)
+        if not Y.isfinite().all():
+            raise ValueError(
+                "`Y` is not finite, or its `outcome_transform` is not. Leave those rows out."
+            )
+        Y = Y.clone().expand(*_broadcast("Y", Y, batch_shape), -1, -1)
+        noise = None if noise is None else _variances("noise", noise, Y.shape).clone()
+        return self._holding(self._current_belief().after(Observations(X.clone(), Y, noise, kept)))
+
+    def fantasize(
+        self,
+        X: Tensor,
+        sampler: MCSampler,
+        observation_noise: Tensor | None = None,
+        propagate_grads: bool = True,
+    ) -> "HeteroscedasticLaplaceModel":
+        """Return a batch of models, each conditioned on one draw of noisy values at ``X``.
+
+        Its ``batch_shape`` is the sampler's ``sample_shape``, and then the leading axes of ``X``
+        broadcast with this model's ``batch_shape``.
+
+        Parameters
+        ----------
+        X : Tensor
+            ``(..., n, D)``. Gradients flow to it, also through the noise that is predicted there.
+        sampler : botorch.sampling.MCSampler
+            Draws the values.
+        observation_noise : Tensor, optional
+            Their noise variances, as ``noise`` in ``condition_on_observations``.
+        propagate_grads : bool
+            Ignored: gradients also flow to the points of earlier fantasies.
+        """
+        shape = torch.Size([*_check_points(X, self.batch_shape), X.shape[-2], self.num_outputs])
+        noise = observation_noise
+        if noise is not None:
+            noise = _variances("observation_noise", noise, shape)
+        with fantasizing():
+            if X.shape[-2] == 0:
+                Y = X.new_empty(sampler.sample_shape + shape)
+            else:
+                Y = sampler(self.posterior(X, observation_noise=True if noise is None else noise))
+            return self.condition_on_observations(X, Y, noise)
+
+
+class _Paths(SamplePath):
+    """Fixed draws of a model's mean function, with the axes of BoTorch's paths for its own GPs."""
+
+    steps: Tensor
+
+    def __init__(self, model: HeteroscedasticLaplaceModel, sample_shape: torch.Size) -> None:
+        super().__init__()
+        belief = model._current_belief()
+        self.model = model._holding(belief).eval()
+        self.register_buffer("steps", belief.draw(sample_shape))
+
+    def set_ensemble_as_batch(self, ensemble_as_batch: bool) -> None:
+        """Do nothing: the model is no ensemble."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Map ``(..., n, D)`` to ``(..., n)``. Several outputs are the last batch axis."""
+        model, steps = self.model, self.steps
+        kept, batch_shape = model._kept(None), steps.shape[:-1]
+        if len(kept) > 1:
+            steps, batch_shape = steps.unsqueeze(-2), torch.Size([*batch_shape, len(kept)])
+        batch_shape = _check_points(x, batch_shape)
+        x = model.transform_inputs(x)
+        values = linearized(model._fitted_model(), x, steps, kept).to(x)
+        if (transform := model._outcome_transform(kept)) is not None:
+            values, _ = transform.untransform(values, X=x)
+        if len(kept) == 1:
+            return values.squeeze(-1)
+        return values.expand(*batch_shape, -1, -1).diagonal(0, -3, -1).mT
+
+
+@DrawMatheronPaths.register(HeteroscedasticLaplaceModel)
+def _draw_paths(
+    model: HeteroscedasticLaplaceModel, sample_shape: torch.Size, **_: object
+) -> _Paths:
+    """Draw exact paths, which need neither BoTorch's prior sampler nor its update strategy."""
+    return _Paths(model, sample_shape)

@@ -1,0 +1,140 @@
+"""Gaussian conditioning on batches of alternative observations, differentiable in all of them.
+
+The linearized mean is ``mean(x) + root(x) z`` for a standard normal ``z`` of ``P`` numbers, so
+observing ``M`` values of it takes one ``M x M`` factor. Leading axes are batches, and broadcast.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._host.error_bars import ErrorBars
+from ._inference.fitted_model import FittedModel
+from ._math.linalg import cholesky
+from ._math.memory import require
+
+# The least noise variance of an observation, as a share of its epistemic variance. It keeps what
+# exact or repeated observations leave of a covariance above the rounding errors.
+_LEAST_NOISE = 1e-11
+_FEWER = "Pass fewer points or fantasies, or give `optimize_acqf` a smaller `init_batch_limit`."
+
+
+class Observations(NamedTuple):
+    """Values ``y`` ``(..., n, K)`` of some ``targets`` at ``x``, in the network's units."""
+
+    x: Tensor
+    y: Tensor
+    noise: Tensor | None
+    targets: list[int]
+
+
+class _Update(NamedTuple):
+    """What observations do to ``z``, with ``L L^T`` the covariance of their values.
+
+    Its mean becomes ``surprise @ directions``, and its covariance falls by
+    ``directions^T directions``.
+    """
+
+    directions: Tensor  # The roots under L^-1, (..., M, P).
+    surprise: Tensor  # The residuals under L^-1, (..., M).
+    noise_root: Tensor  # The noise's standard deviations under L^-1, (..., M, M).
+
+
+def whitened(fitted: FittedModel, x: Tensor, targets: list[int]) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the mean and the noise ``(..., n, K)`` and the root ``(..., n, K, P)``, in float64."""
+    parts = fitted.whitened(x.flatten(0, -2).to(fitted.fit.network.dtype), x.requires_grad)
+    mean, noise, root = _by_point(parts, x, targets)
+    return mean, noise, root
+
+
+def _by_point(parts: Sequence[Tensor], x: Tensor, targets: list[int]) -> list[Tensor]:
+    if parts[0].ndim != 2:
+        raise ValueError("BoTorch needs a model with one output row per input row: (N, 2K).")
+    return [part[:, targets].unflatten(0, x.shape[:-1]).double() for part in parts]
+
+
+def _join(parts: Sequence[Tensor], axis: int) -> Tensor:
+    """Concatenate along a negative axis, and broadcast the axes before it."""
+    batch = torch.broadcast_shapes(*(part.shape[:axis] for part in parts))
+    return torch.cat([part.expand(*batch, *part.shape[axis:]) for part in parts], axis)
+
+
+class Belief:
+    """One fitted model, after any number of ``Observations``. It never changes."""
+
+    def __init__(self, source: ErrorBars, seen: tuple[Observations, ...] = ()) -> None:
+        self.source, self.seen = source, seen
+        self.batch_shape = torch.broadcast_shapes((), *(rows.y.shape[:-2] for rows in seen))
+        filled = [rows for rows in seen if rows.y.shape[-2]]
+        self._update = self._factor(filled) if filled else None
+
+    def __reduce__(self) -> tuple[type["Belief"], tuple[ErrorBars, tuple[Observations, ...]]]:
+        # Another machine may find another root of the posterior, so the update is not stored.
+        return Belief, (self.source, self.seen)
+
+    def _factor(self, seen: list[Observations]) -> _Update:
+        roots, residuals, noises = [], [], []
+        for x, y, given, targets in seen:
+            mean, noise, root = whitened(self.source.fitted_model, x, targets)
+            roots.append(root.flatten(-3, -2))
+            residuals.append((y.to(mean) - mean).flatten(-2))
+            noises.append((noise if given is None else given.to(noise)).flatten(-2))
+        root, residual, noise = _join(roots, -2), _join(residuals, -1), _join(noises, -1)
+        count, size = root.shape[-2:]
+        batch = torch.broadcast_shapes(root.shape[:-2], noise.shape[:-1])
+        needed = 8 * batch.numel() * count * (4 * count + 2 * size)
+        require(needed, root.device, f"Conditioning on {count:,} values", _FEWER)
+        covariance = root @ root.mT
+        least = _LEAST_NOISE * covariance.detach().diagonal(0, -2, -1)
+        noise = noise.maximum(least + torch.finfo(noise.dtype).tiny)
+        factor = cholesky(covariance + torch.diag_embed(noise))
+        eye = torch.eye(count, dtype=root.dtype, device=root.device)
+        inverse = torch.linalg.solve_triangular(factor, eye, upper=False)
+        # Unlike a solve, `einsum` does not copy the factor for each fantasy.
+        surprise = torch.einsum("...mn,...n->...m", inverse, residual)
+        directions = torch.linalg.solve_triangular(factor, root, upper=False)
+        return _Update(directions, surprise, inverse * noise.sqrt().unsqueeze(-2))
+
+    def after(self, observations: Observations) -> "Belief":
+        """Return the belief that has also seen these."""
+        return Belief(self.source, (*self.seen, observations))
+
+    def joint(self, root: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the mean ``(..., N)`` and the covariance of ``root z``, for ``(..., N, P)``."""
+        update, count = self._update, root.shape[-2]
+        shared = () if update is None else update.directions.shape[:-2]
+        batch = torch.broadcast_shapes(root.shape[:-2], shared)
+        require(4 * 8 * batch.numel() * count**2, root.device, "The joint covariance", _FEWER)
+        before = root @ root.mT
+        if update is None:
+            return root.new_zeros(count), before
+        explained = torch.einsum("...np,...mp->...nm", root, update.directions)
+        # The difference is only as exact as its terms, so that is as small as it may get.
+        least = 8 * count * torch.finfo(root.dtype).eps * before.detach().diagonal(0, -2, -1)
+        covariance = before + torch.diag_embed(least) - explained @ explained.mT
+        return torch.einsum("...nm,...m->...n", explained, update.surprise), covariance
+
+    def draw(self, sample_shape: torch.Size) -> Tensor:
+        """Return steps in the weights, ``(*sample_shape, *batch_shape, P)``, by Matheron's rule."""
+        fitted, shape = self.source.fitted_model, (*sample_shape, *self.batch_shape)
+        network, count = fitted.fit.network, torch.Size(shape).numel()
+        size = sum(fitted.sizes) + (fitted.bias is not None)
+        z = fitted.normal((count, size), None).view(*shape, size)
+        if (update := self._update) is not None:
+            noise = fitted.normal((count, update.surprise.shape[-1]), None).view(*shape, -1)
+            drawn = torch.einsum("...mp,...p->...m", update.directions, z.double())
+            drawn = drawn + torch.einsum("...mn,...n->...m", update.noise_root, noise.double())
+            z = z + torch.einsum("...mp,...m->...p", update.directions, update.surprise - drawn)
+        return fitted.posterior.colour(z.reshape(count, size).to(network.dtype)).view(*shape, -1)
+
+
+def linearized(fitted: FittedModel, x: Tensor, steps: Tensor, targets: list[int]) -> Tensor:
+    """Return the mean ``(..., n, K)`` after steps ``(..., P)`` in the weights, in float64."""
+    network = fitted.fit.network
+    batches = network.batches.read_inputs(x.flatten(0, -2).to(network.dtype))
+    with fitted.predictor(x.requires_grad) as predictor:
+        parts = predictor.over_chunks(batches, predictor.gradients)
+    mean, _, gradients = _by_point(parts, x, targets)
+    return mean + torch.einsum("...nkp,...p->...nk", gradients, steps.to(gradients))
