@@ -1,10 +1,16 @@
-"""Error bars for Engel's food-expenditure data, beside those of constant-noise Laplace.
+"""Both ways to error bars on Engel's food-expenditure data, beside one constant noise level.
 
-Richer households vary more in what they spend on food, which one noise level cannot express.
-The data are Ernst Engel's (1857), as statsmodels ships them.
+`add_error_bars` takes a plain network that was trained by squared error. `Laplace(...)` takes a
+network that was trained to predict its own noise. Richer households vary more in what they spend
+on food, which one noise level cannot express. The data are Ernst Engel's (1857), as statsmodels
+ships them.
 """
 
 import argparse
+import warnings
+
+# Importing laplace-torch calls a deprecated function of torch.
+warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated", FutureWarning)
 
 import matplotlib.pyplot as plt
 import torch
@@ -16,14 +22,16 @@ from laplace_hetero import (
     HeteroscedasticPredictive,
     NaturalGaussianNLLLoss,
     NaturalHeteroscedasticHead,
+    add_error_bars,
     plots,
 )
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--short", action="store_true", help="train briefly")
-parser.add_argument("--figure", default="demo.png")
+parser.add_argument("--figure", default="before_after.png")
 args = parser.parse_args()
 STEPS, FOLDS, PRIOR = (30, 2, 1.0) if args.short else (1000, 5, 1.0)
+BEFORE, AFTER = "constant noise", "add_error_bars"
 
 table = torch.tensor(engel.load_pandas().data[["income", "foodexp"]].to_numpy()).float()
 income, food = table.split(1, dim=1)
@@ -39,58 +47,75 @@ def train(head, loss, x, y):
     return model
 
 
-def heteroscedastic(x, y, query):
+def from_a_plain_network(x, y, query):
+    """Train by squared error; return the predictions before and after `add_error_bars`."""
+    held_out = torch.randperm(len(x)) % 4 == 0
+    training, validation = (x[~held_out], y[~held_out]), (x[held_out], y[held_out])
+    model = train(nn.Linear(16, 1), nn.MSELoss(), *training)
+
+    bars = add_error_bars(model, [training], [validation])
+
+    with torch.no_grad():
+        mean, noise = model(query), nn.MSELoss()(model(validation[0]), validation[1])
+    bare = HeteroscedasticPredictive(mean, noise.expand_as(mean), torch.zeros_like(mean))
+    return {BEFORE: bare, AFTER: bars.predict_distribution(query)}
+
+
+def from_a_natural_head(x, y, query):
+    """Train the mean and the noise together; return the prediction of `Laplace(...)`."""
     model = train(NaturalHeteroscedasticHead(16, 1), NaturalGaussianNLLLoss(), x, y)
+
     la = Laplace(model, likelihood="heteroscedastic_regression", hessian_structure="full")
     la.fit([(x, y)])
     la.optimize_prior_precision()
-    return la(query, diagonal_output=True)
-
-
-def constant_noise(x, y, query):
-    model = train(nn.Linear(16, 1), nn.MSELoss(), x, y)
-    noise = (model(x) - y).detach().square().mean()
-    la = Laplace(model, "regression", hessian_structure="full", sigma_noise=noise.sqrt())
-    la.fit(torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, y), len(x)))
-    la.optimize_prior_precision()
-    mean, epistemic = la(query)
-    return mean, noise.expand_as(mean), epistemic.squeeze(-1)
+    return {"Laplace(...)": la.predict_distribution(query)}
 
 
 def predict(method, rows, query):
-    """Fit on standardized rows; return the mean and the two variances in francs."""
+    """Fit on standardized rows; return the method's predictions in francs."""
     (x_std, x_mean), (y_std, y_mean) = torch.std_mean(income[rows]), torch.std_mean(food[rows])
     x, y = (income[rows] - x_mean) / x_std, (food[rows] - y_mean) / y_std
-    mean, aleatoric, epistemic = method(x, y, (query - x_mean) / x_std)
-    return HeteroscedasticPredictive(
-        mean * y_std + y_mean, aleatoric * y_std**2, epistemic * y_std**2
-    )
+    return {
+        name: HeteroscedasticPredictive(
+            p.mean * y_std + y_mean,
+            p.aleatoric_variance * y_std**2,
+            p.epistemic_variance * y_std**2,
+            df=p.df,
+        )
+        for name, p in method(x, y, (query - x_mean) / x_std).items()
+    }
 
 
 torch.manual_seed(0)
 fold = torch.randperm(len(table)) % FOLDS
 poorer = (income < income.median()).flatten()
-methods = {"heteroscedastic": heteroscedastic, "constant noise": constant_noise}
-grid = torch.linspace(300, 5200, 200).unsqueeze(1)
-figure, axes = plt.subplots(1, 2, figsize=(10, 3.8), sharey=True, layout="constrained")
+results = {}
+for method in from_a_plain_network, from_a_natural_head:
+    for held_out in (fold == k for k in range(FOLDS)):
+        for name, prediction in predict(method, ~held_out, income[held_out]).items():
+            (lower, upper), y = prediction.interval(0.9), food[held_out]
+            log_prob, covered = results.setdefault(name, torch.empty(2, len(table)))
+            log_prob[held_out] = prediction.log_prob(y).flatten()
+            covered[held_out] = ((lower <= y) & (y <= upper)).float().flatten()
 
 print(f"Engel's {len(table)} households, each held out once in {FOLDS} folds\n")
 print(f"{'':16} log-likelihood   90% coverage: all   poorer half   richer half")
-for ax, (name, method) in zip(axes, methods.items()):
-    log_prob, covered = torch.empty(len(table)), torch.empty(len(table))
-    for held_out in (fold == k for k in range(FOLDS)):
-        prediction, y = predict(method, ~held_out, income[held_out]), food[held_out]
-        lower, upper = prediction.interval(0.9)
-        log_prob[held_out] = prediction.log_prob(y).flatten()
-        covered[held_out] = ((lower <= y) & (y <= upper)).float().flatten()
+for name, (log_prob, covered) in results.items():
     print(
         f"{name:16} {log_prob.mean():14.2f} {covered.mean():19.0%} "
         f"{covered[poorer].mean():13.0%} {covered[~poorer].mean():13.0%}"
     )
-    plots.prediction(grid, predict(method, slice(None), grid), data=(income, food), ax=ax)
-    ax.set(title=f"Laplace, {name}", xlabel="Income (francs)", xlim=(300, 5200), ylim=(0, 3000))
+
+grid = torch.linspace(300, 3000, 200).unsqueeze(1)
+curves = predict(from_a_plain_network, slice(None), grid)
+titles = {BEFORE: "Before: a plain network, one noise level", AFTER: "After: add_error_bars"}
+figure, axes = plt.subplots(1, 2, figsize=(10, 3.6), sharey=True, layout="constrained")
+for ax, (name, title) in zip(axes, titles.items()):
+    plots.prediction(grid, curves[name], data=(income, food), ax=ax)
+    ax.set(title=title, xlabel="Income (francs)", xlim=(300, 3000), ylim=(0, 2400))
 axes[0].set_ylabel("Food expenditure (francs)")
+axes[0].get_legend().remove()
 axes[1].set_ylabel("")
-axes[1].get_legend().remove()
-figure.savefig(args.figure, dpi=110)
+axes[1].legend(loc="upper left")
+figure.savefig(args.figure, dpi=100)
 print(f"\nSaved {args.figure}")

@@ -1,6 +1,6 @@
 """Pictures of predictions. Each takes and returns an ``ax``; they need the ``plots`` extra."""
 
-from statistics import NormalDist
+import math
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -65,7 +65,8 @@ def prediction(
 ) -> Axes:
     """Draw the mean along one feature, the noise band, and what the epistemic variance adds to it.
 
-    Both bands are Gaussian: the mean plus and minus a multiple of a standard deviation.
+    The outer band is the central interval, and the inner one is narrower by the ratio of the
+    standard deviations. A mixture of Gaussians is drawn as one Gaussian.
 
     Parameters
     ----------
@@ -83,15 +84,20 @@ def prediction(
         Where to draw; by default a new figure.
     """
     check_level(level)
-    x, width = _position(x), NormalDist().inv_cdf((1 + level) / 2)
+    x = _position(x)
     if len(x) != len(predictive.mean):
         raise ValueError(f"`x` has {len(x)} rows, but the prediction has {len(predictive.mean)}.")
     order = x.argsort()
-    parts = predictive.mean, predictive.aleatoric_variance.sqrt(), predictive.stddev
-    mean, noise, total = (_column(part, target)[order] for part in parts)
+    moments = predictive.mean, predictive.aleatoric_variance, predictive.epistemic_variance
+    law = HeteroscedasticPredictive(*moments) if predictive.df == math.inf else predictive
+    parts = law.mean, law.icdf(0.5), *law.interval(level), law.aleatoric_variance / law.variance
+    mean, median, lower, upper, share = (_column(part, target)[order] for part in parts)
     ax = _axes(ax)
-    for std, colour, name in (total, _MODEL, "aleatoric + epistemic"), (noise, _NOISE, "aleatoric"):
-        bounds = mean - width * std, mean + width * std
+    for size, colour, name in (
+        (1, _MODEL, "aleatoric + epistemic"),
+        (share**0.5, _NOISE, "aleatoric"),
+    ):
+        bounds = median + size * (lower - median), median + size * (upper - median)
         ax.fill_between(x[order], *bounds, color=colour, lw=0, label=f"{level * 100:g}%, {name}")
     ax.plot(x[order], mean, color=_INK, label="mean")
     if data is not None:

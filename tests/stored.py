@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 from helpers import EVERY, fitted, problem
-
 from laplace import Laplace
 
 from laplace_hetero import HeteroscedasticLaplaceRegressor, StudentTLikelihood, add_error_bars

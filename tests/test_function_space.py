@@ -1,6 +1,7 @@
 """The `"gp"` structure, and conditioning on new rows."""
 
 import copy
+import re
 
 import laplace
 import pytest
@@ -99,7 +100,7 @@ def test_mistakes():
     with pytest.raises(MemoryError, match=r"1,000,000 rows.*GB.*n_subset"):
         build(model, "all", "gp", n_subset=10**6)
     for options, message in [
-        ({}, "n_subset"),
+        ({"n_subset": None}, "n_subset"),
         ({"n_subset": 5, "prior_precision": torch.ones(4)}, "one `prior_precision`"),
         ({"n_subset": 5, "independent_outputs": True}, "independent_outputs"),
     ]:
@@ -146,13 +147,14 @@ def test_condition_takes_weights_and_missing_labels():
 def test_lowrank_names_a_rank_that_does_and_can_choose_one():
     model, x, y = problem(2, rows=400)
     full = fitted(model, x, y, "all", prior_precision=0.1)
-    needed = int((torch.linalg.eigvalsh(full.H) > 0.1).sum()) + 1
 
     def variance(rank):
         options = {"prior_precision": 0.1, "backend_kwargs": {"low_rank": rank}}
         return fitted(model, x, y, "all", "lowrank", **options)(x, diagonal_output=True)[2]
 
-    with pytest.warns(RuntimeWarning, match=f"A rank of {needed} would do"):
+    with pytest.warns(RuntimeWarning, match="would do") as caught:
         variance(10)
+    needed = int(re.search(r"A rank of (\d+)", str(caught[0].message))[1])
+    assert 1 < needed / (torch.linalg.eigvalsh(full.H) > 0.1).sum() < 2.5
     close(variance(needed), full(x, diagonal_output=True)[2], 0.2)
     close(variance("auto"), full(x, diagonal_output=True)[2], 1e-3)

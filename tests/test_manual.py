@@ -44,6 +44,7 @@ def test_every_code_block_runs(page):
     ("name", "last_row"),
     [
         ("demo", "constant noise"),
+        ("rotated_digits", "predicted noise"),
         ("trained_network", "8.0"),
         ("compare_structures", "all         full"),
         ("position_sizing", "laplace_hetero"),

@@ -75,13 +75,13 @@ def _pair_factors(left: Tensor, variance: Tensor) -> tuple[Tensor, Tensor, Tenso
     (first, second), variance = left.double().chunk(2), variance.double()
     own = second.square() @ variance
     slope = (first * second) @ variance / own
-    residual = first.square() @ variance - slope.square() * own
-    # Where that difference lost digits, it is summed again as squares.
-    lossy = (residual < 1e-4 * slope.square() * own).nonzero()
-    for entries in lossy.split(rows_per_chunk(len(left))):
-        k, i = entries.T
-        roots = first[k] - slope[k, i].unsqueeze(1) * second[k]
-        residual[k, i] = (roots.square() * variance.T[i]).sum(1)
+    # Summed as squares, since the difference of two sums would lose digits under low noise.
+    residual = torch.empty_like(own)
+    for targets in torch.arange(len(own), device=own.device).split(
+        rows_per_chunk(variance.numel())
+    ):
+        roots = first[targets, :, None] - slope[targets, None] * second[targets, :, None]
+        residual[targets] = (roots.square() * variance).sum(1)
     return slope * own.sqrt(), own.sqrt(), residual
 
 
