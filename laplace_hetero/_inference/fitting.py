@@ -128,7 +128,9 @@ def _terms(
         directions = gradient_direction(mean, precision, y, family)
     else:
         directions = fisher_directions(mean, precision, family)
-    values = torch.stack([family.loss(mean, precision, y), precision * (y - mean).square()])
+    residual = y - mean
+    squares = precision * residual * residual
+    values = torch.stack([family.energy(squares).sub(precision.log(), alpha=0.5), squares])
     if weight is None:
         counts, sums = None, values.sum((1, 2), dtype=torch.float64)
         totals = Totals(0.0, 0.0, shape[0], len(mean), mean.numel())

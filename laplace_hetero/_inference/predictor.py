@@ -17,6 +17,7 @@ from .._math.jacobian import Jacobian
 from .._math.memory import require, rows_per_chunk
 from .._math.natural import count_targets, mean_and_precision, mean_direction
 from .._math.structures import Posterior, Root
+from .._math.structures.full import FullPosterior
 from .._network.batches import progress
 from .._network.calling import run
 from .._network.copies import replicate
@@ -26,6 +27,8 @@ from .._network.network import Network
 from .._network.tracer import Chunk, Tracer
 
 _DRAWS_PER_PASS = 32
+# From this many feature values on, a triangular solve beats the head's dense root.
+_LEAST_FOR_A_SOLVE = 2**16
 _NO_HEAD = (
     'method="exact" needs a model whose output is that of one NaturalHeteroscedasticHead. '
     'Use method="linearized" or "sampling".'
@@ -130,6 +133,8 @@ class Predictor:
         """Return the linearized mean, noise and epistemic variance, each ``(..., K)``."""
         if (head := chunk.head) is not None:
             small = rows_per_chunk(head.features.numel() * count_targets(head.f) ** 2) > 1
+            if isinstance(self.posterior, FullPosterior):
+                small = small and head.features.numel() < _LEAST_FOR_A_SOLVE
             if small and (moments := self.head_moments()) is not None:
                 return moments.forward(head.features, head.f)
         return self.linearize(chunk, partial(self._reduce, _variance))

@@ -5,7 +5,6 @@ A *direction* ``d`` of shape ``(N, R, 2, K)`` stands for the ``R`` weight-space 
 ``d[n, r, 0, k] * grad(eta1[n, k]) + d[n, r, 1, k] * grad(eta2[n, k])`` of each position and target.
 """
 
-import math
 from collections.abc import Mapping
 
 import torch
@@ -131,7 +130,8 @@ def fisher_directions(mean: Tensor, precision: Tensor, family: NoiseFamily = GAU
     """
     a, b = family.fisher
     std = (precision if a == 1 else precision / a).rsqrt()
-    rows = [std, 2 * mean * std, torch.zeros_like(std), -2 * math.sqrt(b) / precision]
+    zeros = torch.zeros_like(std)
+    rows = [std, (mean + mean) * std, zeros, zeros.sub(precision.reciprocal(), alpha=2 * b**0.5)]
     return torch.stack(rows, 1).unflatten(1, (2, 2))
 
 
