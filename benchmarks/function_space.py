@@ -90,16 +90,12 @@ def ten_thousand_rows():
             la(query[:1])
 
         (slow,) = seconds(refit, budget=0.5)
-        (quick,) = seconds(lambda la=la: la.condition(*new)(query[:1]), budget=0.5)
-        rows.append(
-            [
-                f"{subset}, {structure}",
-                f"{quick * 1e3:.1f}",
-                f"{slow * 1e3:.0f}",
-                f"{slow / quick:.0f}",
-            ]
+        alone, quick = seconds(
+            partial(la.condition, *new), lambda la=la: la.condition(*new)(query[:1]), budget=1
         )
-    print_table(["Ten new rows", "`condition`, ms", "refit, ms", "ratio"], rows)
+        times = (f"{value * 1e3:,.1f}" for value in (alone, quick, slow))
+        rows.append([f"{subset}, {structure}", *times])
+    print_table(["Milliseconds", "`condition`", "with a prediction", "refit and prediction"], rows)
 
 
 if __name__ == "__main__":

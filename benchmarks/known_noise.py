@@ -67,7 +67,9 @@ def trained(train, valid, epochs=300, patience=30):
 
 def split_scores(bars, x, y, truth):
     prediction = bars.predict_distribution(x)
-    in_gap = bars.predict_distribution(inputs(1000, x.shape[1], in_gap=True))
+    in_gap = bars.predict_distribution(gap := inputs(1000, x.shape[1], in_gap=True))
+    true_mean = (curve if x.shape[1] == 1 else surface)(gap)[0]
+    worse = (in_gap.mean - true_mean).abs().median() / (prediction.mean - truth.loc).abs().median()
     lower, upper = prediction.interval(0.9)
     covered = ((lower <= y) & (y <= upper)).double().flatten()
     error = (prediction.aleatoric_variance.sqrt() / truth.scale - 1).abs()
@@ -77,6 +79,7 @@ def split_scores(bars, x, y, truth):
         "Error of the aleatoric std": (error.median(), ".1%"),
         "Least coverage of a fifth": (fifths.min(), ".1%"),
         "Rise of the epistemic std in the gap": (rise.sqrt(), ".1f"),
+        "Rise of the mean's true error": (worse, ".1f"),
     }
 
 

@@ -2,7 +2,7 @@
 
     python benchmarks/optimization.py
 
-Both models are fitted anew in each step, and pick a batch by pathwise Thompson sampling from the
+All models are fitted anew in each step, and pick a batch by pathwise Thompson sampling from the
 same kind of candidates. The regret is that of the candidate with the best posterior mean. Finished
 runs are kept under `--results`, and are not made again.
 """
@@ -46,6 +46,27 @@ class Centred(nn.Module):
         return (x - 0.5) * 12**0.5
 
 
+class FourierNetwork(nn.Module):
+    """Fixed waves of three lengths, each length under its own prior, and a log-linear noise."""
+
+    def __init__(self, inputs, lengths=(0.15, 0.3, 0.6), waves=64):
+        super().__init__()
+        lengths = torch.tensor(lengths).view(-1, 1, 1)
+        self.register_buffer("frequencies", torch.randn(len(lengths), inputs, waves) / lengths)
+        self.means = nn.ModuleList(nn.Linear(2 * waves, 1) for _ in lengths)
+        self.noise = nn.Sequential(Centred(), nn.Linear(inputs, 1))
+
+    def forward(self, x):
+        phases = x @ self.frequencies
+        waves = torch.cat([phases.cos(), phases.sin()], -1) / phases.shape[-1] ** 0.5
+        return sum(layer(own) for layer, own in zip(self.means, waves)), self.noise(x)
+
+
+def fourier_network(x, y):
+    model = nn.Sequential(FourierNetwork(x.shape[1]), ToNatural("log_variance")).double()
+    return HeteroscedasticLaplaceModel(train_by_evidence(model, [(x, y)], max_rounds=20))
+
+
 def network(x, y):
     layers = nn.Linear(x.shape[1], 16), nn.GELU(), nn.Linear(16, 16), nn.GELU(), nn.Linear(16, 2)
     model = nn.Sequential(Centred(), *layers, ToNatural("log_variance")).double()
@@ -58,7 +79,7 @@ def gaussian_process(x, y):
     return model
 
 
-MODELS = {"laplace_hetero": network, "SingleTaskGP": gaussian_process}
+MODELS = {"MLP": network, "Fourier": fourier_network, "SingleTaskGP": gaussian_process}
 
 
 def step(fit, x, y):

@@ -1,7 +1,6 @@
 """Speed and memory, as ratios measured side by side on one thread in float32.
 
     python benchmarks/speed.py [PART ...]
-                               [estimator]
 
 Times are the best of several runs, in CPU seconds, with ours and the baseline taking turns. Memory
 is read from Linux's `/proc`.
@@ -146,6 +145,8 @@ def head_only():
     exact = partial(ours.predict_distribution, method="exact")
     compare('diag "exact" predict, against 30 draws', over(data, exact), over(data, by_draws), 3)
 
+
+def eight_targets():
     data = loader(ROWS, [FEATURES], 8)
     _, ours, host = ours_and_host("diag", 8)
     compare("diag fit, 8 targets", partial(ours.fit, data), partial(host.fit, data), 300)
@@ -290,6 +291,7 @@ def estimator():
 if __name__ == "__main__":
     parts = {
         "head": head_only,
+        "eight_targets": eight_targets,
         "backbone": backbone,
         "trained": trained_backbone,
         "scaling": scaling,

@@ -16,6 +16,8 @@ from .inputs import HALF_PRECISION, Inputs
 from .last_layers import leaves_behind
 from .network import Network
 
+_PROBES = 8
+
 
 def _channel_axis(layer: nn.Module) -> int | None:
     """Return the feature axis of a Linear or a 1x1 convolution, and None for other layers."""
@@ -163,7 +165,14 @@ class Recording:
         weights = self.random(*jacobian.shape)
         cotangent = (directions * weights.unsqueeze(2)).sum(1)
         truths = self._backward(cotangent, [self.recorder.leaves[i] for i in indices], False)
-        claims = jacobian.weighted_sum(weights)
+        blocks = list(jacobian.blocks)
+        for index, (grads, inputs) in enumerate(blocks):
+            # A wide layer's gradient is compared along a few random directions of its inputs.
+            if inputs is not None and (width := inputs.shape[1]) > 8 * _PROBES:
+                probes = self.random(width, _PROBES) / _PROBES**0.5
+                blocks[index] = Block(grads, inputs @ probes)
+                truths[index] = truths[index].reshape(-1, width) @ probes
+        claims = Jacobian(blocks, jacobian.by_target).weighted_sum(weights)
         errors = [(truth.flatten() - claim).norm() for truth, claim in zip(truths, claims)]
         sizes = jacobian.norms()
         return torch.stack(errors) > self.tolerance * (sizes + 1e-3 * sizes.norm())
