@@ -278,3 +278,36 @@ def test_the_report_names_each_fault_and_its_remedy():
         assert not report.calibrated and re.search(message, report.verdict)
     with pytest.warns(RuntimeWarning, match="badly calibrated"):
         conformalize(Truth(0.2), [(x, y)])
+
+
+@pytest.mark.parametrize("subset", ["all", "last_layer"])
+def test_units_in_the_last_layer_change_little(subset):
+    train, valid, (x, _, _) = with_a_gap(300)[:2], with_a_gap(200)[:2], with_a_gap(500)
+    model, results = trained(mlp(), *train).double(), []
+    for scale, offset in (1, 0), (1, 1e4), (1e-6, 0), (1e5, 3e5), (1e9, 0):
+        other = copy.deepcopy(model)
+        other[-1].weight.data *= scale
+        other[-1].bias.data = other[-1].bias.data * scale + offset
+        loaders = ([(a.double(), b.double() * scale + offset)] for a, b in (train, valid))
+        bars = add_error_bars(other, *loaders, subset_of_weights=subset)
+        results.append(torch.stack(moments(bars, x.double())[1:]).mean((1, 2)) / scale**2)
+    assert (torch.stack(results) / results[0]).log().abs().max() < 0.3
+
+
+def test_normalization_layers_freeze_and_a_squeezed_output_has_one_row():
+    _, train, valid, x = small(1)
+    layers = nn.Linear(3, 5), nn.BatchNorm1d(5), nn.Tanh(), nn.LayerNorm(5), nn.Linear(5, 1)
+    model = nn.Sequential(*layers).double()
+    bars = add_error_bars(model, train, valid)
+    close(bars.freeze()(x), moments(bars, x))
+    close(moments(ErrorBars.from_state_dict(model, bars.state_dict()), x), moments(bars, x))
+    squeezed = add_error_bars(nn.Sequential(model, Lambda(torch.squeeze)), train, valid)
+    close(moments(squeezed, x[:1]), moments(bars, x[:1]), 1e-5)
+
+
+def test_copies_among_the_validation_rows_get_a_warning():
+    model, train, [(x, y)], _ = small()
+    with pytest.warns(UserWarning, match="only 5 distinct rows"):
+        add_error_bars(model, train, [(x[:5], y[:5])] * 20)
+    with pytest.warns(UserWarning, match="33% of the validation rows"):
+        add_error_bars(model, train, [(x, y), tuple(part[:30] for part in train[0])])

@@ -52,12 +52,13 @@ def adam_steps(fitted: FittedModel, n_steps: int, lr: float, show: bool) -> Fitt
         return fitted.with_prior(log_precision.detach().exp())
 
 
-def maximize_evidence(fitted: FittedModel) -> FittedModel:
+def maximize_evidence(fitted: FittedModel, together: bool = False) -> FittedModel:
     """Return the model at the evidence's maximum over its prior precisions, or warn.
 
     The evidence is concave in their logarithms, with the slope ``(gamma - precision |w|^2) / 2``
     for ``gamma`` effective parameters. Half of MacKay's step ``log(gamma / (precision |w|^2))``
-    contracts towards the maximum from any start, so the units of the data do not matter.
+    contracts towards the maximum from any start, so the units of the data do not matter. With
+    ``together``, the precisions keep their ratios.
     """
     network, limits = fitted.fit.network, torch.finfo(fitted.fit.network.dtype)
     with own_modes(network.device):
@@ -66,9 +67,11 @@ def maximize_evidence(fitted: FittedModel) -> FittedModel:
         for _ in range(_MOST_STEPS):
             effective = fitted.with_prior(precision).effective_parameters()
             pull = precision * squares
+            if together:
+                effective, pull = (part.sum().expand_as(part) for part in (effective, pull))
             slack = _RELATIVE_SLOPE * (effective + pull) + _LEAST_SLOPE
             unsettled = (effective - pull).abs() > slack
-            if not (moving := unsettled & (squares > 0)).any():
+            if not (moving := unsettled & (pull > 0)).any():
                 break
             step = (0.5 * (effective / pull).log()).clamp(-_LONGEST_STEP, _LONGEST_STEP)
             moved = (precision * step.exp()).clamp(limits.tiny**0.9, limits.max**0.9)

@@ -44,14 +44,15 @@ class WithLearnedNoise(nn.Module):
         # Copies of this module share a deque, so its owner sees what any of them computed.
         self.latest: deque[tuple[Tensor | None, Tensor]] = deque(maxlen=1)
 
-    def _moments(self, output: object) -> list[Tensor]:
+    def _moments(self, output: object, one_row: bool) -> list[Tensor]:
         """Return the mean, and the model's own log-precision if it has one."""
         if self.spread == "natural":
             mean, precision = mean_and_precision(check_layout(output))
         elif self.spread is not None:
             mean, precision = mean_and_precision_of(output, self.spread)
         elif isinstance(output := unwrap_logits(output), Tensor):
-            return [output.unsqueeze(-1) if output.ndim == 1 else output]
+            # A closing `squeeze()` takes the rows' axis too, if there is one row.
+            return [output if output.ndim > 1 else output.reshape((1, -1) if one_row else (-1, 1))]
         else:
             raise ValueError(
                 f"The model returned a {type(output).__name__}, not a mean alone. Say what its "
@@ -86,7 +87,9 @@ class WithLearnedNoise(nn.Module):
             for name, calls in seen.items()
         ]
         try:
-            moments = self._moments(self.model(x, **keywords))
+            moments = self._moments(
+                self.model(x, **keywords), isinstance(x, Tensor) and x.shape[0] == 1
+            )
         finally:
             for hook in hooks:
                 hook.remove()

@@ -17,7 +17,8 @@ from .._inference.fitting import examine
 from .._inference.prior import Prior
 from .._inference.prior_search import maximize_evidence
 from .._inference.residuals import Sample, draw_sample, join, row_hashes, stream
-from .._math.calibration import calibrate, shrunk_correlation
+from .._inference.weight_units import WeightUnits, weight_units
+from .._math.calibration import Shape, calibrate, shrunk_correlation
 from .._math.correction import correct_mean
 from .._math.noise_regression import NoiseModel, fit_noise
 from .._math.structures import Curvature
@@ -32,13 +33,20 @@ from .._network.network import Network
 from .._network.tracer import Tracer
 
 _LEAST_VALIDATION_ROWS = 20
+# Nearer to 2 degrees of freedom, the variance says nothing about the intervals.
+_LEAST_DF, _MOST_FACTOR = 2.5, 1000.0
 # The automatic choice: all weights up to the first size, full curvature up to the second, and the
 # kernel up to the third number of target values.
 _MOST_FOR_ALL, _MOST_FOR_FULL, _MOST_FOR_KERNEL = 2_000_000, 1200, 1500
 # The dimensions in which the mean is corrected: to estimate its error, and to refit it.
 _CORRECTION_SIZE = {False: 800, True: 2500}
 SET_BY_CALIBRATION = ("likelihood", "sigma_noise", "temperature", "backend")
-_ONLY_FOR = {"n_subset": "gp", "seed": "gp", "damping": "kron", "backend_kwargs": "lowrank"}
+_IMPLIED_STRUCTURE = {
+    "n_subset": "gp",
+    "seed": "gp",
+    "damping": "kron",
+    "backend_kwargs": "lowrank",
+}
 
 
 def add_error_bars(
@@ -83,7 +91,7 @@ def add_error_bars(
     """
     if refused := sorted({*laplace_options} & {*SET_BY_CALIBRATION}):
         raise ValueError(f"`add_error_bars` sets {refused} by itself. Leave that out.")
-    implied = [structure for key, structure in _ONLY_FOR.items() if key in laplace_options]
+    implied = [structure for key, structure in _IMPLIED_STRUCTURE.items() if key in laplace_options]
     structure = hessian_structure or next(iter(implied), None)
     subset = subset_of_weights or _choose_subset(model, structure, laplace_options)
 
@@ -96,7 +104,9 @@ def add_error_bars(
         return la.approximation, Prior(la.prior_precision, la.prior_mean)
 
     with own_modes(next(model.parameters(), torch.empty(0)).device):
-        source = WithLearnedNoise(_trainable(model), spread)
+        source = WithLearnedNoise(
+            _trainable(model, subset_of_weights is None and subset == "all"), spread
+        )
         approximation, _ = configured(
             structure or "diag", **{"n_subset": 1} if structure == "gp" else {}
         )
@@ -110,18 +120,20 @@ def add_error_bars(
         noise = fit_noise(
             rows.covariates, rows.features.shape[1], rows.residuals, rows.weight, held_out
         )
+        units = weight_units(network, reader.last_layers)
         step, left_out = None, rows.residuals
         if refit_mean or not network.last_layer:
             precision = (-noise(rows.covariates)).exp()
             size = _CORRECTION_SIZE[bool(refit_mean)]
             step, left_out = correct_mean(
-                rows.jacobian, left_out, precision, rows.weight, held_out, size
+                units.scaled(rows.jacobian), left_out, precision, rows.weight, held_out, size
             )
+            step = step if units.uniform else units.restored(step, network.sizes)
             noise = fit_noise(
                 rows.covariates, rows.features.shape[1], left_out, rows.weight, held_out
             )
 
-        structure = structure or _choose_structure(network, train, complete)
+        structure = structure or _choose_structure(network, train, complete, units.uniform)
         most = {"n_subset": max(1, _MOST_FOR_KERNEL // rows.weight.shape[1])}
         approximation, prior = configured(structure, **most if structure == "gp" else {})
         batches = [train] if complete else reader.again(train_loader)
@@ -129,7 +141,7 @@ def add_error_bars(
         fit = Fit(approximation, network, curvature, rows.weight.shape[1], Totals())
         fitted = FittedModel(fit, prior.frozen())
         if "prior_precision" not in laplace_options:
-            fitted = maximize_evidence(fitted)
+            fitted = _with_best_prior(fitted, units, "prior_mean" in laplace_options)
 
         valid = rows.take(held_out.nonzero().squeeze(1))
         result = _calibrated(fitted, noise, valid, left_out[held_out], step, refit_mean)
@@ -142,18 +154,24 @@ def _inside(source: WithLearnedNoise, name: str) -> str:
     return name if given else f"model.{name}".rstrip(".")
 
 
-def _trainable(model: nn.Module) -> nn.Module:
-    """Return a copy that shares the weights. A wholly frozen model counts as wholly trained."""
-    if any(weight.requires_grad for weight in model.parameters()):
-        return replicate(model)
-    return replicate(
-        model,
-        lambda t: (
-            nn.Parameter(t.detach().clone())
-            if isinstance(t, nn.Parameter) and t.is_floating_point()
-            else t
-        ),
-    )
+def _trainable(model: nn.Module, only_linear: bool) -> nn.Module:
+    """Return a copy in which the weights to cover need gradients.
+
+    A wholly frozen model counts as wholly trained. ``only_linear`` leaves out the scales of
+    normalization layers and their like, which add little and which ``freeze`` cannot follow.
+    """
+    weights = [w for w in model.parameters() if w.requires_grad] or list(model.parameters())
+    covered = {id(weight) for weight in weights if weight.is_floating_point()}
+    layers = (layer for layer in model.modules() if isinstance(layer, nn.Linear))
+    if only_linear:
+        covered = covered & {id(w) for layer in layers for w in layer.parameters()} or covered
+
+    def convert(tensor: Tensor) -> Tensor:
+        if isinstance(tensor, nn.Parameter) and tensor.requires_grad != (id(tensor) in covered):
+            return nn.Parameter(tensor.detach().clone(), id(tensor) in covered)
+        return tensor
+
+    return replicate(model, convert)
 
 
 def _choose_subset(model: nn.Module, structure: str | None, options: dict[str, Any]) -> str:
@@ -164,7 +182,7 @@ def _choose_subset(model: nn.Module, structure: str | None, options: dict[str, A
         return "last_layer"
     sizes = [
         (weight.numel(), isinstance(layer, nn.Linear) or weight.ndim < 2)
-        for layer in _trainable(model).modules()
+        for layer in _trainable(model, False).modules()
         for weight in layer.parameters(recurse=False)
         if weight.requires_grad
     ]
@@ -172,14 +190,33 @@ def _choose_subset(model: nn.Module, structure: str | None, options: dict[str, A
     return "all" if cheap or structure == "lowrank" else "last_layer"
 
 
-def _choose_structure(network: Network, train: Sample, complete: bool) -> str:
+def _choose_structure(network: Network, train: Sample, complete: bool, uniform: bool) -> str:
     """Take an exact posterior if one is affordable, and otherwise Kronecker factors."""
     if network.size // train.jacobian.groups <= _MOST_FOR_FULL:
         return "full"
     if network.columns is not None:
         return "diag"
     gaps = (train.weight != train.weight[:, :1]).any()  # Kronecker factors would pool them.
+    if not uniform:  # The kernel has one prior for all layers.
+        return "diag" if gaps else "kron"
     return "gp" if gaps or (complete and train.weight.numel() <= _MOST_FOR_KERNEL) else "kron"
+
+
+def _with_best_prior(fitted: FittedModel, units: WeightUnits, keep_mean: bool) -> FittedModel:
+    """Return the model under the evidence's best multiple of the prior that the units suggest."""
+    prior = fitted.prior
+    if units.center.any() and not keep_mean:
+        prior = prior._replace(mean=units.center)
+    if not units.uniform and fitted.fit.approximation.structure == "gp":
+        warnings.warn(
+            'The layers\' weights differ greatly in size, but "gp" has one prior for all, so the '
+            "epistemic variance may be far off. Leave `hessian_structure` out.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+    elif not units.uniform:
+        prior = prior._replace(precision=prior.precision.new_tensor(units.scales) ** -2)
+    return maximize_evidence(replace(fitted, prior=prior), together=True)
 
 
 class _Reader:
@@ -198,6 +235,7 @@ class _Reader:
         self.network, few = examine(source, module, first[1], approximation)
         assert isinstance(module, WithLearnedNoise)
         module.layers = _feature_layers(module, few)
+        self.last_layers = [f"model.{name}".rstrip(".") for name in module.layers]
         self.tracer = Tracer(self.network)
 
     def sample(self, loader: Loader, title: str) -> tuple[Sample, bool]:
@@ -255,7 +293,17 @@ def _check_validation_rows(valid: Sample, train_hashes: Tensor, valid_hashes: Te
             f"Calibration needs at least {_LEAST_VALIDATION_ROWS} validation rows with a label for "
             f"each target, but `val_loader` has {count}. Hold out more rows from training."
         )
-    if (repeated := float(torch.isin(valid_hashes, train_hashes).double().mean())) > 0.5:
+    if (distinct := len(valid_hashes.unique())) < min(_LEAST_VALIDATION_ROWS, len(valid_hashes)):
+        warnings.warn(
+            f"`val_loader` has only {distinct} distinct rows. Copies say nothing new, so the error "
+            "bars may be far off. Hold out more rows from training.",
+            stacklevel=3,
+        )
+    # Data that repeat by nature do so among the training rows as well.
+    counts = train_hashes.unique(return_counts=True)[1]
+    natural = float(counts[counts > 1].sum() / len(train_hashes))
+    repeated = float(torch.isin(valid_hashes, train_hashes).double().mean())
+    if repeated > min(0.5, natural + 0.2):
         warnings.warn(
             f"{repeated:.0%} of the validation rows are training rows too, so the error bars will "
             "be too narrow. Pass rows that the model was not trained on.",
@@ -300,7 +348,16 @@ def _calibrated(
         parts.append((valid.residuals - left_out).square())
     log_variance, epistemic = noise(valid.covariates), torch.stack(parts, -1)
     level = (valid.weight * log_variance).sum(0) / valid.weight.sum(0)
-    calibration = calibrate(residuals, valid.weight, level, log_variance - level, epistemic)
+    shape = Shape(least_df=_LEAST_DF)
+    calibration = calibrate(residuals, valid.weight, level, log_variance - level, epistemic, shape)
+    if not 1 / _MOST_FACTOR < calibration.factors[0] < _MOST_FACTOR:
+        warnings.warn(
+            f"The validation rows call for {calibration.factors[0]:.2g} times the posterior's "
+            "variance, so its split from the noise may be far off. Standardize the inputs, or try "
+            "another `subset_of_weights`, and see `check_calibration`.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
     z = residuals * calibration.variance(log_variance - level, epistemic).rsqrt()
 
     fit, (factor, *bias_factor) = fitted.fit, calibration.factors.tolist()
