@@ -155,7 +155,7 @@ def eight_targets():
 def backbone():
     from torchvision.models import resnet18
 
-    model, data = resnet18().eval(), loader(256, [3, 224, 224], batch=32)
+    model, data = resnet18().eval(), loader(128, [3, 224, 224], batch=16)
     model.fc = NaturalHeteroscedasticHead(512)
     nn.init.normal_(model.fc.linear.weight, std=1e-3)
     la, forward = Laplace(model, NAME), over(data, model)
@@ -166,7 +166,7 @@ def backbone():
 def trained_backbone():
     from torchvision.models import resnet18
 
-    model, data = resnet18(num_classes=1).eval(), loader(256, [3, 224, 224], batch=32)
+    model, data = resnet18(num_classes=1).eval(), loader(128, [3, 224, 224], batch=16)
     fit = partial(add_error_bars, model, data[:6], data[6:])
     for label, work in ("`add_error_bars`", fit), ("its prediction", partial(fit(), data)):
         label, target = f"ResNet-18, {label}, against a forward pass", 1.5 if work is fit else 1.1

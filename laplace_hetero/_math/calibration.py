@@ -45,7 +45,7 @@ class Calibration(NamedTuple):
     """The variance is ``exp(level + variation * s) + sum(factors * parts)``, under a Student-t.
 
     ``s`` is the noise's log-variance less its average, and ``parts`` are epistemic variances.
-    ``asymmetry`` is empty, or has a shift, a skew and a factor on the predicted skew for each target.
+    ``asymmetry`` is empty, or has each target's shift, skew, and factor on the predicted skew.
     ``loss`` is the negative log posterior density that these numbers reach.
     """
 
