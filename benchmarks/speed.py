@@ -276,18 +276,6 @@ def many_targets():
         print(f"| {structure}, 500 targets: extra memory | {size:.0f} MB | | | at most 1,000 MB |")
 
 
-def estimator():
-    from laplace_hetero.estimator import HeteroscedasticMLPRegressor
-
-    for rows, features in (1000, 20), (10_000, 20), (100_000, 20), (1000, 1000):
-        x = torch.randn(rows, features)
-        y = x[:, 0].sin() + x[:, 1] * x[:, 2] + 0.3 * (x[:, 3] / 2).exp() * torch.randn(rows)
-        model, start = HeteroscedasticMLPRegressor(random_state=0), time.process_time()
-        size = extra_megabytes(partial(model.fit, x, y))
-        label = f"estimator, {rows:,} rows of {features:,} features ({model.hessian_structure_})"
-        print(f"| {label} | {time.process_time() - start:.1f} s, {size:.0f} MB extra | | | |")
-
-
 if __name__ == "__main__":
     parts = {
         "head": head_only,
@@ -298,7 +286,6 @@ if __name__ == "__main__":
         "all_weights": all_weights,
         "one_row": one_row,
         "targets": many_targets,
-        "estimator": estimator,
     }
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))

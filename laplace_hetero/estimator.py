@@ -5,144 +5,275 @@ from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 import torch
+from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
-from sklearn.utils.validation import check_array, check_is_fitted, check_random_state, validate_data
+from sklearn.utils import Tags
+from sklearn.utils.validation import (
+    check_array,
+    check_consistent_length,
+    check_is_fitted,
+    check_random_state,
+    validate_data,
+)
 from torch import Tensor
 
 from ._math.memory import advising
-from ._math.predictive import HeteroscedasticPredictive, from_members
+from ._math.predictive import HeteroscedasticPredictive
+from ._network.batches import Batch
 from ._network.calling import own_modes
-from ._workflows.evidence import choose_structure, train_by_evidence
-from ._workflows.tabular import Rows, TableNetwork, Units
+from ._tables.columns import Columns, as_table
+from ._tables.ensemble import Ensemble
+from ._tables.format_1 import GaussianMixture
+from ._tables.preparation import prepare
+from ._tables.targets import without_wild
+from ._tables.training import Plan, train_ensemble
+from ._workflows.predictors import held_out_predictions, predictor_of
 
-__all__ = ["HeteroscedasticMLPRegressor"]
+__all__ = ["HeteroscedasticMLPRegressor", "crps_scorer"]
 
-# Members are weighted by `softmax(_SHARPNESS * log evidence per target value)`. Exact Bayesian
-# weights would pick a single one, and the approximate evidence is too rough for that.
-_SHARPNESS = 5.0
-_ROWS_PER_BATCH = {"full": 4096, "kron": 256}
+_ARCHITECTURES = (24,), (16, 16), (10, 10, 10), (12, 12, 12)
+_CPU = torch.device("cpu")
+_FEWER = "Use fewer features, such as `TruncatedSVD` gives, or narrower `architectures`."
 
 
 class HeteroscedasticMLPRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
-    """A mixture of small networks, each trained by evidence, with input-dependent error bars.
+    """An ensemble of networks that takes a table as it comes, and gives calibrated error bars.
 
-    It standardizes inside, answers in the original units, and needs no validation set.
+    Columns may hold numbers, text, categories, booleans, dates and gaps. Targets may be skewed,
+    bounded or counts. It answers in the original units, and needs no validation set.
 
     Parameters
     ----------
     architectures : sequence of sequence of int
-        The widths of the hidden layers, for each network of the mixture.
+        The widths of the hidden layers, for each of the narrow networks, which are trained by
+        evidence.
     hessian_structure : {"auto", "full", "kron"}
-        As in ``train_by_evidence``. All the networks take the route of the largest.
+        As in ``train_by_evidence``. All the narrow networks take the route of the largest.
     max_rounds : int
         The most rounds of training for each network.
     random_state : int, numpy.random.RandomState or None
-        Seeds the weights and the batches. No global generator is read or advanced.
+        Seeds the folds, the weights and the batches. No global generator is read or advanced.
     progress_bar : bool
         Whether to show progress.
+    support : "auto", pair or sequence of pairs
+        The targets' ``(lower, upper)`` ends, with None for an open one. "auto" takes an extreme
+        value that is often repeated, or else zero if the targets come near it from one side.
+    extra_members : "auto" or bool
+        Whether eight wide networks and a linear model compete with the narrow networks, which are
+        then trained only where they help. "auto" is True for the default ``architectures``.
+    n_jobs : int, optional
+        How many members to train at once, in threads; -1 takes all cores.
 
     Attributes
     ----------
     members_ : list
-        Each network's Laplace object, with its ``history``. It works in internal units, in which
-        a column's sign may be flipped, so predict with ``predict_members``.
+        Each member's Laplace object; a narrow network's has its ``history``. They work on internal
+        features and units, so predict with ``predict_members``.
     weights_ : numpy.ndarray
-        Each network's weight in the mixture.
+        Each member's weight in the predicted location.
+    support_ : numpy.ndarray
+        Each target's lower and upper end, ``(K, 2)``.
     hessian_structure_ : str
-        The route that was taken.
+        The route of the narrow networks.
     """
 
     def __init__(
         self,
-        architectures: Any = ((24,), (16, 16), (10, 10, 10), (12, 12, 12)),
+        architectures: Any = _ARCHITECTURES,
         *,
         hessian_structure: str = "auto",
         max_rounds: int = 60,
-        random_state: Any = None,
+        random_state: int | np.random.RandomState | None = None,
         progress_bar: bool = False,
+        support: object = "auto",
+        extra_members: bool | str = "auto",
+        n_jobs: int | None = None,
     ) -> None:
         self.architectures = architectures
         self.hessian_structure = hessian_structure
         self.max_rounds = max_rounds
         self.random_state = random_state
         self.progress_bar = progress_bar
+        self.support = support
+        self.extra_members = extra_members
+        self.n_jobs = n_jobs
 
-    def fit(self, X: Any, y: Any) -> Self:
-        """Train on features ``(N, D)`` and targets ``(N,)`` or ``(N, K)``, and return ``self``.
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.sparse = tags.input_tags.string = True
+        return tags
 
-        After a failure or an interruption, the earlier fit stays as it was.
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = {"support": "auto", "extra_members": "auto", "n_jobs": None} | state
+        if "_x_units" in state:  # Format 1.
+            units = state.pop("_x_units"), state.pop("_y_units")
+            state["_model"] = GaussianMixture(state["members_"], state["weights_"], *units)
+            state["_columns"] = Columns(np.zeros((1, state["n_features_in_"])))
+            state["support_"] = np.tile([-np.inf, np.inf], (len(units[1].varies), 1))
+        super().__setstate__(state)
+
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+        """Train, and return ``self``. After a failure, the earlier fit stays as it was.
+
+        Parameters
+        ----------
+        X : DataFrame, array or sparse matrix
+            The features, ``(N, D)``.
+        y : array-like
+            The targets, ``(N,)`` or ``(N, K)``. Of several targets, some may be NaN.
+        sample_weight : array-like, optional
+            The rows' relative weights, ``(N,)``. A row of weight 0 is dropped, whatever it holds.
         """
         twin = copy(self)
-        remedy = "Use fewer features, such as `TruncatedSVD` gives, or narrower `architectures`."
-        with own_modes(torch.device("cpu")), advising(remedy):
-            twin._fit(X, y)
+        with own_modes(_CPU), advising(_FEWER):
+            twin._fit(X, y, sample_weight)
         self.__dict__ = twin.__dict__
         return self
 
-    def _fit(self, X: Any, y: Any) -> None:
-        _check_architectures(self.architectures)
-        self.target_names_in_ = list(y.columns) if hasattr(y, "columns") else None
-        X, y = validate_data(
-            self, X, y, dtype=np.float64, multi_output=True, y_numeric=True, ensure_min_samples=2
-        )
-        y = check_array(
-            y, dtype=np.float64, ensure_2d=False, input_name="y"
-        )  # Now that it is cast.
-        self._one_target = y.ndim == 1
-        x, y = _tensor(X), _tensor(y).reshape(len(y), -1)
-        self._x_units, self._y_units = Units(x), Units(y)
-        x, y = self._x_units.for_training(x), self._y_units.for_training(y)
-        y = y[:, self._y_units.varies]
+    def _plan(self) -> Plan:
+        shapes = _checked_architectures(self.architectures)
+        if not isinstance(self.max_rounds, Integral) or int(self.max_rounds) < 1:
+            raise ValueError(f"`max_rounds` must be a positive integer, not {self.max_rounds!r}.")
+        if (extra := self.extra_members) not in ("auto", True, False):
+            raise ValueError(f'`extra_members` must be "auto", True or False, not {extra!r}.')
+        extra = shapes == _ARCHITECTURES if extra == "auto" else bool(extra)
+        options = self.hessian_structure, self.max_rounds, extra, self.n_jobs, self.progress_bar
+        return Plan(shapes, *options)
+
+    def _fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None) -> None:
+        plan, table = self._plan(), as_table(X)
+        validate_data(self, X, y, skip_check_array=True)
+        self.target_names_in_ = list(y.columns) if isinstance(y, pd.DataFrame) else None
+        names = self.target_names_in_ or [getattr(y, "name", None) or "y"]
+        targets, weight = _numbers(y, "y"), _weights(sample_weight, len(table))
+        check_consistent_length(table, targets)
+        self._one_target, targets = targets.ndim == 1, targets.reshape(len(targets), -1)
+        names = names if len(names) == targets.shape[1] else list(range(targets.shape[1]))
+        _check_targets(targets[weight > 0], names)
+        targets = without_wild(np.where(weight[:, None] > 0, targets, np.nan), weight, names)
+        if not (kept := ~np.isnan(targets).all(1)).all():
+            table, targets, weight = table[kept], targets[kept], weight[kept]
+
         state = self.random_state
         state = np.random.RandomState() if state is None else check_random_state(state)
-        generator = torch.Generator().manual_seed(int(state.randint(2**31)))
-        shapes = self.architectures if y.numel() else []
-        networks = [TableNetwork(x.shape[1], widths, y.shape[1], generator) for widths in shapes]
-        sizes = [sum(weight.numel() for weight in network.parameters()) for network in networks]
-        route = choose_structure(self.hessian_structure, max(sizes, default=0))
-        loader = Rows(x, y, _ROWS_PER_BATCH[route], generator if route == "kron" else None)
-        options: Any = {"max_rounds": self.max_rounds, "progress_bar": self.progress_bar}
-        self.members_ = [
-            train_by_evidence(network, loader, hessian_structure=route, **options)
-            for network in networks
-        ]
-        evidence = y.new_tensor([float(la.log_marginal_likelihood()) for la in self.members_])
-        self.weights_ = (_SHARPNESS * evidence / y.numel()).softmax(0).numpy()
+        random, self._columns = np.random.default_rng(state.randint(2**31)), Columns(table)
+        data = self._columns.read(table), self._columns.categorical, targets, weight
+        model, route = train_ensemble(plan, *prepare(*data, self.support, random), random)
+        self._model: Ensemble | GaussianMixture = model
+        self.members_, self.weights_ = model.members, model.member_weights
+        self.support_ = np.stack([model.targets.warp.floor, model.targets.warp.ceiling], 1)
         self.hessian_structure_ = route
 
-    def predict_members(self, X: Any) -> list[HeteroscedasticPredictive]:
-        """Return each network's own predictive, with batch shape ``(N, K)``."""
+    def _predict(self, X: ArrayLike, apart: bool) -> list[HeteroscedasticPredictive]:
         check_is_fitted(self)
-        X = validate_data(self, X, dtype=np.float64, reset=False)
-        x = self._x_units.standardize(_tensor(X))
-        nothing = HeteroscedasticPredictive(*[x[:, :0]] * 3)  # Every target was constant.
-        parts = [la.predict_distribution(x) for la in self.members_] or [nothing]
-        return [self._y_units.restore(part) for part in parts]
+        with own_modes(_CPU), advising("Predict fewer rows at a time."):
+            table = as_table(X)
+            validate_data(self, X, reset=False, skip_check_array=True)
+            return self._model.predict(self._columns.read(table), apart)
 
-    def predict_distribution(self, X: Any) -> HeteroscedasticPredictive:
-        """Return the mixture, with batch shape ``(N, K)``, also for one target.
+    def predict_members(self, X: ArrayLike) -> list[HeteroscedasticPredictive]:
+        """Return each member's own predictive, with batch shape ``(N, K)``."""
+        return self._predict(X, True)
 
-        The networks' disagreement counts as epistemic variance.
+    def predict_distribution(self, X: ArrayLike) -> HeteroscedasticPredictive:
+        """Return the ensemble's predictive, with batch shape ``(N, K)``, also for one target.
+
+        The members' disagreement counts as epistemic variance.
         """
-        members = self.predict_members(X)
-        return from_members(_tensor(self.weights_ if self.members_ else [1.0]), members)
+        return self._predict(X, False)[0]
 
-    def predict(self, X: Any, return_std: bool = False) -> Any:
+    def _like_y(self, values: Tensor) -> np.ndarray:
+        return (values.squeeze(1) if self._one_target else values).numpy()
+
+    def predict(self, X: ArrayLike, return_std: bool = False) -> Any:
         """Return the mean, and on request the total standard deviation, in the shape of ``y``."""
         prediction = self.predict_distribution(X)
-        mean, std = (
-            (part.squeeze(1) if self._one_target else part).numpy()
-            for part in (prediction.mean, prediction.stddev)
+        mean = self._like_y(prediction.mean)
+        return (mean, self._like_y(prediction.stddev)) if return_std else mean
+
+    def predict_interval(self, X: ArrayLike, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
+        """Return the central interval ``(lower, upper)``, each in the shape of ``y``.
+
+        Parameters
+        ----------
+        X : DataFrame, array or sparse matrix
+            As in ``fit``.
+        level : float
+            The probability that it holds, strictly between 0 and 1.
+        """
+        lower, upper = self.predict_distribution(X).interval(level)
+        return self._like_y(lower), self._like_y(upper)
+
+    def predict_quantiles(
+        self, X: ArrayLike, quantiles: ArrayLike = (0.05, 0.5, 0.95)
+    ) -> np.ndarray:
+        """Return quantiles in the shape of ``y``, with one more last axis for a sequence of them.
+
+        Parameters
+        ----------
+        X : DataFrame, array or sparse matrix
+            As in ``fit``.
+        quantiles : float or sequence of float
+            Their probabilities.
+        """
+        levels, prediction = np.asarray(quantiles, np.float64), self.predict_distribution(X)
+        values = prediction.icdf(torch.tensor(levels).reshape(-1, 1, 1)).movedim(0, -1)
+        result = self._like_y(values)
+        return result.reshape(result.shape[:-1] + levels.shape)
+
+
+def crps_scorer(estimator: BaseEstimator, X: ArrayLike, y: ArrayLike) -> float:
+    """Return the negative mean CRPS, as ``scoring=crps_scorer`` in scikit-learn's searches.
+
+    Parameters
+    ----------
+    estimator : HeteroscedasticMLPRegressor
+        Fitted. It may end a ``Pipeline``.
+    X, y : array-like
+        Held-out rows. NaN targets do not count.
+    """
+    known = pd.notna(y if isinstance(y, pd.DataFrame) else np.asarray(y))
+    ((prediction, values, weight),) = held_out_predictions(
+        predictor_of(estimator),
+        [Batch(X, y, known)],  # type: ignore[arg-type]
+    )
+    return -float((weight * prediction.crps(values)).sum() / weight.sum())
+
+
+def _numbers(values: ArrayLike, name: str) -> np.ndarray:
+    if isinstance(values, pd.Series | pd.DataFrame):
+        values = values.mask(values.isna(), np.nan)
+    options = {"dtype": np.float64, "ensure_2d": False, "ensure_all_finite": False}
+    return check_array(values, input_name=name, ensure_min_samples=2, **options)
+
+
+def _weights(sample_weight: ArrayLike | None, rows: int) -> np.ndarray:
+    if sample_weight is None or np.isscalar(sample_weight):
+        sample_weight = np.full(rows, 1.0 if sample_weight is None else sample_weight)
+    weight = np.asarray(sample_weight, np.float64)
+    if weight.shape != (rows,) or not (np.isfinite(weight) & (weight >= 0)).all():
+        raise ValueError(
+            f"`sample_weight` must hold one finite, non-negative number for each of the {rows} "
+            f"rows. It has the shape {weight.shape}."
         )
-        return (mean, std) if return_std else mean
+    if not weight.any():
+        raise ValueError("Every sample weight is zero. Give some rows a positive weight.")
+    return weight
 
 
-def _tensor(values: Any) -> Tensor:
-    return torch.from_numpy(np.array(values, dtype=np.float64, order="C"))
+def _check_targets(y: np.ndarray, names: list[object]) -> None:
+    for name, column in zip(names, y.T):
+        gaps = np.isnan(column)
+        if np.isinf(column).any() or gaps.all() or (gaps.any() and len(names) == 1):
+            raise ValueError(
+                f"Target {name!r} holds NaN or infinity. Drop those rows, or give them a "
+                "`sample_weight` of 0. Only some of several targets may have gaps, as NaN."
+            )
 
 
-def _check_architectures(architectures: Any) -> None:
+def _checked_architectures(architectures: Any) -> tuple[tuple[int, ...], ...]:
     def sound(widths: Any) -> bool:
         return np.iterable(widths) and all(isinstance(w, Integral) and int(w) > 0 for w in widths)
 
@@ -152,3 +283,4 @@ def _check_architectures(architectures: Any) -> None:
             "`architectures` must give positive layer widths for each network, such as "
             f"[(32,), (16, 16)], not {architectures!r}."
         )
+    return tuple(tuple(map(int, widths)) for widths in listed)

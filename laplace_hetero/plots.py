@@ -9,7 +9,7 @@ import torch
 from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
-from ._math.predictive import HeteroscedasticPredictive, check_level
+from ._math.predictive import HeteroscedasticPredictive, check_level, smallest_level
 from ._workflows.report import COLUMNS, Comparison
 
 __all__ = ["calibration", "comparison", "prediction"]
@@ -120,8 +120,8 @@ def calibration(
     A curve below the diagonal means intervals that are too narrow. All targets are pooled. Call
     it again with the same ``ax`` and another ``label`` to compare predictions.
     """
-    smallest_level = np.sort(np.abs(2 * _array(predictive.cdf(y)) - 1), None)
-    if np.isnan(smallest_level).any():
+    needed = np.sort(_array(smallest_level(predictive, y)), None)
+    if np.isnan(needed).any():
         raise ValueError("`y` holds NaN. Drop those rows, from the prediction too.")
     levels = np.linspace(0, 1, 101)
     ax = _axes(ax)
@@ -129,7 +129,7 @@ def calibration(
         ax.plot([0, 1], [0, 1], "--", color="0.5", lw=1, label="calibrated")
         ax.text(0.25, 0.7, "too wide", color="0.4", ha="center")
         ax.text(0.75, 0.4, "too narrow", color="0.4", ha="center")
-    covered = np.searchsorted(smallest_level, levels, side="right") / len(smallest_level)
+    covered = np.searchsorted(needed, levels, side="right") / len(needed)
     ax.plot(levels, covered, label=label)
     ax.set(xlabel="Mass of the central interval", ylabel="Share of targets inside")
     ax.set(xlim=(0, 1), ylim=(0, 1), aspect="equal")

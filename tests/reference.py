@@ -10,6 +10,7 @@ import math
 
 import numpy as np
 import torch
+from scipy import integrate, optimize, stats
 from torch.autograd.functional import hessian, jacobian
 
 
@@ -147,3 +148,35 @@ def exact(f, rows, covariance, link, floor):
     mean = means.squeeze(-1) @ weights
     spread = (means.squeeze(-1) - mean.unsqueeze(-1)) ** 2
     return mean, variances.squeeze(-1) @ weights, spread @ weights
+
+
+class WarpedReference:
+    """Skewed Student-t noise behind an exponential that goes on straight, defined by quantiles."""
+
+    def __init__(self, loc, scale, skew, df, center, slope, bend, low, high, floor):
+        noise, angle = stats.t(df, scale=(1 - 2 / df) ** 0.5), math.atanh(skew)
+
+        def rate(z):
+            return slope * math.exp(bend * min(max(z, low), high))
+
+        def unclipped(t):
+            z = loc + scale * (math.sinh(math.asinh(t) + angle) - math.sinh(angle)) / math.cosh(
+                angle
+            )
+            return center + integrate.quad(rate, 0, z, points=[low, high])[0]
+
+        self.quantile = lambda level: max(floor, unclipped(noise.ppf(level)))
+        self.cdf = lambda y: noise.cdf(optimize.brentq(lambda t: unclipped(t) - y, -1e3, 1e3))
+        t = torch.linspace(-7, 7, 1401, dtype=torch.float64).sinh().numpy()
+        self.values = torch.tensor(
+            [max(floor, unclipped(value)) for value in t], dtype=torch.float64
+        )
+        self.masses = torch.tensor(noise.pdf(t) * (1 + t**2) ** 0.5 / 100)
+
+    def moments(self):
+        mean = self.masses @ self.values
+        return [float(mean), float(self.masses @ (self.values - mean) ** 2)]
+
+    def crps(self, y):
+        pairs = self.masses @ (self.values - self.values[:, None]).abs() @ self.masses
+        return float(self.masses @ (self.values - y).abs() - pairs / 2)

@@ -42,11 +42,34 @@ def write_predictors(folder):
     torch.save(sources, folder / "predictors.pickle")
 
 
+def messy_table():
+    import pandas as pd
+
+    x, noise = torch.randn(2, 90, generator=torch.Generator().manual_seed(0)).numpy()
+    days = pd.date_range("2020-01-01", periods=90)
+    X = pd.DataFrame({"x": x, "group": list("abcdefghi") * 10, "day": days})
+    return X, (abs(x) + x + noise).clip(0)
+
+
+def write_ensemble(folder):
+    """An estimator with every kind of member and of column."""
+    from laplace_hetero.estimator import HeteroscedasticMLPRegressor
+
+    X, y = messy_table()
+    estimator = HeteroscedasticMLPRegressor(
+        [(2,)], max_rounds=4, random_state=0, extra_members=True
+    )
+    quantiles = estimator.fit(X, y).predict_quantiles(X[:5])
+    assert len(estimator.members_) == 10
+    torch.save((estimator, quantiles), folder / "ensemble.pickle")
+
+
 def write(folder):
     from laplace_hetero.estimator import HeteroscedasticMLPRegressor
 
     folder.mkdir(parents=True)
     write_predictors(folder)
+    write_ensemble(folder)
     model, x, y = problem(2, "softplus", 0.1)
     query = torch.randn(3, 3).double()
     options = {"prior_precision": 2.0, "prior_mean": 0.1, "temperature": 1.5}

@@ -166,5 +166,5 @@ def test_conformalize_matches_targets_by_name_and_looks_through_wrappers():
 
 
 def test_the_estimators_refusal_advises_what_it_can_do():
-    with pytest.raises(MemoryError, match=r"300,000 rows.*fewer features"):
-        small().set_params(hessian_structure="kron").fit(np.eye(3, 300_000), np.arange(3.0))
+    with pytest.raises(MemoryError, match=r"60,000 rows.*fewer features"):
+        small().set_params(hessian_structure="kron").fit(np.tile(np.eye(3), 20_000), np.arange(3.0))

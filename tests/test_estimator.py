@@ -5,13 +5,12 @@ import pandas as pd
 import pytest
 import torch
 from helpers import close
-from sklearn.model_selection import cross_val_score
+from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
-from laplace_hetero._workflows.tabular import Units
-from laplace_hetero.estimator import HeteroscedasticMLPRegressor
+from laplace_hetero.estimator import HeteroscedasticMLPRegressor, crps_scorer
 
 
 def small(**options):
@@ -44,7 +43,7 @@ def test_the_defaults_recover_mean_and_noise_and_notice_far_rows():
     assert np.abs(estimator.predict(X + 6) - 100).max() < 30 * y.std()
 
 
-def test_the_mixture_is_weighted_by_evidence_and_disagreement_is_epistemic():
+def test_narrow_networks_are_weighted_by_evidence_and_disagreement_is_epistemic():
     X, y, _, _ = table()
     y = torch.tensor(np.stack([y, X[:, 2] + 0.01 * y], 1))
     estimator = small().fit(X, y)
@@ -54,11 +53,25 @@ def test_the_mixture_is_weighted_by_evidence_and_disagreement_is_epistemic():
     first, second = estimator.predict_members(X)
     mixed = estimator.predict_distribution(X)
     close(mixed.mean, a * first.mean + b * second.mean)
-    close(mixed.aleatoric_variance, a * first.aleatoric_variance + b * second.aleatoric_variance)
     within = a * first.epistemic_variance + b * second.epistemic_variance
-    close(mixed.epistemic_variance, within + a * b * (first.mean - second.mean) ** 2)
-    close(mixed.log_prob(y).exp(), a * first.log_prob(y).exp() + b * second.log_prob(y).exp())
+    factors = (mixed.epistemic_variance - within) / (first.mean - second.mean) ** 2
+    assert 0 < factors.median() < 3
+    close(factors.quantile(0.25), factors.quantile(0.75), 1e-3)
     close(estimator.predict(X, return_std=True), (mixed.mean.numpy(), mixed.stddev.numpy()))
+
+
+def test_the_laplace_variance_of_each_kind_is_its_laplace_objects():
+    X, y, _, _ = table()
+    for targets in y, np.stack([y, X[:, 2] + 0.01 * y], 1):
+        model = small(extra_members=True).fit(X, targets)._model
+        x = model.features(X)
+        for kind in model.kinds:
+            wide = hasattr(kind, "stack")
+            inputs = kind.stack.features(kind.ramps(x)) if wide else [x] * len(kind.members)
+            for index, (la, own) in enumerate(zip(kind.members, inputs)):
+                opinion = kind(x).take(index)
+                actual = opinion.location, opinion.log_noise.exp(), opinion.laplace
+                close(actual, la(own, diagonal_output=True))
 
 
 @pytest.mark.parametrize("structure", ["full", "kron"])
@@ -122,8 +135,40 @@ def test_a_refused_fit_keeps_the_earlier_one():
     assert (estimator.predict(X) == before).all()
 
 
-def test_standardized_columns_do_not_depend_on_units():
-    columns = torch.randn(50, 8).double()
-    first, second = (Units(part).standardize(part) for part in (columns, 100 - 3 * columns))
-    close(first, second)
-    close(torch.var_mean(first, 0, correction=0), (torch.ones(8).double(), torch.zeros(8).double()))
+def test_units_and_the_order_of_rows_do_not_reach_the_extra_members():
+    X, y, _, _ = table()
+    y, order = np.exp((y - 100) / 5), np.random.default_rng(0).permutation(80)
+    options = {"extra_members": True, "support": (None, None)}
+    lower, upper = small(**options).fit(X, y).predict_interval(X)
+    other = small(**options, n_jobs=2).fit(1 - 1e6 * X[order], 5 - 1e-4 * y[order])
+    close([(5 - end) * 1e4 for end in other.predict_interval(1 - 1e6 * X)], [upper, lower], 1e-6)
+
+
+def test_intervals_and_quantiles_are_shaped_like_y_and_the_scorer_is_the_crps():
+    X, y, _, _ = table()
+    for targets in y, y[:, None], np.stack([y, -y], 1):
+        estimator = small(max_rounds=1).fit(X, targets)
+        lower, upper = estimator.predict_interval(X, 0.8)
+        quantiles = estimator.predict_quantiles(X, [0.1, 0.5, 0.9])
+        assert lower.shape == estimator.predict_quantiles(X, 0.3).shape == targets.shape
+        close((quantiles[..., 0], quantiles[..., 2]), (lower, upper))
+        crps = estimator.predict_distribution(X).crps(targets).mean()
+        assert crps_scorer(estimator, X, targets) == pytest.approx(-float(crps))
+    search = GridSearchCV(make_pipeline(StandardScaler(), small()), {}, scoring=crps_scorer, cv=2)
+    assert -3 < search.fit(X, y).best_score_ < 0
+
+
+def test_progress_and_bad_arguments(capsys):
+    X, y, _, _ = table()
+    small(extra_members=True, progress_bar=True, max_rounds=1).fit(X, y)
+    assert "Wide networks" in capsys.readouterr().err
+    for name, value in (
+        ("support", (1, 0)),
+        ("support", (0, 1)),
+        ("extra_members", 3),
+        ("max_rounds", 0),
+    ):
+        with pytest.raises(ValueError, match=name):
+            small(**{name: value}).fit(X, y)
+    with pytest.raises(ValueError, match="sample_weight"):
+        small().fit(X, y, -np.ones(80))

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import EVERY, batches, build, close, every, fitted, problem
-from stored import SOURCES, checkpoint_model, kernel, regressor
+from stored import SOURCES, checkpoint_model, kernel, messy_table, regressor
 from torch import nn
 
 from laplace_hetero import ErrorBars, HeteroEF, NaturalHeteroscedasticHead
@@ -238,3 +238,9 @@ def test_a_regressor_refuses_another_link_and_stays_as_it_was():
     with pytest.raises(ValueError, match="links"):
         target.load_state_dict(source.state_dict())
     close((target(x), target.laplace(x)), before, 0)
+
+
+def test_a_stored_ensemble_opens():
+    path = Path(__file__).parent / "checkpoints" / "format_2" / "ensemble.pickle"
+    estimator, quantiles = torch.load(path, weights_only=False)
+    close(estimator.predict_quantiles(messy_table()[0][:5]), quantiles)

@@ -76,7 +76,7 @@ def test_the_manual_has_every_public_name():
 
 
 def test_imports_point_one_way():
-    layers = ["_math", "_network", "_serving", "_inference", "_host", "_workflows"]
+    layers = ["_math", "_network", "_serving", "_inference", "_host", "_workflows", "_tables"]
     for number, layer in enumerate(layers):
         forbidden = {*layers[number + 1 :], *(["laplace"] if number < 4 else [])}
         for file in (ROOT / "laplace_hetero" / layer).rglob("*.py"):

@@ -8,11 +8,13 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from .._inference.fit import Approximation, Fit, Totals
 from .._inference.fitted_model import FittedModel
 from .._inference.prior import Prior
+from .._math.linalg import mirror_
 from .._math.student_t import family_with
 from .._network.batches import BatchFormat
 from .._network.calling import accept_mappings, own_modes
@@ -132,7 +134,19 @@ def approximation_of(state: State) -> Approximation:
 
 def pack(fit: Fit) -> tuple[nn.Module, list[str], State]:
     """Return what a pickle holds of a fit: the snapshot, the covered names, and the sums."""
-    return fit.network.module, fit.network.names, _sums(fit)
+    state = _sums(fit)
+    if fit.approximation.structure == "full":  # Of symmetric blocks, one triangle will do.
+        (blocks,) = state["curvature"]
+        state["curvature"] = [blocks[:, torch.ones_like(blocks[0], dtype=torch.bool).triu_()]]
+    return fit.network.module, fit.network.names, state
+
+
+def _from_triangles(triangles: Tensor) -> Tensor:
+    size = math.isqrt(2 * triangles.shape[1])
+    blocks = triangles.new_zeros(len(triangles), size, size)
+    blocks[:, torch.ones_like(blocks[0], dtype=torch.bool).triu_()] = triangles
+    mirror_(blocks)
+    return blocks
 
 
 def unpack(packed: tuple[nn.Module, list[str], State], approximation: Approximation) -> Fit:
@@ -140,5 +154,7 @@ def unpack(packed: tuple[nn.Module, list[str], State], approximation: Approximat
     module, names, state = packed
     state = migrated(state)
     with own_modes(next(module.parameters()).device):
+        if approximation.structure == "full" and state["curvature"][0].ndim == 2:
+            state = {**state, "curvature": [_from_triangles(state["curvature"][0])]}
         network = approximation.network(snapshot(module), names, state["input_layout"])
         return _restore(state, network, approximation)

@@ -14,13 +14,18 @@ from .memory import require
 from .mixture import Mixture
 from .noise import GAUSSIAN, NoiseFamily
 from .student_t import family_with
+from .warped import Warped
+
+Law = Mixture | Warped
 
 
 class HeteroscedasticPredictive(Distribution):
     """The predictive distribution of each target, with batch shape ``(..., K)``.
 
-    It is a Gaussian or a Student-t, or a mixture of these where it comes from sampling, quadrature
-    or several networks. Densities and quantiles describe one target at a time.
+    It is a Gaussian or a Student-t, or a mixture of these where it comes from sampling or
+    quadrature. The estimator's may also be skewed, and clipped to the target's support; on an end
+    of that, ``log_prob`` is a log probability. Densities and quantiles describe one target at a
+    time.
 
     Values broadcast as in ``torch.distributions``, except that they may not enlarge the target
     axis, and that ``(N,)`` stands for a column where the batch shape is ``(N, 1)``.
@@ -50,7 +55,7 @@ class HeteroscedasticPredictive(Distribution):
     # Pickles may hold none of these.
     correlation: Tensor | None = None
     _family: NoiseFamily = GAUSSIAN
-    _components: Callable[[], Mixture] | None = None
+    _components: Callable[[], Law] | None = None
 
     def __init__(
         self,
@@ -75,14 +80,14 @@ class HeteroscedasticPredictive(Distribution):
         super().__init__(shape, validate_args=False)
 
     @cached_property
-    def _mixture(self) -> Mixture:
+    def _mixture(self) -> Law:
         assert self._components is not None
         # The first use may come under `no_grad`, and a later one may need gradients.
         with torch.inference_mode(False), torch.enable_grad():
             return self._components()
 
     @property
-    def _law(self) -> Mixture:
+    def _law(self) -> Law:
         if self._components is not None:
             return self._mixture
         locs, scales = self.mean.unsqueeze(-1), self.stddev.unsqueeze(-1)
@@ -116,8 +121,8 @@ class HeteroscedasticPredictive(Distribution):
         """The most probable value, ``(..., K)``, which is the mean. A mixture refuses."""
         if not self._law.is_single:
             raise NotImplementedError(
-                "This predictive is a mixture, which can have several modes. Use `mean` or the "
-                'median `icdf(0.5)`, or predict with method="linearized".'
+                "This predictive is a mixture or skewed, so its mode is unknown. Use `mean` or "
+                'the median `icdf(0.5)`, or predict with method="linearized".'
             )
         return self.mean
 
@@ -271,6 +276,46 @@ def _as_normal(distribution: Distribution) -> Distribution:
     return Normal(distribution.mean, distribution.stddev, validate_args=False)
 
 
+def _warped(prediction: HeteroscedasticPredictive) -> Warped | None:
+    law = None if prediction._components is None else prediction._law
+    return law if isinstance(law, Warped) else None
+
+
+def band_around(prediction: HeteroscedasticPredictive, multiplier: Tensor) -> tuple[Tensor, Tensor]:
+    """Return ``mean +- multiplier * stddev``, or a warped law's interval of that normal score."""
+    if (law := _warped(prediction)) is not None:
+        return law.interval(GAUSSIAN.cdf(-multiplier))
+    half_width = multiplier * prediction.stddev
+    return prediction.mean - half_width, prediction.mean + half_width
+
+
+def band_scores(prediction: HeteroscedasticPredictive, y: Tensor) -> Tensor:
+    """Return the least multiplier for which ``band_around`` holds each target."""
+    if (law := _warped(prediction)) is not None:
+        return law.normal_scores(y)
+    return (y - prediction.mean).abs() / prediction.stddev
+
+
+def own_multiplier(prediction: HeteroscedasticPredictive, level: float) -> float:
+    """Return about the multiplier that the prediction itself gives an interval at this level."""
+    family = GAUSSIAN if _warped(prediction) else prediction._family
+    return float(family.icdf(prediction.mean.new_tensor((1 + level) / 2)))
+
+
+def smallest_level(prediction: HeteroscedasticPredictive, y: Tensor) -> Tensor:
+    """Return the level of the central interval that ends on each target; uniform if calibrated.
+
+    A target on an end of the support gets a seeded random place within that end's probability.
+    """
+    if (law := _warped(prediction)) is None:
+        return (2 * prediction.cdf(y) - 1).abs()
+    below, including = law.levels(prediction._align(y))
+    generator = torch.Generator().manual_seed(0)
+    return (
+        2 * below.lerp(including, torch.empty_like(below).uniform_(generator=generator)) - 1
+    ).abs()
+
+
 def as_like(values: object, other: Tensor) -> Tensor:
     """Return numbers, an array, a Series or a DataFrame as a tensor like ``other``."""
     if hasattr(values, "__array__") and not isinstance(values, Tensor):
@@ -286,17 +331,17 @@ def check_level(level: float) -> None:
 
 def from_components(
     moments: tuple[Tensor, Tensor, Tensor],
-    components: Callable[[NoiseFamily], Mixture],
+    components: Callable[[NoiseFamily], Law],
     family: NoiseFamily = GAUSSIAN,
 ) -> HeteroscedasticPredictive:
-    """Return a predictive ``(..., K)`` whose density is a mixture.
+    """Return a predictive ``(..., K)`` whose density is a mixture or a warped law.
 
     Parameters
     ----------
     moments : tuple of Tensor
         The mean, the aleatoric and the epistemic variance, each ``(..., K)``.
     components : callable
-        Builds the mixture of a family when the density is first needed. It is pickled with the
+        Builds the law of a family when the density is first needed. It is pickled with the
         predictive.
     family : NoiseFamily
         The components' standardized distribution.

@@ -7,8 +7,7 @@ from copy import copy
 import torch
 from torch import Tensor
 
-from .._math.predictive import check_level
-from .._math.student_t import family_with
+from .._math.predictive import band_around, band_scores, check_level, own_multiplier
 from .._network.batches import Loader
 from .predictors import Predicts, held_out_predictions, predictor_of
 
@@ -24,7 +23,8 @@ class ConformalIntervals:
     ----------
     scores : Tensor
         The calibration rows' ``|y - mean| / stddev``, sorted along axis 0: ``(N, ..., K)``.
-        Missing labels are NaN, and come last.
+        For the estimator they are normal scores, ``|Phi^-1(cdf(y))|``. Missing labels are NaN, and
+        come last.
     """
 
     # Each row's largest score, sorted. Intervals that an earlier release pickled have none.
@@ -58,8 +58,7 @@ class ConformalIntervals:
         multiplier = _conformal_quantile(scores, level)
         prediction = self._predictor.predict_distribution(x)
         _check_same_outputs(self.scores, prediction.mean)
-        half_width = multiplier * prediction.stddev
-        return prediction.mean - half_width, prediction.mean + half_width
+        return band_around(prediction, multiplier)
 
 
 def _conformal_quantile(scores: Tensor, level: float) -> Tensor:
@@ -128,6 +127,7 @@ def conformalize(la: object, calibration_loader: Loader) -> ConformalIntervals:
 
     They keep their input-dependent width, and gain coverage in finite samples whatever the
     noise's shape. Each target, and each position of a sequence or an image, gets its own ``q``.
+    The estimator's intervals lie between its own quantiles instead, and so follow its skew.
     A warning says when ``q`` is so far from the model's own that the model needs repair.
     The result holds its own copy of the fit, so a later ``fit`` or prior does not reach it.
 
@@ -143,10 +143,8 @@ def conformalize(la: object, calibration_loader: Loader) -> ConformalIntervals:
     predictor = copy(predictor_of(la))
     scores: list[Tensor] = []
     for prediction, y, weight in held_out_predictions(predictor, calibration_loader):
-        scores.append(
-            torch.where(weight > 0, (y - prediction.mean).abs() / prediction.stddev, math.nan)
-        )
+        scores.append(torch.where(weight > 0, band_scores(prediction, y), math.nan))
         _check_same_outputs(scores[0], scores[-1])
-    joined, family = torch.cat(scores), family_with(prediction.df)
-    _warn_of_multiplier(joined, float(family.icdf(joined.new_tensor(0.95))))
+    joined = torch.cat(scores)
+    _warn_of_multiplier(joined, own_multiplier(prediction, 0.9))
     return ConformalIntervals(predictor, joined)

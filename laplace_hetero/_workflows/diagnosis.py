@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from .._math.predictive import HeteroscedasticPredictive
+from .._math.predictive import HeteroscedasticPredictive, smallest_level
 from .._network.batches import Loader
 from .predictors import HeldOut, held_out_predictions, predictor_of
 from .report import Row
@@ -113,7 +113,7 @@ def _collect(batches: Iterable[HeldOut]) -> _Values:
         owner = torch.arange(start, start := start + len(y), device=y.device)
         values = (
             *(
-                (2 * prediction.cdf(y) - 1).abs(),
+                smallest_level(prediction, y),
                 prediction.aleatoric_variance,
                 y - prediction.mean,
             ),

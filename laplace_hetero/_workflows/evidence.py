@@ -27,6 +27,7 @@ from .training import restored_on_failure, training_copy
 
 _MOST_WEIGHTS_FOR_FULL = 3000
 _LEAST_SHARE = 0.2
+_LATER_RATE = 2e-3
 # A smaller gain in log evidence per target value counts as none.
 _LEAST_GAIN = 0.002
 _PATIENCE = {GaussNewton: 4, FirstOrder: 8}
@@ -56,6 +57,11 @@ def _mackay_step(fitted: FittedModel) -> tuple[FittedModel, float]:
     squares = fitted.prior.group_sums(fitted.prior_offset().square(), fitted.sizes)
     precision = (effective + _HYPERPRIOR) / (squares + _HYPERPRIOR)
     return fitted.with_prior(precision.to(fitted.fit.network.dtype)), float(effective.sum())
+
+
+def _share(fitted: FittedModel, effective: float) -> float:
+    """Return the ``share`` of the ``Objective``."""
+    return max(_LEAST_SHARE, 1 - effective / fitted.fit.totals.n_values)
 
 
 class _Run(NamedTuple):
@@ -133,18 +139,32 @@ def train_by_evidence(
         dict_key_y=dict_key_y,
         dict_key_weight=dict_key_weight,
     )
-    approximation = la.approximation
-    refit = partial(fit_curvature, model, train_loader, approximation)
+    _train(la, train_loader, max_rounds, lr, progress_bar, None)
+    return la
+
+
+def continue_training(la: HeteroLaplace, loader: Loader, max_rounds: int) -> None:
+    """Train what ``train_by_evidence`` returned on other rows, from its weights and its prior."""
+    history = la.history
+    _train(la, loader, max_rounds, _LATER_RATE, False, la.fitted_model.prior)
+    la.history = history + la.history
+
+
+def _train(
+    la: HeteroLaplace, loader: Loader, max_rounds: int, lr: float, show: bool, prior: Prior | None
+) -> None:
+    """Train ``la``'s model and fit ``la``. With a ``prior``, go on from an earlier training."""
+    model, approximation = la.model, la.approximation
+    refit = partial(fit_curvature, model, loader, approximation)
     with own_modes(la.params[0].device, grad=True), restored_on_failure(model):
         # Bad data is refused here, before any step.
-        first = FittedModel(refit(), Prior(la.prior_precision, la.prior_mean))
+        first = FittedModel(refit(), prior or Prior(la.prior_precision, la.prior_mean))
         warn_of_gaps(first.fit)
         twin = training_copy(model, approximation.batches, first.fit.network.example())
-        problem = Problem(
-            twin, la.params, train_loader, approximation.batches, approximation.family
-        )
-        newton = structure == "full" and problem.repeats()
+        problem = Problem(twin, la.params, loader, approximation.batches, approximation.family)
+        newton = approximation.structure == "full" and problem.repeats()
         first_weights = problem.vector()
+        share = 1.0 if prior is None else _share(first, float(first.effective_parameters().sum()))
 
         def run(start: FittedModel, held_rounds: int) -> _Run:
             problem.assign(first_weights)
@@ -152,17 +172,17 @@ def train_by_evidence(
             for _ in range(held_rounds):
                 step(start.fit, Objective(start.precision), False)
                 start = replace(start, fit=refit())
-            return _best_round(start, refit, step, max_rounds, progress_bar)
+            return _best_round(start, refit, step, max_rounds, show, share)
 
         runs = [run(first, 0)]
-        if runs[0].best.effective_parameters().sum() < _SIMPLE_FIT:
+        if prior is None and runs[0].best.effective_parameters().sum() < _SIMPLE_FIT:
             runs.append(run(first.with_prior(_WEAK_PRIOR * first.prior.precision), _WEAK_ROUNDS))
         winner = max(runs, key=lambda run: float(run.best.log_evidence()))
-        if not winner.converged:
+        if prior is None and not winner.converged:
             warnings.warn(
                 f"The evidence had not settled after {max_rounds} rounds. Raise `max_rounds`.",
                 RuntimeWarning,
-                stacklevel=2,
+                stacklevel=3,
             )
         best = winner.best.fit.network.module
         kept = dict(chain(best.named_parameters(), best.named_buffers()))
@@ -170,7 +190,6 @@ def train_by_evidence(
             for name, tensor in chain(twin.named_parameters(), twin.named_buffers()):
                 tensor.copy_(kept[name])
     la.fitted_model, la.history = winner.best, winner.history
-    return la
 
 
 def _best_round(
@@ -178,16 +197,17 @@ def _best_round(
     refit: Callable[[], Fit],
     step: GaussNewton | FirstOrder,
     max_rounds: int,
-    show: bool = False,
+    show: bool,
+    share: float,
 ) -> _Run:
     """Run rounds until the evidence stalls."""
     values = fitted.fit.totals.n_values
     history: list[dict[str, float | list[float]]] = []
-    best, best_evidence, mark, stalls, share = fitted, -math.inf, -math.inf, 0, 1.0
+    best, best_evidence, mark, stalls = fitted, -math.inf, -math.inf, 0
     for _ in progress(range(max_rounds), show, "Training by evidence (at most)"):
         step(fitted.fit, Objective(fitted.precision, share), stalls > 0)
         fitted, effective = _mackay_step(replace(fitted, fit=refit()))
-        share = max(_LEAST_SHARE, 1 - effective / values)
+        share = _share(fitted, effective)
         evidence = float(fitted.log_evidence())
         history.append(
             {

@@ -1,4 +1,4 @@
-"""What the estimator needs for a table: units, batches and a network.
+"""The estimator's network and its batches, and the units of estimators stored in format 1.
 
 Pickled estimators name ``Units`` and ``TableNetwork``, so both must stay importable from here.
 """
@@ -10,34 +10,23 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from .._math.jacobian import Block, Jacobian
 from .._math.predictive import HeteroscedasticPredictive
+from .._network.batches import Batch
 
-_EPS = torch.finfo(torch.float64).eps
-# Training amplifies rounding, so its data snap to a grid: other units then give the same bits.
-_GRID = 2.0**-24
 # The bounds on the noise variance, for a target of variance 1.
 _LEAST_NOISE, _MOST_NOISE = 1e-12, 10.0
 
 
 class Units:
-    """Standardizes each column of a table. A constant column becomes zero, whatever it holds."""
+    """A stored standardization of each column. A constant column becomes zero."""
 
-    def __init__(self, table: Tensor) -> None:
-        size = table.abs().amax(0)
-        self.varies = table.amax(0) - table.amin(0) > 4 * _EPS * size
-        self.center = torch.where(self.varies, table.mean(0), table[0])
-        std = table.std(0, correction=0)
-        # The first clear deviation points up, so a column's sign is one more unit. The threshold
-        # is an odd number that no designed grid of values will hit.
-        first = ((table - self.center).abs() > 0.61803 * std).byte().argmax(0, keepdim=True)
-        sign = (table.gather(0, first)[0] - self.center).sign()
-        self.scale = torch.where(self.varies, sign * std, _EPS * size.clamp(min=1))
+    varies: Tensor
+    center: Tensor
+    scale: Tensor
 
     def standardize(self, table: Tensor) -> Tensor:
         return torch.where(self.varies, (table - self.center) / self.scale, 0.0)
-
-    def for_training(self, table: Tensor) -> Tensor:
-        return (self.standardize(table) / _GRID).round() * _GRID
 
     def restore(self, prediction: HeteroscedasticPredictive) -> HeteroscedasticPredictive:
         """Turn a prediction of the columns that vary into one of all, in their own units."""
@@ -54,21 +43,27 @@ class Units:
         )
 
 
-class Rows:
+class Batches:
     """Batches of a table, shuffled anew in each pass if there is a generator."""
 
-    def __init__(self, x: Tensor, y: Tensor, size: int, generator: torch.Generator | None) -> None:
-        self.x, self.y, self.generator = x, y, generator
-        self.count = math.ceil(len(x) / size)
+    def __init__(self, rows: Batch, size: int, generator: torch.Generator | None) -> None:
+        self.rows, self.generator = rows, generator
+        self.count = math.ceil(len(rows.y) / size)
 
-    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        if self.generator is None or self.count == 1:
-            return zip(self.x.tensor_split(self.count), self.y.tensor_split(self.count))
-        order = torch.randperm(len(self.x), generator=self.generator)
-        return ((self.x[rows], self.y[rows]) for rows in order.tensor_split(self.count))
+    def __iter__(self) -> Iterator[Batch]:
+        if self.count == 1:
+            return iter([self.rows])
+        (x, y, weight), total = self.rows, len(self.rows.y)
+        assert isinstance(x, Tensor)
+        shuffled = self.generator is not None
+        order = torch.randperm(total, generator=self.generator) if shuffled else torch.arange(total)
+        return (
+            Batch(x[rows], y[rows], None if weight is None else weight[rows])
+            for rows in order.tensor_split(self.count)
+        )
 
 
-def _linear(inputs: int, outputs: int, generator: torch.Generator) -> nn.Module:
+def _linear(inputs: int, outputs: int, generator: torch.Generator) -> nn.Linear:
     """Return a float64 layer with torch's usual initialization, drawn from ``generator``."""
     layer = nn.utils.skip_init(nn.Linear, inputs, outputs, dtype=torch.float64)
     for weight in layer.parameters():
@@ -76,12 +71,24 @@ def _linear(inputs: int, outputs: int, generator: torch.Generator) -> nn.Module:
     return layer
 
 
+def bounded_precision(s: Tensor) -> Tensor:
+    """Return ``exp(s)`` within the bounds on the noise; it stays finite, as does its gradient."""
+    return s.clamp(max=-math.log(_LEAST_NOISE)).exp() + 1 / _MOST_NOISE
+
+
 class TableNetwork(nn.Module):
     """GELU layers, then one layer for the mean and one for the noise, each under its own prior.
 
     Unlike a natural head's mean, this one is not divided by the precision, so it does not run off
     where the precision falls.
+
+    Attributes
+    ----------
+    least_noise : Tensor, optional
+        Is added to the noise variance of each target.
     """
+
+    least_noise: Tensor | None = None
 
     def __init__(
         self, features: int, widths: Sequence[int], targets: int, generator: torch.Generator
@@ -92,9 +99,33 @@ class TableNetwork(nn.Module):
         self.mean = _linear(sizes[-1], targets, generator)
         self.log_precision = _linear(sizes[-1], targets, generator)
 
+    def _precision(self, features: Tensor) -> Tensor:
+        precision = bounded_precision(self.log_precision(features))
+        if self.least_noise is None:
+            return precision
+        return precision / (1 + precision * self.least_noise)
+
     def forward(self, x: Tensor) -> Tensor:
         for layer in self.hidden:
             x = nn.functional.gelu(layer(x))
-        # `exp(s) + 1 / most`, which stays finite, as does its gradient.
-        precision = self.log_precision(x).clamp(max=-math.log(_LEAST_NOISE)).exp() + 1 / _MOST_NOISE
+        precision = self._precision(x)
         return torch.cat([self.mean(x) * precision, -0.5 * precision], -1)
+
+    def linearized(self, x: Tensor) -> tuple[Tensor, Tensor, Jacobian]:
+        """Return the mean, the precision and the mean's Jacobian in the trainable weights.
+
+        For a few rows this takes a fraction of the time that tracing the network would.
+        """
+        steps = []
+        for layer in self.hidden:
+            steps.append((x, before := layer(x), layer.weight))
+            x = nn.functional.gelu(before)
+        mean, weight = self.mean(x), self.mean.weight
+        grads = torch.eye(len(weight), dtype=x.dtype).expand(len(x), 1, -1, -1)
+        blocks = [Block(grads, x), Block(grads)]
+        if self.log_precision.weight.requires_grad:
+            blocks += [Block(zeros := torch.zeros_like(grads), x), Block(zeros)]
+        for inputs, before, own in reversed(steps):
+            grads = torch.ops.aten.gelu_backward(grads @ weight, before[:, None, None])
+            blocks, weight = [Block(grads, inputs), Block(grads), *blocks], own
+        return mean, self._precision(x), Jacobian(blocks)

@@ -1,0 +1,113 @@
+"""From columns of numbers and category codes to the inputs of every member."""
+
+import numpy as np
+import torch
+from scipy import special, stats
+from sklearn.model_selection import KFold
+from sklearn.preprocessing import OneHotEncoder, TargetEncoder
+from torch import Tensor
+
+from .._math.memory import require
+from .scaling import Scaling, snapped, wild
+
+WILD_GAP, SPAN = 8.0, 8.0
+# Beyond its training range, a standardized number levels off within this distance.
+_REACH = 4.0
+_MOST_LEVELS, _LEAST_SEEN = 50, 10
+# A column with at least this many categories also gets their mean targets, for the first few.
+_LEVELS_FOR_MEANS, _MOST_MEANS = 8, 4
+# A column with fewer gaps than this has taught nothing about them.
+_LEAST_GAPS = 5
+FILLINGS = 16
+
+
+class Features:
+    """Encodes rows as numbers, mean targets of categories, flags of gaps, and one-hot columns.
+
+    Attributes
+    ----------
+    n_numbers : int
+        How many of the first features are numbers, and not flags.
+    """
+
+    def __init__(self, categorical: np.ndarray, scaling: Scaling) -> None:
+        self.categorical, self.scaling = categorical, scaling
+
+    def fit(self, table: np.ndarray, y: np.ndarray, random: np.random.Generator) -> Tensor:
+        """Learn the encoding, and return these rows' features in float32.
+
+        Each row's mean targets come from other rows. ``y`` is ``(N, K)``, with NaN for gaps.
+        """
+        z, codes = snapped(self.scaling(table[:, ~self.categorical])), table[:, self.categorical]
+        self.gaps = np.isnan(table).sum(0) >= _LEAST_GAPS
+        self.used = self.scaling.varies
+        self.low, self.high = np.zeros((2, z.shape[1]))
+        for index in np.flatnonzero(self.used):
+            usual = z[~wild(z[:, index], WILD_GAP), index]
+            self.low[index], self.high[index] = np.nanmin(usual), np.nanmax(usual)
+        self.fills, signs = ~self.gaps, np.zeros(table.shape[1])
+        self.fills[~self.categorical] &= self.used
+        signs[~self.categorical] = np.sign(self.scaling.scale)
+        self.fillings = np.zeros((FILLINGS, table.shape[1]))
+        for index in np.flatnonzero(self.fills):
+            self.fillings[:, index] = random.permutation(_fillings(table[:, index], signs[index]))
+
+        self.one_hot, self.encoders, means = None, [], []
+        self.many = codes.max(0, initial=0) + 1 >= _LEVELS_FOR_MEANS
+        if codes.size:
+            self.one_hot = OneHotEncoder(
+                drop="if_binary",
+                dtype=np.float32,
+                sparse_output=False,
+                max_categories=_MOST_LEVELS,
+                min_frequency=min(_LEAST_SEEN, max(2, len(table) // 50)),
+            ).fit(codes)
+        for target in y.T[: _MOST_MEANS if self.many.any() else 0]:
+            # Normal scores, so that no skew or outlier decides a category's mean.
+            ranks = stats.rankdata(target, nan_policy="omit")
+            scores = np.nan_to_num(special.ndtri((ranks - 0.5) / np.isfinite(ranks).sum()))
+            encoder = TargetEncoder(target_type="continuous")
+            own = np.empty((len(table), self.many.sum()))
+            for rest, fold in KFold(min(10, len(table))).split(table):
+                encoder.fit(codes[rest][:, self.many], scores[rest])
+                own[fold] = encoder.transform(codes[fold][:, self.many])
+            self.encoders.append(encoder.fit(codes[:, self.many], scores))
+            means.append(own)
+        self.n_numbers = int(self.used.sum()) + sum(own.shape[1] for own in means)
+        width = self.n_numbers + (len(self.one_hot.get_feature_names_out()) if codes.size else 0)  # type: ignore[union-attr]
+        require(8 * len(table) * width, torch.device("cpu"), f"{width:,} encoded features", "")
+        return self._assemble(z, codes, means, np.float32)
+
+    def _assemble(
+        self, z: np.ndarray, codes: np.ndarray, means: list[np.ndarray], dtype: type
+    ) -> Tensor:
+        missing = np.isnan(z)
+        z = np.where(missing, 0, z)
+        inside = z.clip(self.low, self.high)
+        numbers = (inside + _REACH * np.tanh((z - inside) / _REACH))[:, self.used]
+        parts = [numbers, *(2 * own for own in means), missing[:, self.gaps[~self.categorical]]]
+        if self.one_hot is not None:
+            parts.append(self.one_hot.transform(codes))
+        values: np.ndarray = np.concatenate(parts, 1, dtype=dtype)
+        return torch.from_numpy(values if values.shape[1] else np.zeros((len(z), 1), dtype))
+
+    def __call__(self, table: np.ndarray) -> Tensor:
+        """Return float64 features of rows in which ``unfamiliar`` finds nothing."""
+        codes = table[:, self.categorical]
+        means = [encoder.transform(codes[:, self.many]) for encoder in self.encoders]
+        return self._assemble(self.scaling(table[:, ~self.categorical]), codes, means, np.float64)
+
+    def unfamiliar(self, table: np.ndarray) -> np.ndarray:
+        """Return where rows have a new category, or a gap that training has not taught."""
+        return np.isnan(table) & self.fills
+
+    def filled(self, table: np.ndarray) -> np.ndarray:
+        """Return ``FILLINGS`` versions of each row, with values from training for what is new."""
+        versions = np.where(self.unfamiliar(table)[:, None], self.fillings, table[:, None])
+        return versions.reshape(-1, table.shape[1])
+
+
+def _fillings(column: np.ndarray, sign: float) -> np.ndarray:
+    """Return a number's quantiles. For a sign of 0, return categories, however rare."""
+    values = sign * np.sort(sign * column[~np.isnan(column)]) if sign else np.unique(column)
+    return values[(2 * np.arange(FILLINGS) + 1) * len(values) // (2 * FILLINGS)]

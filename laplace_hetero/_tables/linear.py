@@ -1,0 +1,33 @@
+"""The linear member: Bayesian ridge regression, for many features and few rows."""
+
+import torch
+
+from .._host.base import HeteroLaplace
+from .members import Networks, Trained, linear_posterior, opinion_of
+from .ridge import ridge
+from .rows import Rows
+
+_MOST_FOR_FULL, _MOST_VALUES = 400, 2**22
+
+
+def _fit(rows: Rows) -> HeteroLaplace:
+    rows = rows.take(slice(max(1000, _MOST_VALUES // rows.x.shape[1])))
+    slopes, intercept, penalty, residuals, leverage = ridge(rows.x.double(), rows.y, rows.weight)
+    full = slopes.numel() + len(intercept) <= _MOST_FOR_FULL
+    # A diagonal posterior misses much of the slopes' uncertainty, so there it counts as noise.
+    squares = rows.weight * residuals.square() * ((1 - leverage).clamp(min=0.05) if full else 1)
+    noise = (squares.sum(0) / rows.weight.sum(0)).nan_to_num(1.0).clamp(min=1e-12)
+    if not full:  # It would also keep the whole of a weak prior, however well the rows fit.
+        penalty = penalty.clamp(min=rows.x.double().var(0, correction=0).sum())
+    prior = torch.cat([(penalty / noise).repeat_interleave(len(slopes)), torch.ones_like(noise)])
+    constant = torch.zeros_like(slopes), -noise.log()
+    return linear_posterior((slopes, intercept), constant, rows, "full" if full else "diag", prior)
+
+
+def train_linear(rows: Rows, folds: int) -> Trained:
+    """Fit on all the rows, and once without each fold."""
+    held_out = [
+        opinion_of(_fit(rows.without(fold)), rows.x[rows.span(fold)].double())
+        for fold in range(folds)
+    ]
+    return Trained(Networks([_fit(rows)], rows.y.new_ones(1)), held_out)

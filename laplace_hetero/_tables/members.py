@@ -1,0 +1,83 @@
+"""What all members share: each is a Laplace object over a ``TableNetwork``."""
+
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from .._host.base import HeteroLaplace
+from .._host.registration import our_class
+from .._inference.fitted_model import FittedModel
+from .._inference.fitting import fit_curvature
+from .._inference.prior import Prior
+from .._inference.prior_search import maximize_evidence
+from .._workflows.tabular import TableNetwork
+from .pooling import Opinion, stacked
+from .rows import Rows
+
+
+class Kind(Protocol):
+    """Members that are built alike, with their weights ``(M,)`` among themselves."""
+
+    @property
+    def members(self) -> list[HeteroLaplace]: ...
+
+    @property
+    def weights(self) -> Tensor: ...
+
+    def __call__(self, x: Tensor, /) -> Opinion:
+        """Return the members' stacked opinions of float64 features."""
+
+
+class Trained(NamedTuple):
+    """A kind, and for each of the first folds the opinion of members that have not seen it."""
+
+    kind: Kind
+    held_out: list[Opinion]
+
+
+def opinion_of(la: HeteroLaplace, x: Tensor) -> Opinion:
+    """Return a member's linearized prediction."""
+    network = la.model
+    assert isinstance(network, TableNetwork)
+    mean, precision, jacobian = network.linearized(x)
+    zeros = torch.zeros_like(mean)
+    roots = la.fitted_model.posterior.roots(jacobian) if len(x) else ()
+    variances = [root.values.square().sum(-1).squeeze(1) for root in roots]
+    return Opinion(mean, -precision.log(), zeros, torch.cat(variances) if len(x) else zeros, zeros)
+
+
+class Networks(NamedTuple):
+    """Members that read the features directly, or through a ``projection``."""
+
+    members: list[HeteroLaplace]
+    weights: Tensor
+    projection: Tensor | None = None
+
+    def __call__(self, x: Tensor) -> Opinion:
+        x = x if self.projection is None else x @ self.projection
+        return stacked([opinion_of(la, x) for la in self.members])
+
+
+def linear_posterior(
+    mean: tuple[Tensor, Tensor],
+    log_precision: tuple[Tensor, Tensor],
+    rows: Rows,
+    structure: str,
+    prior: Tensor | None = None,
+) -> HeteroLaplace:
+    """Return the posterior of a linear mean, under a noise that counts as known.
+
+    Both layers come as slopes ``(D, K)`` and intercepts. Without a ``prior`` precision, the
+    evidence sets one.
+    """
+    network = TableNetwork(len(mean[0]), (), len(mean[1]), torch.Generator())
+    for layer, (slopes, intercept) in (network.mean, mean), (network.log_precision, log_precision):
+        layer.weight.data.copy_(slopes.T)
+        layer.bias.data.copy_(intercept)
+    network.log_precision.requires_grad_(False)
+    la = our_class("all", structure)(network, prior_precision=1.0 if prior is None else prior)
+    fit = fit_curvature(network, [rows.batch()], la.approximation)
+    fitted = FittedModel(fit, Prior(la.prior_precision, la.prior_mean))
+    la.fitted_model, la.history = maximize_evidence(fitted) if prior is None else fitted, []
+    return la

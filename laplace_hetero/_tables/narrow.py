@@ -1,0 +1,111 @@
+"""The narrow members: small networks that are trained by evidence."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._host.base import HeteroLaplace
+from .._host.likelihood import StudentTLikelihood
+from .._workflows.evidence import choose_structure, continue_training, train_by_evidence
+from .._workflows.tabular import Batches, TableNetwork
+from .members import Networks, Trained, opinion_of
+from .pooling import Opinion, pooled_alike, stacked
+from .rows import Rows
+
+# Networks are weighted by `softmax(_SHARPNESS * log evidence per target value)`. Exact Bayesian
+# weights would pick a single one, and the approximate evidence is too rough for that.
+_SHARPNESS = 5.0
+_ROWS_PER_BATCH = {"full": 4096, "kron": 256}
+_LIKELIHOOD = StudentTLikelihood(8.0)
+_LATER_ROUNDS = 4
+_MOST_INPUTS = 36
+# Beside other members they are tried only up to this `rows * (targets * weights)^2`.
+_MOST_WORK = 1e10
+
+
+class Draft(NamedTuple):
+    """A network that has not seen its fold, with its opinion of that fold."""
+
+    la: HeteroLaplace
+    opinion: Opinion
+    seed: int
+
+
+def _weights(members: Sequence[HeteroLaplace]) -> Tensor:
+    fits = [la.fitted_model for la in members]
+    evidence = torch.stack([fitted.log_evidence() / fitted.fit.totals.n_values for fitted in fits])
+    return (_SHARPNESS * evidence).softmax(0)
+
+
+def _projection(x: Tensor) -> Tensor | None:
+    """Return the leading principal axes of a table that has too many features."""
+    if x.shape[1] <= _MOST_INPUTS:
+        return None
+    some = x[: 2**22 // x.shape[1] + _MOST_INPUTS].double()
+    return torch.linalg.svd(some - some.mean(0), full_matrices=False).Vh[:_MOST_INPUTS].T.clone()
+
+
+class NarrowTrainer:
+    """Trains each network without a fold, two to a fold, and then briefly on all the rows."""
+
+    def __init__(
+        self,
+        rows: Rows,
+        least_noise: Tensor,
+        architectures: Sequence[Sequence[int]],
+        structure: str,
+        max_rounds: int,
+        alone: bool,
+    ) -> None:
+        self.architectures, self.max_rounds = list(architectures), max_rounds
+        self.least_noise, self.rows = least_noise if least_noise.any() else None, rows
+        inputs = rows.x.shape[1] if alone else min(rows.x.shape[1], _MOST_INPUTS)
+        targets = rows.y.shape[1]
+        size = max(
+            sum((a + 1) * b for a, b in pairwise([inputs, *widths, 2 * targets]))
+            for widths in self.architectures
+        )
+        self.route = choose_structure(structure, size)
+        # Principal axes that span nearly all the rows would say little about new ones.
+        enough_rows = inputs == rows.x.shape[1] or len(rows.x) > 2 * inputs
+        self.suitable = alone or (enough_rows and len(rows.x) * (targets * size) ** 2 <= _MOST_WORK)
+        self.projection = _projection(rows.x) if self.suitable and not alone else None
+        if self.projection is not None:
+            self.rows = rows._replace(x=rows.x.double() @ self.projection)
+
+    def _loader(self, rows: Rows, generator: torch.Generator) -> Batches:
+        shuffling = generator if self.route == "kron" else None
+        return Batches(rows.batch(), _ROWS_PER_BATCH[self.route], shuffling)
+
+    def draft(self, index: int, seed: int) -> Draft:
+        rows, fold, generator = self.rows, index // 2 % 8, torch.Generator().manual_seed(seed)
+        widths = self.architectures[index]
+        network = TableNetwork(rows.x.shape[1], widths, rows.y.shape[1], generator)
+        network.least_noise = self.least_noise
+        la = train_by_evidence(
+            network,
+            self._loader(rows.without(fold), generator),
+            hessian_structure=self.route,
+            max_rounds=self.max_rounds,
+            likelihood=_LIKELIHOOD,
+        )
+        return Draft(la, opinion_of(la, rows.x[rows.span(fold)].double()), seed)
+
+    def finish(self, draft: Draft) -> HeteroLaplace:
+        loader = self._loader(self.rows, torch.Generator().manual_seed(draft.seed))
+        continue_training(draft.la, loader, min(self.max_rounds, _LATER_ROUNDS))
+        return draft.la
+
+    def held_out(self, drafts: Sequence[Draft]) -> list[Opinion]:
+        """Return the opinion of each fold."""
+        pairs = [drafts[start : start + 2] for start in range(0, min(len(drafts), 16), 2)]
+        return [
+            pooled_alike(stacked([d.opinion for d in pair]), _weights([d.la for d in pair]))
+            for pair in pairs
+        ]
+
+    def trained(self, members: list[HeteroLaplace], held_out: list[Opinion]) -> Trained:
+        return Trained(Networks(members, _weights(members), self.projection), held_out)

@@ -1,0 +1,51 @@
+"""Ridge regression with its penalty chosen by leave-one-out error."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# The penalties that are tried, as powers of ten of the largest eigenvalue.
+_PENALTIES = torch.arange(-9, 2.1, 0.25, dtype=torch.float64, device="cpu")
+
+
+class Ridge(NamedTuple):
+    """``slopes`` ``(D, K)``, leave-one-out ``residuals`` ``(N, K)``, and the rest ``(K,)``."""
+
+    slopes: Tensor
+    intercept: Tensor
+    penalty: Tensor
+    residuals: Tensor
+    leverage: Tensor
+
+
+def _shared_weights(x: Tensor, y: Tensor, weight: Tensor) -> Ridge:
+    total, root = weight.sum().clamp(min=1e-300), weight.sqrt().unsqueeze(1)
+    x_mean, y_mean = weight @ x / total, weight @ y / total
+    x, y = x - x_mean, y - y_mean
+    scaled = root * x
+    if len(x) < x.shape[1]:
+        values, vectors = torch.linalg.eigh(scaled @ scaled.T)
+        vectors = scaled.T @ vectors * torch.where(values > 1e-12 * values[-1], values.rsqrt(), 0)
+    else:
+        values, vectors = torch.linalg.eigh(scaled.T @ scaled)
+    rotated, penalties = x @ vectors, values[-1].clamp(min=1) * 10**_PENALTIES
+    inverses = 1 / (values.clamp(min=0).unsqueeze(1) + penalties)
+    leverages = weight.unsqueeze(1) * (rotated.square() @ inverses + 1 / total)
+    results = []
+    for target, moment in zip(y.T, (root.square() * y).T @ rotated):
+        steps = inverses * moment.unsqueeze(1)
+        residuals = (target.unsqueeze(1) - rotated @ steps) / (1 - leverages).clamp(min=1e-9)
+        best = (weight @ residuals.square()).argmin()
+        results.append((steps[:, best], penalties[best], residuals[:, best], leverages[:, best]))
+    steps, penalty, residuals, leverage = (torch.stack(parts, -1) for parts in zip(*results))
+    slopes = vectors @ steps
+    return Ridge(slopes, y_mean - x_mean @ slopes, penalty, residuals, leverage)
+
+
+def ridge(x: Tensor, y: Tensor, weight: Tensor) -> Ridge:
+    """Regress targets ``(N, K)``, each with its own weights and penalty, on float64 ``x``."""
+    if (weight == weight[:, :1]).all():
+        return _shared_weights(x, y, weight[:, 0])
+    each = [_shared_weights(x, own.unsqueeze(1), counts) for own, counts in zip(y.T, weight.T)]
+    return Ridge(*(torch.cat(parts, -1) for parts in zip(*each)))

@@ -1,0 +1,165 @@
+"""What a table's targets are like: wild values, their support, repeated values, and skew."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._math.warped import Warp, pinball
+from .ridge import ridge
+from .scaling import Scaling, snapped, wild
+
+_WILD_GAP, _MOST_WILD = 20.0, 0.05
+# A value is repeated if it has this share of the rows, and this many.
+_REPEATED_SHARE, _REPEATED_ROWS = 0.05, 10
+# A logarithm's origin is tried at these distances from an end of the data, in standard deviations.
+_ORIGINS = 3.0, 1.0, 0.3, 0.1, 0.03, 0.01
+# A bend must cut a linear model's quantile score by this share, plus its sampling error.
+_LEAST_GAIN, _PILOT_ROWS = 0.02, 4000
+_LEVELS = torch.arange(0.05, 1, 0.1, dtype=torch.float64, device="cpu")
+
+
+def without_wild(y: np.ndarray, weight: np.ndarray, names: Sequence[object]) -> np.ndarray:
+    """Return targets ``(N, K)`` with NaN for a few values far beyond all others, and warn."""
+    y = y.copy()
+    for name, column in zip(names, y.T):
+        far = wild(column, _WILD_GAP)
+        if far.any() and (far.sum() == 1 or weight[far].sum() <= _MOST_WILD * weight.sum()):
+            warnings.warn(
+                f"Target {name!r} has {far.sum()} wild value(s), such as {column[far][0]:g}, over "
+                f"{_WILD_GAP:g} times as far out as any other. They are left out. If they are "
+                "real, fit a transformed target, such as its logarithm.",
+                stacklevel=2,
+            )
+            column[far] = np.nan
+    return y
+
+
+def _repeated(column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return a column's distinct values, and the share of the rows of each that is repeated."""
+    values, counts = np.unique(column[~np.isnan(column)], return_counts=True)
+    shares = counts / counts.sum()
+    return values, np.where((shares >= _REPEATED_SHARE) & (counts >= _REPEATED_ROWS), shares, 0)
+
+
+def _inferred_support(column: np.ndarray) -> tuple[float, float]:
+    """Return an extreme that is repeated, or else zero if the data come near it from one side."""
+    values, shares = _repeated(column)
+    low, high = values[0], values[-1]
+    if low == high:
+        return -math.inf, math.inf
+    return (
+        low if shares[0] else 0.0 if 0 <= low <= high - low else -math.inf,
+        high if shares[-1] else 0.0 if low - high <= high <= 0 else math.inf,
+    )
+
+
+def support_of(y: np.ndarray, support: object) -> np.ndarray:
+    """Return each target's lower and upper end, ``(2, K)``, from the estimator's argument."""
+    if isinstance(support, str) and support == "auto":
+        return np.array([_inferred_support(column) for column in y.T]).T
+    try:
+        ends = np.broadcast_to(np.array(support, dtype=np.float64), (y.shape[1], 2)).T
+        ends = np.where(np.isnan(ends), [[-math.inf], [math.inf]], ends)
+    except (ValueError, TypeError):
+        ends = np.zeros((2, 1))
+    if not (ends[0] < ends[1]).all():
+        raise ValueError(
+            '`support` must be "auto", a pair `(lower, upper)` with None for an open end, or one '
+            f"such pair for each target, not {support!r}."
+        )
+    if (outside := (y < ends[0]) | (y > ends[1])).any():
+        raise ValueError(f"`y` holds {y[outside][0]:g}, outside `support={support!r}`. Widen that.")
+    return ends
+
+
+def _logarithm(u: Tensor, origin: float) -> Warp:
+    """Return the warp whose inverse standardizes ``log |u - origin|``, or ``u`` for no origin."""
+    if math.isinf(origin):
+        parts = u.mean(), u.std(correction=0), u.new_zeros(())
+    else:
+        side = 1 if origin < u.min() else -1
+        std, mean = torch.std_mean((u - origin).abs().log(), correction=0)
+        parts = origin + side * mean.exp(), std * mean.exp(), side * std
+    far = u.new_tensor(30.0)
+    warp = Warp(*parts, -far, far, -math.inf * far, math.inf * far)
+    return warp._replace(low=warp.inverse(u.min()), high=warp.inverse(u.max()))
+
+
+def _best_warp(x: Tensor, u: Tensor, weight: Tensor) -> Warp:
+    """Return the warp under which a linear model with constant noise has the best quantiles."""
+    low, high = float(u.min()), float(u.max())
+    # Near a repeated end, a logarithm would tear a gap that only far too wide a noise could span.
+    origins = [math.inf]
+    for end, side in (low, -1), (high, 1):
+        nearest = 3 * float((u == end).double().mean())
+        origins += [end + side * distance for distance in _ORIGINS if distance > nearest]
+    warps = [_logarithm(u, origin) for origin in origins]
+    x, u, weight = x[:_PILOT_ROWS].double(), u[:_PILOT_ROWS, None], weight[:_PILOT_ROWS]
+    z = torch.cat([warp.inverse(u) for warp in warps], 1)
+    residuals = ridge(x, z, weight.unsqueeze(1).expand_as(z)).residuals
+    quantiles = (z - residuals).T.unsqueeze(-1) + residuals.quantile(_LEVELS, 0).T.unsqueeze(1)
+    losses = torch.stack(
+        [pinball(u - w(q).clamp(low, high), _LEVELS).mean(1) for w, q in zip(warps, quantiles)]
+    )
+    gains = weight * (losses[0] - losses)
+    margins = gains.mean(1) - gains.std(1, correction=0) / len(u) ** 0.5
+    enough = margins.max() > _LEAST_GAIN * (weight * losses[0]).mean()
+    return warps[int(margins.argmax()) if enough else 0]
+
+
+def _least_noise(z: np.ndarray) -> float:
+    """Return the variance of a rounding error as wide as the most repeated value's cell."""
+    values, shares = _repeated(z)
+    if not shares.any():
+        return 0.0
+    top = shares.argmax()
+    step = np.abs(np.delete(values, top) - values[top]).min()
+    return max(step, shares[top]) ** 2 / 12
+
+
+class Targets(NamedTuple):
+    """How the members' standardized targets relate to the real ones.
+
+    Attributes
+    ----------
+    varies : Tensor
+        Which of the ``K`` targets are not constant. The members predict only those.
+    signs : Tensor
+        ``(K,)``. A member's target times its sign is what ``warp`` takes.
+    least_noise : Tensor
+        A floor under the noise variance of each target that varies.
+    """
+
+    warp: Warp
+    varies: Tensor
+    signs: Tensor
+    least_noise: Tensor
+
+
+def encode_targets(
+    x: Tensor, y: np.ndarray, weight: np.ndarray, scaling: Scaling, ends: np.ndarray
+) -> tuple[Targets, Tensor, Tensor, Tensor]:
+    """Return the relation, and the ``y``, ``weight`` and ``side`` of ``Rows``."""
+    u, known = torch.from_numpy(snapped(scaling(y))), torch.from_numpy(~np.isnan(y))
+    weights, varies = torch.from_numpy(weight).unsqueeze(1) * known, torch.tensor(scaling.varies)
+    warps = [
+        _best_warp(x if rows.all() else x[rows], own[rows], counts[rows])
+        if changes
+        else _logarithm(u.new_tensor([-1, 1]), math.inf)
+        for own, counts, rows, changes in zip(u.T, weights.T, known.T, varies)
+    ]
+    warp = Warp(*map(torch.stack, zip(*warps)))
+    z = warp.inverse(u)[:, varies]
+    center, scale = torch.tensor(scaling.center), torch.tensor(scaling.scale)
+    signs = scale.sign()
+    low, high = torch.stack([signs * warp.low, signs * warp.high]).aminmax(dim=0)
+    in_units = center + scale * warp.center, scale.abs() * warp.slope, signs * warp.bend, low, high
+    least_noise = z.new_tensor([_least_noise(column) for column in z.numpy().T])
+    targets = Targets(Warp(*in_units, *torch.tensor(ends)), varies, signs, least_noise)
+    side = signs * torch.from_numpy((y == ends[1]).astype(float) - (y == ends[0]))
+    return targets, z.nan_to_num(), weights[:, varies], side[:, varies].to(torch.int8)

@@ -1,0 +1,99 @@
+"""Which members a table gets, and the order in which they are trained and weighed."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from joblib import Parallel, delayed
+from tqdm import tqdm
+
+from .._network.calling import own_modes
+from .ensemble import Ensemble
+from .features import Features
+from .linear import train_linear
+from .members import Trained
+from .narrow import Draft, NarrowTrainer
+from .pooling import Opinion, calibrated, joined, pooled, stacked, weigh
+from .rows import Rows
+from .targets import Targets
+from .wide import FOLDS, train_wide
+
+T = TypeVar("T")
+_LEAST_ROWS_FOR_WIDE = 48
+# The other narrow networks are trained only if the first would get this weight.
+_PROMISING = 0.2
+
+
+class Plan(NamedTuple):
+    """The estimator's arguments that decide the training."""
+
+    architectures: Sequence[Sequence[int]]
+    hessian_structure: str
+    max_rounds: int
+    extra_members: bool
+    n_jobs: int | None
+    progress_bar: bool
+
+
+def _run(plan: Plan, title: str, tasks: Iterable[Callable[[], T]]) -> list[T]:
+    def in_own_modes(task: Callable[[], T]) -> T:
+        with own_modes(torch.device("cpu")):
+            return task()
+
+    listed = list(tasks)
+    parallel = Parallel(plan.n_jobs, require="sharedmem", return_as="generator")
+    results = parallel(delayed(in_own_modes)(task) for task in listed)
+    return list(tqdm(results, title, len(listed), disable=not (plan.progress_bar and listed)))
+
+
+def _common_folds(held_out: Sequence[list[Opinion]], rows: Rows) -> tuple[Opinion, Rows]:
+    """Return the kinds' stacked opinions of the folds that all of them held out, and those rows."""
+    folds = min(map(len, held_out))
+    kinds = stacked([joined(opinions[:folds]) for opinions in held_out])
+    return kinds, rows.take(slice(folds * rows.span(0).stop))
+
+
+def _kinds(
+    plan: Plan, narrow: NarrowTrainer, rows: Rows, n_numbers: int, seeds: list[int]
+) -> list[Trained]:
+    """Train the kinds. Beside others, one narrow network goes first, to show if more are useful."""
+    drafts = [partial(narrow.draft, *pair) for pair in enumerate(seeds[1:])]
+    tasks: list[Callable[[], Trained | Draft]] = []
+    if plan.extra_members:
+        if len(rows.x) >= _LEAST_ROWS_FOR_WIDE:
+            options = n_numbers, plan.max_rounds, seeds[0], plan.progress_bar
+            tasks.append(partial(train_wide, rows, *options))
+        tasks += [*drafts[: narrow.suitable], partial(train_linear, rows, FOLDS)]
+    results = _run(plan, "First members", tasks)
+    others = [result for result in results if isinstance(result, Trained)]
+    done = [result for result in results if isinstance(result, Draft)]
+    if others:
+        held_out = [narrow.held_out(done), *(other.held_out for other in others)]
+        if not done or weigh(*_common_folds(held_out, rows))[0][0] < _PROMISING:
+            return others
+    done += _run(plan, "Narrow networks", drafts[len(done) :])
+    held = narrow.held_out(done)
+    members = _run(plan, "Last rounds, on all rows", (partial(narrow.finish, d) for d in done))
+    return [narrow.trained(members, held), *others]
+
+
+def train_ensemble(
+    plan: Plan, features: Features, targets: Targets, rows: Rows, random: np.random.Generator
+) -> tuple[Ensemble, str]:
+    """Return the ensemble, and the route of its narrow networks."""
+    options = plan.architectures, plan.hessian_structure, plan.max_rounds, not plan.extra_members
+    narrow = NarrowTrainer(rows, targets.least_noise, *options)
+    if not rows.y.shape[1]:
+        none = rows.y.new_zeros(0)
+        return Ensemble(features, targets, [], none, none, None), narrow.route
+    seeds = random.integers(2**31, size=1 + len(plan.architectures)).tolist()
+    trained = _kinds(plan, narrow, rows, features.n_numbers, seeds)
+    weights, noise_weights = weigh(*_common_folds([kind.held_out for kind in trained], rows))
+    used = (weights + noise_weights).nonzero().flatten().tolist()
+    weights, noise_weights = weights[used], noise_weights[used]
+    opinions, held = _common_folds([trained[index].held_out for index in used], rows)
+    calibration = calibrated(pooled(opinions, weights, noise_weights), held, targets.least_noise)
+    kinds = [trained[index].kind for index in used]
+    return Ensemble(features, targets, kinds, weights, noise_weights, calibration), narrow.route

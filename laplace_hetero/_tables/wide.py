@@ -1,0 +1,179 @@
+"""The wide members: networks that are trained together under the pinball loss, and that scale."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import gelu, one_hot, pad
+
+from .._host.base import HeteroLaplace
+from .._math.student_t import StudentT
+from .._math.warped import MOST_SKEW, pinball
+from .._network.batches import progress
+from .._workflows.tabular import bounded_precision
+from .members import Trained, linear_posterior
+from .pooling import Opinion, pooled_alike
+from .ramps import Ramps, ramps_of
+from .rows import Rows
+
+FOLDS, _PER_FOLD, _WIDTH = 4, 2, 96
+_COUNT = FOLDS * _PER_FOLD
+# The quantiles of the loss: those of a Student-t, and how a skew moves them.
+_LEVELS = torch.linspace(0.05, 0.95, 10, dtype=torch.float32, device="cpu")
+_NOISE = StudentT(6.0).icdf(_LEVELS)
+_STRETCH = (1 + _NOISE.square()).sqrt() - 1
+# The gates learn fast and do not decay, so that they pick the inputs while the weights stay small.
+_RATE, _GATE_RATE, _DECAY = 3e-3, 3.6e-2, 0.2
+_AVERAGING, _STEPS_PER_ROUND = 0.02, 64
+_ROWS_FOR_STOPPING, _ROWS_FOR_POSTERIOR = 1500, 6000
+
+
+class Stack(NamedTuple):
+    """The weights of all the networks, each with them on its first axis."""
+
+    gate: Tensor
+    first: Tensor
+    first_bias: Tensor
+    second: Tensor
+    second_bias: Tensor
+    last: Tensor
+    last_bias: Tensor
+
+    def features(self, x: Tensor) -> Tensor:
+        """Map ``(N, D)`` or ``(M, N, D)`` to the last layers' inputs, ``(M, N, width)``."""
+        if x.ndim == 2 and len(x) > _WIDTH:  # Then it is cheaper to gate the weights.
+            x, first = x.expand(len(self.gate), -1, -1), self.gate.mT * self.first
+        else:
+            x, first = x * self.gate, self.first
+        hidden = gelu(torch.baddbmm(self.first_bias, x, first))
+        return gelu(torch.baddbmm(self.second_bias, hidden, self.second))
+
+    def outputs(self, features: Tensor) -> tuple[Tensor, ...]:
+        """Return the median, the log-precision and the lean, each ``(M, N, K)``."""
+        return torch.baddbmm(self.last_bias, features, self.last).chunk(3, -1)
+
+    def losses(self, x: Tensor, y: Tensor, side: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the pinball loss and the log-precision of each network, row and target."""
+        median, log_precision, lean = (p.unsqueeze(-1) for p in self.outputs(self.features(x)))
+        shape = torch.addcmul(_NOISE, lean.tanh(), _STRETCH, value=MOST_SKEW)
+        error = y.unsqueeze(-1) - torch.addcmul(median, (-0.5 * log_precision).exp(), shape)
+        # A quantile beyond the end of the support is right about a target on that end.
+        losses = pinball(error, _LEVELS).masked_fill(side.unsqueeze(-1) * error < 0, 0)
+        return losses.mean(-1), log_precision.detach().squeeze(-1)
+
+
+def _initial(inputs: int, targets: int, generator: torch.Generator) -> Stack:
+    def uniform(rows: int, columns: int, fan_in: float) -> Tensor:
+        values = torch.empty(_COUNT, rows, columns, dtype=torch.float32)
+        return values.uniform_(-(fan_in**-0.5), fan_in**-0.5, generator=generator)
+
+    sizes = (inputs, _WIDTH), (_WIDTH, _WIDTH), (_WIDTH, 3 * targets)
+    layers = [uniform(rows, b, a) for a, b in sizes for rows in (a, 1)]
+    return Stack(torch.ones(_COUNT, 1, inputs, dtype=torch.float32), *layers)
+
+
+def _batches(count: int, size: int, generator: torch.Generator) -> Iterator[Tensor]:
+    while True:
+        order = torch.randperm(count, generator=generator)
+        yield from order[: count - count % size].split(size)
+
+
+def _train(rows: Rows, ramps: Ramps, rounds: int, generator: torch.Generator, show: bool) -> Stack:
+    """Return averaged weights from the round that suits the networks' own folds best."""
+    count, y, weight = len(rows.x), rows.y.float(), rows.weight.float()
+    fold_size, folds = rows.span(0).stop, torch.arange(_COUNT).view(-1, 1) // _PER_FOLD
+    held = folds * fold_size + torch.arange(min(fold_size, _ROWS_FOR_STOPPING))
+    held_x = ramps(rows.x[held.flatten()]).unflatten(0, held.shape)
+
+    stack = _initial(held_x.shape[-1], y.shape[1], generator)
+    average = best = Stack(*(part.clone() for part in stack))
+    groups: list[dict[str, object]] = [
+        {"params": [stack.gate.requires_grad_()], "lr": _GATE_RATE, "weight_decay": 0.0},
+        {"params": [part.requires_grad_() for part in stack[1:]]},
+    ]
+    optimizer = torch.optim.AdamW(groups, _RATE, (0.9, 0.98), weight_decay=_DECAY, fused=True)
+    size = min(max(96, count // 256), 512, count)
+    batches = _batches(count, size, generator)
+    steps = min(_STEPS_PER_ROUND, max(16, 2 * count // size))
+    least, stalls = math.inf, 0
+    for number in progress(range(rounds), show, "Wide networks (at most)"):
+        for step in range(number * steps, (number + 1) * steps):
+            index = next(batches)
+            counts = weight[index] * (index // fold_size != folds).unsqueeze(-1)
+            with torch.enable_grad():
+                losses, precise = stack.losses(ramps(rows.x[index]), y[index], rows.side[index])
+                # Rows of low noise count for more, halfway to what a likelihood would do.
+                emphasis = ((precise - precise.mean(1, keepdim=True)) / 4).clamp(-1, 1).exp()
+                (counts * emphasis / size * losses).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            torch._foreach_lerp_(list(average), list(stack), max(_AVERAGING, 4 / (step + 4)))
+        loss = float((weight[held] * average.losses(held_x, y[held], rows.side[held])[0]).sum())
+        stalls = 0 if loss < 0.999 * least else stalls + 1
+        if loss < least:
+            least, best = loss, Stack(*(part.clone() for part in average))
+        if stalls >= 4 + number // 5:
+            break
+        for group in optimizer.param_groups:
+            group["lr"] *= 0.7 if stalls else 1
+    return best
+
+
+def _roots(la: HeteroLaplace) -> Tensor:
+    """Return a root of the covariance of each target's slopes and intercept, ``(K, I, I)``."""
+    fitted, roots = la.fitted_model, []
+    targets = fitted.fit.n_targets
+    for target in range(targets):
+        own = [*range(target * _WIDTH, (target + 1) * _WIDTH), targets * _WIDTH + target]
+        rows = one_hot(torch.tensor(own), targets * (_WIDTH + 1)).double()
+        roots.append(torch.linalg.qr(fitted.posterior.whiten(rows).T, mode="r").R.T)
+    return torch.stack(roots)
+
+
+class Wide:
+    """The networks' hidden layers, and a Laplace object for each one's last layer."""
+
+    def __init__(self, ramps: Ramps, stack: Stack, members: list[HeteroLaplace]) -> None:
+        self.ramps, self.stack, self.members = ramps, Stack(*(p.double() for p in stack)), members
+        self.weights = self.stack.gate.new_full((_COUNT,), 1 / _COUNT)
+        self.roots = torch.stack(list(map(_roots, members)))
+
+    def __reduce__(self) -> tuple[type["Wide"], tuple[Ramps, Stack, list[HeteroLaplace]]]:
+        """Store the weights in the precision they were trained in."""
+        return Wide, (self.ramps, Stack(*(part.float() for part in self.stack)), self.members)
+
+    def __call__(self, x: Tensor, some: slice = slice(None)) -> Opinion:
+        stack = Stack(*(part[some] for part in self.stack))
+        features = stack.features(self.ramps(x))
+        median, log_precision, lean = stack.outputs(features)
+        inputs = pad(features, (0, 1), value=1.0)
+        laplace = [(inputs @ root).square().sum(-1) for root in self.roots[some].unbind(1)]
+        log_noise = -bounded_precision(log_precision).log()
+        return Opinion(median, log_noise, lean, torch.stack(laplace, -1), torch.zeros_like(median))
+
+
+def train_wide(rows: Rows, n_numbers: int, rounds: int, seed: int, show: bool) -> Trained:
+    """Train two networks without each fold, and fit their last layers' posteriors."""
+    ramps = ramps_of(rows.x[:, :n_numbers])
+    stack = _train(rows, ramps, rounds, torch.Generator().manual_seed(seed), show)
+    targets, members = rows.y.shape[1], []
+    # Kronecker factors would pool targets that have different gaps.
+    gaps = (rows.weight != rows.weight[:, :1]).any()
+    structure = "full" if targets == 1 else "diag" if gaps else "kron"
+    pairs = [slice(fold * _PER_FOLD, (fold + 1) * _PER_FOLD) for fold in range(FOLDS)]
+    for fold, pair in enumerate(pairs):
+        seen, own = rows.without(fold), Stack(*(part[pair] for part in stack))
+        some = seen.take(slice(_ROWS_FOR_POSTERIOR))
+        some = some._replace(weight=some.weight * (len(seen.x) / len(some.x)))
+        for x, slopes, bias in zip(own.features(ramps(some.x)), own.last, own.last_bias):
+            mean, noise, _ = zip(slopes.chunk(3, 1), bias[0].chunk(3))
+            members.append(linear_posterior(mean, noise, some._replace(x=x), structure))
+    wide = Wide(ramps, stack, members)
+    halves = rows.y.new_full((_PER_FOLD,), 1 / _PER_FOLD)
+    held_out = [
+        pooled_alike(wide(rows.x[rows.span(fold)].double(), pair), halves)
+        for fold, pair in enumerate(pairs)
+    ]
+    return Trained(wide, held_out)
