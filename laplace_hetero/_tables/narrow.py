@@ -41,15 +41,23 @@ def _weights(members: Sequence[HeteroLaplace]) -> Tensor:
 
 
 def _projection(x: Tensor) -> Tensor | None:
-    """Return the leading principal axes of a table that has too many features."""
-    if x.shape[1] <= _MOST_INPUTS:
+    """Return the leading principal axes, or None if they would lose most of a new row."""
+    if len(x) <= 2 * _MOST_INPUTS:
         return None
-    some = x[: 2**22 // x.shape[1] + _MOST_INPUTS].double()
-    return torch.linalg.svd(some - some.mean(0), full_matrices=False).Vh[:_MOST_INPUTS].T.clone()
+    some = x[: 2**22 // x.shape[1] + 2 * _MOST_INPUTS].double()
+    _, values, axes = torch.linalg.svd(some - some.mean(0), full_matrices=False)
+    kept, lost = values[:_MOST_INPUTS].norm(), values[_MOST_INPUTS:].norm()
+    return axes[:_MOST_INPUTS].T.clone() if kept > lost else None
 
 
 class NarrowTrainer:
-    """Trains each network without a fold, two to a fold, and then briefly on all the rows."""
+    """Trains each network without a fold, two to a fold, and then briefly on all the rows.
+
+    Attributes
+    ----------
+    suitable : bool
+        Whether they are worth trying beside other members.
+    """
 
     def __init__(
         self,
@@ -69,10 +77,13 @@ class NarrowTrainer:
             for widths in self.architectures
         )
         self.route = choose_structure(structure, size)
-        # Principal axes that span nearly all the rows would say little about new ones.
-        enough_rows = inputs == rows.x.shape[1] or len(rows.x) > 2 * inputs
-        self.suitable = alone or (enough_rows and len(rows.x) * (targets * size) ** 2 <= _MOST_WORK)
-        self.projection = _projection(rows.x) if self.suitable and not alone else None
+        # Their likelihood takes a target on an end of the support for an exact value.
+        mostly_exact = 2 * int(rows.side.count_nonzero()) <= rows.side.numel()
+        affordable = len(rows.x) * (targets * size) ** 2 <= _MOST_WORK
+        self.suitable, self.projection = alone or (mostly_exact and affordable), None
+        if self.suitable and inputs < rows.x.shape[1]:
+            self.projection = _projection(rows.x)
+            self.suitable = self.projection is not None
         if self.projection is not None:
             self.rows = rows._replace(x=rows.x.double() @ self.projection)
 
