@@ -24,6 +24,8 @@ FILLINGS = 16
 class Features:
     """Encodes rows as numbers, mean targets of categories, flags of gaps, and one-hot columns.
 
+    It keeps what scikit-learn's encoders learn as plain arrays, which any version can unpickle.
+
     Attributes
     ----------
     n_numbers : int
@@ -52,31 +54,19 @@ class Features:
         for index in np.flatnonzero(self.fills):
             self.fillings[:, index] = random.permutation(_fillings(table[:, index], signs[index]))
 
-        self.one_hot, self.encoders, means = None, [], []
-        self.many = codes.max(0, initial=0) + 1 >= _LEVELS_FOR_MEANS
-        if codes.size:
-            self.one_hot = OneHotEncoder(
-                drop="if_binary",
-                dtype=np.float32,
-                sparse_output=False,
-                max_categories=_MOST_LEVELS,
-                min_frequency=min(_LEAST_SEEN, max(2, len(table) // 50)),
-            ).fit(codes)
-        for target in y.T[: _MOST_MEANS if self.many.any() else 0]:
-            # Normal scores, so that no skew or outlier decides a category's mean.
-            ranks = stats.rankdata(target, nan_policy="omit")
-            scores = np.nan_to_num(special.ndtri((ranks - 0.5) / np.isfinite(ranks).sum()))
-            encoder = TargetEncoder(target_type="continuous")
-            own = np.empty((len(table), self.many.sum()))
-            for rest, fold in KFold(min(10, len(table))).split(table):
-                encoder.fit(codes[rest][:, self.many], scores[rest])
-                own[fold] = encoder.transform(codes[fold][:, self.many])
-            self.encoders.append(encoder.fit(codes[:, self.many], scores))
-            means.append(own)
-        self.n_numbers = int(self.used.sum()) + sum(own.shape[1] for own in means)
-        width = self.n_numbers + (len(self.one_hot.get_feature_names_out()) if codes.size else 0)  # type: ignore[union-attr]
+        least = min(_LEAST_SEEN, max(2, len(table) // 50))
+        self.one_hot = [_one_hot(column, least) for column in codes.T]
+        many = np.flatnonzero(codes.max(0, initial=0) + 1 >= _LEVELS_FOR_MEANS)
+        self.means: list[tuple[int, np.ndarray]] = []
+        means = []
+        for target in y.T[: _MOST_MEANS if len(many) else 0]:
+            by_category, by_row = _mean_targets(codes[:, many], target)
+            self.means += zip(many.tolist(), by_category)
+            means += list(by_row.T)
+        self.n_numbers = int(self.used.sum()) + len(means)
+        width = self.n_numbers + sum(int(places.max()) for places in self.one_hot)
         require(8 * len(table) * width, torch.device("cpu"), f"{width:,} encoded features", "")
-        return self._assemble(z, codes, means, np.float32)
+        return self._assemble(z, codes.astype(int), means, np.float32)
 
     def _assemble(
         self, z: np.ndarray, codes: np.ndarray, means: list[np.ndarray], dtype: type
@@ -85,16 +75,17 @@ class Features:
         z = np.where(missing, 0, z)
         inside = z.clip(self.low, self.high)
         numbers = (inside + _REACH * np.tanh((z - inside) / _REACH))[:, self.used]
-        parts = [numbers, *(2 * own for own in means), missing[:, self.gaps[~self.categorical]]]
-        if self.one_hot is not None:
-            parts.append(self.one_hot.transform(codes))
+        parts = [numbers, *(2 * own[:, None] for own in means)]
+        parts.append(missing[:, self.gaps[~self.categorical]])
+        for places, column in zip(self.one_hot, codes.T):
+            parts.append(places[column, None] == np.arange(1, places.max() + 1))
         values: np.ndarray = np.concatenate(parts, 1, dtype=dtype)
         return torch.from_numpy(values if values.shape[1] else np.zeros((len(z), 1), dtype))
 
     def __call__(self, table: np.ndarray) -> Tensor:
         """Return float64 features of rows in which ``unfamiliar`` finds nothing."""
-        codes = table[:, self.categorical]
-        means = [encoder.transform(codes[:, self.many]) for encoder in self.encoders]
+        codes = table[:, self.categorical].astype(int)
+        means = [by_category[codes[:, index]] for index, by_category in self.means]
         return self._assemble(self.scaling(table[:, ~self.categorical]), codes, means, np.float64)
 
     def unfamiliar(self, table: np.ndarray) -> np.ndarray:
@@ -105,6 +96,24 @@ class Features:
         """Return ``FILLINGS`` versions of each row, with values from training for what is new."""
         versions = np.where(self.unfamiliar(table)[:, None], self.fillings, table[:, None])
         return versions.reshape(-1, table.shape[1])
+
+
+def _one_hot(codes: np.ndarray, least: int) -> np.ndarray:
+    """Return each category's one-hot column, counted from 1, or 0 if it has none."""
+    encoder = OneHotEncoder(drop="if_binary", max_categories=_MOST_LEVELS, min_frequency=least)
+    flags = encoder.fit(codes[:, None]).transform(np.arange(codes.max() + 1)[:, None])
+    return (flags @ np.arange(1, flags.shape[1] + 1)).astype(np.int8)
+
+
+def _mean_targets(codes: np.ndarray, target: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
+    """Return each column's means by category, and each row's means from the other folds."""
+    # Normal scores, so that no skew or outlier decides a category's mean.
+    ranks = stats.rankdata(target, nan_policy="omit")
+    scores = np.nan_to_num(special.ndtri((ranks - 0.5) / np.isfinite(ranks).sum()))
+    encoder, by_row = TargetEncoder(target_type="continuous"), np.empty(codes.shape)
+    for rest, fold in KFold(min(10, len(codes))).split(codes):
+        by_row[fold] = encoder.fit(codes[rest], scores[rest]).transform(codes[fold])
+    return encoder.fit(codes, scores).encodings_, by_row
 
 
 def _fillings(column: np.ndarray, sign: float) -> np.ndarray:
