@@ -9,6 +9,7 @@ import pandas as pd
 import torch
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
+from sklearn.metrics import r2_score
 from sklearn.utils import Tags
 from sklearn.utils.validation import (
     check_array,
@@ -59,7 +60,7 @@ class HeteroscedasticMLPRegressor(MultiOutputMixin, RegressorMixin, BaseEstimato
         Whether to show progress.
     support : "auto", pair or sequence of pairs
         The targets' ``(lower, upper)`` ends, with None for an open one. "auto" takes an extreme
-        value that is often repeated, or else zero if the targets come near it from one side.
+        value at which rows pile up, or else zero if the targets come near it from one side.
     extra_members : "auto" or bool
         Whether eight wide networks and a linear model compete with the narrow networks, which are
         then trained only where they help. "auto" is True for the default ``architectures``.
@@ -75,6 +76,8 @@ class HeteroscedasticMLPRegressor(MultiOutputMixin, RegressorMixin, BaseEstimato
         Each member's weight in the predicted location.
     support_ : numpy.ndarray
         Each target's lower and upper end, ``(K, 2)``.
+    target_names_in_ : list or None
+        The columns of ``y``, if that was a DataFrame.
     hessian_structure_ : str
         The route of the narrow networks.
     """
@@ -193,6 +196,14 @@ class HeteroscedasticMLPRegressor(MultiOutputMixin, RegressorMixin, BaseEstimato
         mean = self._like_y(prediction.mean)
         return (mean, self._like_y(prediction.stddev)) if return_std else mean
 
+    def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+        """Return the mean's R², averaged over the targets. As in ``fit``, several may have gaps."""
+        if np.ndim(gaps := np.asarray(pd.isna(y))) < 2 or not gaps.any():
+            return super().score(X, y, sample_weight)
+        counts = _weights(sample_weight, len(gaps)) * ~gaps.T
+        columns = zip(np.nan_to_num(_numbers(y, "y").T), self.predict(X).T, counts)
+        return float(np.mean([r2_score(a, b, sample_weight=w) for a, b, w in columns if w.any()]))
+
     def predict_interval(self, X: ArrayLike, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
         """Return the central interval ``(lower, upper)``, each in the shape of ``y``.
 
@@ -224,7 +235,9 @@ class HeteroscedasticMLPRegressor(MultiOutputMixin, RegressorMixin, BaseEstimato
         return result.reshape(result.shape[:-1] + levels.shape)
 
 
-def crps_scorer(estimator: BaseEstimator, X: ArrayLike, y: ArrayLike) -> float:
+def crps_scorer(
+    estimator: BaseEstimator, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None
+) -> float:
     """Return the negative mean CRPS, as ``scoring=crps_scorer`` in scikit-learn's searches.
 
     Parameters
@@ -233,11 +246,14 @@ def crps_scorer(estimator: BaseEstimator, X: ArrayLike, y: ArrayLike) -> float:
         Fitted. It may end a ``Pipeline``.
     X, y : array-like
         Held-out rows. NaN targets do not count.
+    sample_weight : array-like, optional
+        The rows' weights, ``(N,)``.
     """
     known = pd.notna(y if isinstance(y, pd.DataFrame) else np.asarray(y))
+    counts = (known.T * _weights(sample_weight, len(known))).T
     ((prediction, values, weight),) = held_out_predictions(
         predictor_of(estimator),
-        [Batch(X, y, known)],  # type: ignore[arg-type]
+        [Batch(X, y, counts)],  # type: ignore[arg-type]
     )
     return -float((weight * prediction.crps(values)).sum() / weight.sum())
 

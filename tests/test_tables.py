@@ -8,9 +8,10 @@ import pytest
 from helpers import close
 from scipy import sparse
 from sklearn.linear_model import BayesianRidge
+from sklearn.metrics import r2_score
 
 from laplace_hetero import check_calibration, conformalize
-from laplace_hetero.estimator import HeteroscedasticMLPRegressor
+from laplace_hetero.estimator import HeteroscedasticMLPRegressor, crps_scorer
 
 pytestmark = pytest.mark.filterwarnings("ignore:The evidence had not settled")
 
@@ -39,6 +40,7 @@ def wave(random, rows):
     return X, np.sin(X[:, 0]) + 0.2 * random.normal(size=rows)
 
 
+@pytest.mark.filterwarnings("ignore:.*none of its categories")
 def test_every_kind_of_column_counts_and_something_new_widens_the_band(random):
     n = 900
     town, flag, size, day, wait = random.integers([12, 2, 5, 28, 9], size=(n, 5)).T
@@ -87,6 +89,41 @@ def test_text_numbers_and_identifiers_are_named(random):
         fit(clean.assign(row=range(120)), y, max_rounds=1)
 
 
+def test_dates_mean_the_same_in_any_zone_and_as_text(random):
+    hours = pd.to_timedelta(random.integers(24 * 30, size=100), "h")
+    X = pd.DataFrame({"time": pd.Timestamp("2024-01-01", tz="Asia/Tokyo") + hours})
+    y = (X.time.dt.hour > 11) + 0.1 * random.normal(size=100)
+    estimator, text = fit(X, y, max_rounds=2), X.astype(str)
+    close(estimator.predict(X.assign(time=X.time.dt.tz_convert("UTC"))), estimator.predict(X))
+    close(fit(text, y, max_rounds=2).predict(text), estimator.predict(X))
+    with pytest.raises(ValueError, match="time zone"):
+        estimator.predict(X.assign(time=X.time.dt.tz_localize(None)))
+
+
+def test_a_category_that_one_row_had_is_uncertain(random):
+    group = random.integers(3, size=300)
+    X = pd.DataFrame({"group": np.array(["a", "b", "c"], object)[group]})
+    X.loc[0, "group"] = None
+    estimator = fit(X, 5 * group + 0.5 * random.normal(size=300))
+    rare, usual = estimator.predict(pd.DataFrame({"group": [None, "b"]}), return_std=True)[1]
+    assert rare > 3 and usual < 0.7
+
+
+def test_values_that_cannot_be_read_are_named(random):
+    X, y = wave(random, 60)
+    table = pd.DataFrame({"a": X[:, 0], "b": X[:, 1].astype(str), "c": pd.Categorical(y > 0)})
+    with pytest.warns(UserWarning, match="typed as text"):
+        estimator = fit(table, y, max_rounds=1)
+    with pytest.raises(ValueError, match=r"'a'.*'85 m2'"):
+        estimator.predict(table[:1].assign(a="85 m2"))
+    with pytest.warns(UserWarning, match="'b' holds '0,125'"):
+        estimator.predict(table[:2].assign(b=["0,125", "1"]))
+    with pytest.warns(UserWarning, match="'c' holds none of its categories"):
+        estimator.predict(table.assign(c=table.c.astype(str)))
+    with pytest.raises(ValueError, match="'b' holds lists"):
+        fit(table.assign(b=[[1], [2]] * 30), y)
+
+
 @pytest.mark.parametrize("extra_members", [True, False])
 def test_counts_that_are_mostly_zero_do_not_collapse(random, extra_members):
     X = random.normal(size=(3000, 3))
@@ -97,8 +134,14 @@ def test_counts_that_are_mostly_zero_do_not_collapse(random, extra_members):
     assert estimator.support_.tolist() == [[0, np.inf]]
     if extra_members:
         assert 0.5 < prediction.variance.mean() / rmse(estimator.predict(X), y) ** 2 < 2
-        report = check_calibration(estimator, [(X[1000:], y[1000:])])
-        assert all(abs(row["coverage"] - row["level"]) < 0.03 for row in report.rows[:5])
+        assert 0.02 < misses(estimator.predict_interval(X[1000:]), y[1000:])[1] < 0.08
+
+
+def test_zeros_beside_continuous_values_are_calibrated_at_every_level(random):
+    X = random.normal(size=(6000, 3))
+    y = random.gamma(2 * random.poisson(0.3 * np.exp(0.6 * X[:, 0])))
+    report = check_calibration(fit(X[:3000], y[:3000]), [(X[3000:], y[3000:])])
+    assert all(abs(row["coverage"] - row["level"]) < 0.03 for row in report.rows[:5])
 
 
 def test_intervals_keep_to_the_support(random):
@@ -108,6 +151,17 @@ def test_intervals_keep_to_the_support(random):
     assert fit(X, y, support=(None, None), max_rounds=1).predict_interval(X, 0.99)[0].min() < 0
     shares = fit(X, y / (1 + y), support=(0, 1), max_rounds=1).predict_distribution(5 * X)
     assert [float(end) for end in shares.sample((100,)).aminmax()] == [0, 1]
+
+
+def test_many_zeros_leave_the_other_rows_their_own_noise(random):
+    X = random.uniform(-1, 1, (600, 1))
+    y = (100 * (X[:, 0] - 0.3) + random.normal(size=600)).clip(0)
+    assert fit(X, y, max_rounds=30).predict([[0.6]], return_std=True)[1] < 2
+
+
+def test_the_last_value_of_a_rounded_tail_is_no_end():
+    y = np.repeat([-2, -1, 0, 1, 2], [12, 50, 70, 38, 30])
+    assert fit(np.arange(200)[:, None], y, max_rounds=1).support_.tolist() == [[-np.inf, 2]]
 
 
 def test_skewed_targets_are_missed_evenly_on_both_sides(random):
@@ -134,6 +188,19 @@ def test_weights_count_and_copies_do_not_narrow_the_band(random):
     close(fit(X.repeat(3, 0), y.repeat(3)).predict(X, True), fit(X, y).predict(X, True))
     up = np.arange(150) % 2
     assert np.mean(fit(X, y + up, 1 + 19 * up).predict(X) - y) > 0.8
+
+
+def test_only_the_ratios_of_weights_count_and_no_row_takes_over(random):
+    X, y = wave(random, 700)
+    X[1] = X[0]
+    train = X[:200], y[:200]
+    close(fit(*train, np.full(200, 50)).predict(X, True), fit(*train).predict(X, True))
+    idle = np.vstack([X[:200], np.full((100, 2), 3.0)]), np.append(y[:200], np.full(100, 0.1))
+    with pytest.warns(UserWarning, match="1 are trimmed"):
+        mean, std = fit(*idle, max_rounds=20).predict(X[200:], return_std=True)
+    assert rmse(mean, y[200:]) < 0.25 and std.mean() < 0.3
+    with pytest.warns(UserWarning, match="200 rows count as 15"):
+        fit(*train, 1 + 1e4 * (np.arange(200) < 15), max_rounds=1)
 
 
 def test_awkward_features_spoil_nothing(random):
@@ -172,6 +239,13 @@ def test_ten_targets_with_gaps(random):
     estimator = HeteroscedasticMLPRegressor(random_state=0).fit(X[:1000], gappy)
     assert rmse(estimator.predict(X[1000:]), y[1000:]) < 0.36
     assert 0.07 < misses(estimator.predict_interval(X[1000:]), y[1000:]).sum() < 0.13
+    each = [
+        r2_score(own.dropna(), mean[own.notna()])
+        for (_, own), mean in zip(gappy.items(), estimator.predict(X[:1000]).T)
+    ]
+    assert estimator.score(X[:1000], gappy) == pytest.approx(np.mean(each))
+    weighted = crps_scorer(estimator, X[:1000], gappy, np.arange(1000) < 300)
+    assert weighted == pytest.approx(crps_scorer(estimator, X[:300], gappy[:300]))
 
 
 def test_one_wide_member_on_few_rows_does_not_overstate_the_noise(random):
@@ -180,6 +254,7 @@ def test_one_wide_member_on_few_rows_does_not_overstate_the_noise(random):
     assert 0.16 < estimator.predict_distribution(X).aleatoric_variance.sqrt().median() < 0.24
 
 
+@pytest.mark.filterwarnings("ignore:With 2 distinct rows")
 @pytest.mark.parametrize("rows", [2, 9])
 def test_tiny_tables_and_constant_features(random, rows):
     X, y = wave(random, rows)

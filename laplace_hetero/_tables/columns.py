@@ -1,6 +1,7 @@
 """Reading a table of any column types as one array of numbers."""
 
 import warnings
+from datetime import tzinfo
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -13,14 +14,18 @@ from .._math.memory import require
 
 Table: TypeAlias = np.ndarray | pd.DataFrame
 _DAY = pd.Timedelta(days=1)
+_ISO = {"format": "ISO8601", "utc": True}
 # Text is a number, or an identifier, if this share of its values is numeric, or distinct.
 _MOST = 0.9
 _ROWS_TO_JUDGE = 20
 
 
 class _Column(NamedTuple):
-    kind: Literal["number", "duration", "date", "category", "ignored"]
+    """``levels`` are a column's categories, or for numbers typed as text the other words seen."""
+
+    content: Literal["number", "duration", "date", "category", "ignored"]
     levels: pd.Index | None = None
+    zone: tzinfo | None = None
 
 
 def as_table(X: object) -> Table:
@@ -52,35 +57,49 @@ def _warn(name: object, message: str) -> None:
 def _numbers(values: pd.Series) -> np.ndarray:
     """Parse text such as "$1,200.50"; what is no number becomes NaN."""
     if values.dtype.kind not in "biuf":
-        text = values.astype(str).str.replace(r"[\s$€£%]|,(?=\d{3}\b)", "", regex=True)
+        text = values.astype(str).str.replace(r"[\s$€£%]|(?<!\b0),(?=\d{3}\b)", "", regex=True)
         values = pd.to_numeric(text.replace({"True": "1", "False": "0"}), errors="coerce")
     return values.to_numpy(np.float64, na_value=np.nan)
 
 
+def _words(values: pd.Series, numbers: np.ndarray) -> pd.Index:
+    """Return the values that are present, but that ``_numbers`` could not parse."""
+    return pd.Index(values[np.isnan(numbers)].dropna().astype(str).unique(), dtype=object)
+
+
+def _zone(values: pd.Series) -> tzinfo | None:
+    first = values.dropna().iloc[0]
+    return None if isinstance(first, pd.Period) else pd.Timestamp(first).tzinfo
+
+
 def _classify(name: object, values: pd.Series) -> _Column:
     present = values.dropna()
-    kind, distinct = pd.api.types.infer_dtype(present), pd.unique(present.astype(str))
-    unique = len(present) >= _ROWS_TO_JUDGE and len(distinct) > _MOST * len(present)
-    if kind in ("datetime64", "datetime", "date", "period"):
-        return _Column("date")
-    if kind in ("timedelta64", "timedelta"):
+    dtype = pd.api.types.infer_dtype(present) if len(present) else "empty"
+    if dtype in ("datetime64", "datetime", "date", "period"):
+        return _Column("date", zone=_zone(present))
+    if dtype in ("timedelta64", "timedelta"):
         return _Column("duration")
-    if kind in ("floating", "integer", "mixed-integer-float", "decimal", "boolean", "empty"):
+    if dtype in ("floating", "integer", "mixed-integer-float", "decimal", "boolean", "empty"):
         return _Column("number")
-    if kind != "categorical" and np.isfinite(_numbers(present)).mean() >= _MOST:
+    if dtype != "categorical" and np.isfinite(numbers := _numbers(present)).mean() >= _MOST:
         _warn(
             name,
-            "holds numbers typed as text. It is read as numbers, with any other text as missing. "
-            'Convert it with `pd.to_numeric`, or with `astype("category")` if they are labels.',
+            "holds numbers typed as text. It is read as numbers, with commas between thousands and "
+            "any other text as missing. Convert it with `pd.to_numeric`, or with "
+            '`astype("category")` if they are labels.',
         )
-        return _Column("number")
-    if unique:
+        return _Column("number", _words(present, numbers))
+    if dtype == "string" and pd.to_datetime(present, "coerce", **_ISO).notna().all():
+        return _Column("date", zone=_zone(present))
+    if len(present) >= _ROWS_TO_JUDGE and present.astype(str).nunique() > _MOST * len(present):
         _warn(
             name,
             "has another value in almost every row, like an identifier, and is ignored. Drop it, "
             "or convert it with `pd.to_datetime` if it holds dates.",
         )
         return _Column("ignored")
+    if not all(map(pd.api.types.is_hashable, present)):
+        raise ValueError(f"Column {name!r} holds lists or the like. Spread them over columns.")
     levels = sorted(pd.unique(_labels(values)), key=str)
     return _Column("category", pd.Index(levels, dtype=object, tupleize_cols=False))
 
@@ -90,11 +109,33 @@ def _labels(values: pd.Series) -> np.ndarray:
     return np.where(values.isna(), "(missing)", values.to_numpy(object))
 
 
-def _calendar(values: pd.Series) -> list[np.ndarray]:
-    """Return the time, the weekday, and the place in the day and the year, by the local clock."""
+def _codes(name: object, levels: pd.Index, values: pd.Series) -> np.ndarray:
+    codes = levels.get_indexer(pd.Index(_labels(values), dtype=object))
+    if len(codes) >= _ROWS_TO_JUDGE and (codes < 0).all():
+        _warn(name, f"holds none of its categories, such as {levels[-1]!r}. Check its type.")
+    return np.where(codes < 0, np.nan, codes)
+
+
+def _parsed(name: object, known: pd.Index | None, values: pd.Series) -> np.ndarray:
+    """Return numbers. Other text is a gap only in a column that came as text to ``fit`` too."""
+    numbers = _numbers(values)
+    if values.dtype.kind not in "biuf" and len(words := _words(values, numbers)):
+        if known is None:
+            raise ValueError(f"it holds {words[0]!r}")
+        if len(words := words.difference(known)):
+            _warn(name, f"holds {words[0]!r}, which is no number and is read as missing.")
+    return numbers
+
+
+def _calendar(zone: tzinfo | None, values: pd.Series) -> list[np.ndarray]:
+    """Return the time, the weekday, and the place in the day and the year, by the zone's clock."""
     if isinstance(values.dtype, pd.PeriodDtype):
         values = values.dt.to_timestamp()
-    times = pd.to_datetime(values).dt.tz_localize(None)
+    if values.dtype.kind in "biuf":
+        raise ValueError("it holds numbers")
+    if (_zone(values) is None) != (zone is None):
+        raise ValueError("only one of the two has a time zone. Use `.dt.tz_localize`")
+    times = pd.to_datetime(values, **_ISO).dt.tz_convert(zone or "UTC").dt.tz_localize(None)
     days = ((times - pd.Timestamp(0).as_unit("s")) / _DAY).to_numpy(np.float64, na_value=np.nan)
     year = 2 * np.pi * days / 365.2425
     return [days, (np.floor(days) + 3) % 7, np.round(days % 1, 8), np.sin(year), np.cos(year)]
@@ -128,36 +169,30 @@ class Columns:
                 for name, values in pd.DataFrame(table).items()
             ]
             self.categorical = np.array(
-                [c.kind == "category" for c in self.columns for _ in range(self._width(c))]
+                [c.content == "category" for c in self.columns for _ in range(self._width(c))]
             )
 
     @staticmethod
     def _width(column: _Column) -> int:
-        return 5 if column.kind == "date" else 1
+        return 5 if column.content == "date" else 1
 
     def _parts(self, name: object, column: _Column, values: pd.Series) -> list[np.ndarray]:
-        if column.levels is not None:
-            codes = column.levels.get_indexer(pd.Index(_labels(values), dtype=object))
-            return [np.where(codes < 0, np.nan, codes)]
-        if column.kind == "ignored":
+        if column.content == "category":
+            return [_codes(name, column.levels, values)]
+        if column.content == "ignored":
             return [np.zeros(len(values))]
-        if column.kind == "number" and values.dtype.kind in "biuf":
-            return [_numbers(values)]
-        if values.isna().all():
+        if column.content != "number" and values.isna().all():
             return [np.full(len(values), np.nan)] * self._width(column)
         try:
-            if column.kind == "duration":
+            if column.content == "duration":
                 return [(pd.to_timedelta(values) / _DAY).to_numpy(np.float64, na_value=np.nan)]
-            if column.kind == "date" and values.dtype.kind not in "biuf":
-                return _calendar(values)
-            numbers = _numbers(values)
-            if column.kind == "date" or (len(values) > 1 and np.isnan(numbers).all()):
-                raise ValueError(f"it holds {values.dropna().iloc[0]!r}")
+            if column.content == "date":
+                return _calendar(column.zone, values)
+            return [_parsed(name, column.levels, values)]
         except (ValueError, TypeError) as error:
             raise ValueError(
-                f"Column {name!r} must hold a {column.kind}, as in `fit`, but {error}."
+                f"Column {name!r} must hold a {column.content}, as in `fit`, but {error}."
             ) from None
-        return [numbers]
 
     def read(self, table: Table) -> np.ndarray:
         """Return float64 columns. A gap, or a category that is new, is NaN."""

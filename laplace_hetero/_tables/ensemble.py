@@ -59,10 +59,10 @@ class Ensemble(NamedTuple):
             opinions = (self._apart if apart else self._together)(self.features(rows))
             return torch.stack([torch.stack(self.calibrated(opinion)) for opinion in opinions])
 
-        if not (new := self.features.unfamiliar(table).any(1)).any():
+        if not (new := self.features.unfamiliar(table)).any():
             return evaluate(table)
         # What a row could have held in place of something unfamiliar is epistemic too.
-        values = evaluate(np.concatenate([table[~new], self.features.filled(table[new])]))
+        values = evaluate(np.concatenate([table[~new], self.features.versions(table[new])]))
         known = len(table) - int(new.sum())
         versions = values[:, :, known:].unflatten(2, (-1, FILLINGS))
         averages = versions.mean(3)
@@ -71,7 +71,7 @@ class Ensemble(NamedTuple):
         return torch.cat([values[:, :, :known], averages], 2)[:, :, places]
 
     def _in_units(self, latent: Tensor) -> HeteroscedasticPredictive:
-        warp, varies, signs, _ = self.targets
+        warp, varies, signs = self.targets
         whole = latent.new_zeros(*latent.shape[:2], len(varies))
         whole[2], whole[..., varies] = 1, latent
         median, skew, noise, epistemic = whole

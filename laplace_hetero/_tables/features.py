@@ -10,14 +10,14 @@ from torch import Tensor
 from .._math.memory import require
 from .scaling import Scaling, snapped, wild
 
-WILD_GAP, SPAN = 8.0, 8.0
+WILD_RATIO, SPAN = 8.0, 8.0
 # Beyond its training range, a standardized number levels off within this distance.
 _REACH = 4.0
 _MOST_LEVELS, _LEAST_SEEN = 50, 10
 # A column with at least this many categories also gets their mean targets, for the first few.
 _LEVELS_FOR_MEANS, _MOST_MEANS = 8, 4
-# A column with fewer gaps than this has taught nothing about them.
-_LEAST_GAPS = 5
+# Fewer rows than this teach too little about a gap or a category.
+_LEAST_ROWS = 5
 FILLINGS = 16
 
 
@@ -41,11 +41,11 @@ class Features:
         Each row's mean targets come from other rows. ``y`` is ``(N, K)``, with NaN for gaps.
         """
         z, codes = snapped(self.scaling(table[:, ~self.categorical])), table[:, self.categorical]
-        self.gaps = np.isnan(table).sum(0) >= _LEAST_GAPS
+        self.gaps = np.isnan(table).sum(0) >= _LEAST_ROWS
         self.used = self.scaling.varies
         self.low, self.high = np.zeros((2, z.shape[1]))
         for index in np.flatnonzero(self.used):
-            usual = z[~wild(z[:, index], WILD_GAP), index]
+            usual = z[~wild(z[:, index], WILD_RATIO), index]
             self.low[index], self.high[index] = np.nanmin(usual), np.nanmax(usual)
         self.fills, signs = ~self.gaps, np.zeros(table.shape[1])
         self.fills[~self.categorical] &= self.used
@@ -56,6 +56,10 @@ class Features:
 
         least = min(_LEAST_SEEN, max(2, len(table) // 50))
         self.one_hot = [_one_hot(column, least) for column in codes.T]
+        # How many of a row's versions keep its category: all, unless few rows have taught it.
+        pairs = zip(self.one_hot, codes.astype(int).T)
+        trust = [np.bincount(places[column])[places] / _LEAST_ROWS for places, column in pairs]
+        self.kept_in = [(FILLINGS * own.clip(max=1) ** 2).astype(np.int8) for own in trust]
         many = np.flatnonzero(codes.max(0, initial=0) + 1 >= _LEVELS_FOR_MEANS)
         self.means: list[tuple[int, np.ndarray]] = []
         means = []
@@ -83,19 +87,26 @@ class Features:
         return torch.from_numpy(values if values.shape[1] else np.zeros((len(z), 1), dtype))
 
     def __call__(self, table: np.ndarray) -> Tensor:
-        """Return float64 features of rows in which ``unfamiliar`` finds nothing."""
+        """Return float64 features of rows that are familiar, or of their ``versions``."""
         codes = table[:, self.categorical].astype(int)
         means = [by_category[codes[:, index]] for index, by_category in self.means]
         return self._assemble(self.scaling(table[:, ~self.categorical]), codes, means, np.float64)
 
-    def unfamiliar(self, table: np.ndarray) -> np.ndarray:
-        """Return where rows have a new category, or a gap that training has not taught."""
-        return np.isnan(table) & self.fills
+    def _versions_kept(self, table: np.ndarray) -> np.ndarray:
+        kept = np.where(np.isnan(table) & self.fills, 0, FILLINGS)
+        for index, counts in zip(np.flatnonzero(self.categorical), self.kept_in):
+            new = np.isnan(column := table[:, index])
+            kept[:, index] = np.where(new, 0, counts[np.where(new, 0, column).astype(int)])
+        return kept
 
-    def filled(self, table: np.ndarray) -> np.ndarray:
+    def unfamiliar(self, table: np.ndarray) -> np.ndarray:
+        """Return which rows have a new or very rare category, or a gap where few were seen."""
+        return self._versions_kept(table).min(1) < FILLINGS
+
+    def versions(self, table: np.ndarray) -> np.ndarray:
         """Return ``FILLINGS`` versions of each row, with values from training for what is new."""
-        versions = np.where(self.unfamiliar(table)[:, None], self.fillings, table[:, None])
-        return versions.reshape(-1, table.shape[1])
+        own = np.arange(FILLINGS)[:, None] < self._versions_kept(table)[:, None]
+        return np.where(own, table[:, None], self.fillings).reshape(-1, table.shape[1])
 
 
 def _one_hot(codes: np.ndarray, least: int) -> np.ndarray:

@@ -14,6 +14,7 @@ from .._workflows.tabular import Batches, TableNetwork
 from .members import Networks, Trained, opinion_of
 from .pooling import Opinion, pooled_alike, stacked
 from .rows import Rows
+from .targets import least_noise
 
 # Networks are weighted by `softmax(_SHARPNESS * log evidence per target value)`. Exact Bayesian
 # weights would pick a single one, and the approximate evidence is too rough for that.
@@ -62,14 +63,15 @@ class NarrowTrainer:
     def __init__(
         self,
         rows: Rows,
-        least_noise: Tensor,
         architectures: Sequence[Sequence[int]],
         structure: str,
         max_rounds: int,
         alone: bool,
     ) -> None:
         self.architectures, self.max_rounds = list(architectures), max_rounds
-        self.least_noise, self.rows = least_noise if least_noise.any() else None, rows
+        # Their likelihood takes a target on an end of the support for an exact value.
+        floor = least_noise(rows, torch.zeros_like(rows.side, dtype=torch.bool))
+        self.least_noise, self.rows = floor if floor.any() else None, rows
         inputs = rows.x.shape[1] if alone else min(rows.x.shape[1], _MOST_INPUTS)
         targets = rows.y.shape[1]
         size = max(
@@ -77,10 +79,8 @@ class NarrowTrainer:
             for widths in self.architectures
         )
         self.route = choose_structure(structure, size)
-        # Their likelihood takes a target on an end of the support for an exact value.
-        mostly_exact = 2 * int(rows.side.count_nonzero()) <= rows.side.numel()
         affordable = len(rows.x) * (targets * size) ** 2 <= _MOST_WORK
-        self.suitable, self.projection = alone or (mostly_exact and affordable), None
+        self.suitable, self.projection = alone or (affordable and not rows.mostly_censored), None
         if self.suitable and inputs < rows.x.shape[1]:
             self.projection = _projection(rows.x)
             self.suitable = self.projection is not None

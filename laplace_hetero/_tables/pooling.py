@@ -126,7 +126,7 @@ class Calibrated(NamedTuple):
         return opinion.location + shift, skew, noise, epistemic
 
 
-def calibrated(opinion: Opinion, rows: Rows, least_noise: Tensor) -> Calibrated:
+def fit_calibration(opinion: Opinion, rows: Rows, least_noise: Tensor) -> Calibrated:
     """Calibrate on held-out rows. The noise stays symmetric unless they clearly say otherwise."""
     level = (rows.weight * opinion.log_noise).sum(0) / rows.weight.sum(0).clamp(min=1e-300)
     residuals, start = rows.y - opinion.location, level
@@ -141,4 +141,5 @@ def calibrated(opinion: Opinion, rows: Rows, least_noise: Tensor) -> Calibrated:
         for lean in (None, opinion.lean)
     )
     clear = leaning.loss + _PRICE_OF_ASYMMETRY * len(level) < plain.loss
-    return Calibrated(leaning if clear else plain, level, least_noise)
+    # Members that ignore censoring put such a target's median too high, which the shift undoes.
+    return Calibrated(leaning if clear or rows.mostly_censored else plain, level, least_noise)

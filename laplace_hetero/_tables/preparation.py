@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .features import SPAN, WILD_GAP, Features
+from .features import SPAN, WILD_RATIO, Features
 from .rows import Rows, merged, row_hashes
 from .scaling import Scaling, snapped
 from .targets import Targets, encode_targets, support_of
@@ -23,7 +23,7 @@ def prepare(
     rows, weight = merged(table, y, weight)
     table, y = table[rows], y[rows]
     numbers = table[:, ~categorical]
-    x_scaling, y_scaling = Scaling(numbers, WILD_GAP, SPAN), Scaling(y)
+    x_scaling, y_scaling = Scaling(numbers, WILD_RATIO, SPAN), Scaling(y)
     parts = x_scaling(numbers)[:, x_scaling.varies], table[:, categorical]
     parts += (y_scaling(y)[:, y_scaling.varies],)  # type: ignore[assignment]
     order = row_hashes(snapped(np.abs(np.hstack(parts)))).argsort(kind="stable")

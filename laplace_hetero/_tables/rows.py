@@ -1,5 +1,7 @@
 """The training rows in one canonical form, and their folds."""
 
+import math
+import warnings
 from typing import NamedTuple
 
 import numpy as np
@@ -8,12 +10,13 @@ import torch
 from torch import Tensor
 
 from .._network.batches import Batch
+from .scaling import snapped
 
 # Each fold is this part of the rows.
 _PARTS = 8
 _MOST_HELD_OUT = 5000
-# Repeated measurements are spread over at most this many rows, or four times the distinct ones.
-_MOST_REPEATS = 20_000
+# A row is one observation however heavy, so it may outweigh the next `sqrt(N)` only this far.
+_MOST_RATIO = 5
 
 
 def row_hashes(table: np.ndarray) -> np.ndarray:
@@ -23,23 +26,35 @@ def row_hashes(table: np.ndarray) -> np.ndarray:
     return pd.util.hash_array(values).reshape(table.shape) @ factors
 
 
+def _effective(weight: np.ndarray) -> np.ndarray:
+    """Return trimmed weights that sum to the effective number of rows, whatever their scale."""
+    most = _MOST_RATIO * np.sort(weight)[-math.ceil(len(weight) ** 0.5)]
+    heavy, weight = (snapped(weight / most) > 1).sum(), (weight / most).clip(max=1)
+    weight = weight * weight.sum() / (weight @ weight)
+    if heavy or weight.sum() < len(weight) / 10:
+        warnings.warn(
+            f"Some rows far outweigh the rest, by `sample_weight` or as copies. {heavy} are "
+            f"trimmed, and the {len(weight):,} rows count as {weight.sum():,.0f}. Drop the copies, "
+            "or even out the weights.",
+            stacklevel=2,
+        )
+    return weight
+
+
 def merged(x: np.ndarray, y: np.ndarray, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return indices of rows and their weights, which are the same for repeats as for weights.
+    """Return indices of rows and their weights.
 
     Copies of a row become one row, so that none is held out while another is trained on. Where the
     same inputs also come with other targets, they are repeated measurements, and stay many rows.
     """
     inputs = row_hashes(x)
     both = pd.util.hash_array(inputs) + row_hashes(y)
-    _, first, inverse = np.unique(both, return_index=True, return_inverse=True)
+    _, first, inverse, copies = np.unique(both, True, True, True)
     order = first.argsort()
-    first, total = first[order], np.bincount(inverse, weight)[order]
-    unit = max(1, total.sum() / max(4 * len(first), _MOST_REPEATS))
+    first, total = first[order], np.bincount(inverse, weight / weight.max())[order]
     measured_again = pd.Series(inputs[first]).duplicated(keep=False).to_numpy()
-    pieces = np.where(measured_again, np.round(total / unit).clip(1), 1).astype(int)
-    weight = np.repeat(total / total.max() / pieces, pieces)
-    # The weights sum to the effective number of rows, whatever their own scale.
-    return np.repeat(first, pieces), weight * weight.sum() / (weight @ weight)
+    pieces = np.where(measured_again, copies[order], 1)
+    return np.repeat(first, pieces), _effective(np.repeat(total / pieces, pieces))
 
 
 class Rows(NamedTuple):
@@ -55,6 +70,11 @@ class Rows(NamedTuple):
 
     def take(self, index: Tensor | slice) -> "Rows":
         return Rows(*(part[index] for part in self))
+
+    @property
+    def mostly_censored(self) -> bool:
+        """Whether some target lies on an end of its support in most rows."""
+        return bool((2 * self.side.count_nonzero(0) > self.weight.count_nonzero(0)).any())
 
     def span(self, fold: int) -> slice:
         """Return the rows of a fold. It is empty for a tiny table."""

@@ -13,20 +13,20 @@ def snapped(values: np.ndarray) -> np.ndarray:
     return np.round(values / _GRID) * _GRID + 0.0
 
 
-def wild(column: np.ndarray, gap: float) -> np.ndarray:
-    """Return which values lie ``gap`` times as far from the middle as nearly all the others."""
+def wild(column: np.ndarray, ratio: float) -> np.ndarray:
+    """Return which values lie ``ratio`` times as far from the middle as nearly all the others."""
     distinct = np.unique(column[~np.isnan(column)])
     if len(distinct) < _LEAST_DISTINCT:
         return np.zeros(len(column), bool)
     middle = np.median(distinct)
     farthest = np.sort(np.abs(distinct - middle))[-max(1, len(distinct) // 10) - 1 :]
-    jumps = np.flatnonzero(farthest[1:] > gap * farthest[:-1])
+    jumps = np.flatnonzero(farthest[1:] > ratio * farthest[:-1])
     return np.abs(column - middle) > (farthest[jumps[0]] if len(jumps) else np.inf)
 
 
-def _statistics(column: np.ndarray, gap: float, span: float) -> tuple[float, float]:
+def _statistics(column: np.ndarray, ratio: float, span: float) -> tuple[float, float]:
     """Return a column's centre and scale; the scale is 0 if it is constant up to rounding."""
-    values = column[~(np.isnan(column) | wild(column, gap))]
+    values = column[~(np.isnan(column) | wild(column, ratio))]
     if not len(values):
         return 0.0, 0.0
     extent, size = np.ptp(values), np.abs(values).max()
@@ -44,16 +44,16 @@ class Scaling:
     ----------
     table : numpy.ndarray
         With NaN for gaps.
-    gap : float
+    ratio : float
         As in ``wild``. Such values do not count.
     span : float
         The most units that a column's range may take, which bounds that of a rare flag.
     """
 
-    def __init__(self, table: np.ndarray, gap: float = np.inf, span: float = np.inf) -> None:
+    def __init__(self, table: np.ndarray, ratio: float = np.inf, span: float = np.inf) -> None:
         self.center, scale = table[0].copy(), np.zeros(table.shape[1])
         for index in np.flatnonzero((table != table[0]).any(0)):
-            self.center[index], scale[index] = _statistics(table[:, index], gap, span)
+            self.center[index], scale[index] = _statistics(table[:, index], ratio, span)
         self.varies = scale > 0
         self.scale = np.where(self.varies, scale, _EPS * np.abs(self.center).clip(1))
 

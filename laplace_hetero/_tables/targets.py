@@ -11,9 +11,10 @@ from torch import Tensor
 
 from .._math.warped import Warp, pinball
 from .ridge import ridge
+from .rows import Rows
 from .scaling import Scaling, snapped, wild
 
-_WILD_GAP, _MOST_WILD = 20.0, 0.05
+_WILD_RATIO, _MOST_WILD = 20.0, 0.05
 # A value is repeated if it has this share of the rows, and this many.
 _REPEATED_SHARE, _REPEATED_ROWS = 0.05, 10
 # A logarithm's origin is tried at these distances from an end of the data, in standard deviations.
@@ -27,11 +28,11 @@ def without_wild(y: np.ndarray, weight: np.ndarray, names: Sequence[object]) -> 
     """Return targets ``(N, K)`` with NaN for a few values far beyond all others, and warn."""
     y = y.copy()
     for name, column in zip(names, y.T):
-        far = wild(column, _WILD_GAP)
+        far = wild(column, _WILD_RATIO)
         if far.any() and (far.sum() == 1 or weight[far].sum() <= _MOST_WILD * weight.sum()):
             warnings.warn(
                 f"Target {name!r} has {far.sum()} wild value(s), such as {column[far][0]:g}, over "
-                f"{_WILD_GAP:g} times as far out as any other. They are left out. If they are "
+                f"{_WILD_RATIO:g} times as far out as any other. They are left out. If they are "
                 "real, fit a transformed target, such as its logarithm.",
                 stacklevel=2,
             )
@@ -47,14 +48,15 @@ def _repeated(column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _inferred_support(column: np.ndarray) -> tuple[float, float]:
-    """Return an extreme that is repeated, or else zero if the data come near it from one side."""
+    """Return an extreme where rows pile up, or else zero if they come near it from one side."""
     values, shares = _repeated(column)
     low, high = values[0], values[-1]
     if low == high:
         return -math.inf, math.inf
+    # The last value of a rounded tail is repeated too, but far less than its neighbour.
     return (
-        low if shares[0] else 0.0 if 0 <= low <= high - low else -math.inf,
-        high if shares[-1] else 0.0 if low - high <= high <= 0 else math.inf,
+        low if 2 * shares[0] > shares[1] else 0.0 if 0 <= low <= high - low else -math.inf,
+        high if 2 * shares[-1] > shares[-2] else 0.0 if low - high <= high <= 0 else math.inf,
     )
 
 
@@ -112,14 +114,23 @@ def _best_warp(x: Tensor, u: Tensor, weight: Tensor) -> Warp:
     return warps[int(margins.argmax()) if enough else 0]
 
 
-def _least_noise(z: np.ndarray) -> float:
-    """Return the variance of a rounding error as wide as the most repeated value's cell."""
+def _rounding_variance(z: np.ndarray, censored: np.ndarray) -> float:
     values, shares = _repeated(z)
     if not shares.any():
         return 0.0
     top = shares.argmax()
     step = np.abs(np.delete(values, top) - values[top]).min()
-    return max(step, shares[top]) ** 2 / 12
+    return max(step, shares[~np.isin(values, z[censored])].max(initial=0)) ** 2 / 12
+
+
+def least_noise(rows: Rows, censored: Tensor) -> Tensor:
+    """Return a floor under each target's noise variance, so that it cannot collapse onto a value.
+
+    It is that of rounding to the most repeated value. A value that is not ``censored`` also stands
+    for a cell as wide as its share of the rows.
+    """
+    columns = zip(rows.y.where(rows.weight > 0, math.nan).numpy().T, censored.numpy().T)
+    return rows.y.new_tensor([_rounding_variance(*column) for column in columns])
 
 
 class Targets(NamedTuple):
@@ -131,14 +142,11 @@ class Targets(NamedTuple):
         Which of the ``K`` targets are not constant. The members predict only those.
     signs : Tensor
         ``(K,)``. A member's target times its sign is what ``warp`` takes.
-    least_noise : Tensor
-        A floor under the noise variance of each target that varies.
     """
 
     warp: Warp
     varies: Tensor
     signs: Tensor
-    least_noise: Tensor
 
 
 def encode_targets(
@@ -159,7 +167,6 @@ def encode_targets(
     signs = scale.sign()
     low, high = torch.stack([signs * warp.low, signs * warp.high]).aminmax(dim=0)
     in_units = center + scale * warp.center, scale.abs() * warp.slope, signs * warp.bend, low, high
-    least_noise = z.new_tensor([_least_noise(column) for column in z.numpy().T])
-    targets = Targets(Warp(*in_units, *torch.tensor(ends)), varies, signs, least_noise)
+    targets = Targets(Warp(*in_units, *torch.tensor(ends)), varies, signs)
     side = signs * torch.from_numpy((y == ends[1]).astype(float) - (y == ends[0]))
     return targets, z.nan_to_num(), weights[:, varies], side[:, varies].to(torch.int8)

@@ -1,5 +1,6 @@
 """Which members a table gets, and the order in which they are trained and weighed."""
 
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -15,9 +16,9 @@ from .features import Features
 from .linear import train_linear
 from .members import Trained
 from .narrow import Draft, NarrowTrainer
-from .pooling import Opinion, calibrated, joined, pooled, stacked, weigh
+from .pooling import Opinion, fit_calibration, joined, pooled, stacked, weigh
 from .rows import Rows
-from .targets import Targets
+from .targets import Targets, least_noise
 from .wide import FOLDS, train_wide
 
 T = TypeVar("T")
@@ -65,7 +66,7 @@ def _kinds(
         if len(rows.x) >= _LEAST_ROWS_FOR_WIDE:
             options = n_numbers, plan.max_rounds, seeds[0], plan.progress_bar
             tasks.append(partial(train_wide, rows, *options))
-        tasks += [*drafts[: narrow.suitable], partial(train_linear, rows, FOLDS)]
+        tasks += [*(drafts[:1] if narrow.suitable else ()), partial(train_linear, rows, FOLDS)]
     results = _run(plan, "First members", tasks)
     others = [result for result in results if isinstance(result, Trained)]
     done = [result for result in results if isinstance(result, Draft)]
@@ -84,16 +85,23 @@ def train_ensemble(
 ) -> tuple[Ensemble, str]:
     """Return the ensemble, and the route of its narrow networks."""
     options = plan.architectures, plan.hessian_structure, plan.max_rounds, not plan.extra_members
-    narrow = NarrowTrainer(rows, targets.least_noise, *options)
+    narrow = NarrowTrainer(rows, *options)
     if not rows.y.shape[1]:
         none = rows.y.new_zeros(0)
         return Ensemble(features, targets, [], none, none, None), narrow.route
+    if not rows.span(0).stop:
+        warnings.warn(
+            f"With {len(rows.x)} distinct rows none can be held out, so the band is not "
+            "calibrated. Pass more rows.",
+            stacklevel=2,
+        )
     seeds = random.integers(2**31, size=1 + len(plan.architectures)).tolist()
     trained = _kinds(plan, narrow, rows, features.n_numbers, seeds)
     weights, noise_weights = weigh(*_common_folds([kind.held_out for kind in trained], rows))
     used = (weights + noise_weights).nonzero().flatten().tolist()
     weights, noise_weights = weights[used], noise_weights[used]
     opinions, held = _common_folds([trained[index].held_out for index in used], rows)
-    calibration = calibrated(pooled(opinions, weights, noise_weights), held, targets.least_noise)
+    floor = least_noise(rows, rows.side != 0)
+    calibration = fit_calibration(pooled(opinions, weights, noise_weights), held, floor)
     kinds = [trained[index].kind for index in used]
     return Ensemble(features, targets, kinds, weights, noise_weights, calibration), narrow.route

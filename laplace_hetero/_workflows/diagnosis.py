@@ -23,7 +23,10 @@ _MAIN_ALARM, _OTHER_ALARM = 0.02, 0.004
 # A deviation below this share of the smaller of the level and its complement is harmless.
 _HARMLESS = 0.2
 _ENOUGH_ROWS = 50
-_REPAIR = "`add_error_bars(model, train_loader, val_loader)` on held-out rows like these"
+_REPAIR = (
+    "`add_error_bars(model, train_loader, val_loader)` on held-out rows like these (for the "
+    "estimator, with a new `fit` on more such rows)"
+)
 
 
 class CalibrationReport:

@@ -91,12 +91,13 @@ def _tables(predictor: Any, loader: Loader) -> Iterator[Batch]:
 
 
 def _in_order(values: Any, names: list[object] | None) -> object:
-    """Return a DataFrame of targets with its columns in the order that ``fit`` saw."""
-    if names is None or not hasattr(values, "columns"):
+    """Return a DataFrame of targets as an array, with its columns in the order that ``fit`` saw."""
+    if not hasattr(values, "columns"):
         return values
+    names = list(values.columns) if names is None else names
     if sorted(map(str, values.columns)) != sorted(map(str, names)):
         raise ValueError(
             f"The targets have the columns {list(values.columns)}, but the estimator was fitted "
             f"on {list(names)}. Pass those."
         )
-    return values[list(names)]
+    return values[list(names)].to_numpy(float, na_value=float("nan"))
