@@ -7,6 +7,7 @@ calibration half and a test half. The noisiest fifth is that of the largest pred
 """
 
 import math
+import warnings
 
 import torch
 from tables import print_means, small_splits
@@ -15,6 +16,7 @@ from laplace_hetero import conformalize
 from laplace_hetero.estimator import HeteroscedasticMLPRegressor
 
 LEVEL, CUTS = 0.9, 100
+warnings.filterwarnings("ignore", "The conformal 90% intervals")
 
 records = []
 for name, data in small_splits(__doc__):

@@ -196,7 +196,7 @@ def test_only_the_ratios_of_weights_count_and_no_row_takes_over(random):
     train = X[:200], y[:200]
     close(fit(*train, np.full(200, 50)).predict(X, True), fit(*train).predict(X, True))
     idle = np.vstack([X[:200], np.full((100, 2), 3.0)]), np.append(y[:200], np.full(100, 0.1))
-    with pytest.warns(UserWarning, match="1 are trimmed"):
+    with pytest.warns(UserWarning, match="32% of the weight trimmed"):
         mean, std = fit(*idle, max_rounds=20).predict(X[200:], return_std=True)
     assert rmse(mean, y[200:]) < 0.25 and std.mean() < 0.3
     with pytest.warns(UserWarning, match="200 rows count as 15"):

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from .._network.batches import Batch
-from .scaling import snapped
 
 # Each fold is this part of the rows.
 _PARTS = 8
 _MOST_HELD_OUT = 5000
 # A row is one observation however heavy, so it may outweigh the next `sqrt(N)` only this far.
 _MOST_RATIO = 5
+_NOTABLE = 0.1
 
 
 def row_hashes(table: np.ndarray) -> np.ndarray:
@@ -29,13 +29,14 @@ def row_hashes(table: np.ndarray) -> np.ndarray:
 def _effective(weight: np.ndarray) -> np.ndarray:
     """Return trimmed weights that sum to the effective number of rows, whatever their scale."""
     most = _MOST_RATIO * np.sort(weight)[-math.ceil(len(weight) ** 0.5)]
-    heavy, weight = (snapped(weight / most) > 1).sum(), (weight / most).clip(max=1)
-    weight = weight * weight.sum() / (weight @ weight)
-    if heavy or weight.sum() < len(weight) / 10:
+    trimmed = (weight / most).clip(max=1)
+    lost = 1 - most * trimmed.sum() / weight.sum()
+    weight = trimmed * trimmed.sum() / (trimmed @ trimmed)
+    if lost > _NOTABLE or weight.sum() < _NOTABLE * len(weight):
         warnings.warn(
-            f"Some rows far outweigh the rest, by `sample_weight` or as copies. {heavy} are "
-            f"trimmed, and the {len(weight):,} rows count as {weight.sum():,.0f}. Drop the copies, "
-            "or even out the weights.",
+            "Some rows far outweigh the rest, by `sample_weight` or as copies. With "
+            f"{abs(lost):.0%} of the weight trimmed, the {len(weight):,} rows count as "
+            f"{weight.sum():,.0f}. Drop the copies, or even out the weights.",
             stacklevel=2,
         )
     return weight

@@ -23,8 +23,9 @@ from .wide import FOLDS, train_wide
 
 T = TypeVar("T")
 _LEAST_ROWS_FOR_WIDE = 48
-# The other narrow networks are trained only if the first would get this weight.
-_PROMISING = 0.2
+# Narrow networks are kept only if they would get this weight. Beyond these rows they are slow, so
+# the first decides for all.
+_PROMISING, _MOST_ROWS_FOR_ALL = 0.2, 2000
 
 
 class Plan(NamedTuple):
@@ -59,14 +60,16 @@ def _common_folds(held_out: Sequence[list[Opinion]], rows: Rows) -> tuple[Opinio
 def _kinds(
     plan: Plan, narrow: NarrowTrainer, rows: Rows, n_numbers: int, seeds: list[int]
 ) -> list[Trained]:
-    """Train the kinds. Beside others, one narrow network goes first, to show if more are useful."""
+    """Train the kinds. Beside others, the narrow networks are finished only if they are useful."""
     drafts = [partial(narrow.draft, *pair) for pair in enumerate(seeds[1:])]
     tasks: list[Callable[[], Trained | Draft]] = []
     if plan.extra_members:
         if len(rows.x) >= _LEAST_ROWS_FOR_WIDE:
             options = n_numbers, plan.max_rounds, seeds[0], plan.progress_bar
             tasks.append(partial(train_wide, rows, *options))
-        tasks += [*(drafts[:1] if narrow.suitable else ()), partial(train_linear, rows, FOLDS)]
+        if narrow.suitable:
+            tasks += drafts if len(rows.x) <= _MOST_ROWS_FOR_ALL else drafts[:1]
+        tasks.append(partial(train_linear, rows, FOLDS))
     results = _run(plan, "First members", tasks)
     others = [result for result in results if isinstance(result, Trained)]
     done = [result for result in results if isinstance(result, Draft)]

@@ -107,7 +107,7 @@ def _warn_of_multiplier(scores: Tensor, expected: float) -> None:
         warnings.warn(
             f"The conformal 90% intervals are {ratio:.2g} times as wide as the model's own, so it "
             "is badly calibrated. They hold on average, but may not where it matters. See "
-            "`check_calibration`, and repair the model with `add_error_bars`.",
+            "`check_calibration`, and repair a network with `add_error_bars`.",
             RuntimeWarning,
             stacklevel=3,
         )
