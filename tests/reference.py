@@ -180,3 +180,10 @@ class WarpedReference:
     def crps(self, y):
         pairs = self.masses @ (self.values - self.values[:, None]).abs() @ self.masses
         return float(self.masses @ (self.values - y).abs() - pairs / 2)
+
+
+def integrated_walk_variance(distance, steps=2000):
+    """The variance of the integral of a standard Brownian motion, from its covariance min(s, t)."""
+    times = [distance * (step + 0.5) / steps for step in range(steps)]
+    pairs = sum(time * (2 * (steps - step) - 1) for step, time in enumerate(times))
+    return pairs * (distance / steps) ** 2

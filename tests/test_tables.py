@@ -5,12 +5,16 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from helpers import close
+from reference import integrated_walk_variance
 from scipy import sparse
 from sklearn.linear_model import BayesianRidge
 from sklearn.metrics import r2_score
 
 from laplace_hetero import check_calibration, conformalize
+from laplace_hetero._tables.rows import Rows
+from laplace_hetero._tables.wide import train_wide
 from laplace_hetero.estimator import HeteroscedasticMLPRegressor, crps_scorer
 
 pytestmark = pytest.mark.filterwarnings("ignore:The evidence had not settled")
@@ -214,6 +218,23 @@ def test_awkward_features_spoil_nothing(random):
     mean, std = estimator.predict(query + np.array([0, 0, 0, 1]), return_std=True)
     assert np.abs(mean).max() < 3
     assert np.median(std / estimator.predict(query, return_std=True)[1]) > 1.1
+
+
+def test_far_rows_are_uncertain_even_where_the_trend_leaves_the_support(random):
+    X = random.uniform(0, 1, (300, 1))
+    y = 10 * X[:, 0] ** 3 * random.lognormal(0, 0.03, 300)
+    estimator = fit(X, y, architectures=[(1,)], max_rounds=20)
+    near, far = (estimator.predict_distribution(rows).epistemic_variance for rows in (X, X - 1.5))
+    assert far.min() > near.quantile(0.9)
+
+
+def test_beyond_the_data_the_slope_of_a_wide_network_takes_a_random_walk():
+    x, ones = torch.linspace(-1, 1, 64).unsqueeze(1), torch.ones(64, 1).double()
+    wide = train_wide(Rows(x, x.double(), ones, 0 * ones), 1, 1, 0, False).kind
+    wide.roots.zero_()
+    variances = wide(torch.tensor([[-3.0], [0.3], [1.5]]).double()).laplace[0, :, 0]
+    expected = [integrated_walk_variance(distance) for distance in (2, 0, 0.5)]
+    assert variances.tolist() == pytest.approx(expected, rel=1e-6)
 
 
 def test_many_sparse_features_are_level_with_bayesian_ridge(random):

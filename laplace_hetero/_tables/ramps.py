@@ -11,16 +11,31 @@ _HEIGHT = 0.4
 
 
 class Ramps(NamedTuple):
-    """Appends centred ramps, each rising between two neighbouring quantiles of one number."""
+    """Appends centred ramps, each rising between two neighbouring quantiles of one number.
+
+    ``low`` and ``high`` are the ends of each number's training range.
+    """
 
     columns: Tensor
     starts: Tensor
     slopes: Tensor
     means: Tensor
+    low: Tensor
+    high: Tensor
 
     def __call__(self, x: Tensor) -> Tensor:
         ramps = x.index_select(1, self.columns).sub_(self.starts).mul_(self.slopes).clamp_(0, 1)
         return torch.cat([x, ramps.sub_(self.means).mul_(_HEIGHT)], 1)
+
+    def beyond(self, x: Tensor) -> Tensor:
+        """Return how far each number lies outside its training range."""
+        numbers = x[:, : len(self.low)]
+        return torch.maximum(self.low - numbers, numbers - self.high).clamp(min=0)
+
+    def by_number(self, values: Tensor) -> Tensor:
+        """Sum one value for each encoded column over each number and its ramps."""
+        ramps = values[len(values) - len(self.columns) :]
+        return values[: len(self.low)].index_add(0, self.columns, ramps)
 
 
 def ramps_of(numbers: Tensor) -> Ramps:
@@ -35,4 +50,4 @@ def ramps_of(numbers: Tensor) -> Ramps:
             means = ((column.unsqueeze(1) - starts) * slopes).clamp(0, 1).mean(0)
             parts.append(torch.stack([torch.full_like(starts, index), starts, slopes, means]))
     columns, starts, slopes, means = (part.clone() for part in torch.cat(parts, 1))
-    return Ramps(columns.long(), starts, slopes, means)
+    return Ramps(columns.long(), starts, slopes, means, *numbers.aminmax(dim=0))

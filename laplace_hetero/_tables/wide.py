@@ -139,6 +139,8 @@ class Wide:
         self.ramps, self.stack, self.members = ramps, Stack(*(p.double() for p in stack)), members
         self.weights = self.stack.gate.new_full((_COUNT,), 1 / _COUNT)
         self.roots = torch.stack(list(map(_roots, members)))
+        strengths = (self.stack.gate.mT * self.stack.first).square().sum((0, 2))
+        self.relevance = ramps.by_number(strengths / strengths.sum())
 
     def __reduce__(self) -> tuple[type["Wide"], tuple[Ramps, Stack, list[HeteroLaplace]]]:
         """Store the weights in the precision they were trained in."""
@@ -151,7 +153,11 @@ class Wide:
         inputs = pad(features, (0, 1), value=1.0)
         laplace = [(inputs @ root).square().sum(-1) for root in self.roots[some].unbind(1)]
         log_noise = -bounded_precision(log_precision).log()
-        return Opinion(median, log_noise, lean, torch.stack(laplace, -1), torch.zeros_like(median))
+        # A last layer's posterior misses that a slope may change where the data end. So from there
+        # on each number's slope takes a random walk, as large as its share of the first layer.
+        drift = self.ramps.beyond(x).pow(3) @ self.relevance / 3
+        epistemic = torch.stack(laplace, -1) + drift.unsqueeze(1)
+        return Opinion(median, log_noise, lean, epistemic, torch.zeros_like(median))
 
 
 def train_wide(rows: Rows, n_numbers: int, rounds: int, seed: int, show: bool) -> Trained:
