@@ -115,7 +115,7 @@ def test_the_share_and_the_stop():
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(evidence._PATIENCE, Still, 4)
         start = fitted(model, x, y, "all").fitted_model
-        run = evidence._best_round(start, lambda: start.fit, Still(None), 50)
+        run = evidence._best_round(start, lambda: start.fit, Still(None), 50, False, 1.0)
     expected = [1 - entry["effective_parameters"] / 80 for entry in run.history[:-1]]
     assert shares == pytest.approx([1, *expected])
     last = [entry["log_evidence"] for entry in run.history[-5:]]

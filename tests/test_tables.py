@@ -228,6 +228,7 @@ def test_far_rows_are_uncertain_even_where_the_trend_leaves_the_support(random):
     assert far.min() > near.quantile(0.9)
 
 
+@torch.no_grad()
 def test_beyond_the_data_the_slope_of_a_wide_network_takes_a_random_walk():
     x, ones = torch.linspace(-1, 1, 64).unsqueeze(1), torch.ones(64, 1).double()
     wide = train_wide(Rows(x, x.double(), ones, 0 * ones), 1, 1, 0, False).kind
