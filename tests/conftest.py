@@ -1,9 +1,12 @@
 import os
 
+# One thread each, also for NumPy and for subprocesses, since the tests run in parallel.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["MPLBACKEND"] = "agg"
+
 import pytest
 import torch
 
-os.environ["MPLBACKEND"] = "agg"
 torch.set_num_threads(1)
 
 
