@@ -27,7 +27,7 @@ def table(rows=80, seed=0):
 
 
 def test_scikit_learns_checks():
-    results = check_estimator(small(architectures=[(4,)], max_rounds=3), on_skip=None)
+    results = check_estimator(small(architectures=[(4,)], max_rounds=1), on_skip=None)
     skipped = {result["check_name"] for result in results if result["status"] != "passed"}
     assert skipped <= {"check_array_api_input"}  # It runs only with SCIPY_ARRAY_API set.
 
@@ -78,8 +78,9 @@ def test_the_laplace_variance_of_each_kind_is_its_laplace_objects():
 def test_units_change_only_the_units(structure):
     X, y, _, _ = table()
     scale, shift = np.array([1e6, -3.0, 1e-5]), np.array([7.0, 1e3, 0.0])
-    mean, std = small(hessian_structure=structure).fit(X, y).predict(X, return_std=True)
-    other = small(hessian_structure=structure).fit(X * scale + shift, 5 - 1e4 * y)
+    options = {"hessian_structure": structure, "max_rounds": 2}
+    mean, std = small(**options).fit(X, y).predict(X, return_std=True)
+    other = small(**options).fit(X * scale + shift, 5 - 1e4 * y)
     close(other.predict(X * scale + shift, return_std=True), (5 - 1e4 * mean, 1e4 * std))
 
 

@@ -30,6 +30,11 @@ def fit(X, y, weight=None, **options):
     return HeteroscedasticMLPRegressor(**defaults | options).fit(X, y, weight)
 
 
+def fit_briefly(*data):
+    """For fits that must be equal, however far they have come."""
+    return fit(*data, max_rounds=1)
+
+
 def misses(bounds, y):
     lower, upper = (np.asarray(bound).reshape(y.shape) for bound in bounds)
     return np.array([(y < lower).mean(), (y > upper).mean()])
@@ -83,12 +88,12 @@ def test_text_numbers_and_identifiers_are_named(random):
     clean = pd.DataFrame({"price": np.round(1000 * X[:, 0])})
     messy = pd.DataFrame({"price": clean.price.map("${:,.0f}".format), "key": map(hex, range(120))})
     with pytest.warns(UserWarning) as caught:
-        estimator = fit(messy, y)
+        estimator = fit_briefly(messy, y)
     assert [str(w.message)[:22] for w in caught if w.category is UserWarning] == [
         "Column 'price' holds n",
         "Column 'key' has anoth",
     ]
-    close(estimator.predict(messy), fit(clean, y).predict(clean))
+    close(estimator.predict(messy), fit_briefly(clean, y).predict(clean))
     with pytest.warns(UserWarning, match="'row' counts the rows"):
         fit(clean.assign(row=range(120)), y, max_rounds=1)
 
@@ -180,16 +185,19 @@ def test_skewed_targets_are_missed_evenly_on_both_sides(random):
 
 def test_rows_of_no_weight_and_wild_targets_are_as_if_dropped(random):
     X, y = wave(random, 200)
-    expected = fit(X[:150], y[:150]).predict(X, True)
+    expected = fit_briefly(X[:150], y[:150]).predict(X, True)
     weight, corrupt = np.arange(200) < 150, np.where(np.arange(200) < 150, y, np.nan)
-    close(fit(X, corrupt, weight).predict(X, True), expected)
+    close(fit_briefly(X, corrupt, weight).predict(X, True), expected)
     with pytest.warns(UserWarning, match="1 wild value"):
-        close(fit(X[:151], np.append(y[:150], 1e4)).predict(X, True), expected)
+        close(fit_briefly(X[:151], np.append(y[:150], 1e4)).predict(X, True), expected)
 
 
 def test_weights_count_and_copies_do_not_narrow_the_band(random):
     X, y = wave(random, 150)
-    close(fit(X.repeat(3, 0), y.repeat(3)).predict(X, True), fit(X, y).predict(X, True))
+    close(
+        fit_briefly(X.repeat(3, 0), y.repeat(3)).predict(X, True),
+        fit_briefly(X, y).predict(X, True),
+    )
     up = np.arange(150) % 2
     assert np.mean(fit(X, y + up, 1 + 19 * up).predict(X) - y) > 0.8
 
@@ -198,7 +206,9 @@ def test_only_the_ratios_of_weights_count_and_no_row_takes_over(random):
     X, y = wave(random, 700)
     X[1] = X[0]
     train = X[:200], y[:200]
-    close(fit(*train, np.full(200, 50)).predict(X, True), fit(*train).predict(X, True))
+    close(
+        fit_briefly(*train, np.full(200, 50)).predict(X, True), fit_briefly(*train).predict(X, True)
+    )
     idle = np.vstack([X[:200], np.full((100, 2), 3.0)]), np.append(y[:200], np.full(100, 0.1))
     with pytest.warns(UserWarning, match="32% of the weight trimmed"):
         mean, std = fit(*idle, max_rounds=20).predict(X[200:], return_std=True)

@@ -26,7 +26,7 @@ class Batch(NamedTuple):
 
     A ``Dataset`` may return one per row, and a ``DataLoader`` collates them.
 
-    Parameters
+    Attributes
     ----------
     x : Tensor or mapping
         The model's input, with the rows on axis 0.
