@@ -137,14 +137,19 @@ def pack(fit: Fit) -> tuple[nn.Module, list[str], State]:
     state = _sums(fit)
     if fit.approximation.structure == "full":  # Of symmetric blocks, one triangle will do.
         (blocks,) = state["curvature"]
-        state["curvature"] = [blocks[:, torch.ones_like(blocks[0], dtype=torch.bool).triu_()]]
+        state["curvature"] = [blocks[:, _triangle(blocks)]]
     return fit.network.module, fit.network.names, state
+
+
+def _triangle(blocks: Tensor) -> Tensor:
+    """Return the mask of the entries that a pickle keeps of each block."""
+    return torch.ones_like(blocks[0], dtype=torch.bool).triu_()
 
 
 def _from_triangles(triangles: Tensor) -> Tensor:
     size = math.isqrt(2 * triangles.shape[1])
     blocks = triangles.new_zeros(len(triangles), size, size)
-    blocks[:, torch.ones_like(blocks[0], dtype=torch.bool).triu_()] = triangles
+    blocks[:, _triangle(blocks)] = triangles
     mirror_(blocks)
     return blocks
 

@@ -34,7 +34,7 @@ def as_table(X: object) -> Table:
         if not X.size:
             raise ValueError(f"`X` has the shape {X.shape}. Pass at least one row and one column.")
         return X
-    if not (isinstance(X, np.ndarray) and type(X) is np.ndarray and X.ndim == 2 and X.size):
+    if not (type(X) is np.ndarray and X.ndim == 2 and X.size):
         X = check_array(X, accept_sparse="csr", dtype=None, ensure_all_finite=False, input_name="X")
     if isinstance(X, np.ndarray):
         return X

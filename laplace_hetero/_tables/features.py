@@ -42,13 +42,12 @@ class Features:
         """
         z, codes = snapped(self.scaling(table[:, ~self.categorical])), table[:, self.categorical]
         self.gaps = np.isnan(table).sum(0) >= _LEAST_ROWS
-        self.used = self.scaling.varies
         self.low, self.high = np.zeros((2, z.shape[1]))
-        for index in np.flatnonzero(self.used):
+        for index in np.flatnonzero(self.scaling.varies):
             usual = z[~wild(z[:, index], WILD_RATIO), index]
             self.low[index], self.high[index] = np.nanmin(usual), np.nanmax(usual)
         self.fills, signs = ~self.gaps, np.zeros(table.shape[1])
-        self.fills[~self.categorical] &= self.used
+        self.fills[~self.categorical] &= self.scaling.varies
         signs[~self.categorical] = np.sign(self.scaling.scale)
         self.fillings = np.zeros((FILLINGS, table.shape[1]))
         for index in np.flatnonzero(self.fills):
@@ -67,7 +66,7 @@ class Features:
             by_category, by_row = _mean_targets(codes[:, many], target)
             self.means += zip(many.tolist(), by_category)
             means += list(by_row.T)
-        self.n_numbers = int(self.used.sum()) + len(means)
+        self.n_numbers = int(self.scaling.varies.sum()) + len(means)
         width = self.n_numbers + sum(int(places.max()) for places in self.one_hot)
         require(8 * len(table) * width, torch.device("cpu"), f"{width:,} encoded features", "")
         return self._assemble(z, codes.astype(int), means, np.float32)
@@ -78,7 +77,7 @@ class Features:
         missing = np.isnan(z)
         z = np.where(missing, 0, z)
         inside = z.clip(self.low, self.high)
-        numbers = (inside + _REACH * np.tanh((z - inside) / _REACH))[:, self.used]
+        numbers = (inside + _REACH * np.tanh((z - inside) / _REACH))[:, self.scaling.varies]
         parts = [numbers, *(2 * own[:, None] for own in means)]
         parts.append(missing[:, self.gaps[~self.categorical]])
         for places, column in zip(self.one_hot, codes.T):

@@ -13,7 +13,7 @@ from .._workflows.evidence import choose_structure, continue_training, train_by_
 from .._workflows.tabular import Batches, TableNetwork
 from .members import Networks, Trained, opinion_of
 from .pooling import Opinion, pooled_alike, stacked
-from .rows import Rows
+from .rows import PARTS, Rows
 from .targets import least_noise
 
 # Networks are weighted by `softmax(_SHARPNESS * log evidence per target value)`. Exact Bayesian
@@ -92,7 +92,8 @@ class NarrowTrainer:
         return Batches(rows.batch(), _ROWS_PER_BATCH[self.route], shuffling)
 
     def draft(self, index: int, seed: int) -> Draft:
-        rows, fold, generator = self.rows, index // 2 % 8, torch.Generator().manual_seed(seed)
+        rows, fold = self.rows, index // 2 % PARTS
+        generator = torch.Generator().manual_seed(seed)
         widths = self.architectures[index]
         network = TableNetwork(rows.x.shape[1], widths, rows.y.shape[1], generator)
         network.least_noise = self.least_noise
@@ -112,7 +113,7 @@ class NarrowTrainer:
 
     def held_out(self, drafts: Sequence[Draft]) -> list[Opinion]:
         """Return the opinion of each fold."""
-        pairs = [drafts[start : start + 2] for start in range(0, min(len(drafts), 16), 2)]
+        pairs = [drafts[start : start + 2] for start in range(0, min(len(drafts), 2 * PARTS), 2)]
         return [
             pooled_alike(stacked([d.opinion for d in pair]), _weights([d.la for d in pair]))
             for pair in pairs

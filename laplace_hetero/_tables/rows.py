@@ -12,7 +12,7 @@ from torch import Tensor
 from .._network.batches import Batch
 
 # Each fold is this part of the rows.
-_PARTS = 8
+PARTS = 8
 _MOST_HELD_OUT = 5000
 # A row is one observation however heavy, so it may outweigh the next `sqrt(N)` only this far.
 _MOST_RATIO = 5
@@ -79,7 +79,7 @@ class Rows(NamedTuple):
 
     def span(self, fold: int) -> slice:
         """Return the rows of a fold. It is empty for a tiny table."""
-        size = min(len(self.x) // _PARTS, _MOST_HELD_OUT)
+        size = min(len(self.x) // PARTS, _MOST_HELD_OUT)
         return slice(fold * size, (fold + 1) * size)
 
     def without(self, fold: int) -> "Rows":
