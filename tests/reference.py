@@ -6,11 +6,12 @@ is torch's own distribution, and its Fisher is a quadrature of the scores.
 """
 
 import copy
+import itertools
 import math
 
 import numpy as np
 import torch
-from scipy import integrate, optimize, stats
+from scipy import integrate, optimize, special, stats
 from torch.autograd.functional import hessian, jacobian
 
 
@@ -187,3 +188,98 @@ def integrated_walk_variance(distance, steps=2000):
     times = [distance * (step + 0.5) / steps for step in range(steps)]
     pairs = sum(time * (2 * (steps - step) - 1) for step, time in enumerate(times))
     return pairs * (distance / steps) ** 2
+
+
+def skewed_log_likelihood(residual, variance, skew, df, side):
+    """Of sinh-arcsinh Student-t noise; where ``side`` is -1 or 1, of its lower or upper tail."""
+    law, angle = stats.t(df, scale=(1 - 2 / df) ** 0.5), np.arctanh(skew)
+    u = residual / np.sqrt(variance) * np.cosh(angle) + np.sinh(angle)
+    t = np.sinh(np.arcsinh(u) - angle)
+    density = law.logpdf(t) + np.log((1 + t**2) / (1 + u**2) * np.cosh(angle) ** 2 / variance) / 2
+    return np.select([side < 0, side > 0], [law.logcdf(t), law.logsf(t)], density)
+
+
+def calibration(residuals, weight, level, s, parts, lean, side, least_noise, least_df):
+    """The calibration of highest posterior density, by finite differences on NumPy arrays.
+
+    Returns its noise, total variance, shift, skew, degrees of freedom and loss.
+    """
+    targets, shapes = len(level), 0 if lean is None else 3 * len(level)
+    sizes = [targets, 1, parts.shape[-1], 1, shapes]
+    centers = np.r_[level, 1, np.zeros(parts.shape[-1]), math.log(6 - least_df), np.zeros(shapes)]
+    widths = np.repeat([1, 0.3, 1, 1.2, 0.4], sizes)
+
+    def law(numbers):
+        own, variation, factors, tail, asymmetry = np.split(numbers, np.cumsum(sizes[:-1]))
+        noise = np.exp(own + variation * s) + least_noise
+        total, shift, skew = noise + (parts * np.exp(factors)).sum(-1), 0 * s, 0 * s
+        if shapes:
+            move, offset, factor = asymmetry.reshape(3, targets)
+            shift = move * noise**0.5
+            skew = 0.9 * np.tanh(lean + factor * lean + offset) * noise / total
+        return noise, total, shift, skew, least_df + math.exp(tail[0])
+
+    def loss(numbers):
+        _, total, shift, skew, df = law(numbers)
+        fit = skewed_log_likelihood(residuals - shift, total, skew, df, side)
+        fit = fit + (side == 0) * level / 2  # The density is in units of the first level.
+        return (((numbers - centers) / widths) ** 2).sum() / 2 - (weight * fit).sum()
+
+    best = optimize.minimize(loss, centers, method="BFGS")
+    return *law(best.x), best.fun
+
+
+def shrunk_correlation(z, weight):
+    """Pair by pair, with residuals clipped at 4, and shrunk by its share of sampling error."""
+    z, estimate, error = z.clip(-4, 4), np.zeros((z.shape[1],) * 2), 0.0
+    for i, j in itertools.permutations(range(len(estimate)), 2):
+        both = np.sqrt(weight[:, i] * weight[:, j])
+        products = z[:, [i, j]].T * both @ z[:, [i, j]]
+        estimate[i, j] = products[0, 1] / math.sqrt(products[0, 0] * products[1, 1])
+        error += (1 - estimate[i, j] ** 2) ** 2 / np.count_nonzero(both)
+    return estimate * max(0, 1 - error / (estimate**2).sum()) + np.eye(len(estimate))
+
+
+def mean_correction(rows, residuals, precision, weight, held_out):
+    """The step and the leave-one-out residuals, by one refit for each value and ridge.
+
+    ``rows`` is the mean's Jacobian ``(N, K, P)``.
+    """
+    root = np.sqrt(weight * precision).reshape(-1, 1)
+    flat, y = rows.reshape(len(root), -1), residuals.ravel()
+
+    def step(ridge, kept):
+        u, values, v = np.linalg.svd((root * flat)[kept], full_matrices=False)
+        return (root[:, 0] * y)[kept] @ u * (values / (values**2 + ridge)) @ v
+
+    ridges, index = np.linalg.norm(root * flat, 2) ** 2 * np.logspace(-11, 1, 25), np.arange(len(y))
+    left_out = np.array([[y[i] - flat[i] @ step(r, index != i) for i in index] for r in ridges])
+    left_out = left_out.reshape(len(ridges), *residuals.shape)
+    squares = (precision * residuals**2)[held_out]
+    scale = np.sqrt(np.quantile(squares, 0.5, 0, method="lower") / precision)
+    scores = (weight * stats.t.logpdf(left_out, 4, scale=scale))[:, held_out].sum((1, 2))
+    shares = special.softmax(scores / 2)
+    return shares @ [step(r, index) for r in ridges], np.tensordot(shares, left_out, 1)
+
+
+def learned_log_variance(covariates, residuals, weight, held_out, df=6):
+    """One target's noise at the held-out rows' level: full optimizations between MacKay's steps."""
+    z = covariates - np.average(covariates, 0, weight)
+    z = z / np.sqrt(np.average(z**2, 0, weight))
+    z = 4 * np.sin(np.arctan(z / 4))
+    sets = np.column_stack([~held_out, held_out]).astype(float)
+    root = np.sqrt(weight)[:, None]
+    centered = root * z - root * sets @ np.linalg.lstsq(root * sets, root * z, rcond=None)[0]
+    information = centered.T @ centered * df / (2 * (df + 3))
+
+    def loss(numbers, ridge):
+        variance = np.exp(sets @ numbers[:2] + z @ numbers[2:])
+        fit = stats.t.logpdf(residuals, df, scale=np.sqrt(variance * (df - 2) / df))
+        return ridge * numbers[2:] @ numbers[2:] / 2 - weight @ fit
+
+    numbers, ridge = np.zeros(2 + z.shape[1]), 1.0
+    for _ in range(8):
+        numbers = optimize.minimize(loss, numbers, (ridge,), "BFGS").x
+        effective = np.trace(np.linalg.solve(information + ridge * np.eye(z.shape[1]), information))
+        ridge = (effective + 0.1) / (numbers[2:] @ numbers[2:] + 1e-4)
+    return numbers[1] + z @ numbers[2:]

@@ -66,6 +66,18 @@ def test_the_split_is_true(refit_mean):
     assert bars(torch.zeros(1, 1))[2] > 9 * result.epistemic_variance.median()
 
 
+@pytest.mark.parametrize("refit_mean", [False, True])
+@pytest.mark.parametrize("hidden", [False, True])
+def test_many_more_inputs_than_rows(hidden, refit_mean):
+    x = torch.randn(2100, 600)
+    y = x[:, :3].sum(1, keepdim=True) + 0.5 * torch.randn(2100, 1)
+    model = trained(mlp(600) if hidden else nn.Sequential(nn.Linear(600, 1)), x[:40], y[:40], 30)
+    train, valid = [(x[:40], y[:40])], [(x[40:100], y[40:100])]
+    bars = add_error_bars(model, train, valid, refit_mean=refit_mean)
+    lower, upper = bars.predict_distribution(x[100:]).interval(0.9)
+    assert 0.8 < ((lower < y[100:]) & (y[100:] < upper)).float().mean() < 0.98
+
+
 def test_constant_gaussian_noise_costs_little():
     train, valid, (x, y, std) = (with_a_gap(rows, True) for rows in (2000, 1000, 5000))
     bars = add_error_bars(trained(mlp(), *train[:2]), [train[:2]], [valid[:2]])

@@ -50,9 +50,10 @@ def test_the_censored_likelihood(df):
         close(actual, torch.tensor(expected(z.numpy())), 1e-5)
 
 
-@pytest.mark.parametrize("features", [3, 30])
+@pytest.mark.parametrize("features", [3, 30, 1500])
 def test_leave_one_out_residuals_equal_refits(features):
     x, weight = torch.randn(12, features).double(), torch.rand(12, 2).double()
+    weight[0] = 3  # The row that is left out has the highest leverage.
     y = x[:, :2] + torch.randn(12, 2)
     result, design = ridge(x, y, weight), np.column_stack([x, np.ones(12)])
     for k in range(2):

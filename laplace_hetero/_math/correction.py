@@ -103,20 +103,19 @@ def correct_mean(
     variances = 1 / (values.clamp(min=0).unsqueeze(1) + ridges)
     steps = variances * (gradient @ vectors).unsqueeze(1)
 
-    left_out = []
+    # Each ridge bounds `1 - leverage`. A higher floor would hide the errors of an interpolation.
+    left_out, least = [], ridges * variances[-1]
     for number, positions in enumerate(blocks):
         rotated = (features(positions) if number else kept) @ vectors
         leverage = flat(root, positions).square() * (rotated.square() @ variances)
-        left_out.append(
-            (flat(residuals, positions) - rotated @ steps) / (1 - leverage).clamp(min=1e-9)
-        )
+        remaining = flat(residuals, positions) - rotated @ steps
+        left_out.append(remaining / (1 - leverage).maximum(least))
     candidates = torch.cat(left_out).unflatten(0, residuals.shape)
 
     standardized, counts = (residuals * precision.sqrt())[held_out], weight[held_out]
     squares = precision[held_out, :, None] * candidates[held_out].square()
     relative = squares / (4 * typical_square(standardized, counts).unsqueeze(1))
-    scores = -2.5 * (counts.unsqueeze(-1) * relative.log1p()).sum(
-        (0, 1)
-    )  # A Student-t's, with 4 df.
+    # The log-likelihood under a Student-t with 4 degrees of freedom.
+    scores = -2.5 * (counts.unsqueeze(-1) * relative.log1p()).sum((0, 1))
     shares = (_SHARPNESS * scores).softmax(0)
     return Correction(to_weights(vectors @ (steps @ shares)), candidates @ shares)

@@ -7,6 +7,8 @@ from torch import Tensor
 
 # The penalties that are tried, as powers of ten of the largest eigenvalue.
 _PENALTIES = torch.arange(-9, 2.1, 0.25, dtype=torch.float64, device="cpu")
+# A floor on `1 - leverage`. It lies far below the least penalty, which it would otherwise favour.
+_LEAST_REST = 1e-13
 
 
 class Ridge(NamedTuple):
@@ -32,10 +34,10 @@ def _shared_weights(x: Tensor, y: Tensor, weight: Tensor) -> Ridge:
     rotated, penalties = x @ vectors, values[-1].clamp(min=1) * 10**_PENALTIES
     inverses = 1 / (values.clamp(min=0).unsqueeze(1) + penalties)
     leverages = weight.unsqueeze(1) * (rotated.square() @ inverses + 1 / total)
-    results = []
+    results, rest = [], (1 - leverages).clamp(min=_LEAST_REST)
     for target, moment in zip(y.T, (root.square() * y).T @ rotated):
         steps = inverses * moment.unsqueeze(1)
-        residuals = (target.unsqueeze(1) - rotated @ steps) / (1 - leverages).clamp(min=1e-9)
+        residuals = (target.unsqueeze(1) - rotated @ steps) / rest
         best = (weight @ residuals.square()).argmin()
         results.append((steps[:, best], penalties[best], residuals[:, best], leverages[:, best]))
     steps, penalty, residuals, leverage = (torch.stack(parts, -1) for parts in zip(*results))
