@@ -245,7 +245,7 @@ def mean_correction(rows, residuals, precision, weight, held_out):
 
     ``rows`` is the mean's Jacobian ``(N, K, P)``.
     """
-    root = np.sqrt(weight * precision).reshape(-1, 1)
+    root = np.sqrt(weight * precision * ~held_out[:, None]).reshape(-1, 1)
     flat, y = rows.reshape(len(root), -1), residuals.ravel()
 
     def step(ridge, kept):
@@ -267,19 +267,21 @@ def learned_log_variance(covariates, residuals, weight, held_out, df=6):
     z = covariates - np.average(covariates, 0, weight)
     z = z / np.sqrt(np.average(z**2, 0, weight))
     z = 4 * np.sin(np.arctan(z / 4))
-    sets = np.column_stack([~held_out, held_out]).astype(float)
-    root = np.sqrt(weight)[:, None]
-    centered = root * z - root * sets @ np.linalg.lstsq(root * sets, root * z, rcond=None)[0]
-    information = centered.T @ centered * df / (2 * (df + 3))
+    training = weight * ~held_out
+    centered = z - np.average(z, 0, training)
+    information = centered.T * training @ centered * df / (2 * (df + 3))
+
+    def misfit(level, slopes, counts):
+        scale = np.sqrt(np.exp(level + z @ slopes) * (df - 2) / df)
+        return -counts @ stats.t.logpdf(residuals, df, scale=scale)
 
     def loss(numbers, ridge):
-        variance = np.exp(sets @ numbers[:2] + z @ numbers[2:])
-        fit = stats.t.logpdf(residuals, df, scale=np.sqrt(variance * (df - 2) / df))
-        return ridge * numbers[2:] @ numbers[2:] / 2 - weight @ fit
+        return ridge * numbers[1:] @ numbers[1:] / 2 + misfit(numbers[0], numbers[1:], training)
 
-    numbers, ridge = np.zeros(2 + z.shape[1]), 1.0
-    for _ in range(8):
+    numbers, ridge, before = np.zeros(1 + z.shape[1]), 1.0, 0.0
+    while not math.isclose(ridge, before, rel_tol=1e-3):
         numbers = optimize.minimize(loss, numbers, (ridge,), "BFGS").x
         effective = np.trace(np.linalg.solve(information + ridge * np.eye(z.shape[1]), information))
-        ridge = (effective + 0.1) / (numbers[2:] @ numbers[2:] + 1e-4)
-    return numbers[1] + z @ numbers[2:]
+        before, ridge = ridge, (effective + 0.1) / (numbers[1:] @ numbers[1:] + 1e-4)
+    level = optimize.minimize_scalar(misfit, args=(numbers[1:], weight * held_out)).x
+    return level + z @ numbers[1:]

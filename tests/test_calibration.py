@@ -54,7 +54,7 @@ def test_the_correction_of_the_mean_equals_refits(inputs, monkeypatch):
     grads, features = normal(12, 1, 2, 3), normal(12, inputs)
     rows = torch.einsum("nku,ni->nkui", grads[:, 0], features).flatten(2)
     residuals = rows @ normal(3 * inputs) / inputs**0.5 + normal(12, 2)
-    data = residuals, positive(12, 2), positive(12, 2), torch.arange(12) >= 5
+    data = residuals, positive(12, 2), positive(12, 2), torch.arange(12) >= 7
     result = correction.correct_mean(Jacobian([Block(grads, features)]), *data, size=100)
     for actual, expected in zip(result, reference.mean_correction(*arrays(rows, *data))):
         assert actual.numpy() == pytest.approx(expected, abs=1e-4)

@@ -78,6 +78,25 @@ def test_many_more_inputs_than_rows(hidden, refit_mean):
     assert 0.8 < ((lower < y[100:]) & (y[100:] < upper)).float().mean() < 0.98
 
 
+@pytest.mark.parametrize("refit_mean", [False, True])
+@pytest.mark.parametrize("within", ["targets", "positions", "rows"])
+def test_values_that_share_their_noise(within, refit_mean):
+    x = torch.randn(1200, 1, 8)
+    y = x[..., :3].sum(-1, keepdim=True).sin() + 0.5 * torch.randn(1200, 1, 1)
+    x, y = x + 0.02 * torch.randn(1200, 12, 8), y + 0.02 * torch.randn(1200, 12, 1)
+    if within == "targets":
+        x, y = x[:, 0], y[..., 0]
+    parts = list(zip(x.split([40, 60, 1100]), y.split([40, 60, 1100])))
+    if within == "rows":  # Near-copies, in no order.
+        orders = [torch.randperm(b.numel()) for _, b in parts]
+        parts = [(a.flatten(0, 1)[o], b.flatten(0, 1)[o]) for (a, b), o in zip(parts, orders)]
+    train, valid, (x, y) = parts
+    model = trained(mlp(8, y.shape[-1], 32), *train, 60)
+    bars = add_error_bars(model, [train], [valid], refit_mean=refit_mean)
+    lower, upper = bars.predict_distribution(x[:6000]).interval(0.9)
+    assert 0.8 < ((lower < y[:6000]) & (y[:6000] < upper)).float().mean() < 0.98
+
+
 def test_constant_gaussian_noise_costs_little():
     train, valid, (x, y, std) = (with_a_gap(rows, True) for rows in (2000, 1000, 5000))
     bars = add_error_bars(trained(mlp(), *train[:2]), [train[:2]], [valid[:2]])

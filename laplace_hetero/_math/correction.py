@@ -21,7 +21,8 @@ _SHARPNESS = 0.5
 class Correction(NamedTuple):
     """A step ``(P,)`` in the weights, and the residuals ``(N, K)`` after it.
 
-    Each residual is what it would be had the step been found without that target value.
+    Each residual is what it would be had the step been found without that target value. It
+    rests on no held-out value at all, since those may share their noise with each other.
     """
 
     step: Tensor
@@ -67,7 +68,7 @@ def correct_mean(
     held_out: Tensor,
     size: int,
 ) -> Correction:
-    """Regress the residuals on the mean's Jacobian, with the ridge that suits the held-out rows.
+    """Regress the training residuals on the mean's Jacobian, and let held-out rows pick the ridge.
 
     Parameters
     ----------
@@ -76,11 +77,11 @@ def correct_mean(
     residuals, precision, weight : Tensor
         ``(N, K)`` in float64.
     held_out : Tensor
-        ``(N,)``. Only these rows judge a ridge, since the network has fitted the others.
+        ``(N,)``, true for the rows that the network was not trained on.
     size : int
         The most dimensions to move in.
     """
-    from_vectors, to_weights = _coordinates(jacobian, size)
+    from_vectors, to_weights = _coordinates(jacobian.take(~held_out), size)
 
     def features(positions: Tensor) -> Tensor:
         chunks = jacobian.take(positions).chunks(size)
@@ -92,7 +93,7 @@ def correct_mean(
     step = max(1, _MOST_ELEMENTS // (size * residuals.shape[1]))
     blocks = torch.arange(len(residuals), device=residuals.device).split(step)
     kept = features(blocks[0])
-    root = (weight * precision).sqrt()
+    root = (weight * precision).sqrt() * ~held_out.unsqueeze(1)
     information, gradient = kept.new_zeros(kept.shape[1], kept.shape[1]), torch.zeros_like(kept[0])
     for number, positions in enumerate(blocks):
         scaled = (features(positions) if number else kept) * flat(root, positions)

@@ -63,9 +63,9 @@ def fit_noise(
 ) -> NoiseModel:
     """Regress each target's log-variance on the covariates, by Fisher scoring under a Student-t.
 
-    Training rows have a level of their own, since their residuals are too small; the model gets
-    that of the held-out rows. Each target's ridge follows MacKay's fixed point, so the noise is
-    constant unless the residuals say otherwise.
+    The slopes come from the training rows alone, so that the held-out rows can judge them. Those
+    give the level, since training residuals are too small. Each target's ridge follows MacKay's
+    fixed point, so the noise is constant unless the residuals say otherwise.
 
     Parameters
     ----------
@@ -88,11 +88,11 @@ def fit_noise(
     # Centred within each set of rows and rotated, the design makes every scoring step elementwise.
     sets = torch.stack([~held_out, held_out], 1).to(z.dtype)
     means = (sets * counts).T @ (z @ basis) / (sets * counts).sum(0).unsqueeze(1)
-    design = z @ basis - sets @ means
-    values, vectors = torch.linalg.eigh(design.T @ (counts * design))
+    design, training = z @ basis - sets @ means, sets[:, :1]
+    values, vectors = torch.linalg.eigh(design.T @ (training * counts * design))
     design, information = design @ vectors, _FAMILY.fisher[1] * values.clamp(min=0).unsqueeze(1)
     sizes = _FAMILY.fisher[1] * (sets.T @ weight).clamp(min=1e-12)
-    share = weight.sum(0) / counts.sum()
+    share = (training * weight).sum(0) / (training * counts).sum()
 
     typical = typical_square(residuals[held_out], weight[held_out])
     squares = residuals.square() + 1e-6 * typical
@@ -105,7 +105,8 @@ def fit_noise(
             weight * 0.5 * (relative.sqrt() * _FAMILY.score(relative.sqrt(), z.new_ones(())) - 1)
         )
         levels = levels + _STEP * (sets.T @ score) / sizes
-        slopes = slopes + _STEP * (design.T @ score - ridge * slopes) / (information + ridge)
+        gradient = design.T @ (training * score) - ridge * slopes
+        slopes = slopes + _STEP * gradient / (information + ridge)
         effective = (share * information / (share * information + ridge)).sum(0)
         ridge = (ridge * (effective + 0.1) / (slopes.square().sum(0) + 1e-4)).sqrt()
         before, log_variance = log_variance, sets @ levels + design @ slopes

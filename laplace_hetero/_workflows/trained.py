@@ -79,7 +79,7 @@ def add_error_bars(
         None if the model returns only a mean. Otherwise what it returns beside the mean, as for
         ``ToNatural``, or ``"natural"`` for natural parameters.
     refit_mean : bool
-        Whether to move the linearized network to its optimum on both loaders' rows. If not, the
+        Whether to move the linearized network to its optimum on the training rows. If not, the
         mean is the model's own, exactly.
     subset_of_weights, hessian_structure : str, optional
         As in ``Laplace(...)``. By default they are chosen from the numbers of weights and rows.
