@@ -27,7 +27,9 @@ FORMULAS = [
     *("_network/per_row.py", "_network/head.py", "_inference/[!_d]*.py"),
     *(f"_host/{name}.py" for name in ("base", "likelihood", "matrices")),
     *(f"_workflows/{name}.py" for name in ("comparison", "conformal", "evidence", "regressor")),
-    *("_workflows/steps.py", "_workflows/tabular.py"),
+    *(f"_workflows/{name}.py" for name in ("diagnosis", "steps", "tabular", "trained")),
+    *(f"_tables/{name}.py" for name in ("ensemble", "pooling", "ridge", "targets")),
+    *("_lookahead.py", "_serving/variances.py"),
 ]
 NOT_FORMULAS = {
     "require",

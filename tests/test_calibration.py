@@ -4,12 +4,15 @@ import pytest
 import reference
 import torch
 from helpers import close
+from torch import nn
 
+from laplace_hetero import Batch, ToNatural, add_error_bars
 from laplace_hetero._math import correction
 from laplace_hetero._math.calibration import Shape, calibrate, shrunk_correlation
 from laplace_hetero._math.jacobian import Block, Jacobian
 from laplace_hetero._math.noise_regression import fit_noise
 from laplace_hetero._math.student_t import StudentT
+from laplace_hetero._workflows import trained
 
 
 def normal(*shape):
@@ -71,6 +74,46 @@ def test_the_noise_model_reaches_mackays_fixed_point(slope):
         assert actual[:, k].numpy() == pytest.approx(
             reference.learned_log_variance(*data), abs=0.02
         )
+
+
+def test_the_noise_is_found_among_many_features():
+    causes = normal(3000, 5)
+    covariates = causes @ normal(5, 200) + 0.1 * normal(3000, 200)
+    residuals = normal(3000, 1) * (causes[:, :1] / 2).exp()
+    noise = fit_noise(covariates, 199, residuals, 1 + 0 * residuals, torch.arange(3000) >= 2500)
+    assert (noise(covariates) - causes[:, :1]).std() < 0.25
+
+
+class UnitNoise(nn.Sequential):
+    def forward(self, x):
+        return (mean := super().forward(x)), torch.ones_like(mean)
+
+
+@pytest.mark.parametrize("refit_mean", [False, True])
+def test_the_predictor_has_the_variances_that_were_calibrated(refit_mean, monkeypatch):
+    calls = []
+
+    def recorded(*data):
+        calls.append((data, result := calibrate(*data)))
+        return result
+
+    monkeypatch.setattr(trained, "calibrate", recorded)
+    model, x = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2)).double(), normal(150, 3)
+    y, weight = x[:, :2].sin() + 0.2 * x[:, 2:].exp() * normal(150, 2), positive(100, 2)
+    loaders = [Batch(x[:100], y[:100], weight)], [(x[100:], y[100:])]
+    bars = add_error_bars(model, *loaders, refit_mean=refit_mean, prior_precision=2.0)
+    [((residuals, _, level, s, parts, _), calibration)] = calls
+    mean, noise, epistemic = bars(x, diagonal_output=True)
+    close(y[100:] - mean[100:], residuals)
+    close(noise[100:], calibration.noise(s))
+    close(epistemic[100:], parts @ calibration.factors)
+
+    learned = (level + (noise.log() - calibration.level) / calibration.variation).exp()
+    dense = reference.Reference(nn.Sequential(UnitNoise(*model), ToNatural("variance")))
+    kernel = dense.linearized(x, torch.eye(26).double() / 2)[2]
+    seen = kernel[:200, :200] + (learned[:100] / weight).flatten().diag()
+    explained = kernel[200:, :200] @ torch.linalg.solve(seen, kernel[:200, 200:])
+    close(parts[..., 0].flatten(), (kernel[200:, 200:] - explained).diagonal())
 
 
 def test_a_shared_scale_makes_gaussian_draws_student_t():

@@ -289,6 +289,27 @@ def test_a_calibrated_predictor_is_seldom_flagged():
     assert flagged <= 15
 
 
+def test_the_reports_figures():
+    class Shifted:
+        def predict_distribution(self, x):
+            return HeteroscedasticPredictive(x, x.exp(), 0 * x)
+
+    # Both targets are the same, and every tenth row misses, as do all of the noisiest hundred.
+    x = torch.linspace(-1, 1, 1000).double().unsqueeze(1).repeat(1, 2)
+    missed = (torch.arange(1000) % 10 == 0) | (torch.arange(1000) >= 900)
+    error = 3 * (x / 2).exp() * missed.unsqueeze(1)
+    report = check_calibration(Shifted(), [(x, x + error)])
+    rows = report.to_dataframe().query("level == 0.9")
+    assert list(rows.name) == ["90%", "1", "2", "3", "4", "5", "0", "1"]
+    assert list(rows.coverage) == pytest.approx([0.81, 0.9, 0.9, 0.9, 0.9, 0.45, 0.81, 0.81])
+    assert list(rows.n) == [2000, 400, 400, 400, 400, 400, 1000, 1000]
+    independent = [1000, 200, 200, 200, 200, 200, 1000, 1000]
+    assert list(rows.standard_error) == pytest.approx([0.3 / n**0.5 for n in independent])
+    assert list(rows.flagged) == [True, False, False, False, False, True, True, True]
+    constant = torch.distributions.Normal(0, error.square().mean().sqrt()).log_prob(error)
+    assert report.baseline["log_likelihood"] == pytest.approx(constant.mean())
+
+
 def test_the_report_names_each_fault_and_its_remedy():
     x = torch.randn(4000, 2).double()
     y = (x / 2).exp() * torch.randn_like(x)
