@@ -289,6 +289,17 @@ def test_a_calibrated_predictor_is_seldom_flagged():
     assert flagged <= 15
 
 
+@pytest.mark.parametrize("own_noise", [0.05, 0.4])
+def test_values_that_miss_together_raise_no_false_alarms(own_noise):
+    flagged = 0
+    for rows in [50, 100] * 50:
+        x = torch.randn(rows, 1, 1).double().expand(-1, 10, -1)
+        z = (1 - own_noise**2) ** 0.5 * torch.randn(rows, 1, 1) + own_noise * torch.randn(x.shape)
+        flagged += not check_calibration(Truth(), [(x, (x / 2).exp() * z)]).calibrated
+    assert flagged <= 5
+    assert not check_calibration(Truth(0.3), [(x, (x / 2).exp() * z)]).calibrated
+
+
 def test_the_reports_figures():
     class Shifted:
         def predict_distribution(self, x):
@@ -355,6 +366,15 @@ def test_normalization_layers_freeze_and_a_squeezed_output_has_one_row():
     close(moments(ErrorBars.from_state_dict(model, bars.state_dict()), x), moments(bars, x))
     squeezed = add_error_bars(nn.Sequential(model, Lambda(torch.squeeze)), train, valid)
     close(moments(squeezed, x[:1]), moments(bars, x[:1]), 1e-5)
+
+
+def test_validation_rows_that_count_as_few_get_a_warning():
+    model, train, [(x, y)], _ = small()
+    with pytest.warns(UserWarning, match="only 2 distinct rows"):
+        add_error_bars(model, train, [(x.view(2, 30, 3), y.view(2, 30, 2))])
+    for weight in torch.full((60,), 1 / 60), torch.tensor([100.0] + [1.0] * 59):
+        with pytest.warns(UserWarning, match="count as only .* mean of 1"):
+            add_error_bars(model, train, [Batch(x, y, weight)])
 
 
 def test_copies_among_the_validation_rows_get_a_warning():

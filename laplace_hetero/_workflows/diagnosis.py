@@ -127,15 +127,22 @@ def _collect(batches: Iterable[HeldOut]) -> _Values:
     return _Values(*map(torch.cat, zip(*parts)))
 
 
+def _design_effect(scores: Tensor, weight: Tensor, owner: Tensor) -> float:
+    """Return the factor by which dependence within rows raises the variance of a mean score."""
+    deviations = (weight * (scores - (weight * scores).sum() / weight.sum())).flatten()
+    by_row, by_value = owner.flatten().long().bincount(deviations), deviations.square().sum()
+    return max(1.0, float(by_row.square().sum() / by_value)) if by_value > 0 else 1.0
+
+
 def _coverage(values: _Values, weight: Tensor, level: float, false_alarm: float) -> Row:
     """Return the coverage of the values that ``weight`` counts, and whether it is at fault."""
     inside, total = (values.smallest_level <= level).double(), weight.sum()
     coverage = float((weight * inside).sum() / total)
     # A row's targets and positions may miss together, so the sampling error is taken over rows.
-    owner = values.owner.flatten().long()
-    by_row = owner.bincount((weight * (inside - coverage)).flatten())
-    within = (weight * (inside - coverage)).square().sum()
-    inflation = max(1.0, float(by_row.square().sum() / within)) if within > 0 else 1.0
+    # Few misses, or none, do not show that dependence, but the residuals' sizes do.
+    inflation = max(
+        _design_effect(s, weight, values.owner) for s in (inside, values.smallest_level)
+    )
     count = float(total**2 / weight.square().sum()) / inflation
     # The root of the binomial likelihood ratio, which holds up near a level of 99%.
     shares = torch.tensor([coverage, 1 - coverage], dtype=torch.float64, device="cpu")

@@ -293,10 +293,20 @@ def _check_validation_rows(valid: Sample, train_hashes: Tensor, valid_hashes: Te
             f"Calibration needs at least {_LEAST_VALIDATION_ROWS} validation rows with a label for "
             f"each target, but `val_loader` has {count}. Hold out more rows from training."
         )
-    if (distinct := len(valid_hashes.unique())) < min(_LEAST_VALIDATION_ROWS, len(valid_hashes)):
+    if (distinct := len(valid_hashes.unique())) < _LEAST_VALIDATION_ROWS:
         warnings.warn(
-            f"`val_loader` has only {distinct} distinct rows. Copies say nothing new, so the error "
-            "bars may be far off. Hold out more rows from training.",
+            f"`val_loader` has only {distinct} distinct rows. Copies say nothing new, and a row's "
+            "positions may share their noise, so the error bars may be far off. Hold out more rows "
+            "from training.",
+            stacklevel=3,
+        )
+    total = valid.weight.sum(0)
+    effective = float(total.minimum(total.square() / valid.weight.square().sum(0)).min())
+    if round(effective) < _LEAST_VALIDATION_ROWS:
+        warnings.warn(
+            f"With their weights, the validation rows count as only {effective:.2g} rows, so the "
+            "error bars may be far off. A weight counts repeats: scale the weights of both loaders "
+            "to a mean of 1, and cap the largest.",
             stacklevel=3,
         )
     # Data that repeat by nature do so among the training rows as well.
