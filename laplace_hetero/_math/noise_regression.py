@@ -87,8 +87,9 @@ def fit_noise(
 
     # Centred within each set of rows and rotated, the design makes every scoring step elementwise.
     sets = torch.stack([~held_out, held_out], 1).to(z.dtype)
-    means = (sets * counts).T @ (z @ basis) / (sets * counts).sum(0).unsqueeze(1)
-    design, training = z @ basis - sets @ means, sets[:, :1]
+    design, training = z @ basis, sets[:, :1]
+    means = (sets * counts).T @ design / (sets * counts).sum(0).unsqueeze(1)
+    design = design - sets @ means
     values, vectors = torch.linalg.eigh(design.T @ (training * counts * design))
     design, information = design @ vectors, _FAMILY.fisher[1] * values.clamp(min=0).unsqueeze(1)
     sizes = _FAMILY.fisher[1] * (sets.T @ weight).clamp(min=1e-12)
