@@ -46,7 +46,7 @@ def run(rows, features, targets):
     print(f"| {rows:,} x {features} x {targets} | {score:.3f} | {times[0]:.0f} | {sizes} |")
     if (rows, targets) == (ROWS_FOR_CATBOOST, 1):
         start = time.process_time()
-        moments = boosted(pd.DataFrame(X), y[:, 0], pd.DataFrame(X_test), "RMSEWithUncertainty")
+        moments = boosted(pd.DataFrame(X), y[:, 0], pd.DataFrame(X_test), 0, "RMSEWithUncertainty")
         score = norm.logpdf(y_test[:, 0], moments[:, 0], moments[:, 1] ** 0.5).mean()
         print(f"| The same, CatBoost | {score:.3f} | {time.process_time() - start:.0f} | | | |")
 
