@@ -10,6 +10,7 @@ import pytest
 import torch
 from helpers import EVERY, batches, build, close, every, fitted, problem
 from stored import SOURCES, checkpoint_model, kernel, messy_table, regressor
+from stored_results import USES, plain_networks
 from torch import nn
 
 from laplace_hetero import ErrorBars, HeteroEF, NaturalHeteroscedasticHead
@@ -244,3 +245,24 @@ def test_a_stored_ensemble_opens():
     path = Path(__file__).parent / "checkpoints" / "format_2" / "ensemble.pickle"
     estimator, quantiles = torch.load(path, weights_only=False)
     close(estimator.predict_quantiles(messy_table()[0][:5]), quantiles)
+
+
+@pytest.mark.filterwarnings("ignore:Trying to unpickle estimator")
+@pytest.mark.parametrize("folder", FOLDERS[1:], ids=lambda folder: folder.name)
+def test_every_other_kind_of_pickle_opens(folder):
+    stored = torch.load(folder / "results.pickle", weights_only=False)
+    assert {use for use, *_ in stored} >= {"frozen", "predictive", "conformal", "botorch", "paths"}
+    for use, kept, x, y, expected in stored:
+        for twin in kept, pickle.loads(pickle.dumps(kept)):
+            close(USES[use](twin, x, y), expected, 1e-6)
+
+
+@pytest.mark.parametrize("folder", FOLDERS[1:], ids=lambda folder: folder.name)
+def test_error_bars_of_plain_networks_open_and_can_be_stored_again(folder):
+    networks = plain_networks()
+    for name, weights, state, x, y, expected in torch.load(folder / "error_bars.pt"):
+        model = networks[name][0]
+        model.load_state_dict(weights)
+        loaded = ErrorBars.from_state_dict(model, state)
+        for bars in loaded, ErrorBars.from_state_dict(model, loaded.state_dict()):
+            close(USES["predictor"](bars, x, y), expected, 1e-6)
