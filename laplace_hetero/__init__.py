@@ -3,6 +3,12 @@
 Importing this package makes ``Laplace(model, likelihood="heteroscedastic_regression")`` work.
 """
 
+from ._calibration.error_bars import ErrorBars
+from ._calibration.trained import add_error_bars
+from ._evaluation.comparison import compare_structures
+from ._evaluation.conformal import ConformalIntervals, conformalize
+from ._evaluation.diagnosis import CalibrationReport, check_calibration
+from ._evaluation.report import Comparison
 from ._host.backends import HeteroEF, HeteroGGN
 from ._host.classes import (
     HeteroDiagLaplace,
@@ -15,7 +21,6 @@ from ._host.classes import (
     HeteroKronLLLaplace,
     HeteroLowRankLaplace,
 )
-from ._host.error_bars import ErrorBars
 from ._host.functional import HeteroFunctionalLaplace, HeteroFunctionalLLLaplace
 from ._host.likelihood import NaturalGaussianLikelihood, StudentTLikelihood
 from ._host.registration import register as _register
@@ -23,15 +28,19 @@ from ._math.heads import NaturalHeteroscedasticHead, ToNatural
 from ._math.natural import NaturalGaussianNLLLoss
 from ._math.predictive import HeteroscedasticPredictive
 from ._network.batches import Batch
-from ._workflows.comparison import compare_structures
-from ._workflows.conformal import conformalize
-from ._workflows.diagnosis import check_calibration
-from ._workflows.evidence import train_by_evidence
-from ._workflows.regressor import HeteroscedasticLaplaceRegressor
-from ._workflows.trained import add_error_bars
+from ._storage.old_names import install as _install_old_names
+from ._training.evidence import train_by_evidence
+from ._training.regressor import HeteroscedasticLaplaceRegressor
+from ._warnings import CalibrationWarning, ConvergenceWarning, DataWarning
 
 __all__ = [
     "Batch",
+    "CalibrationReport",
+    "CalibrationWarning",
+    "Comparison",
+    "ConformalIntervals",
+    "ConvergenceWarning",
+    "DataWarning",
     "ErrorBars",
     "HeteroDiagLLLaplace",
     "HeteroDiagLaplace",
@@ -61,3 +70,4 @@ __all__ = [
 ]
 
 _register()
+_install_old_names()

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._host.error_bars import ErrorBars
+from ._calibration.error_bars import ErrorBars
 from ._inference.fitted_model import FittedModel
 from ._math.linalg import cholesky
 from ._math.memory import require

@@ -15,11 +15,11 @@ from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNorm
 from linear_operator.operators import CholLinearOperator, TriangularLinearOperator
 from torch import Tensor
 
-from ._host.error_bars import ErrorBars
+from ._calibration.error_bars import ErrorBars
+from ._evaluation.predictors import predictor_of
 from ._inference.fitted_model import FittedModel
 from ._lookahead import Belief, Observations, linearized, whitened
 from ._math.linalg import cholesky
-from ._workflows.predictors import predictor_of
 
 __all__ = ["HeteroscedasticLaplaceModel"]
 

@@ -20,17 +20,17 @@ from sklearn.utils.validation import (
 )
 from torch import Tensor
 
+from ._evaluation.predictors import held_out_predictions, predictor_of
 from ._math.memory import advising
 from ._math.predictive import HeteroscedasticPredictive
 from ._network.batches import Batch
 from ._network.calling import own_modes
+from ._storage.estimator_1 import GaussianMixture
 from ._tables.columns import Columns, as_table
 from ._tables.ensemble import Ensemble
-from ._tables.format_1 import GaussianMixture
 from ._tables.preparation import prepare
 from ._tables.targets import without_wild
 from ._tables.training import Plan, train_ensemble
-from ._workflows.predictors import held_out_predictions, predictor_of
 
 __all__ = ["HeteroscedasticMLPRegressor", "crps_scorer"]
 

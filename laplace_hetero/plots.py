@@ -9,8 +9,8 @@ import torch
 from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
+from ._evaluation.report import COLUMNS, Comparison
 from ._math.predictive import HeteroscedasticPredictive, check_level, smallest_level
-from ._workflows.report import COLUMNS, Comparison
 
 __all__ = ["calibration", "comparison", "prediction"]
 

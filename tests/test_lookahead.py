@@ -19,7 +19,7 @@ from helpers import EVERY, HEAD, close, covariance_of, fitted, problem
 from reference import Reference
 
 from laplace_hetero import HeteroscedasticLaplaceRegressor
-from laplace_hetero._host.error_bars import ErrorBars
+from laplace_hetero._calibration.error_bars import ErrorBars
 from laplace_hetero._inference.fitted_model import FittedModel
 from laplace_hetero.bayesopt import HeteroscedasticLaplaceModel
 

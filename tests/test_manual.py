@@ -76,9 +76,10 @@ def test_the_manual_has_every_public_name():
 
 
 def test_imports_point_one_way():
-    layers = ["_math", "_network", "_serving", "_inference", "_host", "_workflows", "_tables"]
+    layers = ["_math", "_structures", "_network", "_serving", "_inference", "_storage"]
+    layers += ["_calibration", "_host", "_training", "_evaluation", "_tables"]
     for number, layer in enumerate(layers):
-        forbidden = {*layers[number + 1 :], *(["laplace"] if number < 4 else [])}
+        forbidden = {*layers[number + 1 :], *(["laplace"] if number < 7 else [])}
         for file in (ROOT / "laplace_hetero" / layer).rglob("*.py"):
             nodes = ast.walk(ast.parse(file.read_text("utf-8")))
             modules = {node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)}

@@ -12,21 +12,22 @@ from laplace.utils import LinkApprox
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from .._calibration.error_bars import ErrorBars
 from .._inference import distributed, prior_search
 from .._inference.fit import Approximation, Totals
 from .._inference.fitted_model import FittedModel, check_draws
 from .._inference.fitting import continued, fit_curvature, warn_of_gaps, warn_of_residuals
 from .._inference.prior import Prior
 from .._math.predictive import HeteroscedasticPredictive
-from .._math.structures import FullCurvature
 from .._network.batches import Batch, BatchFormat, Loader, progress, repeatable
 from .._network.calling import own_modes, refuse_tracing
 from .._network.copies import replicate
 from .._network.inputs import Inputs, WithKeywords
 from .._network.network import working_dtype
 from .._network.subsets import AllWeights, Subset
-from . import backends, checkpoint, matrices
-from .error_bars import ErrorBars
+from .._storage import checkpoint
+from .._structures import FullCurvature
+from . import backends, matrices
 from .likelihood import NAME, as_likelihood
 
 Number = Tensor | float

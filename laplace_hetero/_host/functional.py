@@ -8,7 +8,7 @@ import laplace
 from laplace.likelihoods import Likelihood
 from torch import nn
 
-from .._math.structures import KernelCurvature
+from .._structures import KernelCurvature
 from .base import HeteroLaplace, Number
 from .classes import LastLayerLaplace
 from .likelihood import NAME

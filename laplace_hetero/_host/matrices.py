@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .._inference.fitted_model import FittedModel
 from .._math.linalg import cholesky
-from .._math.structures import FullCurvature, KernelCurvature, KronCurvature, LowRankCurvature
+from .._structures import FullCurvature, KernelCurvature, KronCurvature, LowRankCurvature
 
 
 def curvature_matrix(fitted: FittedModel) -> Tensor | KronDecomposed | tuple[Tensor, ...]:

@@ -8,12 +8,12 @@ from typing import NamedTuple
 from torch import nn
 
 from .._math.noise import GAUSSIAN, NoiseFamily
-from .._math.structures import STRUCTURES, Curvature
 from .._network.batches import BatchFormat
 from .._network.network import Network
 from .._network.subsets import LastLayer, Subnetwork, Subset
 from .._network.synthetic import Layout
 from .._network.tracer import TracerPool
+from .._structures import STRUCTURES, Curvature
 
 
 @dataclass(frozen=True)

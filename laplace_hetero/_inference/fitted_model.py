@@ -11,17 +11,17 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from .._math.head_variance import HeadMoments, head_moments
 from .._math.linalg import cholesky
 from .._math.predictive import HeteroscedasticPredictive, from_draws
-from .._math.structures import Posterior
-from .._math.structures.reduced import ConditionedPosterior
-from .._math.structures.widened import WidenedPosterior
 from .._network.batches import Batch, observed, progress
 from .._network.calling import own_modes
 from .._network.copies import snapshot
 from .._network.inputs import WithKeywords
 from .._serving import freeze
+from .._structures import Posterior
+from .._structures.head_variance import HeadMoments, head_moments
+from .._structures.reduced import ConditionedPosterior
+from .._structures.widened import WidenedPosterior
 from .fit import Fit
 from .predictor import Parts, Predictor, TooWideError
 from .prior import Prior

@@ -14,7 +14,6 @@ from torch.distributed import ProcessGroup
 
 from .._math.jacobian import Jacobian
 from .._math.natural import count_targets, fisher_directions, gradient_direction
-from .._math.structures import Curvature
 from .._network.batches import (
     EMPTY_LOADER,
     Batch,
@@ -32,6 +31,8 @@ from .._network.last_layers import find_last_layers, parameters_under
 from .._network.network import Network
 from .._network.synthetic import layout_of
 from .._network.tracer import Chunk, Tracer
+from .._structures import Curvature
+from .._warnings import CalibrationWarning, DataWarning
 from . import distributed
 from .fit import Approximation, Fit, Totals
 
@@ -181,6 +182,7 @@ def warn_of_residuals(fit: Fit) -> None:
             "1, so the error bars will be wrong. Likely causes: the model returns a mean and a "
             'log-variance (append `ToNatural("log_variance")`), it is not trained, or the targets '
             "are scaled differently than in training.",
+            DataWarning,
             stacklevel=3,
         )
 
@@ -193,7 +195,7 @@ def warn_of_gaps(fit: Fit) -> None:
             'Under hessian_structure="kron" all targets share one factor of the inputs. If a '
             "target's labels are missing in some region, and not at random, its epistemic variance "
             'there will be far too small. "full", "gp" and "diag" keep the targets apart.',
-            RuntimeWarning,
+            CalibrationWarning,
             stacklevel=3,
         )
 

@@ -11,13 +11,10 @@ from torch import Tensor, nn
 from torch.func import vmap
 
 from .._math.exact import GaussianOutputs
-from .._math.head_variance import HeadMoments
 from .._math.heads import NaturalHeteroscedasticHead
 from .._math.jacobian import Jacobian
 from .._math.memory import require, rows_per_chunk
 from .._math.natural import count_targets, mean_and_precision, mean_direction
-from .._math.structures import Posterior, Root
-from .._math.structures.full import FullPosterior
 from .._network.batches import progress
 from .._network.calling import run
 from .._network.copies import replicate
@@ -25,6 +22,9 @@ from .._network.head import HeadReader
 from .._network.inputs import Inputs, to_device
 from .._network.network import Network
 from .._network.tracer import Chunk, Tracer
+from .._structures import Posterior, Root
+from .._structures.full import FullPosterior
+from .._structures.head_variance import HeadMoments
 
 _DRAWS_PER_PASS = 32
 # From this many feature values on, a triangular solve beats the head's dense root.

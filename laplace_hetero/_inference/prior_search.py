@@ -12,6 +12,7 @@ from torchmetrics.metric import CompositionalMetric
 
 from .._network.batches import Batch, observed, progress
 from .._network.calling import own_modes
+from .._warnings import ConvergenceWarning
 from .fitted_model import FittedModel
 from .predictor import TooWideError, join
 
@@ -81,7 +82,7 @@ def maximize_evidence(fitted: FittedModel, together: bool = False) -> FittedMode
                 f"The evidence has not reached a maximum in {int(unsettled.sum())} of the "
                 f"{len(precision)} prior precisions. It has none for weights that equal the prior "
                 'mean. Use prior_structure="scalar", standardize the data, or set the prior.',
-                RuntimeWarning,
+                ConvergenceWarning,
                 stacklevel=3,
             )
         return fitted.with_prior(precision.to(network.dtype))
@@ -138,7 +139,7 @@ def grid_search(
         warnings.warn(
             f"The best prior precision, {float(grid[best]):.3g}, is at the end of the grid, so a "
             "better one may lie beyond. Move `log_prior_prec_min` or `log_prior_prec_max`.",
-            RuntimeWarning,
+            ConvergenceWarning,
             stacklevel=3,
         )
     return fitted.with_prior(grid[best].clone())

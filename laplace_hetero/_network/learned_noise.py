@@ -5,9 +5,9 @@ from collections import deque
 import torch
 from torch import Tensor, nn
 
+from .._calibration.noise import NoiseModel
 from .._math.heads import mean_and_precision_of
 from .._math.natural import check_layout, mean_and_precision, unwrap_logits
-from .._math.noise_regression import NoiseModel
 from .inputs import Inputs, tensors
 
 SPREADS = (None, "variance", "log_variance", "std", "natural")

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from .._math.head_variance import HeadMoments, head_variance
 from .._math.heads import Link, NaturalHeteroscedasticHead, ToNatural
 from .._math.jacobian import Block, Jacobian
 from .._math.natural import unwrap_logits
-from .._math.structures import Posterior
 from .._network.copies import replicate
 from .._network.network import Network
+from .._structures import Posterior
+from .._structures.head_variance import HeadMoments, head_variance
 from .frozen import USE_THE_FIT, FrozenModule, Inputs, Moments, tensors_of
 from .variances import variance_module
 

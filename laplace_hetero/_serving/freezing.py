@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from .._math.natural import mean_and_precision
-from .._math.structures import Posterior
 from .._network.calling import own_modes, run
 from .._network.copies import differentiable_copy, replicate
 from .._network.network import Network
+from .._structures import Posterior
 from .closed_form import freeze_closed_form
 from .frozen import USE_THE_LAST_LAYER, FrozenModule, Inputs
 from .traced import freeze_traced

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from torch import Tensor, fx, nn
 
 from .._math.jacobian import Block, Jacobian
-from .._math.structures import Posterior
 from .._network.copies import replicate
 from .._network.network import Network
+from .._structures import Posterior
 from .frozen import USE_THE_FIT, USE_THE_LAST_LAYER, FrozenModule, Inputs, Moments, tensors_of
 from .graphs import Bounds, record
 from .linearization import Linearization

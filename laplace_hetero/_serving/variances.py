@@ -10,15 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from .._math.jacobian import Block, Jacobian
-from .._math.structures import Posterior
-from .._math.structures.diag import DiagPosterior
-from .._math.structures.full import FullPosterior
-from .._math.structures.kernel import KernelPosterior
-from .._math.structures.kron import KronPosterior
-from .._math.structures.lowrank import LowRankPosterior
-from .._math.structures.reduced import ConditionedPosterior
-from .._math.structures.widened import WidenedPosterior
 from .._network.network import Network
+from .._structures import Posterior
+from .._structures.diag import DiagPosterior
+from .._structures.full import FullPosterior
+from .._structures.kernel import KernelPosterior
+from .._structures.kron import KronPosterior
+from .._structures.lowrank import LowRankPosterior
+from .._structures.reduced import ConditionedPosterior
+from .._structures.widened import WidenedPosterior
 
 
 class ParameterVariance(nn.Module):

@@ -11,6 +11,7 @@ from scipy import sparse
 from sklearn.utils.validation import check_array
 
 from .._math.memory import require
+from .._warnings import DataWarning
 
 Table: TypeAlias = np.ndarray | pd.DataFrame
 _DAY = pd.Timedelta(days=1)
@@ -51,7 +52,7 @@ def _is_numeric(table: Table) -> bool:
 
 
 def _warn(name: object, message: str) -> None:
-    warnings.warn(f"Column {name!r} {message}", stacklevel=2)
+    warnings.warn(f"Column {name!r} {message}", DataWarning, stacklevel=2)
 
 
 def _numbers(values: pd.Series) -> np.ndarray:

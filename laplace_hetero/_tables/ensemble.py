@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._calibration.law import Calibrated
+from .._calibration.pooling import Opinion, joined, pooled, pooled_alike, stacked
 from .._host.base import HeteroLaplace
 from .._math.memory import rows_per_chunk
 from .._math.predictive import HeteroscedasticPredictive, from_components
@@ -14,7 +16,6 @@ from .._math.student_t import family_with
 from .._math.warped import Warped
 from .features import FILLINGS, Features
 from .members import Kind
-from .pooling import Calibrated, Opinion, joined, pooled, pooled_alike, stacked
 from .targets import Targets
 
 # The numbers that the members hold for each row, beside its features.

@@ -3,8 +3,8 @@
 import torch
 
 from .._host.base import HeteroLaplace
+from .._math.ridge import ridge
 from .members import Networks, Trained, linear_posterior, opinion_of
-from .ridge import ridge
 from .rows import Rows
 
 _MOST_FOR_FULL, _MOST_VALUES = 400, 2**22

@@ -5,14 +5,14 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from .._calibration.pooling import Opinion, stacked
 from .._host.base import HeteroLaplace
 from .._host.registration import our_class
 from .._inference.fitted_model import FittedModel
 from .._inference.fitting import fit_curvature
 from .._inference.prior import Prior
 from .._inference.prior_search import maximize_evidence
-from .._workflows.tabular import TableNetwork
-from .pooling import Opinion, stacked
+from .network import TableNetwork
 from .rows import Rows
 
 

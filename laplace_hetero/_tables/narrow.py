@@ -7,12 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._calibration.pooling import Opinion, pooled_alike, stacked
 from .._host.base import HeteroLaplace
 from .._host.likelihood import StudentTLikelihood
-from .._workflows.evidence import choose_structure, continue_training, train_by_evidence
-from .._workflows.tabular import Batches, TableNetwork
+from .._training.evidence import choose_structure, continue_training, train_by_evidence
 from .members import Networks, Trained, opinion_of
-from .pooling import Opinion, pooled_alike, stacked
+from .network import Batches, TableNetwork
 from .rows import PARTS, Rows
 from .targets import least_noise
 

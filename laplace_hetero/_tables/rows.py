@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._network.batches import Batch
+from .._warnings import DataWarning
 
 # Each fold is this part of the rows.
 PARTS = 8
@@ -37,6 +38,7 @@ def _effective(weight: np.ndarray) -> np.ndarray:
             "Some rows far outweigh the rest, by `sample_weight` or as copies. With "
             f"{abs(lost):.0%} of the weight trimmed, the {len(weight):,} rows count as "
             f"{weight.sum():,.0f}. Drop the copies, or even out the weights.",
+            DataWarning,
             stacklevel=2,
         )
     return weight

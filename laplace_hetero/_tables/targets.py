@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._math.ridge import ridge
 from .._math.warped import Warp, pinball
-from .ridge import ridge
+from .._warnings import DataWarning
 from .rows import Rows
 from .scaling import Scaling, snapped, wild
 
@@ -34,6 +35,7 @@ def without_wild(y: np.ndarray, weight: np.ndarray, names: Sequence[object]) -> 
                 f"Target {name!r} has {far.sum()} wild value(s), such as {column[far][0]:g}, over "
                 f"{_WILD_RATIO:g} times as far out as any other. They are left out. If they are "
                 "real, fit a transformed target, such as its logarithm.",
+                DataWarning,
                 stacklevel=2,
             )
             column[far] = np.nan

@@ -10,15 +10,17 @@ import torch
 from joblib import Parallel, delayed
 from tqdm import tqdm
 
+from .._calibration.pooling import Opinion, joined, pooled, stacked
 from .._network.calling import own_modes
+from .._warnings import DataWarning
 from .ensemble import Ensemble
 from .features import Features
 from .linear import train_linear
 from .members import Trained
 from .narrow import Draft, NarrowTrainer
-from .pooling import Opinion, fit_calibration, joined, pooled, stacked, weigh
 from .rows import Rows
 from .targets import Targets, least_noise
+from .weighing import fit_calibration, weigh
 from .wide import FOLDS, train_wide
 
 T = TypeVar("T")
@@ -96,6 +98,7 @@ def train_ensemble(
         warnings.warn(
             f"With {len(rows.x)} distinct rows none can be held out, so the band is not "
             "calibrated. Pass more rows.",
+            DataWarning,
             stacklevel=2,
         )
     seeds = random.integers(2**31, size=1 + len(plan.architectures)).tolist()

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, one_hot, pad
 
+from .._calibration.pooling import Opinion, pooled_alike
 from .._host.base import HeteroLaplace
 from .._math.student_t import StudentT
 from .._math.warped import MOST_SKEW, pinball
 from .._network.batches import progress
-from .._workflows.tabular import bounded_precision
 from .members import Trained, linear_posterior
-from .pooling import Opinion, pooled_alike
+from .network import bounded_precision
 from .ramps import Ramps, ramps_of
 from .rows import Rows
 

@@ -1,0 +1,1 @@
+"""Judging a predictor on held-out rows: calibration, conformal intervals, comparisons."""

@@ -1,0 +1,198 @@
+"""Hessian structures side by side, on one trained model."""
+
+import time
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from laplace.likelihoods import Likelihood
+from torch import nn
+
+from .._calibration.trained import SET_BY_CALIBRATION, add_error_bars
+from .._host.base import HeteroLaplace
+from .._host.likelihood import NAME, as_likelihood
+from .._host.registration import our_class
+from .._inference.fitted_model import FittedModel
+from .._inference.predictor import TooWideError
+from .._inference.prior_search import maximize_evidence
+from .._math.natural import check_sign, mean_and_precision
+from .._math.predictive import HeteroscedasticPredictive, check_level
+from .._network.batches import BatchFormat, Loader, progress, repeatable
+from .._network.calling import accept_mappings, own_modes, run
+from .._network.copies import snapshot
+from .._network.inputs import Inputs, to_device
+from .predictors import HeldOut, Predicts, held_out_predictions
+from .report import Comparison, Row
+
+_DEFAULT = [
+    *(("last_layer", structure) for structure in ("diag", "kron", "full")),
+    *(("all", structure) for structure in ("diag", "kron", "lowrank", "full")),
+]
+# Arguments of `Laplace(...)` that only one subset or structure takes.
+_ONLY_FOR = {
+    "subnetwork_indices": "subnetwork",
+    "last_layer_name": "last_layer",
+    "feature_reduction": "last_layer",
+    "damping": "kron",
+    "backend_kwargs": "lowrank",
+    "n_subset": "gp",
+    "seed": "gp",
+}
+
+
+def compare_structures(
+    model: nn.Module,
+    train_loader: Loader,
+    test_loader: Loader,
+    structures: Sequence[tuple[str, str]] | None = None,
+    *,
+    val_loader: Loader | None = None,
+    level: float = 0.9,
+    max_full_weights: int = 10_000,
+    progress_bar: bool = False,
+    likelihood: Likelihood | str = NAME,
+    **laplace_options: Any,
+) -> Comparison:
+    """Fit several posteriors on one trained model, and score their linearized predictives.
+
+    Each gets one prior precision, tuned by evidence. The first row is the model alone (the MAP).
+    A posterior that is too large gets a row with the reason. The model is left as it is.
+
+    Parameters
+    ----------
+    model : nn.Module
+        Trained; returns natural parameters.
+    train_loader, test_loader : iterable
+        Batches, as for ``fit``. The scores are weighted means.
+    structures : sequence of (subset_of_weights, hessian_structure), optional
+        By default, every structure over the last layer and over all trainable weights;
+        ``"gp"`` if ``n_subset`` is given.
+    val_loader : iterable, optional
+        Held-out rows. With them, each posterior gets a second row, marked "calibrated": what
+        ``add_error_bars`` makes of the same subset and structure.
+    level : float
+        The mass of the intervals whose coverage and width are reported.
+    max_full_weights : int
+        A full posterior over more weights than this is skipped, since its time grows with their
+        cube. The last layer is limited by memory alone.
+    progress_bar : bool
+        Whether to show progress.
+    likelihood : str or StudentTLikelihood
+        The noise's law, as in ``Laplace(...)``.
+    **laplace_options
+        Further arguments of ``Laplace(...)``, such as ``backend`` or ``subnetwork_indices``. Each
+        goes to the posteriors that take it.
+    """
+    check_level(level)
+    if structures is None:
+        frozen = not any(weight.requires_grad for weight in model.parameters())
+        kernels = [
+            (subset, "gp") for subset in ("last_layer", "all") if "n_subset" in laplace_options
+        ]
+        structures = [pair for pair in _DEFAULT + kernels if pair[0] == "last_layer" or not frozen]
+    if "prior_precision" in laplace_options:
+        warnings.warn("`prior_precision` is only a start: the evidence tunes it.", stacklevel=2)
+    if any(isinstance(pair, str) or len(pair) != 2 for pair in structures):
+        raise ValueError('`structures` must hold pairs, such as [("last_layer", "kron")].')
+    classes = [our_class(*pair) for pair in structures]
+    train_loader, test_loader = repeatable(train_loader), repeatable(test_loader)
+    val_loader = None if val_loader is None else repeatable(val_loader)
+    keys = zip(("dict_key_x", "dict_key_y", "dict_key_weight"), BatchFormat())
+    form = BatchFormat._make(laplace_options.get(name, default) for name, default in keys)
+
+    def score(predictor: Predicts) -> Row:
+        return _scores(held_out_predictions(predictor, test_loader, form), level)
+
+    alone = _Alone(model, as_likelihood(likelihood).family.df, form)
+    rows: list[Row] = [{"subset": "none", "structure": "MAP", **score(alone)}]
+    for pair, cls in progress(list(zip(structures, classes)), progress_bar, "Structures"):
+        rows.append(dict(zip(("subset", "structure"), pair)))
+        options = {k: v for k, v in laplace_options.items() if _ONLY_FOR.get(k, pair[0]) in pair}
+        try:
+            la = cls(model, likelihood, **options)
+            if pair[1] == "full" and pair[0] != "last_layer":
+                _check_affordable(sum(la.covered_sizes), max_full_weights)
+            rows[-1] |= _fit(la, train_loader) | score(la)
+            del la  # Free this curvature before the next one asks for room.
+        except (MemoryError, torch.cuda.OutOfMemoryError, TooWideError) as error:
+            rows[-1]["reason"] = str(error)
+        if val_loader is not None and "reason" not in rows[-1]:
+            start = time.perf_counter()
+            options = {k: v for k, v in options.items() if k not in SET_BY_CALIBRATION}
+            options |= {
+                "spread": "natural",
+                "subset_of_weights": pair[0],
+                "hessian_structure": pair[1],
+            }
+            bars = add_error_bars(model, train_loader, val_loader, **options)
+            rows.append({"subset": pair[0], "structure": f"{pair[1]}, calibrated"})
+            rows[-1] |= _costs(bars.fitted_model, start) | score(bars)
+    return Comparison(rows, level)
+
+
+def _check_affordable(size: int, limit: int) -> None:
+    if size > limit:
+        raise MemoryError(
+            f"A full posterior over {size:,} weights exceeds `max_full_weights` = {limit:,}."
+        )
+
+
+class _Alone:
+    """The model's own prediction, which has no epistemic variance."""
+
+    def __init__(self, model: nn.Module, df: float, batches: BatchFormat) -> None:
+        self.device, self.df, self.batches = next(model.parameters()).device, df, batches
+        with own_modes(self.device):
+            self.module = snapshot(model)
+
+    def predict_distribution(self, x: Inputs) -> HeteroscedasticPredictive:
+        with own_modes(self.device):
+            x = to_device(x, self.device)
+            accept_mappings(self.module, self.batches, self.batches.few_rows(x))
+            eta = run(self.module, x)
+        check_sign(eta)
+        mean, precision = mean_and_precision(eta)
+        return HeteroscedasticPredictive(mean, 1 / precision, torch.zeros_like(mean), df=self.df)
+
+
+def _fit(la: HeteroLaplace, loader: Loader) -> Row:
+    start = time.perf_counter()
+    la.fit(loader)
+    la.fitted_model = maximize_evidence(la.fitted_model.with_prior(la.prior_precision.mean()[None]))
+    fitted = la.fitted_model
+    evidence = {"log_evidence": float(fitted.log_evidence())}
+    return evidence | {"prior_precision": float(fitted.prior.precision)} | _costs(fitted, start)
+
+
+def _costs(fitted: FittedModel, start: float) -> Row:
+    fitted.posterior  # noqa: B018 (its factorization belongs to the fit's time)
+    return {
+        "fit_seconds": time.perf_counter() - start,
+        "n_weights": fitted.fit.curvature.size,
+        "megabytes": fitted.fit.curvature.nbytes / 1e6,
+    }
+
+
+def _scores(batches: Iterable[HeldOut], level: float) -> Row:
+    """Average each score over the rows and targets, by their weights."""
+    sums: dict[str, float] = defaultdict(float)
+    count, seconds, start = 0.0, 0.0, time.perf_counter()
+    for prediction, y, weight in batches:
+        seconds += time.perf_counter() - start
+        lower, upper = prediction.interval(level)
+        each = {
+            "log_likelihood": prediction.log_prob(y),
+            "crps": prediction.crps(y),
+            "rmse": (prediction.mean - y).square(),
+            "coverage": (lower <= y) & (y <= upper),
+            "width": upper - lower,
+            "epistemic_share": prediction.epistemic_variance / prediction.variance,
+        }
+        for name, values in each.items():
+            sums[name] += float((weight * values.double()).sum())
+        count += float(weight.double().sum())
+        start = time.perf_counter()
+    means = {name: total / count for name, total in sums.items()}
+    return {**means, "rmse": means["rmse"] ** 0.5, "predict_seconds": seconds}

@@ -1,0 +1,1 @@
+"""Every stored format, its migration, and the names that released pickles use."""

@@ -1,0 +1,54 @@
+"""How an estimator predicts that was pickled in format 1: a mixture of Gaussian networks."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._math.predictive import HeteroscedasticPredictive, from_members
+
+
+class Units:
+    """A stored standardization of each column. A constant column becomes zero."""
+
+    varies: Tensor
+    center: Tensor
+    scale: Tensor
+
+    def standardize(self, table: Tensor) -> Tensor:
+        return torch.where(self.varies, (table - self.center) / self.scale, 0.0)
+
+    def restore(self, prediction: HeteroscedasticPredictive) -> HeteroscedasticPredictive:
+        """Turn a prediction of the columns that vary into one of all, in their own units."""
+
+        def widen(values: Tensor, fill: float) -> Tensor:
+            result = values.new_full((len(values), len(self.varies)), fill)
+            result[:, self.varies] = values
+            return result
+
+        return HeteroscedasticPredictive(
+            widen(prediction.mean, 0.0) * self.scale + self.center,
+            widen(prediction.aleatoric_variance, 1.0) * self.scale.square(),
+            widen(prediction.epistemic_variance, 0.0) * self.scale.square(),
+        )
+
+
+class GaussianMixture(NamedTuple):
+    """The networks of such a pickle, with their weights and units."""
+
+    members: list[Any]
+    weights: np.ndarray
+    x_units: Units
+    y_units: Units
+
+    def predict(self, table: np.ndarray, apart: bool) -> list[HeteroscedasticPredictive]:
+        """Return each member's predictive, or the mixture alone."""
+        if np.isnan(table).any():
+            raise ValueError("`X` holds NaN, which this stored fit cannot take. Call `fit` again.")
+        x = self.x_units.standardize(torch.tensor(table))
+        nothing = HeteroscedasticPredictive(*[x[:, :0]] * 3)  # Every target was constant.
+        parts = [la.predict_distribution(x) for la in self.members] or [nothing]
+        each = [self.y_units.restore(part) for part in parts]
+        weights = x.new_tensor(self.weights if self.members else [1.0])
+        return each if apart else [from_members(weights, each)]

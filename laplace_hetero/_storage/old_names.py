@@ -1,0 +1,44 @@
+"""Where the classes and functions that released pickles name are now.
+
+A pickle names each by its module. Add a row whenever one moves, and never remove a row.
+"""
+
+import sys
+from functools import partial
+from importlib import import_module
+from types import ModuleType
+
+_PACKAGE = __name__.partition(".")[0]
+# The released module, the present one, and the names that moved between them.
+MOVED = [
+    ("_host.error_bars", "_calibration.error_bars", "ErrorBars"),
+    ("_math.calibration", "_calibration.law", "Calibration"),
+    ("_math.head_variance", "_structures.head_variance", "HeadMoments DenseHeadVariance"),
+    ("_math.head_variance", "_structures.head_variance", "DiagHeadVariance KronHeadVariance"),
+    ("_math.noise_regression", "_calibration.noise", "NoiseModel"),
+    ("_tables.format_1", "_storage.estimator_1", "GaussianMixture"),
+    ("_tables.pooling", "_calibration.law", "Calibrated"),
+    ("_workflows.conformal", "_evaluation.conformal", "ConformalIntervals"),
+    ("_workflows.diagnosis", "_evaluation.diagnosis", "CalibrationReport"),
+    ("_workflows.predictors", "_evaluation.predictors", "Preprocessed"),
+    ("_workflows.regressor", "_training.regressor", "HeteroscedasticLaplaceRegressor"),
+    ("_workflows.regressor", "_training.regressor", "_RegressorPredictive _load_posterior"),
+    ("_workflows.report", "_evaluation.report", "Comparison"),
+    ("_workflows.tabular", "_storage.estimator_1", "Units"),
+    ("_workflows.tabular", "_tables.network", "TableNetwork"),
+]
+
+
+def _find(released: str, name: str) -> object:
+    for old, new, names in MOVED:
+        if old == released and name in names.split():
+            return getattr(import_module(f"{_PACKAGE}.{new}"), name)
+    raise AttributeError(f"module '{_PACKAGE}.{released}' has no attribute {name!r}")
+
+
+def install() -> None:
+    """Make the released modules importable. Each imports the present one only when asked."""
+    for released in "_workflows", *(old for old, _, _ in MOVED):
+        module = ModuleType(f"{_PACKAGE}.{released}")
+        vars(module).update(__getattr__=partial(_find, released), __path__=[])
+        sys.modules.setdefault(module.__name__, module)

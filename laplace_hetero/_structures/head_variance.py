@@ -1,0 +1,200 @@
+"""The linearized moments of a natural head in closed form, in few operations.
+
+With ``mean = f1 / tau(f2)``, ``dmean = (df1 - ratio * df2) / tau`` for ``ratio = mean * tau'``.
+Each form below gives ``Var(f1 - ratio * f2)`` as a sum of squares. Expanding the square instead
+would cancel where the noise is low, since ``f1`` and ``f2`` are then almost collinear.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from .._math.heads import Link
+from .._math.memory import rows_per_chunk
+from . import Posterior
+from .diag import DiagPosterior
+from .full import FullPosterior
+from .kron import KronPosterior
+from .lowrank import LowRankPosterior
+
+# The most numbers that a dense root may hold.
+_DENSE_ELEMENTS = 2**22
+
+
+class DiagHeadVariance(nn.Module):
+    """``Var(f1 - ratio * f2)``, ``(..., K)``, for independent weights."""
+
+    weight: Tensor
+    bias: Tensor | None
+
+    def __init__(self, posterior: DiagPosterior, units: int) -> None:
+        super().__init__()
+        weight, *bias = posterior.variances
+        self.register_buffer("weight", weight.reshape(units, -1))
+        self.register_buffer("bias", bias[0] if bias else None)
+
+    def forward(self, features: Tensor, ratio: Tensor) -> Tensor:
+        first, second = linear(features * features, self.weight, self.bias).chunk(2, -1)
+        return torch.addcmul(first, ratio * ratio, second)
+
+
+class KronHeadVariance(nn.Module):
+    """``Var(f1 - ratio * f2)``, ``(..., K)``, under Kronecker factors.
+
+    Along each eigenvector of the input factor, and for the bias, the weights are independent of
+    all others. There a target's term is ``residual + (offset - ratio * scale)^2``, times the
+    squared coordinate of the features.
+    """
+
+    rotation: Tensor
+    constant: Tensor
+    offset: Tensor
+    scale: Tensor
+    residual: Tensor
+
+    def __init__(self, posterior: KronPosterior) -> None:
+        super().__init__()
+        right = posterior.bases[0].right
+        inputs, biases = len(right), len(posterior.bases) - 1
+        self.register_buffer("rotation", torch.cat([right.T, right.new_zeros(biases, inputs)]))
+        self.register_buffer(
+            "constant", torch.cat([right.new_zeros(inputs), right.new_ones(biases)])
+        )
+        factors = [_pair_factors(basis.left, basis.variance) for basis in posterior.bases]
+        for name, parts in zip(("offset", "scale", "residual"), zip(*factors)):
+            self.register_buffer(name, torch.cat(parts, -1).to(right.dtype))
+
+    def forward(self, features: Tensor, ratio: Tensor) -> Tensor:
+        rotated = linear(features, self.rotation, self.constant).unsqueeze(-2)
+        root = torch.addcmul(self.offset, ratio.unsqueeze(-1), self.scale, value=-1)
+        return (torch.addcmul(self.residual, root, root) * (rotated * rotated)).sum(-1)
+
+
+def _pair_factors(left: Tensor, variance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return ``offset``, ``scale`` and ``residual``, each ``(K, I)``, in float64."""
+    (first, second), variance = left.double().chunk(2), variance.double()
+    own = second.square() @ variance
+    slope = (first * second) @ variance / own
+    # Summed as squares, since the difference of two sums would lose digits under low noise.
+    residual = torch.empty_like(own)
+    for targets in torch.arange(len(own), device=own.device).split(
+        rows_per_chunk(variance.numel())
+    ):
+        roots = first[targets, :, None] - slope[targets, None] * second[targets, :, None]
+        residual[targets] = (roots.square() * variance).sum(1)
+    return slope * own.sqrt(), own.sqrt(), residual
+
+
+class DenseHeadVariance(nn.Module):
+    """``Var(f1 - ratio * f2)``, ``(..., K)``, from a root that is affine in the features.
+
+    Parameters
+    ----------
+    weight : Tensor
+        The root's rows for the weights, ``(2, K, I, Q)``.
+    bias : Tensor or None
+        Its rows for the bias, ``(2, K, Q)``.
+    """
+
+    weight: Tensor
+    bias: Tensor | None
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self.targets = weight.shape[1]
+        self.register_buffer("weight", weight.mT.flatten(0, 2).contiguous())
+        self.register_buffer("bias", None if bias is None else bias.flatten())
+
+    def forward(self, features: Tensor, ratio: Tensor) -> Tensor:
+        weight, dtype = self.weight, features.dtype
+        if weight.dtype != dtype:  # An ill-conditioned root stays in float64.
+            features, ratio = features.to(weight.dtype), ratio.to(weight.dtype)
+        roots = torch.unflatten(linear(features, weight, self.bias), -1, (2, self.targets, -1))
+        first, second = roots.unbind(-3)
+        root = torch.addcmul(first, ratio.unsqueeze(-1), second, value=-1)
+        variance = (root * root).sum(-1)
+        return variance if weight.dtype == dtype else variance.to(dtype)
+
+
+def _dense_variance(posterior: Posterior, weight: Tensor, biased: bool) -> nn.Module | None:
+    units, inputs = weight.shape
+    targets, size = units // 2, units * (inputs + biased)
+    width = posterior.order.shape[1] if isinstance(posterior, FullPosterior) else size
+    if size * width > _DENSE_ELEMENTS:
+        return None
+    eye = torch.eye(width, dtype=torch.float64, device=weight.device)
+    if isinstance(posterior, FullPosterior):
+        blocks = torch.linalg.solve_triangular(posterior.factor.double(), eye, upper=False).mT
+        root = blocks.flatten(0, 1)[posterior.order.flatten().argsort()].to(posterior.factor.dtype)
+    else:
+        root = posterior.whiten(eye)
+    return DenseHeadVariance(
+        root[: weight.numel()].reshape(2, targets, inputs, width),
+        root[weight.numel() :].reshape(2, targets, width).clone() if biased else None,
+    )
+
+
+def head_variance(posterior: Posterior, weight: Tensor, bias: Tensor | None) -> nn.Module | None:
+    """Return a module from ``(features, ratio)`` to ``Var(f1 - ratio * f2)``, ``(..., K)``.
+
+    Parameters
+    ----------
+    posterior : Posterior
+        Over exactly ``weight`` and then ``bias``. The module may share memory with it.
+    weight, bias : Tensor
+        Those of the layer that gives ``(f1, f2)``: ``(2K, I)``, and ``(2K,)`` or None.
+
+    Returns
+    -------
+    nn.Module or None
+        None where the root of a full or low-rank posterior is too large to write out, or a
+        diagonal or Kronecker one needs more precision than the weights have; and for other kinds.
+    """
+    if isinstance(posterior, DiagPosterior):
+        fits = posterior.std.dtype == weight.dtype
+        return DiagHeadVariance(posterior, len(weight)) if fits else None
+    if isinstance(posterior, KronPosterior):
+        fits = all(basis.variance.dtype == weight.dtype for basis in posterior.bases)
+        return KronHeadVariance(posterior) if fits else None
+    if isinstance(posterior, FullPosterior | LowRankPosterior):
+        return _dense_variance(posterior, weight, bias is not None)
+    return None
+
+
+class HeadMoments(nn.Module):
+    """The mean, aleatoric and epistemic variance of a natural head, each ``(..., K)``.
+
+    It is called with the head's features ``(..., I)`` and its layer's output ``f``, ``(..., 2K)``,
+    both in the posterior's dtype. A row takes memory for about ``K I`` numbers.
+
+    Parameters
+    ----------
+    link : Link
+        The head's map from ``f2`` to the precision.
+    variance : nn.Module
+        Maps ``(features, ratio)`` to ``Var(f1 - ratio * f2)``.
+    """
+
+    def __init__(self, link: Link, variance: nn.Module) -> None:
+        super().__init__()
+        self.link = link
+        self.variance = variance
+        self.slope_is_precision = link.name == "exp" and not link.floor
+
+    def forward(self, features: Tensor, f: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        f1, f2 = f.chunk(2, -1)
+        noise = self.link.precision(f2).reciprocal()
+        mean = f1 * noise
+        ratio = f1 if self.slope_is_precision else mean * self.link.slope(f2)
+        return mean, noise, self.variance.forward(features, ratio) * noise * noise
+
+
+def head_moments(
+    posterior: Posterior, link: Link, weight: Tensor, bias: Tensor | None
+) -> HeadMoments | None:
+    """Return a module from ``(features, f)`` to ``(mean, aleatoric, epistemic)``, or None.
+
+    ``link`` is the head's. The other arguments, and the reason for None, are ``head_variance``'s.
+    """
+    variance = head_variance(posterior, weight, bias)
+    return None if variance is None else HeadMoments(link, variance)

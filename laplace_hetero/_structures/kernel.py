@@ -1,0 +1,228 @@
+"""The curvature in function space: the Gram matrix of its vectors in place of their outer products.
+
+With the Jacobian ``A`` of some *anchor* positions, the curvature is ``A^T B B^T A``. If the anchors
+are all the rows, the mixing matrix ``B`` is the identity and the posterior is exact. Otherwise a
+second pass projects every row's vectors on the anchors' span, and sums them there. The weights keep
+their prior outside that span.
+"""
+
+import warnings
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from .._math.jacobian import Block, Jacobian, concatenate
+from .._math.linalg import add_upper_, mirror_, shifted_cholesky
+from .._math.memory import require
+from .._math.reservoir import Reservoir
+from .._warnings import CalibrationWarning
+from .base import Curvature
+from .reduced import ReducedPosterior
+
+# Directions with less than this share of the largest eigenvalue are rounding.
+_LEAST_EIGENVALUE = 1e-13
+
+
+def _spectrum(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the eigenvalues and eigenvectors that stand clear of rounding."""
+    values, vectors = torch.linalg.eigh(matrix)
+    kept = values > _LEAST_EIGENVALUE * values[-1:]
+    return values[kept], vectors[:, kept]
+
+
+def _gram(anchors: Jacobian) -> Tensor:
+    size = anchors.shape.numel()
+    return torch.cat([chunk.gram(anchors).flatten(0, 2) for chunk in anchors.chunks(size)])
+
+
+class KernelCurvature(Curvature):
+    """``sums`` holds each block's ``grads`` and ``inputs`` at the anchors, and ``basis`` is ``B``.
+
+    ``n_subset`` bounds the number of anchors, which ``seed`` draws.
+    """
+
+    anchors: Jacobian
+
+    def __init__(
+        self,
+        shapes: Sequence[torch.Size],
+        device: torch.device,
+        groups: int = 1,
+        n_subset: int = 1000,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(shapes, device)
+        self._reservoir: Reservoir[Jacobian] | None
+        self._reservoir = Reservoir(n_subset, seed, concatenate, Jacobian.take)
+        # During the second pass: the map to orthonormal coordinates, and the sum in them.
+        self._projection: tuple[Tensor, Tensor] | None = None
+
+    @staticmethod
+    def check_size(n_subset: int, device: torch.device, vectors: int = 2, width: int = 0) -> None:
+        """Refuse unless the Gram matrix, its factors and the anchors fit in memory."""
+        size = n_subset * vectors
+        require(
+            8 * size * (5 * size + 2 * width),
+            device,
+            f"A kernel on {n_subset:,} rows ({size:,} x {size:,})",
+            'Lower `n_subset`, since the other rows still count, or use hessian_structure="kron".',
+        )
+
+    def add(self, jacobian: Jacobian, counts: Tensor | None = None) -> None:
+        jacobian = jacobian.expanded()
+        if (reservoir := self._reservoir) is not None:
+            positions = jacobian.shape[0]
+            held = min(reservoir.capacity, reservoir.seen + positions)
+            self.check_size(held, self.device, jacobian.shape[1:].numel(), jacobian.units)
+            reservoir.add(jacobian, positions)
+            return
+        assert self._projection is not None
+        to_coordinates, total = self._projection
+        for chunk in jacobian.double().chunks(len(to_coordinates)):
+            coordinates = chunk.gram(self.anchors).flatten(0, 2) @ to_coordinates
+            add_upper_(total, coordinates, coordinates)
+
+    def wants_second_pass(self) -> bool:
+        if (reservoir := self._reservoir) is None:
+            return False
+        self.anchors, self._reservoir = reservoir.sample().double(), None
+        if reservoir.seen <= reservoir.capacity:
+            return False
+        gram = _gram(self.anchors)
+        scale = gram.diagonal().rsqrt().nan_to_num(posinf=0.0)
+        values, vectors = _spectrum(scale[:, None] * gram * scale)
+        to_coordinates = scale[:, None] * vectors * values.rsqrt()
+        self._projection = to_coordinates, self._zeros(len(values), len(values))
+        return True
+
+    def finish(self) -> None:
+        if self._projection is not None:
+            (to_coordinates, total), self._projection = self._projection, None
+            mirror_(total)
+            values, vectors = _spectrum(total)
+            self.basis = to_coordinates @ (vectors * values.sqrt())
+            vars(self).update(gram=values.diag(), spectrum=(values, None))
+
+    @property
+    def sums(self) -> list[Tensor]:
+        self.finish()
+        none = self._zeros(0)
+        return [part for g, a in self.anchors.blocks for part in (g, none if a is None else a)]
+
+    @sums.setter
+    def sums(self, sums: list[Tensor]) -> None:
+        blocks: list[Block] = []
+        for grads, inputs in zip(sums[0::2], sums[1::2]):
+            if blocks and torch.equal(blocks[-1].grads, grads):  # A weight and its bias.
+                grads = blocks[-1].grads
+            blocks.append(Block(grads, inputs if inputs.ndim == 2 else None))
+        self.anchors, self._reservoir = Jacobian(blocks), None
+
+    def load(self, sums: Sequence[Tensor], basis: Tensor | None) -> None:
+        self.sums = [part.to(self.device, torch.float64, copy=True) for part in sums]
+        self.basis = None if basis is None else basis.to(self.device, torch.float64, copy=True)
+        stored = [*sums] if basis is None else [*sums, basis]
+        widths = [block.width for block in self.anchors.blocks]
+        if widths != self.sizes or not all(part.isfinite().all() for part in stored):
+            raise ValueError("The stored curvature is damaged. Fit again, or use another copy.")
+
+    def _mixing(self) -> Tensor:
+        size = self.anchors.shape.numel()
+        return self._zeros(size).add(1).diag() if self.basis is None else self.basis
+
+    def merge(self, other: Curvature) -> None:
+        assert isinstance(other, KernelCurvature)
+        positions, vectors = self.anchors.shape[0] + other.anchors.shape[0], self.anchors.shape[1:]
+        self.check_size(positions, self.device, vectors.numel())
+        if self.basis is not None or other.basis is not None:
+            self.basis = torch.block_diag(self._mixing(), other._mixing())
+        self.anchors = concatenate([self.anchors, other.anchors])
+        for cached in "gram", "spectrum":
+            vars(self).pop(cached, None)
+
+    def mixed(self, products: Tensor) -> Tensor:
+        """Turn products ``(..., M)`` with the anchors into those with the curvature's vectors."""
+        return products if self.basis is None else products @ self.basis
+
+    def products(self, rows: Tensor) -> Tensor:
+        """Return the products of ``(S, P)`` with the curvature's vectors, in float64."""
+        chunks = self.anchors.chunks(self.anchors.units * len(rows))
+        return self.mixed(torch.cat([c.times(rows.double().T).flatten(0, 2) for c in chunks]).T)
+
+    def combined(self, weights: Tensor) -> Tensor:
+        """Return sums ``(S, P)`` of the curvature's vectors under ``weights``."""
+        weights = weights if self.basis is None else weights @ self.basis.T
+        by_anchor, total, start = weights.T.unflatten(0, self.anchors.shape), self._zeros(1, 1), 0
+        for chunk in self.anchors.chunks(self.anchors.units * len(weights)):
+            total = total + chunk.combinations(by_anchor[start : (start := start + chunk.shape[0])])
+        return total.T
+
+    @cached_property
+    def gram(self) -> Tensor:
+        """The Gram matrix of the curvature's vectors."""
+        return self.mixed(self.mixed(_gram(self.anchors)).T)
+
+    @cached_property
+    def spectrum(self) -> tuple[Tensor, Tensor | None]:
+        """The positive eigenvalues, and the Gram matrix's eigenvectors unless it is diagonal."""
+        return _spectrum(self.gram)
+
+    def weigh(self, rows: Tensor, factors: Tensor) -> Tensor:
+        """Return ``rows`` ``(..., P)`` times the matrix with the eigenvalues ``factors``.
+
+        It has the curvature's eigenvectors, and is zero outside their span.
+        """
+        values, vectors = self.spectrum
+        weights = self.products(rows.reshape(-1, self.size))
+        weights = (weights if vectors is None else weights @ vectors) * (factors / values)
+        return self.combined(weights if vectors is None else weights @ vectors.T).reshape(
+            rows.shape
+        )
+
+    def quadratic_form(self, offset: Tensor, prior: Tensor, scale: float) -> Tensor:
+        return scale * self.products(offset[None]).square().sum() + (prior * offset.square()).sum()
+
+    def logdet(self, prior: Tensor, scale: float) -> Tensor:
+        return (scale * self.spectrum[0] / prior).log1p().sum() + self.size * prior[0].log()
+
+    def posterior(self, prior: Tensor, scale: float, dtype: torch.dtype) -> "KernelPosterior":
+        if len(self.gram) and prior < 10 * _LEAST_EIGENVALUE * scale * self.gram.diagonal().max():
+            warnings.warn(
+                'The prior precision is so small beside the curvature that "gp" loses its '
+                'accuracy to rounding. Standardize the targets, or use hessian_structure="full".',
+                CalibrationWarning,
+                stacklevel=2,
+            )
+        return KernelPosterior(self, prior, scale)
+
+
+class KernelPosterior(ReducedPosterior):
+    """The prior, less what the curvature's vectors explain, by Woodbury's identity."""
+
+    def __init__(self, curvature: KernelCurvature, prior: Tensor, scale: float) -> None:
+        self.curvature, self.prior, self.scale = curvature, prior, scale
+        self.cost = curvature.anchors.shape.numel()
+        self.factor = shifted_cholesky(curvature.gram, 1.0, prior / scale)
+
+    def before(self, jacobian: Jacobian) -> Tensor:
+        return jacobian.double().own_gram() / self.prior
+
+    def solved(self, products: Tensor) -> Tensor:
+        """Turn products ``(n, M)`` with the anchors into a root of the covariance they explain."""
+        mixed = self.curvature.mixed(products)
+        root = torch.linalg.solve_triangular(self.factor.mT, mixed, upper=True, left=False)
+        return root * self.prior.rsqrt()
+
+    def explained(self, jacobian: Jacobian) -> Tensor:
+        products = jacobian.double().gram(self.curvature.anchors)
+        return self.solved(products.flatten(0, 2)).unflatten(0, jacobian.shape)
+
+    def whiten(self, rows: Tensor) -> Tensor:
+        kept = (1 + self.scale * self.curvature.spectrum[0] / self.prior).rsqrt()
+        root = (rows + self.curvature.weigh(rows, kept - 1)) * self.prior.rsqrt()
+        return root.to(rows.dtype)
+
+    def colour(self, noise: Tensor) -> Tensor:
+        return self.whiten(noise)  # This root is symmetric.

@@ -1,0 +1,107 @@
+"""Posteriors whose covariance is a simpler one, less what some observations explain."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from .._math.jacobian import Jacobian
+from .._math.linalg import cholesky
+from .base import Posterior, Root
+
+
+class ReducedPosterior(Posterior):
+    """``J Sigma J^T = before - explained explained^T``, which needs no dense Jacobian."""
+
+    # About how many numbers `explained` holds for each vector.
+    cost: int
+
+    @abstractmethod
+    def before(self, jacobian: Jacobian) -> Tensor:
+        """Return the covariance within each position before the observations, ``(N, R K, R K)``."""
+
+    @abstractmethod
+    def explained(self, jacobian: Jacobian) -> Tensor:
+        """Return a root ``(N, R, K, M)`` of what the observations take off it, in float64."""
+
+    def roots(self, jacobian: Jacobian) -> Iterator[Root]:
+        for chunk in jacobian.chunks(self.cost + jacobian.units * jacobian.groups):
+            before, explained = self.before(chunk), self.explained(chunk).flatten(1, 2)
+            covariance = before.double() - explained @ explained.mT
+            # The difference is only as exact as its terms, so that is as small as it may get.
+            least = 8 * torch.finfo(before.dtype).eps * before.diagonal(0, -2, -1)
+            lift = (least - covariance.diagonal(0, -2, -1)).clamp(min=0) + least
+            covariance = covariance + torch.diag_embed(
+                lift.detach() + torch.finfo(torch.float64).tiny
+            )
+            root = covariance.sqrt() if covariance.shape[-1] == 1 else _root(covariance)
+            yield Root(root.unflatten(1, chunk.shape[1:]).to(chunk.blocks[0].grads.dtype))
+
+
+def _root(covariance: Tensor) -> Tensor:
+    """Return a root of matrices that cancellation may have left slightly indefinite."""
+    try:
+        return cholesky(covariance)
+    except torch.linalg.LinAlgError:
+        values, vectors = torch.linalg.eigh(covariance)
+        return vectors * values.clamp(min=0).sqrt().unsqueeze(-2)
+
+
+class ConditionedPosterior(ReducedPosterior):
+    """A posterior ``base``, after noisy observations of ``M`` linear functions of the weights.
+
+    Parameters
+    ----------
+    base : Posterior
+        The Gaussian before them.
+    vectors : Tensor
+        Each function's gradient over its noise's standard deviation, whitened by ``base``:
+        ``(M, P)`` in float64.
+    residuals : Tensor
+        Each observation's distance from its mean before, over that standard deviation, ``(M,)``.
+
+    Attributes
+    ----------
+    shift : Tensor
+        How far the weights' mean moves, ``(P,)``.
+    directions : Tensor
+        ``(P, M)``; the covariance falls by ``directions directions^T``.
+    """
+
+    def __init__(
+        self, base: Posterior, vectors: Tensor, residuals: Tensor, dtype: torch.dtype
+    ) -> None:
+        self.base, self.vectors, self.residuals, self.dtype = base, vectors, residuals, dtype
+        self.basis, singular, mixing = torch.linalg.svd(vectors.T, full_matrices=False)
+        self.kept = (1 + singular.square()).rsqrt()
+        moves = base.colour(self.basis.T.to(dtype)).T.double()
+        self.directions = moves * (singular * self.kept)
+        self.shift = self.directions @ (self.kept * (mixing @ residuals))
+        self.cost = len(singular)
+
+    def _contract(self, rows: Tensor) -> Tensor:
+        wide = rows.double()
+        return (wide + (wide @ self.basis * (self.kept - 1)) @ self.basis.T).to(rows.dtype)
+
+    def whiten(self, rows: Tensor) -> Tensor:
+        return self._contract(self.base.whiten(rows))
+
+    def colour(self, noise: Tensor) -> Tensor:
+        return self.base.colour(self._contract(noise))
+
+    def before(self, jacobian: Jacobian) -> Tensor:
+        parts = []
+        for values, by_target in self.base.roots(jacobian):
+            flat = values.flatten(1, 2)
+            products = flat @ flat.mT
+            if by_target:
+                same = torch.eye(values.shape[2], dtype=flat.dtype, device=flat.device)
+                products = products * same.repeat(values.shape[1], values.shape[1])
+            parts.append(products)
+        return torch.cat(parts)
+
+    def explained(self, jacobian: Jacobian) -> Tensor:
+        return torch.cat(
+            [c.times(self.directions) for c in jacobian.chunks(self.cost * jacobian.units)]
+        )

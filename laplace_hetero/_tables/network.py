@@ -1,0 +1,102 @@
+"""The estimator's network and its batches."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from .._math.jacobian import Block, Jacobian
+from .._network.batches import Batch
+
+# The bounds on the noise variance, for a target of variance 1.
+_LEAST_NOISE, _MOST_NOISE = 1e-12, 10.0
+
+
+class Batches:
+    """Batches of a table, shuffled anew in each pass if there is a generator."""
+
+    def __init__(self, rows: Batch, size: int, generator: torch.Generator | None) -> None:
+        self.rows, self.generator = rows, generator
+        self.count = math.ceil(len(rows.y) / size)
+
+    def __iter__(self) -> Iterator[Batch]:
+        if self.count == 1:
+            return iter([self.rows])
+        (x, y, weight), total = self.rows, len(self.rows.y)
+        assert isinstance(x, Tensor)
+        shuffled = self.generator is not None
+        order = torch.randperm(total, generator=self.generator) if shuffled else torch.arange(total)
+        return (
+            Batch(x[rows], y[rows], None if weight is None else weight[rows])
+            for rows in order.tensor_split(self.count)
+        )
+
+
+def _linear(inputs: int, outputs: int, generator: torch.Generator) -> nn.Linear:
+    """Return a float64 layer with torch's usual initialization, drawn from ``generator``."""
+    layer = nn.utils.skip_init(nn.Linear, inputs, outputs, dtype=torch.float64)
+    for weight in layer.parameters():
+        nn.init.uniform_(weight, -(inputs**-0.5), inputs**-0.5, generator)
+    return layer
+
+
+def bounded_precision(s: Tensor) -> Tensor:
+    """Return ``exp(s)`` within the bounds on the noise; it stays finite, as does its gradient."""
+    return s.clamp(max=-math.log(_LEAST_NOISE)).exp() + 1 / _MOST_NOISE
+
+
+class TableNetwork(nn.Module):
+    """GELU layers, then one layer for the mean and one for the noise, each under its own prior.
+
+    Unlike a natural head's mean, this one is not divided by the precision, so it does not run off
+    where the precision falls.
+
+    Attributes
+    ----------
+    least_noise : Tensor, optional
+        Is added to the noise variance of each target.
+    """
+
+    least_noise: Tensor | None = None
+
+    def __init__(
+        self, features: int, widths: Sequence[int], targets: int, generator: torch.Generator
+    ) -> None:
+        super().__init__()
+        sizes = [features, *map(int, widths)]
+        self.hidden = nn.ModuleList(_linear(*pair, generator) for pair in pairwise(sizes))
+        self.mean = _linear(sizes[-1], targets, generator)
+        self.log_precision = _linear(sizes[-1], targets, generator)
+
+    def _precision(self, features: Tensor) -> Tensor:
+        precision = bounded_precision(self.log_precision(features))
+        if self.least_noise is None:
+            return precision
+        return precision / (1 + precision * self.least_noise)
+
+    def forward(self, x: Tensor) -> Tensor:
+        for layer in self.hidden:
+            x = nn.functional.gelu(layer(x))
+        precision = self._precision(x)
+        return torch.cat([self.mean(x) * precision, -0.5 * precision], -1)
+
+    def linearized(self, x: Tensor) -> tuple[Tensor, Tensor, Jacobian]:
+        """Return the mean, the precision and the mean's Jacobian in the trainable weights.
+
+        For a few rows this takes a fraction of the time that tracing the network would.
+        """
+        steps = []
+        for layer in self.hidden:
+            steps.append((x, before := layer(x), layer.weight))
+            x = nn.functional.gelu(before)
+        mean, weight = self.mean(x), self.mean.weight
+        grads = torch.eye(len(weight), dtype=x.dtype).expand(len(x), 1, -1, -1)
+        blocks = [Block(grads, x), Block(grads)]
+        if self.log_precision.weight.requires_grad:
+            blocks += [Block(zeros := torch.zeros_like(grads), x), Block(zeros)]
+        for inputs, before, own in reversed(steps):
+            grads = torch.ops.aten.gelu_backward(grads @ weight, before[:, None, None])
+            blocks, weight = [Block(grads, inputs), Block(grads), *blocks], own
+        return mean, self._precision(x), Jacobian(blocks)

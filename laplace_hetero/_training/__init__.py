@@ -1,0 +1,1 @@
+"""Training a network together with its posterior."""

@@ -1,0 +1,227 @@
+"""Training in which the evidence sets the prior and says when to stop."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from typing import NamedTuple
+
+import torch
+from laplace.likelihoods import Likelihood
+from torch import nn
+
+from .._host.base import HeteroLaplace
+from .._host.likelihood import NAME
+from .._host.registration import our_class
+from .._inference.fit import Fit
+from .._inference.fitted_model import FittedModel
+from .._inference.fitting import fit_curvature, warn_of_gaps
+from .._inference.prior import Prior
+from .._math.memory import advising
+from .._network.batches import Loader, progress
+from .._network.calling import own_modes
+from .._warnings import ConvergenceWarning
+from .loop import restored_on_failure, training_copy
+from .steps import FirstOrder, GaussNewton, Objective, Problem
+
+_MOST_WEIGHTS_FOR_FULL = 3000
+_LEAST_SHARE = 0.2
+_LATER_RATE = 2e-3
+# A smaller gain in log evidence per target value counts as none.
+_LEAST_GAIN = 0.002
+_PATIENCE = {GaussNewton: 4, FirstOrder: 8}
+# Added to both sides of MacKay's ratio, as a weak Gamma hyperprior would. Without it, an unused
+# tensor's precision runs to infinity, and takes the epistemic variance to zero with it.
+_HYPERPRIOR = 0.1
+# A fit with fewer effective parameters may have taken a signal for noise before it could learn it.
+# It gets a second start, whose first rounds hold the prior weak.
+_SIMPLE_FIT, _WEAK_PRIOR, _WEAK_ROUNDS = 25, 0.01, 3
+
+
+def choose_structure(requested: str, n_weights: int) -> str:
+    """Return "full" or "kron"; "auto" takes the first if it is affordable in every round."""
+    if requested not in ("auto", "full", "kron"):
+        raise ValueError(
+            f'`hessian_structure` must be "auto", "full" or "kron", not {requested!r}.'
+        )
+    if requested != "auto":
+        return requested
+    return "full" if n_weights <= _MOST_WEIGHTS_FOR_FULL else "kron"
+
+
+def _mackay_step(fitted: FittedModel) -> tuple[FittedModel, float]:
+    """Take one step of MacKay's fixed point; also return the number of effective parameters."""
+    fitted = fitted.with_prior(fitted.prior.precision.expand(len(fitted.sizes)))
+    effective = fitted.effective_parameters()
+    squares = fitted.prior.group_sums(fitted.prior_offset().square(), fitted.sizes)
+    precision = (effective + _HYPERPRIOR) / (squares + _HYPERPRIOR)
+    return fitted.with_prior(precision.to(fitted.fit.network.dtype)), float(effective.sum())
+
+
+def _share(fitted: FittedModel, effective: float) -> float:
+    """Return the ``share`` of the ``Objective``."""
+    return max(_LEAST_SHARE, 1 - effective / fitted.fit.totals.n_values)
+
+
+class _Run(NamedTuple):
+    """The best round of one start, the record of all its rounds, and whether they stalled."""
+
+    best: FittedModel
+    history: list[dict[str, float | list[float]]]
+    converged: bool
+
+
+@advising('Use narrower layers, freeze the widest, or take hessian_structure="kron" for "full".')
+def train_by_evidence(
+    model: nn.Module,
+    train_loader: Loader,
+    *,
+    hessian_structure: str = "auto",
+    max_rounds: int = 200,
+    lr: float = 1e-2,
+    progress_bar: bool = False,
+    dict_key_x: str = "input_ids",
+    dict_key_y: str = "labels",
+    dict_key_weight: str | None = None,
+    likelihood: Likelihood | str = NAME,
+) -> HeteroLaplace:
+    """Train a model in place, and return its all-weights posterior at the best evidence seen.
+
+    Each round moves the weights, fits the curvature, and sets one prior precision per parameter
+    tensor by MacKay's fixed point. Training stops when the evidence no longer rises, so it needs
+    no validation set. A result with few effective parameters gets a second start under a weaker
+    prior, and the better evidence wins. Standardize inputs and targets first. After a failure or
+    an interruption, the model is as it was.
+
+    Parameters
+    ----------
+    model : nn.Module
+        Returns natural parameters. Frozen parameters stay as they are, outside the posterior.
+    train_loader : iterable
+        Batches, as for ``fit``. It is read many times, and no batch is kept.
+    hessian_structure : {"auto", "full", "kron"}
+        ``"auto"`` is full up to 3,000 trainable weights. Full takes Gauss-Newton steps in
+        evaluation mode. Kron takes Adam steps in training mode, and so does full if the loader's
+        rows change from pass to pass.
+    max_rounds : int
+        The most rounds of each start. If the evidence is still rising then, a warning says so.
+    lr : float
+        Adam's first learning rate. Gauss-Newton steps need none.
+    progress_bar : bool
+        Whether to show progress.
+    dict_key_x, dict_key_y, dict_key_weight : str
+        The keys of the inputs, the targets and their weights in mapping batches.
+    likelihood : str or StudentTLikelihood
+        The noise's law, as in ``Laplace(...)``.
+
+    Returns
+    -------
+    HeteroFullLaplace or HeteroKronLaplace
+        Fitted at the model's new weights. Its ``history`` holds a dict per round of the winning
+        start: ``log_evidence``, ``log_likelihood``, ``effective_parameters``, ``prior_precision``.
+    """
+    if isinstance(train_loader, Iterator):
+        raise ValueError(
+            "`train_loader` is used up after one pass, and training takes many. Pass a DataLoader "
+            "or a list of batches."
+        )
+    if max_rounds < 1 or not 0 < lr < math.inf:
+        raise ValueError(f"`max_rounds` and `lr` must be positive, not {max_rounds} and {lr}.")
+    size = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    if not size:
+        raise ValueError("Every parameter is frozen. Unfreeze some, or only fit `Laplace(...)`.")
+    structure = choose_structure(hessian_structure, size)
+    la = our_class("all", structure)(
+        model,
+        likelihood,
+        dict_key_x=dict_key_x,
+        dict_key_y=dict_key_y,
+        dict_key_weight=dict_key_weight,
+    )
+    _train(la, train_loader, max_rounds, lr, progress_bar, None)
+    return la
+
+
+def continue_training(la: HeteroLaplace, loader: Loader, max_rounds: int) -> None:
+    """Train what ``train_by_evidence`` returned on other rows, from its weights and its prior."""
+    history = la.history
+    _train(la, loader, max_rounds, _LATER_RATE, False, la.fitted_model.prior)
+    la.history = history + la.history
+
+
+def _train(
+    la: HeteroLaplace, loader: Loader, max_rounds: int, lr: float, show: bool, prior: Prior | None
+) -> None:
+    """Train ``la``'s model and fit ``la``. With a ``prior``, go on from an earlier training."""
+    model, approximation = la.model, la.approximation
+    refit = partial(fit_curvature, model, loader, approximation)
+    with own_modes(la.params[0].device, grad=True), restored_on_failure(model):
+        # Bad data is refused here, before any step.
+        first = FittedModel(refit(), prior or Prior(la.prior_precision, la.prior_mean))
+        warn_of_gaps(first.fit)
+        twin = training_copy(model, approximation.batches, first.fit.network.example())
+        problem = Problem(twin, la.params, loader, approximation.batches, approximation.family)
+        newton = approximation.structure == "full" and problem.repeats()
+        first_weights = problem.vector()
+        share = 1.0 if prior is None else _share(first, float(first.effective_parameters().sum()))
+
+        def run(start: FittedModel, held_rounds: int) -> _Run:
+            problem.assign(first_weights)
+            step = GaussNewton(problem) if newton else FirstOrder(problem, lr)
+            for _ in range(held_rounds):
+                step(start.fit, Objective(start.precision), False)
+                start = replace(start, fit=refit())
+            return _best_round(start, refit, step, max_rounds, show, share)
+
+        runs = [run(first, 0)]
+        if prior is None and runs[0].best.effective_parameters().sum() < _SIMPLE_FIT:
+            runs.append(run(first.with_prior(_WEAK_PRIOR * first.prior.precision), _WEAK_ROUNDS))
+        winner = max(runs, key=lambda run: float(run.best.log_evidence()))
+        if prior is None and not winner.converged:
+            warnings.warn(
+                f"The evidence had not settled after {max_rounds} rounds. Raise `max_rounds`.",
+                ConvergenceWarning,
+                stacklevel=3,
+            )
+        best = winner.best.fit.network.module
+        kept = dict(chain(best.named_parameters(), best.named_buffers()))
+        with torch.no_grad():
+            for name, tensor in chain(twin.named_parameters(), twin.named_buffers()):
+                tensor.copy_(kept[name])
+    la.fitted_model, la.history = winner.best, winner.history
+
+
+def _best_round(
+    fitted: FittedModel,
+    refit: Callable[[], Fit],
+    step: GaussNewton | FirstOrder,
+    max_rounds: int,
+    show: bool,
+    share: float,
+) -> _Run:
+    """Run rounds until the evidence stalls."""
+    values = fitted.fit.totals.n_values
+    history: list[dict[str, float | list[float]]] = []
+    best, best_evidence, mark, stalls = fitted, -math.inf, -math.inf, 0
+    for _ in progress(range(max_rounds), show, "Training by evidence (at most)"):
+        step(fitted.fit, Objective(fitted.precision, share), stalls > 0)
+        fitted, effective = _mackay_step(replace(fitted, fit=refit()))
+        share = _share(fitted, effective)
+        evidence = float(fitted.log_evidence())
+        history.append(
+            {
+                "log_evidence": evidence,
+                "log_likelihood": fitted.log_likelihood,
+                "effective_parameters": effective,
+                "prior_precision": fitted.prior.precision.tolist(),
+            }
+        )
+        if evidence > best_evidence:
+            best, best_evidence = fitted, evidence
+        if evidence > mark + _LEAST_GAIN * values:
+            mark, stalls = evidence, 0
+        elif (stalls := stalls + 1) == _PATIENCE[type(step)]:
+            return _Run(best, history, True)
+    return _Run(best, history, False)

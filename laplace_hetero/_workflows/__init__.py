@@ -1,1 +1,0 @@
-"""Whole jobs, built on the Laplace classes."""

@@ -1,0 +1,124 @@
+"""What `add_error_bars` and the estimator learn from residuals, against the reference."""
+
+import pytest
+import reference
+import torch
+from helpers import close
+from torch import nn
+
+from laplace_hetero import Batch, ToNatural, add_error_bars
+from laplace_hetero._calibration import correction, trained
+from laplace_hetero._calibration.law import Shape, calibrate, shrunk_correlation
+from laplace_hetero._calibration.noise import fit_noise
+from laplace_hetero._math.jacobian import Block, Jacobian
+from laplace_hetero._math.student_t import StudentT
+
+
+def normal(*shape):
+    return torch.randn(shape, dtype=torch.float64)
+
+
+def positive(*shape):
+    return 0.5 + torch.rand(shape, dtype=torch.float64)
+
+
+def arrays(*tensors):
+    return [None if tensor is None else tensor.numpy() for tensor in tensors]
+
+
+@pytest.mark.parametrize("skewed", [False, True])
+def test_the_calibration_has_the_highest_posterior_density(skewed):
+    level, s, parts = normal(2), normal(80, 2), positive(80, 2, 2) ** 3 / 4
+    residuals = (normal(80, 2) / 2).expm1() * 3 * ((level + 0.6 * s) / 2).exp()
+    data = residuals, positive(80, 2), level, s, parts
+    lean = normal(80, 2) if skewed else None
+    side = skewed * residuals.sign() * (torch.rand(80, 2) < 0.15)
+    result = calibrate(*data, Shape(lean, side if skewed else None, 0.05, 3.0))
+    noise, total = result.noise(s) + 0.05, result.variance(s, parts) + 0.05
+    actual = noise, total, *result.shift_and_skew(lean, noise, total), result.df
+    *expected, loss = reference.calibration(*arrays(*data, lean, side), 0.05, 3.0)
+    for own, other in zip(actual, expected):
+        assert own.numpy() == pytest.approx(other, rel=1e-3, abs=1e-3)
+    assert result.loss == pytest.approx(loss, abs=1e-4)
+
+
+@pytest.mark.parametrize("common", [0.0, 0.7, 3.0])
+def test_the_correlation_is_shrunk_by_its_sampling_error(common):
+    z = normal(40, 4) + common * normal(40, 1)
+    weight = positive(40, 4) * (torch.rand(40, 4) > 0.1)
+    expected = torch.from_numpy(reference.shrunk_correlation(*arrays(z, weight)))
+    close(shrunk_correlation(z, weight), expected)
+
+
+@pytest.mark.parametrize("inputs", [2, 30], ids=["few weights", "more weights than rows"])
+def test_the_correction_of_the_mean_equals_refits(inputs, monkeypatch):
+    monkeypatch.setattr(correction, "_MOST_ELEMENTS", 1000)  # The rows come in three blocks.
+    grads, features = normal(12, 1, 2, 3), normal(12, inputs)
+    rows = torch.einsum("nku,ni->nkui", grads[:, 0], features).flatten(2)
+    residuals = rows @ normal(3 * inputs) / inputs**0.5 + normal(12, 2)
+    data = residuals, positive(12, 2), positive(12, 2), torch.arange(12) >= 7
+    result = correction.correct_mean(Jacobian([Block(grads, features)]), *data, size=100)
+    for actual, expected in zip(result, reference.mean_correction(*arrays(rows, *data))):
+        assert actual.numpy() == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("slope", [0.2, 1.0])
+def test_the_noise_model_reaches_mackays_fixed_point(slope):
+    covariates, weight = 3 + 2 * normal(200, 4), positive(200, 1).expand(-1, 2)
+    held_out = torch.arange(200) >= 120
+    residuals = normal(200, 2) * (slope * covariates[:, :2] / 2).exp() * (1 + held_out[:, None])
+    actual = fit_noise(covariates, 3, residuals, weight, held_out)(covariates)
+    for k in range(2):
+        data = arrays(covariates, residuals[:, k], weight[:, k], held_out)
+        assert actual[:, k].numpy() == pytest.approx(
+            reference.learned_log_variance(*data), abs=0.02
+        )
+
+
+def test_the_noise_is_found_among_many_features():
+    causes = normal(3000, 5)
+    covariates = causes @ normal(5, 200) + 0.1 * normal(3000, 200)
+    residuals = normal(3000, 1) * (causes[:, :1] / 2).exp()
+    noise = fit_noise(covariates, 199, residuals, 1 + 0 * residuals, torch.arange(3000) >= 2500)
+    assert (noise(covariates) - causes[:, :1]).std() < 0.25
+
+
+class UnitNoise(nn.Sequential):
+    def forward(self, x):
+        return (mean := super().forward(x)), torch.ones_like(mean)
+
+
+@pytest.mark.parametrize("refit_mean", [False, True])
+def test_the_predictor_has_the_variances_that_were_calibrated(refit_mean, monkeypatch):
+    calls = []
+
+    def recorded(*data):
+        calls.append((data, result := calibrate(*data)))
+        return result
+
+    monkeypatch.setattr(trained, "calibrate", recorded)
+    model, x = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2)).double(), normal(150, 3)
+    y, weight = x[:, :2].sin() + 0.2 * x[:, 2:].exp() * normal(150, 2), positive(100, 2)
+    loaders = [Batch(x[:100], y[:100], weight)], [(x[100:], y[100:])]
+    bars = add_error_bars(model, *loaders, refit_mean=refit_mean, prior_precision=2.0)
+    [((residuals, _, level, s, parts, _), calibration)] = calls
+    mean, noise, epistemic = bars(x, diagonal_output=True)
+    close(y[100:] - mean[100:], residuals)
+    close(noise[100:], calibration.noise(s))
+    close(epistemic[100:], parts @ calibration.factors)
+
+    learned = (level + (noise.log() - calibration.level) / calibration.variation).exp()
+    dense = reference.Reference(nn.Sequential(UnitNoise(*model), ToNatural("variance")))
+    kernel = dense.linearized(x, torch.eye(26).double() / 2)[2]
+    seen = kernel[:200, :200] + (learned[:100] / weight).flatten().diag()
+    explained = kernel[200:, :200] @ torch.linalg.solve(seen, kernel[:200, 200:])
+    close(parts[..., 0].flatten(), (kernel[200:, 200:] - explained).diagonal())
+
+
+def test_a_shared_scale_makes_gaussian_draws_student_t():
+    family, z = StudentT(5), normal(200_000)
+    draws = z * family.sample_scale(z)
+    eta = torch.tensor([0, -0.5], dtype=torch.float64)
+    expected = reference.student_t(eta, 5).sample((len(z),))
+    levels = torch.tensor([0.5, 0.9, 0.99], dtype=torch.float64)
+    close(draws.abs().quantile(levels), expected.abs().quantile(levels), 0.03)
