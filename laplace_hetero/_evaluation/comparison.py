@@ -14,6 +14,7 @@ from .._calibration.trained import SET_BY_CALIBRATION, add_error_bars
 from .._host.base import HeteroLaplace
 from .._host.likelihood import NAME, as_likelihood
 from .._host.registration import our_class
+from .._inference.choices import ONLY_FOR
 from .._inference.fitted_model import FittedModel
 from .._inference.predictor import TooWideError
 from .._inference.prior_search import maximize_evidence
@@ -30,16 +31,6 @@ _DEFAULT = [
     *(("last_layer", structure) for structure in ("diag", "kron", "full")),
     *(("all", structure) for structure in ("diag", "kron", "lowrank", "full")),
 ]
-# Arguments of `Laplace(...)` that only one subset or structure takes.
-_ONLY_FOR = {
-    "subnetwork_indices": "subnetwork",
-    "last_layer_name": "last_layer",
-    "feature_reduction": "last_layer",
-    "damping": "kron",
-    "backend_kwargs": "lowrank",
-    "n_subset": "gp",
-    "seed": "gp",
-}
 
 
 def compare_structures(
@@ -96,7 +87,7 @@ def compare_structures(
         warnings.warn("`prior_precision` is only a start: the evidence tunes it.", stacklevel=2)
     if any(isinstance(pair, str) or len(pair) != 2 for pair in structures):
         raise ValueError('`structures` must hold pairs, such as [("last_layer", "kron")].')
-    classes = [our_class(*pair) for pair in structures]
+    classes = [our_class(subset, structure) for subset, structure in structures]
     train_loader, test_loader = repeatable(train_loader), repeatable(test_loader)
     val_loader = None if val_loader is None else repeatable(val_loader)
     keys = zip(("dict_key_x", "dict_key_y", "dict_key_weight"), BatchFormat())
@@ -108,12 +99,17 @@ def compare_structures(
     alone = _Alone(model, as_likelihood(likelihood).family.df, form)
     rows: list[Row] = [{"subset": "none", "structure": "MAP", **score(alone)}]
     for pair, cls in progress(list(zip(structures, classes)), progress_bar, "Structures"):
-        rows.append(dict(zip(("subset", "structure"), pair)))
-        options = {k: v for k, v in laplace_options.items() if _ONLY_FOR.get(k, pair[0]) in pair}
+        subset, structure = pair
+        rows.append({"subset": subset, "structure": structure})
+        options = {k: v for k, v in laplace_options.items() if ONLY_FOR.get(k, subset) in pair}
         try:
             la = cls(model, likelihood, **options)
-            if pair[1] == "full" and pair[0] != "last_layer":
-                _check_affordable(sum(la.covered_sizes), max_full_weights)
+            size = sum(la.covered_sizes)
+            if structure == "full" and subset != "last_layer" and size > max_full_weights:
+                raise MemoryError(
+                    f"A full posterior over {size:,} weights exceeds `max_full_weights` = "
+                    f"{max_full_weights:,}."
+                )
             rows[-1] |= _fit(la, train_loader) | score(la)
             del la  # Free this curvature before the next one asks for room.
         except (MemoryError, torch.cuda.OutOfMemoryError, TooWideError) as error:
@@ -121,22 +117,11 @@ def compare_structures(
         if val_loader is not None and "reason" not in rows[-1]:
             start = time.perf_counter()
             options = {k: v for k, v in options.items() if k not in SET_BY_CALIBRATION}
-            options |= {
-                "spread": "natural",
-                "subset_of_weights": pair[0],
-                "hessian_structure": pair[1],
-            }
+            options.update(spread="natural", subset_of_weights=subset, hessian_structure=structure)
             bars = add_error_bars(model, train_loader, val_loader, **options)
-            rows.append({"subset": pair[0], "structure": f"{pair[1]}, calibrated"})
+            rows.append({"subset": subset, "structure": f"{structure}, calibrated"})
             rows[-1] |= _costs(bars.fitted_model, start) | score(bars)
     return Comparison(rows, level)
-
-
-def _check_affordable(size: int, limit: int) -> None:
-    if size > limit:
-        raise MemoryError(
-            f"A full posterior over {size:,} weights exceeds `max_full_weights` = {limit:,}."
-        )
 
 
 class _Alone:

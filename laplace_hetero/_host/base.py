@@ -14,6 +14,7 @@ from torch.distributed import ProcessGroup
 
 from .._calibration.error_bars import ErrorBars
 from .._inference import distributed, prior_search
+from .._inference.choices import options_for
 from .._inference.fit import Approximation, Totals
 from .._inference.fitted_model import FittedModel, check_draws
 from .._inference.fitting import continued, fit_curvature, warn_of_gaps, warn_of_residuals
@@ -97,16 +98,14 @@ class HeteroLaplace(ParametricLaplace):
         # The host's own constructor would assign what is derived from the fit here.
         if next(model.parameters(), None) is None:
             raise ValueError("The model has no parameters to put a posterior on.")
-        given = {*(backend_kwargs or ()), *(asdl_fisher_kwargs or ())}
-        if unknown := given - {*self._default_settings}:
-            raise ValueError(f"{sorted(unknown)} cannot be set for this structure; leave them out.")
+        self._settings = {**self._default_settings, **(backend_kwargs or {})}
+        options_for(self._structure, self._choices() | {"asdl_fisher_kwargs": asdl_fisher_kwargs})
         self.model, self.enable_backprop = model, enable_backprop
         self.is_subset_params = not all(weight.requires_grad for weight in model.parameters())
         self.dict_key_x, self.dict_key_y = dict_key_x, dict_key_y
         self.dict_key_weight = dict_key_weight
         self._backend_cls, self._backpack = backends.resolve(backend)
         self._backend, self._backend_kwargs, self._asdl_fisher_kwargs = None, {}, {}
-        self._settings = {**self._default_settings, **(backend_kwargs or {})}
         self.likelihood, self.sigma_noise = likelihood, sigma_noise
         self._set_prior(prior_precision, prior_mean, temperature)
         approximation = self.approximation
@@ -116,11 +115,14 @@ class HeteroLaplace(ParametricLaplace):
 
     # What is approximated. The concrete classes add their subset and their structure's options.
 
+    def _take(self, arguments: dict[str, Any]) -> None:
+        """Check and store the constructor's arguments that only some classes have."""
+
     def _subset(self) -> Subset:
         return AllWeights()
 
-    def _options(self) -> dict[str, int | bool]:
-        return {}
+    def _choices(self) -> dict[str, Any]:
+        return {"backend_kwargs": self._settings}
 
     @property
     def approximation(self) -> Approximation:
@@ -128,7 +130,7 @@ class HeteroLaplace(ParametricLaplace):
         return Approximation(
             self._subset(),
             self._structure,
-            self._options(),
+            options_for(self._structure, self._choices()),
             as_likelihood(self._likelihood).family,
             self._backend_cls is backends.HeteroEF,
             self._backpack,
@@ -451,8 +453,9 @@ class HeteroLaplace(ParametricLaplace):
             fitted = prior_search.adam_steps(fitted, n_steps, lr, progress_bar)
             fitted = prior_search.maximize_evidence(fitted) if n_steps else fitted
         elif method == "gridsearch" and val_loader is not None:
-            bounds = log_prior_prec_min, log_prior_prec_max
-            grid = torch.logspace(*bounds, grid_size, log_prior_prec_base, device="cpu")
+            grid = torch.logspace(
+                log_prior_prec_min, log_prior_prec_max, grid_size, log_prior_prec_base, device="cpu"
+            )
             batches = partial(self.approximation.batches.read_checked, repeatable(val_loader))
             fitted = prior_search.grid_search(
                 fitted, grid, batches, loss, predictive, n_samples, progress_bar
@@ -500,8 +503,9 @@ class HeteroLaplace(ParametricLaplace):
         progress_bar : bool
             Whether to show progress over the batches, or over the draws for one input.
         """
-        options = method, n_samples, generator, progress_bar, self.enable_backprop
-        return self.fitted_model.predict(x, *options)
+        return self.fitted_model.predict(
+            x, method, n_samples, generator, progress_bar, differentiable=self.enable_backprop
+        )
 
     def __call__(
         self,
@@ -584,10 +588,12 @@ class HeteroLaplace(ParametricLaplace):
         generator: torch.Generator | None,
         joint: bool,
     ) -> tuple[Tensor, ...]:
-        fitted, options = self.fitted_model, (n_samples, generator, self.enable_backprop)
+        fitted, differentiable = self.fitted_model, self.enable_backprop
         if self._method(pred_type, n_samples) == "sampling":
-            return fitted.network_draws(x, *options)
-        return fitted.linearized_draws(x, *options, joint, not diagonal)
+            return fitted.network_draws(x, n_samples, generator, differentiable)
+        return fitted.linearized_draws(
+            x, n_samples, generator, differentiable, across_rows=joint, across_targets=not diagonal
+        )
 
     def functional_samples(
         self,

@@ -1,34 +1,48 @@
 """The classes that ``Laplace(...)`` returns, with the host's signatures and base classes."""
 
-from collections.abc import Mapping, Sequence
-from numbers import Integral
 from typing import Any, ClassVar
 
 import laplace
 import torch
-from laplace.likelihoods import Likelihood
 from laplace.utils.feature_extractor import FeatureReduction
-from torch import Tensor, nn
+from torch import Tensor
 
-from .._network.subsets import LastLayer, Subnetwork
+from .._inference.choices import subset_for
+from .._network.subsets import Subnetwork, Subset
 from . import matrices
-from .base import HeteroLaplace, Number
-from .likelihood import NAME
+from .arguments import KEYS, PRIOR, constructor
+from .base import HeteroLaplace
 
-
-def _set_damping(la: "HeteroKronLaplace | HeteroKronLLLaplace", value: bool) -> None:
-    if la._fitted is not None and bool(value) != la.damping:
-        raise AttributeError(
-            "`damping` cannot change once the object is fitted. Set it before `fit`, or pass "
-            "`damping=` to a new Laplace object."
-        )
-    la._damping = value
-
-
-# Attributes that one structure has, whatever the subset of weights.
-_DAMPING = property(lambda la: bool(la._damping), _set_damping)
-_FACTORS = property(lambda la: matrices.kronecker_factors(la.fitted_model))
+_KWARGS = "backend_kwargs asdl_fisher_kwargs"
+_LAST_LAYER = f"{PRIOR} feature_reduction {KEYS} backend last_layer_name"
 _COVARIANCE_FACTOR = property(lambda la: matrices.covariance_factor(la.fitted_model))
+
+
+class _Kronecker(HeteroLaplace):
+    """What Kronecker factors add, whatever the subset of weights."""
+
+    _structure = "kron"
+    H_facs = property(lambda la: matrices.kronecker_factors(la.fitted_model))
+
+    def _take(self, arguments: dict[str, Any]) -> None:
+        super()._take(arguments)
+        self._damping = arguments["damping"]
+
+    def _choices(self) -> dict[str, Any]:
+        return super()._choices() | {"damping": self.damping}
+
+    @property
+    def damping(self) -> bool:
+        return bool(self._damping)
+
+    @damping.setter
+    def damping(self, value: bool) -> None:
+        if self._fitted is not None and bool(value) != self.damping:
+            raise AttributeError(
+                "`damping` cannot change once the object is fitted. Set it before `fit`, or pass "
+                "`damping=` to a new Laplace object."
+            )
+        self._damping = value
 
 
 class HeteroDiagLaplace(HeteroLaplace, laplace.DiagLaplace):
@@ -44,43 +58,13 @@ class HeteroFullLaplace(HeteroLaplace, laplace.FullLaplace):
     posterior_scale = _COVARIANCE_FACTOR
 
 
-class HeteroKronLaplace(HeteroLaplace, laplace.KronLaplace):
+class HeteroKronLaplace(_Kronecker, laplace.KronLaplace):
     """Kronecker factors for each trainable parameter.
 
     ``damping`` is laplace-torch's: whether the prior's root is added to each factor.
     """
 
-    _structure = "kron"
-    damping, H_facs = _DAMPING, _FACTORS
-
-    def __init__(
-        self,
-        model: nn.Module,
-        likelihood: Likelihood | str = NAME,
-        sigma_noise: Number = 1.0,
-        prior_precision: Number = 1.0,
-        prior_mean: Number = 0.0,
-        temperature: float = 1.0,
-        enable_backprop: bool = False,
-        dict_key_x: str = "input_ids",
-        dict_key_y: str = "labels",
-        backend: type | None = None,
-        damping: bool = False,
-        backend_kwargs: Mapping[str, Any] | None = None,
-        asdl_fisher_kwargs: None = None,
-        *,
-        dict_key_weight: str | None = None,
-    ) -> None:
-        self._damping = damping
-        super().__init__(
-            *(model, likelihood, sigma_noise, prior_precision, prior_mean, temperature),
-            *(enable_backprop, dict_key_x, dict_key_y, backend),
-            *(backend_kwargs, asdl_fisher_kwargs),
-            dict_key_weight=dict_key_weight,
-        )
-
-    def _options(self) -> dict[str, int | bool]:
-        return {"damping": self.damping}
+    __init__ = constructor(__qualname__, f"{PRIOR} {KEYS} backend damping {_KWARGS}")
 
 
 class HeteroLowRankLaplace(HeteroLaplace, laplace.LowRankLaplace):
@@ -88,13 +72,6 @@ class HeteroLowRankLaplace(HeteroLaplace, laplace.LowRankLaplace):
 
     _structure = "lowrank"
     _default_settings: ClassVar[dict[str, int]] = {"low_rank": 10}
-
-    def _options(self) -> dict[str, int | bool]:
-        if (rank := self._settings["low_rank"]) == "auto":
-            return {"rank": 0}
-        if not isinstance(rank, Integral) or int(rank) < 1:
-            raise ValueError(f'`low_rank` must be a positive integer or "auto", not {rank!r}.')
-        return {"rank": int(rank)}
 
 
 class LastLayerLaplace(HeteroLaplace):
@@ -109,39 +86,15 @@ class LastLayerLaplace(HeteroLaplace):
         laplace-torch's argument. It changes nothing, as any pooling is differentiated exactly.
     """
 
-    def __init__(
-        self,
-        model: nn.Module,
-        likelihood: Likelihood | str = NAME,
-        sigma_noise: Number = 1.0,
-        prior_precision: Number = 1.0,
-        prior_mean: Number = 0.0,
-        temperature: float = 1.0,
-        enable_backprop: bool = False,
-        feature_reduction: str | None = None,
-        dict_key_x: str = "input_ids",
-        dict_key_y: str = "labels",
-        backend: type | None = None,
-        last_layer_name: str | Sequence[str] | None = None,
-        backend_kwargs: Mapping[str, Any] | None = None,
-        asdl_fisher_kwargs: None = None,
-        *,
-        dict_key_weight: str | None = None,
-    ) -> None:
-        if feature_reduction is not None:
-            FeatureReduction(feature_reduction)
-        self._last_layer_name = last_layer_name
-        super().__init__(
-            *(model, likelihood, sigma_noise, prior_precision, prior_mean, temperature),
-            *(enable_backprop, dict_key_x, dict_key_y, backend),
-            *(backend_kwargs, asdl_fisher_kwargs),
-            dict_key_weight=dict_key_weight,
-        )
+    __init__ = constructor(__qualname__, f"{_LAST_LAYER} {_KWARGS}")
 
-    def _subset(self) -> LastLayer:
-        if (layers := self._last_layer_name) is None:
-            return LastLayer()
-        return LastLayer((layers,) if isinstance(layers, str) else tuple(layers))
+    def _take(self, arguments: dict[str, Any]) -> None:
+        if arguments["feature_reduction"] is not None:
+            FeatureReduction(arguments["feature_reduction"])
+        self._last_layer_name = arguments["last_layer_name"]
+
+    def _subset(self) -> Subset:
+        return subset_for("last_layer", self.model, {"last_layer_name": self._last_layer_name})
 
     def functional_variance_fast(self, X: object) -> tuple[Tensor, Tensor]:
         """Return the mean and its epistemic variance for the input ``X``, each ``(..., K)``."""
@@ -162,42 +115,10 @@ class HeteroFullLLLaplace(LastLayerLaplace, laplace.FullLLLaplace):
     posterior_scale = _COVARIANCE_FACTOR
 
 
-class HeteroKronLLLaplace(LastLayerLaplace, laplace.KronLLLaplace):
+class HeteroKronLLLaplace(_Kronecker, LastLayerLaplace, laplace.KronLLLaplace):
     """Kronecker factors of the last layer's curvature; the default."""
 
-    _structure = "kron"
-    damping, H_facs = _DAMPING, _FACTORS
-
-    def __init__(
-        self,
-        model: nn.Module,
-        likelihood: Likelihood | str = NAME,
-        sigma_noise: Number = 1.0,
-        prior_precision: Number = 1.0,
-        prior_mean: Number = 0.0,
-        temperature: float = 1.0,
-        enable_backprop: bool = False,
-        feature_reduction: str | None = None,
-        dict_key_x: str = "input_ids",
-        dict_key_y: str = "labels",
-        backend: type | None = None,
-        last_layer_name: str | Sequence[str] | None = None,
-        damping: bool = False,
-        backend_kwargs: Mapping[str, Any] | None = None,
-        asdl_fisher_kwargs: None = None,
-        *,
-        dict_key_weight: str | None = None,
-    ) -> None:
-        self._damping = damping
-        super().__init__(
-            *(model, likelihood, sigma_noise, prior_precision, prior_mean, temperature),
-            *(enable_backprop, feature_reduction, dict_key_x, dict_key_y, backend),
-            *(last_layer_name, backend_kwargs, asdl_fisher_kwargs),
-            dict_key_weight=dict_key_weight,
-        )
-
-    def _options(self) -> dict[str, int | bool]:
-        return {"damping": self.damping}
+    __init__ = constructor(__qualname__, f"{_LAST_LAYER} damping {_KWARGS}")
 
 
 class SubnetworkLaplace(HeteroLaplace):
@@ -212,48 +133,16 @@ class SubnetworkLaplace(HeteroLaplace):
         In laplace-torch this position holds ``backend``, so a class given here is taken for that.
     """
 
-    def __init__(
-        self,
-        model: nn.Module,
-        likelihood: Likelihood | str = NAME,
-        subnetwork_indices: Tensor | None = None,
-        sigma_noise: Number = 1.0,
-        prior_precision: Number = 1.0,
-        prior_mean: Number = 0.0,
-        temperature: float = 1.0,
-        enable_backprop: bool = False,
-        *,
-        dict_key_x: str = "input_ids",
-        dict_key_y: str = "labels",
-        backend: type | None = None,
-        backend_kwargs: Mapping[str, Any] | None = None,
-        asdl_fisher_kwargs: None = None,
-        dict_key_weight: str | None = None,
-    ) -> None:
-        total, indices = sum(weight.numel() for weight in model.parameters()), subnetwork_indices
-        if not (
-            isinstance(indices, Tensor)
-            and indices.dtype == torch.long
-            and indices.ndim == 1
-            and 0 < len(indices) == len(indices.unique())
-            and 0 <= indices.min() <= indices.max() < total
-        ):
-            raise ValueError(
-                f"`subnetwork_indices` must be a non-empty int64 vector of distinct values from 0 "
-                f"to {total - 1}, such as a mask's `select()` gives."
-            )
-        if isinstance(enable_backprop, type):
-            if backend is not None:
+    __init__ = constructor(__qualname__, f"subnetwork_indices {PRIOR}", f"{KEYS} backend {_KWARGS}")
+
+    def _take(self, arguments: dict[str, Any]) -> None:
+        subset = subset_for("subnetwork", arguments["model"], arguments)
+        assert isinstance(subset, Subnetwork)
+        self._subnetwork_indices, self.n_params_subnet = subset.indices, len(subset.indices)
+        if isinstance(backend := arguments["enable_backprop"], type):
+            if arguments["backend"] is not None:
                 raise ValueError("`backend` was given twice. Pass it once, by name.")
-            backend, enable_backprop = enable_backprop, False
-        self._subnetwork_indices = indices.clone()
-        self.n_params_subnet = len(indices)
-        super().__init__(
-            *(model, likelihood, sigma_noise, prior_precision, prior_mean, temperature),
-            *(enable_backprop, dict_key_x, dict_key_y, backend),
-            *(backend_kwargs, asdl_fisher_kwargs),
-            dict_key_weight=dict_key_weight,
-        )
+            arguments.update(backend=backend, enable_backprop=False)
 
     def _subset(self) -> Subnetwork:
         return Subnetwork(self._subnetwork_indices)

@@ -12,6 +12,7 @@ from typing import Any
 from laplace.baselaplace import BaseLaplace
 from laplace.utils import HessianStructure, SubsetOfWeights
 
+from .._inference.choices import check_pair
 from . import classes, functional
 from .base import HeteroLaplace
 from .likelihood import NAME, NaturalGaussianLikelihood, is_ours
@@ -34,11 +35,7 @@ _ORIGINAL = "_laplace_hetero_original"
 
 def our_class(subset: str, structure: str) -> type[HeteroLaplace]:
     """Return the class for a pair of arguments, or refuse with the pairs that work."""
-    if (subset, structure) not in CLASSES:
-        raise ValueError(
-            f"{NAME!r} does not work with subset_of_weights={subset!r} and hessian_structure="
-            f"{structure!r}. These pairs do: {', '.join(map(str, CLASSES))}."
-        )
+    check_pair(subset, structure)
     return CLASSES[subset, structure]
 
 
