@@ -48,12 +48,6 @@ def mirror_(matrix: Tensor) -> None:
         matrix[..., stop:, start:stop] = matrix[..., start:stop, stop:].mT
 
 
-def add_symmetric_(out: Tensor, left: Tensor, right: Tensor) -> None:
-    """Add ``left.mT @ right``, known to be symmetric, to the symmetric ``out``."""
-    add_upper_(out, left, right)
-    mirror_(out)
-
-
 class WeightedGrams:
     """``M`` running sums ``A^T diag(w) A``, each ``(I, I)``, of the same rows under other weights.
 
@@ -138,8 +132,8 @@ def inverse_diagonal(factor: Tensor) -> Tensor:
     """Return the diagonal of ``(L L^T)^-1``, without computing the zeros of ``L^-1``."""
     size, parts = factor.shape[-1], []
     for start in range(0, size, _TILE):
-        shape = size - start, min(_TILE, size - start)
-        eye = torch.eye(*shape, dtype=factor.dtype, device=factor.device)
+        rest = size - start
+        eye = torch.eye(rest, min(_TILE, rest), dtype=factor.dtype, device=factor.device)
         columns = torch.linalg.solve_triangular(factor[..., start:, start:], eye, upper=False)
         parts.append(columns.square().sum(-2))
     return torch.cat(parts, -1)

@@ -24,12 +24,8 @@ from .._structures.widened import WidenedPosterior
 class ParameterVariance(nn.Module):
     """One parameter's share of the variances, ``(N, K)``.
 
-    Parameters
-    ----------
-    variance : Tensor
-        Those of its independent coordinates, ``(O, I)``.
-    left, right : Tensor, optional
-        The eigenvectors that give these coordinates, ``(O, O)`` and ``(I, I)``.
+    ``variance`` ``(O, I)`` is that of its independent coordinates, which are its entries or lie
+    along the eigenvectors ``left`` ``(O, O)`` and ``right`` ``(I, I)``.
     """
 
     variance: Tensor
@@ -44,12 +40,9 @@ class ParameterVariance(nn.Module):
             self.register_buffer(name, None if value is None else value.contiguous().clone())
 
     def forward(self, block: Block, by_target: bool) -> Tensor:
-        grads, inputs, variance = block.grads[:, 0], block.inputs, self.variance
-        # A posterior whose variances span a wide range stays in float64.
-        grads, inputs = (
-            grads.to(variance.dtype),
-            None if inputs is None else inputs.to(variance.dtype),
-        )
+        variance = self.variance  # If it spans a wide range, it stays in float64.
+        grads = block.grads[:, 0].to(variance.dtype)
+        inputs = None if block.inputs is None else block.inputs.to(variance.dtype)
         left, right, targets = self.left, self.right, grads.shape[1]
         if inputs is None and variance.shape[1] > 1:
             matrices = torch.unflatten(grads, -1, (-1, variance.shape[1]))
@@ -91,12 +84,7 @@ class FullVariance(nn.Module):
 
     def __init__(self, posterior: FullPosterior) -> None:
         super().__init__()
-        factor = posterior.factor
-        root = factor.new_empty(factor.shape)
-        eye = torch.eye(factor.shape[1], dtype=torch.float64, device=factor.device)
-        for index, block in enumerate(factor):
-            root[index] = torch.linalg.solve_triangular(block.double(), eye, upper=False).T
-        self.register_buffer("root", root)
+        self.register_buffer("root", posterior.inverse_factor())
         self.register_buffer("order", posterior.order.clone())
 
     def forward(self, jacobian: Jacobian) -> Tensor:

@@ -1,6 +1,8 @@
 """The Hessian structures: five ways to keep the sum of ``row row^T`` over a Jacobian's vectors."""
 
-from .base import Curvature, Layout, Posterior, Root
+from .base import Curvature
+from .base import Posterior as Posterior
+from .base import Root as Root
 from .diag import DiagCurvature
 from .full import FullCurvature
 from .kernel import KernelCurvature
@@ -14,16 +16,3 @@ STRUCTURES: dict[str, type[Curvature]] = {
     "gp": KernelCurvature,
     "lowrank": LowRankCurvature,
 }
-
-__all__ = [
-    "STRUCTURES",
-    "Curvature",
-    "DiagCurvature",
-    "FullCurvature",
-    "KernelCurvature",
-    "KronCurvature",
-    "Layout",
-    "LowRankCurvature",
-    "Posterior",
-    "Root",
-]

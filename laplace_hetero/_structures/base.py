@@ -10,6 +10,7 @@ from torch import Tensor
 from .._math.jacobian import Jacobian
 
 Layout = tuple[int, ...]
+DAMAGED = "The stored curvature is damaged. Fit again, or use another copy."
 
 
 class Root(NamedTuple):
@@ -84,12 +85,8 @@ class Curvature(ABC):
     def add(self, jacobian: Jacobian, counts: Tensor | None = None) -> None:
         """Add the outer product of each of the Jacobian's vectors with itself.
 
-        Parameters
-        ----------
-        jacobian : Jacobian
-            Its ``grads`` are already scaled by the square root of any weight.
-        counts : Tensor, optional
-            How many times each position counts, ``(N,)`` and non-negative; once by default.
+        They are already scaled by the root of any weight. ``counts`` ``(N,)`` says how many times
+        each position counts; once by default.
         """
 
     def wants_second_pass(self) -> bool:
@@ -104,7 +101,7 @@ class Curvature(ABC):
         own, stored = [*self.sums, self.basis], [*sums, basis]
         shapes = [[getattr(part, "shape", None) for part in parts] for parts in (own, stored)]
         if shapes[0] != shapes[1] or not all(p is None or p.isfinite().all() for p in stored):
-            raise ValueError("The stored curvature is damaged. Fit again, or use another copy.")
+            raise ValueError(DAMAGED)
         for target, source in zip(own, stored):
             if target is not None and source is not None:
                 target.copy_(source)

@@ -52,6 +52,14 @@ class FullPosterior(Posterior):
         solved = torch.linalg.solve_triangular(factor, stacked, upper=transpose, left=False)
         return solved.transpose(0, 1).reshape(rows.shape).to(rows.dtype)
 
+    def inverse_factor(self) -> Tensor:
+        """Return each group's root of the covariance, solved in float64 one group at a time."""
+        root = self.factor.new_empty(self.factor.shape)
+        eye = torch.eye(root.shape[1], dtype=torch.float64, device=root.device)
+        for index, block in enumerate(self.factor):
+            root[index] = torch.linalg.solve_triangular(block.double(), eye, upper=False).T
+        return root
+
     def whiten(self, rows: Tensor) -> Tensor:
         grouped = rows.unsqueeze(-2) if len(self.order) == 1 else rows[..., self.order]
         return self._solve(grouped, transpose=True).flatten(-2)

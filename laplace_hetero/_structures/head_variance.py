@@ -76,10 +76,8 @@ def _pair_factors(left: Tensor, variance: Tensor) -> tuple[Tensor, Tensor, Tenso
     own = second.square() @ variance
     slope = (first * second) @ variance / own
     # Summed as squares, since the difference of two sums would lose digits under low noise.
-    residual = torch.empty_like(own)
-    for targets in torch.arange(len(own), device=own.device).split(
-        rows_per_chunk(variance.numel())
-    ):
+    residual, step = torch.empty_like(own), rows_per_chunk(variance.numel())
+    for targets in torch.arange(len(own), device=own.device).split(step):
         roots = first[targets, :, None] - slope[targets, None] * second[targets, :, None]
         residual[targets] = (roots.square() * variance).sum(1)
     return slope * own.sqrt(), own.sqrt(), residual
@@ -88,12 +86,7 @@ def _pair_factors(left: Tensor, variance: Tensor) -> tuple[Tensor, Tensor, Tenso
 class DenseHeadVariance(nn.Module):
     """``Var(f1 - ratio * f2)``, ``(..., K)``, from a root that is affine in the features.
 
-    Parameters
-    ----------
-    weight : Tensor
-        The root's rows for the weights, ``(2, K, I, Q)``.
-    bias : Tensor or None
-        Its rows for the bias, ``(2, K, Q)``.
+    The root's rows are ``(2, K, I, Q)`` for the ``weight`` and ``(2, K, Q)`` for the ``bias``.
     """
 
     weight: Tensor
@@ -122,12 +115,10 @@ def _dense_variance(posterior: Posterior, weight: Tensor, biased: bool) -> nn.Mo
     width = posterior.order.shape[1] if isinstance(posterior, FullPosterior) else size
     if size * width > _DENSE_ELEMENTS:
         return None
-    eye = torch.eye(width, dtype=torch.float64, device=weight.device)
     if isinstance(posterior, FullPosterior):
-        blocks = torch.linalg.solve_triangular(posterior.factor.double(), eye, upper=False).mT
-        root = blocks.flatten(0, 1)[posterior.order.flatten().argsort()].to(posterior.factor.dtype)
+        root = posterior.inverse_factor().flatten(0, 1)[posterior.order.flatten().argsort()]
     else:
-        root = posterior.whiten(eye)
+        root = posterior.whiten(torch.eye(width, dtype=torch.float64, device=weight.device))
     return DenseHeadVariance(
         root[: weight.numel()].reshape(2, targets, inputs, width),
         root[weight.numel() :].reshape(2, targets, width).clone() if biased else None,
@@ -137,18 +128,9 @@ def _dense_variance(posterior: Posterior, weight: Tensor, biased: bool) -> nn.Mo
 def head_variance(posterior: Posterior, weight: Tensor, bias: Tensor | None) -> nn.Module | None:
     """Return a module from ``(features, ratio)`` to ``Var(f1 - ratio * f2)``, ``(..., K)``.
 
-    Parameters
-    ----------
-    posterior : Posterior
-        Over exactly ``weight`` and then ``bias``. The module may share memory with it.
-    weight, bias : Tensor
-        Those of the layer that gives ``(f1, f2)``: ``(2K, I)``, and ``(2K,)`` or None.
-
-    Returns
-    -------
-    nn.Module or None
-        None where the root of a full or low-rank posterior is too large to write out, or a
-        diagonal or Kronecker one needs more precision than the weights have; and for other kinds.
+    ``posterior`` covers exactly the ``weight`` and ``bias`` of the layer that gives ``(f1, f2)``,
+    and may share memory with the module. There is none if a full or low-rank root is too large to
+    write out, if diag or kron needs more precision than the weights have, or for other kinds.
     """
     if isinstance(posterior, DiagPosterior):
         fits = posterior.std.dtype == weight.dtype
@@ -166,13 +148,6 @@ class HeadMoments(nn.Module):
 
     It is called with the head's features ``(..., I)`` and its layer's output ``f``, ``(..., 2K)``,
     both in the posterior's dtype. A row takes memory for about ``K I`` numbers.
-
-    Parameters
-    ----------
-    link : Link
-        The head's map from ``f2`` to the precision.
-    variance : nn.Module
-        Maps ``(features, ratio)`` to ``Var(f1 - ratio * f2)``.
     """
 
     def __init__(self, link: Link, variance: nn.Module) -> None:
@@ -192,9 +167,6 @@ class HeadMoments(nn.Module):
 def head_moments(
     posterior: Posterior, link: Link, weight: Tensor, bias: Tensor | None
 ) -> HeadMoments | None:
-    """Return a module from ``(features, f)`` to ``(mean, aleatoric, epistemic)``, or None.
-
-    ``link`` is the head's. The other arguments, and the reason for None, are ``head_variance``'s.
-    """
+    """Return ``HeadMoments`` for the head's ``link``, or None where ``head_variance`` does."""
     variance = head_variance(posterior, weight, bias)
     return None if variance is None else HeadMoments(link, variance)

@@ -18,7 +18,7 @@ from .._math.linalg import add_upper_, mirror_, shifted_cholesky
 from .._math.memory import require
 from .._math.reservoir import Reservoir
 from .._warnings import CalibrationWarning
-from .base import Curvature
+from .base import DAMAGED, Curvature
 from .reduced import ReducedPosterior
 
 # Directions with less than this share of the largest eigenvalue are rounding.
@@ -126,7 +126,7 @@ class KernelCurvature(Curvature):
         stored = [*sums] if basis is None else [*sums, basis]
         widths = [block.width for block in self.anchors.blocks]
         if widths != self.sizes or not all(part.isfinite().all() for part in stored):
-            raise ValueError("The stored curvature is damaged. Fit again, or use another copy.")
+            raise ValueError(DAMAGED)
 
     def _mixing(self) -> Tensor:
         size = self.anchors.shape.numel()
@@ -177,9 +177,8 @@ class KernelCurvature(Curvature):
         values, vectors = self.spectrum
         weights = self.products(rows.reshape(-1, self.size))
         weights = (weights if vectors is None else weights @ vectors) * (factors / values)
-        return self.combined(weights if vectors is None else weights @ vectors.T).reshape(
-            rows.shape
-        )
+        weights = weights if vectors is None else weights @ vectors.T
+        return self.combined(weights).reshape(rows.shape)
 
     def quadratic_form(self, offset: Tensor, prior: Tensor, scale: float) -> Tensor:
         return scale * self.products(offset[None]).square().sum() + (prior * offset.square()).sum()

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._math.jacobian import Jacobian
+from .._math.jacobian import Block, Jacobian
 from .._math.linalg import graded_eigh
 from .._math.memory import require
 from .base import Curvature, Layout, Posterior, Root, product_dtype, scaled_root
@@ -44,7 +44,8 @@ class _Eigenbasis(NamedTuple):
         matrices = noise.unflatten(-1, self.variance.shape) * self.variance.sqrt()
         return (self.left @ matrices @ self.right.T).flatten(-2).to(noise.dtype)
 
-    def root(self, grads: Tensor, inputs: Tensor | None, by_target: bool) -> Tensor:
+    def root(self, block: Block, by_target: bool) -> Tensor:
+        grads, inputs = block
         if inputs is None and len(self.right) > 1:
             return self.whiten(grads)
         left = self.left.unflatten(0, (-1, grads.shape[2] if by_target else 1))
@@ -67,7 +68,7 @@ class KronPosterior(Posterior):
 
     def roots(self, jacobian: Jacobian) -> Iterator[Root]:
         for chunk in jacobian.chunks(jacobian.units * jacobian.groups):
-            parts = [b.root(*block, chunk.by_target) for b, block in zip(self.bases, chunk.blocks)]
+            parts = [b.root(block, chunk.by_target) for b, block in zip(self.bases, chunk.blocks)]
             yield Root(torch.cat(parts, -1))
 
 
@@ -127,12 +128,12 @@ class KronCurvature(Curvature):
 
     def _include(self, index: int, more: Factors, traces: bool) -> None:
         """Add to one parameter's sums; ``traces`` says whether ``more`` are partial traces."""
-        own = Factors(*self._sums[3 * index : 3 * index + 3])
+        own = Factors._make(self._sums[3 * index : 3 * index + 3])
         if self._is_matrix(index) and own.holds_traces() != traces:
             if traces:
                 own.to_traces_()
             else:
-                more = Factors(*(part.clone() for part in more))
+                more = Factors._make(part.clone() for part in more)
                 more.to_traces_()
         for total, part in zip(own, more):
             total += part

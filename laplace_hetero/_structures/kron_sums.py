@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._math.jacobian import Jacobian
-from .._math.linalg import add_symmetric_, add_upper_, mirror_, padded_double
+from .._math.linalg import add_upper_, mirror_, padded_double
 
 
 def _zeros(device: torch.device, *shape: int) -> Tensor:
@@ -80,7 +80,9 @@ class TraceSums:
         matrices = grads.double().reshape(-1, len(self.left), len(self.right))
         for total, stacked in (self.left, matrices.mT), (self.right, matrices):
             rows = stacked.flatten(0, 1)
-            add_symmetric_(total, rows, rows)
+            add_upper_(total, rows, rows)
 
     def factors(self) -> Factors:
+        mirror_(self.left)
+        mirror_(self.right)
         return Factors(self.left, self.right, self.left.trace())

@@ -140,8 +140,7 @@ class LowRankCurvature(Curvature):
         self._warn_of_rank(prior, scale)
         root = self._relative_root(prior, scale)
         if self.automatic:
-            root = root[
-                :, : max(1, int((scale * self.eigenpairs[1] > _AUTO_SHARE * prior.min()).sum()))
-            ]
+            needed = int((scale * self.eigenpairs[1] > _AUTO_SHARE * prior.min()).sum())
+            root = root[:, : max(1, needed)]
         basis, singular, _ = torch.linalg.svd(root, False)
         return LowRankPosterior(prior.rsqrt(), basis, (1 + singular.square()).rsqrt())

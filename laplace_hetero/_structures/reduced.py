@@ -51,22 +51,9 @@ def _root(covariance: Tensor) -> Tensor:
 class ConditionedPosterior(ReducedPosterior):
     """A posterior ``base``, after noisy observations of ``M`` linear functions of the weights.
 
-    Parameters
-    ----------
-    base : Posterior
-        The Gaussian before them.
-    vectors : Tensor
-        Each function's gradient over its noise's standard deviation, whitened by ``base``:
-        ``(M, P)`` in float64.
-    residuals : Tensor
-        Each observation's distance from its mean before, over that standard deviation, ``(M,)``.
-
-    Attributes
-    ----------
-    shift : Tensor
-        How far the weights' mean moves, ``(P,)``.
-    directions : Tensor
-        ``(P, M)``; the covariance falls by ``directions directions^T``.
+    ``vectors`` ``(M, P)`` are their float64 gradients, whitened by ``base``, and ``residuals``
+    ``(M,)`` their distances from the earlier mean, both over the noise's standard deviation. The
+    mean moves by ``shift`` ``(P,)``, and the covariance falls by ``directions directions^T``.
     """
 
     def __init__(

@@ -18,7 +18,7 @@ from laplace_hetero import (
 from laplace_hetero._math.exact import GaussianOutputs
 from laplace_hetero._math.heads import Link
 from laplace_hetero._math.jacobian import Block, Jacobian
-from laplace_hetero._math.linalg import add_symmetric_, cholesky, inverse_diagonal
+from laplace_hetero._math.linalg import add_upper_, cholesky, inverse_diagonal, mirror_
 from laplace_hetero._structures import FullCurvature
 
 
@@ -132,7 +132,8 @@ def test_outer_products_equal_their_dense_rows():
 def test_tiled_products_equal_dense_ones_over_several_tiles():
     rows = torch.randn(2, 400, 300, dtype=torch.float64)
     total = torch.ones(2, 300, 300, dtype=torch.float64)
-    add_symmetric_(total, rows, 3 * rows)
+    add_upper_(total, rows, 3 * rows)
+    mirror_(total)
     close(total, 1 + 3 * rows.mT @ rows)
     close(inverse_diagonal(cholesky(total)), total.inverse().diagonal(0, -2, -1))
 
