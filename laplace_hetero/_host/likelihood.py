@@ -33,31 +33,18 @@ _MATHEMATICS = (
 
 
 class NaturalLikelihood(Likelihood):
-    """A likelihood of ``K`` targets whose means and variances the model's ``2K`` outputs give.
+    """A likelihood of ``K`` targets whose means and variances the model's ``2K`` outputs give."""
 
-    Attributes
-    ----------
-    family : NoiseFamily
-        The distribution of the standardized noise.
-    """
-
-    family: NoiseFamily
+    family: NoiseFamily  # The distribution of the standardized noise.
 
     def check_targets(self, f: Tensor, y: Tensor) -> None:
         """Raise unless the targets ``y`` have the shape that the outputs ``f`` predict."""
         natural.targets_for(natural.check_layout(f), y)
 
     def log_normalizer(self, n_obs: int, n_outputs: int, sigma_noise: Tensor | float) -> Tensor:
-        """Return the constant that the summed loss leaves out, shaped like ``sigma_noise``.
+        """Return the constant that the summed loss of ``n_obs`` output positions leaves out.
 
-        Parameters
-        ----------
-        n_obs : int
-            The number of output positions.
-        n_outputs : int
-            The width of the model's output, ``2K``.
-        sigma_noise : Tensor or float
-            Its value has no effect, since the model predicts the noise.
+        ``n_outputs`` is ``2K``. ``sigma_noise`` gives only the shape: the model predicts the noise.
         """
         targets = natural.count_targets(torch.empty(0, n_outputs))
         return (
@@ -67,12 +54,7 @@ class NaturalLikelihood(Likelihood):
     def output_hessian(self, f: Tensor, y: Tensor | None = None) -> Tensor:
         """Return the Fisher in ``eta``, ``(..., 2K, 2K)``; for the Gaussian, the loss's Hessian.
 
-        Parameters
-        ----------
-        f : Tensor
-            Natural parameters, ``(..., 2K)``.
-        y : Tensor, optional
-            Not used: the Fisher is an expectation over the targets.
+        ``f`` is ``eta``, ``(..., 2K)``. ``y`` is not used: the Fisher is an expectation over it.
         """
         mean, precision = natural.mean_and_precision(f.reshape(-1, f.shape[-1]))
         rows = natural.fisher_directions(mean, precision, self.family)
@@ -80,15 +62,7 @@ class NaturalLikelihood(Likelihood):
         return torch.diag_embed(blocks, dim1=2, dim2=4).reshape(*f.shape, f.shape[-1])
 
     def output_gradient(self, f: Tensor, y: Tensor) -> Tensor:
-        """Return the loss's gradient in ``eta``, ``(..., 2K)``.
-
-        Parameters
-        ----------
-        f : Tensor
-            Natural parameters, ``(..., 2K)``.
-        y : Tensor
-            Targets, ``(..., K)``, or ``(...)`` for one target.
-        """
+        """Return the loss's gradient in the natural parameters ``f``, ``(..., 2K)``, at ``y``."""
         mean, precision = natural.mean_and_precision(f.reshape(-1, f.shape[-1]))
         y = natural.targets_for(f, y).reshape(mean.shape)
         return natural.gradient_direction(mean, precision, y, self.family).reshape(f.shape)
@@ -163,14 +137,7 @@ def likelihood_for(family: NoiseFamily) -> NaturalLikelihood:
 
 
 def as_likelihood(likelihood: object) -> NaturalLikelihood:
-    """Return the likelihood object for an argument, or raise if a fit could not honour it.
-
-    Parameters
-    ----------
-    likelihood : str or Likelihood
-        ``"heteroscedastic_regression"``, or an instance of one of this package's likelihoods that
-        overrides none of the mathematics. An instance is returned as it is.
-    """
+    """Return the likelihood that an argument is or names, or raise if a fit cannot honour it."""
     if not is_ours(likelihood):
         raise ValueError(
             f"`likelihood` must be {NAME!r}, a NaturalGaussianLikelihood or a StudentTLikelihood, "

@@ -15,8 +15,9 @@ def curvature_matrix(fitted: FittedModel) -> Tensor | KronDecomposed | tuple[Ten
     if isinstance(curvature, KronCurvature):
         values = [[value for value, _ in pair] for pair in curvature.spectra]
         vectors = [[vector for _, vector in pair] for pair in curvature.spectra]
-        vectors, values = _by_parameter(fitted, vectors), _by_parameter(fitted, values)
-        return KronDecomposed(vectors, values, damping=curvature.damping)
+        return KronDecomposed(
+            _by_parameter(fitted, vectors), _by_parameter(fitted, values), damping=curvature.damping
+        )
     if isinstance(curvature, KernelCurvature):
         raise AttributeError('"gp" keeps no matrix over the weights. Use "full" to get `H`.')
     if isinstance(curvature, LowRankCurvature):

@@ -49,9 +49,10 @@ class _Builder:
     def __call__(
         self, model: object, likelihood: object, *args: object, **kwargs: object
     ) -> object:
-        cls: type | None = our_class(*self._key) if is_ours(likelihood) else self._stock
+        subset, structure = self._key
+        cls: type | None = our_class(subset, structure) if is_ours(likelihood) else self._stock
         if cls is None:
-            raise ValueError(f"Unsupported Laplace combination: {self._key[0]}, {self._key[1]}.")
+            raise ValueError(f"Unsupported Laplace combination: {subset}, {structure}.")
         return cls(model, likelihood, *args, **kwargs)
 
 

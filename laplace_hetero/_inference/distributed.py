@@ -49,11 +49,9 @@ def _signature(module: nn.Module, approximation: Approximation) -> object:
     sums = [p.contiguous().flatten().view(torch.int16).sum() for p in module.parameters()]
     shapes = [tuple(tensor.shape) for tensor in (*module.parameters(), *module.buffers())]
     indices = getattr(approximation.subset, "indices", None)
-    settings = (
-        *(approximation.subset.name, None if indices is None else indices.tolist()),
-        *(approximation.structure, dict(approximation.options)),
-        *(approximation.family, approximation.empirical),
-    )
+    subset = approximation.subset.name, None if indices is None else indices.tolist()
+    structure = approximation.structure, dict(approximation.options)
+    settings = subset, structure, approximation.family, approximation.empirical
     return settings, shapes, torch.stack(sums).tolist()
 
 

@@ -34,12 +34,9 @@ class Prior(NamedTuple):
         if structure == "gp" and len(self.precision) != 1:
             raise ValueError('"gp" takes one `prior_precision` for all weights, not a vector.')
         by_tensor = {len(sizes): "one per parameter tensor"}
+        allowed = by_tensor if structure == "kron" else by_tensor | by_weight
         for name, vector, lengths in (
-            (
-                "prior_precision",
-                self.precision,
-                by_tensor | ({} if structure == "kron" else by_weight),
-            ),
+            ("prior_precision", self.precision, allowed),
             ("prior_mean", self.mean, by_weight),
         ):
             if len(vector) != 1 and len(vector) not in lengths:

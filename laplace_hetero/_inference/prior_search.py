@@ -108,17 +108,14 @@ def grid_search(
         for x, y, weight in batches():
             result = candidate.predict(x, method, n_samples)
             y, weight = observed(y, weight, result.mean)
-            parts = (
-                result.mean,
-                result.variance,
-                y,
-                torch.ones_like(y) if weight is None else weight,
-            )
+            weight = torch.ones_like(y) if weight is None else weight
+            parts = result.mean, result.variance, y, weight
             columns.append(tuple(part.flatten(0, -2) for part in parts))
         mean, variance, y, weight = join(columns)
         if loss is None:
             return float((weight * family.loss(mean, 1 / variance, y)).sum() / weight.sum())
-        return _evaluate(loss, *(_repeated(part, weight) for part in (mean, variance, y)))
+        mean, variance, y = (_repeated(part, weight) for part in (mean, variance, y))
+        return _evaluate(loss, mean, variance, y)
 
     scores = []
     with own_modes(network.device):
@@ -167,8 +164,10 @@ def _evaluate(loss: Loss, mean: Tensor, variance: Tensor, y: Tensor) -> float:
             update(metric.metric_b)
         elif isinstance(metric, Metric):
             metric.reset()
-            takes_variance = len(signature(metric.update).parameters) > 2
-            metric.update(*((mean, variance, y) if takes_variance else (mean, y)))
+            if len(signature(metric.update).parameters) > 2:
+                metric.update(mean, variance, y)
+            else:
+                metric.update(mean, y)
 
     update(loss)
     return float(loss.compute().sum())

@@ -33,13 +33,7 @@ class GaussianOutputs(NamedTuple):
     link: Link
 
     def predictive(self, family: NoiseFamily = GAUSSIAN) -> HeteroscedasticPredictive:
-        """Return the targets' distribution, ``(..., K)``, with ``(f1, f2)`` integrated out.
-
-        Parameters
-        ----------
-        family : NoiseFamily
-            The distribution of the standardized noise.
-        """
+        """Return the targets' distribution, ``(..., K)``, with ``(f1, f2)`` integrated out."""
         plain = self.link == Link("exp", 0.0)
         moments = self._lognormal_moments() if plain else self._integrated_moments()
         return from_components(moments, self._components, family)

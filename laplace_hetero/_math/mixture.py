@@ -15,14 +15,8 @@ from .univariate import NODES_PER_PANEL, find_quantile, quadrature_rule
 class Mixture(NamedTuple):
     """``M`` components per element. Methods take values that broadcast with ``(...)``.
 
-    Attributes
-    ----------
-    weights : Tensor
-        The components' probabilities, ``(M,)``.
-    locs, scales : Tensor
-        Their means and standard deviations, each ``(..., M)``.
-    family : NoiseFamily
-        Their standardized distribution.
+    They have probabilities ``weights`` ``(M,)``, and means ``locs`` and standard deviations
+    ``scales``, each ``(..., M)``.
     """
 
     weights: Tensor

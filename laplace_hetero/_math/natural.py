@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from .noise import GAUSSIAN, NoiseFamily
-from .noise import HALF_LOG_2PI as HALF_LOG_2PI
 
 OUTPUT_REMEDY = (
     "The model must return natural parameters of shape (..., 2K). End it with "
@@ -26,13 +25,7 @@ def unwrap_logits(output: object) -> object:
 
 
 def check_layout(eta: object) -> Tensor:
-    """Return a model's output as natural parameters ``(..., 2K)``, or raise if it cannot be.
-
-    Parameters
-    ----------
-    eta : Tensor or Mapping
-        The output, or a mapping that holds it under ``"logits"``, as Hugging Face models return.
-    """
+    """Return a model's output, or its ``"logits"``, as ``eta`` ``(..., 2K)``, or raise."""
     eta = eta if isinstance(eta, Tensor) else unwrap_logits(eta)
     if not isinstance(eta, Tensor):
         raise ValueError(f"The model returned a {type(eta).__name__}. {OUTPUT_REMEDY}")
@@ -77,15 +70,7 @@ def targets_for(eta: Tensor, y: Tensor) -> Tensor:
 
 
 def match_weight(weight: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Return one weight per target, ``(B, ..., K)``, as a view of ``weight``.
-
-    Parameters
-    ----------
-    weight : Tensor
-        Its shape is a leading part of ``shape``, such as ``(B,)`` or that of the targets.
-    shape : tuple of int
-        The means' shape, ``(B, ..., K)``.
-    """
+    """Return ``weight``, which has some leading axes of ``shape``, as a view of that shape."""
     if weight.shape != shape[: weight.ndim]:
         raise ValueError(
             f"The weight has shape {tuple(weight.shape)}, but the model predicts {tuple(shape)}. "
@@ -117,16 +102,9 @@ def mean_direction(mean: Tensor, precision: Tensor) -> Tensor:
 
 
 def fisher_directions(mean: Tensor, precision: Tensor, family: NoiseFamily = GAUSSIAN) -> Tensor:
-    """Return the Fisher's whitened directions, ``(N, 2, 2, K)``.
+    """Return the Fisher's whitened directions, ``(N, 2, 2, K)``, for moments ``(N, K)``.
 
     They are ``sqrt(a tau) dmean`` and ``sqrt(b) dlog(tau)``, with ``(a, b) = family.fisher``.
-
-    Parameters
-    ----------
-    mean, precision : Tensor
-        Each ``(N, K)``.
-    family : NoiseFamily
-        The distribution of the standardized noise.
     """
     a, b = family.fisher
     std = (precision if a == 1 else precision / a).rsqrt()
@@ -138,31 +116,13 @@ def fisher_directions(mean: Tensor, precision: Tensor, family: NoiseFamily = GAU
 def gradient_direction(
     mean: Tensor, precision: Tensor, y: Tensor, family: NoiseFamily = GAUSSIAN
 ) -> Tensor:
-    """Return the direction of the loss's gradient, ``(N, 1, 2, K)``.
-
-    Parameters
-    ----------
-    mean, precision, y : Tensor
-        Each ``(N, K)``.
-    family : NoiseFamily
-        The distribution of the standardized noise.
-    """
+    """Return the direction of the loss's gradient, ``(N, 1, 2, K)``, for tensors ``(N, K)``."""
     score = family.score(mean - y, precision)
     return torch.stack([score, score * (mean + y) + precision.reciprocal()], 1).unsqueeze(1)
 
 
 class NaturalNLLLoss(nn.Module):
-    """Negative log-likelihood of targets under natural parameters, for any noise family.
-
-    Parameters
-    ----------
-    family : NoiseFamily
-        The distribution of the standardized noise.
-    full : bool
-        Whether to add the family's normalizing constant to each element.
-    reduction : {"mean", "sum", "none"}
-        Taken over rows and targets alike.
-    """
+    """The negative log-likelihood under any noise ``family``; see ``NaturalGaussianNLLLoss``."""
 
     # Pickles of the Gaussian loss may hold no family.
     family: NoiseFamily = GAUSSIAN

@@ -53,12 +53,7 @@ class NoiseFamily(ABC):
     def score(self, residual: Tensor, precision: Tensor) -> Tensor:
         """Return the derivative of ``loss`` in the mean, divided by the precision.
 
-        Parameters
-        ----------
-        residual : Tensor
-            ``mean - y``. The Gaussian returns it as it is; heavy tails shrink a large one.
-        precision : Tensor
-            The inverse of the noise variance.
+        For the Gaussian that is ``residual = mean - y``; heavy tails shrink a large one.
         """
 
     @abstractmethod
@@ -75,15 +70,7 @@ class NoiseFamily(ABC):
 
     @abstractmethod
     def sample(self, like: Tensor, generator: torch.Generator | None = None) -> Tensor:
-        """Return independent draws with the shape, dtype and device of ``like``.
-
-        Parameters
-        ----------
-        like : Tensor
-            Its values are neither read nor changed.
-        generator : torch.Generator, optional
-            The source of randomness; torch's global one by default.
-        """
+        """Return independent draws with the shape, dtype and device of ``like``."""
 
     def sample_scale(self, like: Tensor, generator: torch.Generator | None = None) -> Tensor:
         """Return factors, shaped like ``like``, that turn standard normal draws into this noise."""
@@ -94,15 +81,7 @@ class NoiseFamily(ABC):
         return -self.constant - self.energy(z.square())
 
     def loss(self, mean: Tensor, precision: Tensor, y: Tensor) -> Tensor:
-        """Return the negative log-likelihood of each target, without ``constant``.
-
-        Parameters
-        ----------
-        mean, precision : Tensor
-            The targets' mean and the inverse of their variance.
-        y : Tensor
-            The targets.
-        """
+        """Return the negative log-likelihood of each target ``y``, without ``constant``."""
         return self.energy(precision * (y - mean).square()) - 0.5 * precision.log()
 
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,13 +15,7 @@ from .noise import GAUSSIAN, NoiseFamily
 
 @dataclass(frozen=True)
 class StudentT(NoiseFamily):
-    """The Student-t distribution, times ``sqrt((df - 2) / df)`` so that its variance is 1.
-
-    Parameters
-    ----------
-    df : float
-        Degrees of freedom, finite and above 2. Fewer give heavier tails.
-    """
+    """The Student-t distribution, times ``sqrt((df - 2) / df)`` so that its variance is 1."""
 
     df: float
     constant: float = field(init=False, repr=False, compare=False)
@@ -97,15 +91,6 @@ def _half_beta(a: float) -> float:
     return math.sqrt(math.pi) / float(special.poch(a, 0.5))
 
 
-class _Context(Protocol):
-    family: StudentT
-    inverse: bool
-    saved_tensors: tuple[Tensor, ...]
-
-    def save_for_backward(self, *tensors: Tensor) -> None: ...
-    def save_for_forward(self, *tensors: Tensor) -> None: ...
-
-
 class _Transform(torch.autograd.Function):
     """SciPy's CDF or its inverse, in float64, differentiated through the density."""
 
@@ -122,19 +107,19 @@ class _Transform(torch.autograd.Function):
         return torch.as_tensor(result).to(values)
 
     @staticmethod
-    def setup_context(ctx: _Context, inputs: tuple[Tensor, StudentT, bool], output: Tensor) -> None:
+    def setup_context(ctx: Any, inputs: tuple[Tensor, StudentT, bool], output: Tensor) -> None:
         values, ctx.family, ctx.inverse = inputs
         z = output if ctx.inverse else values
         ctx.save_for_backward(z)
         ctx.save_for_forward(z)
 
     @staticmethod
-    def jvp(ctx: _Context, *tangents: Tensor) -> Tensor:
+    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
         log_density = ctx.family.log_prob(ctx.saved_tensors[0])
         return tangents[0] * (-log_density if ctx.inverse else log_density).exp()
 
     @staticmethod
-    def backward(ctx: _Context, *grads: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
         return _Transform.jvp(ctx, *grads), None, None
 
     @staticmethod

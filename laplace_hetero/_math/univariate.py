@@ -21,19 +21,10 @@ Elementwise = Callable[[Tensor], Tensor]
 def find_quantile(
     cdf: Elementwise, density: Elementwise, level: Tensor, low: Tensor, high: Tensor
 ) -> Tensor:
-    """Return the ``x`` with ``cdf(x) = level``, shaped like ``low``.
+    """Return the ``x`` between the finite ``low`` and ``high`` with ``cdf(x) = level <= 1/2``.
 
     Newton's method on ``log cdf``, with a bisection wherever a step leaves the bracket or is not
-    half as long as the one before the last.
-
-    Parameters
-    ----------
-    cdf, density : callable
-        The distributions' two functions.
-    level : Tensor
-        Probabilities in ``(0, 1/2]``; reflect the distribution for an upper one.
-    low, high : Tensor
-        Finite bounds on the quantile, of one shape.
+    half as long as the one before the last. For an upper level, reflect the distribution.
     """
     x = _halfway(low, high)
     last = before_last = high - low
@@ -69,19 +60,9 @@ def quadrature_rule(
 ) -> tuple[Tensor, Tensor]:
     """Return nodes and weights, each ``(panels, NODES_PER_PANEL, N)``, for ``N`` distributions.
 
-    Gauss-Legendre panels are halved until the rule's integral of the density agrees with the CDF
-    on each, so that no narrow peak can hide between the nodes.
-
-    Parameters
-    ----------
-    cdf, density : callable
-        The distributions' two functions, of values ``(..., N)``.
-    low, high : Tensor
-        The range to integrate over, each ``(N,)``.
-    tolerance : float
-        The largest error in probability to accept on a panel.
-    max_panels : int
-        Where to stop if rounding keeps the two from agreeing.
+    Gauss-Legendre panels from ``low`` to ``high``, each ``(N,)``, are halved until the rule's
+    integral of the density is within ``tolerance`` of the CDF's on each, so that no narrow peak can
+    hide between the nodes. ``max_panels`` ends this if rounding keeps the two from agreeing.
     """
     points, weights = (
         low.new_tensor(part).unsqueeze(-1)

@@ -106,9 +106,9 @@ class HeteroscedasticLaplaceRegressor(nn.Module):
         return nn.Sequential(self.base_model, self.head, self.link)
 
     def _new_laplace(self) -> HeteroLaplace:
-        head: dict[str, Any] = (
-            {"last_layer_name": "1"} if self.subset_of_weights == "last_layer" else {}
-        )
+        head: dict[str, Any] = {}
+        if self.subset_of_weights == "last_layer":
+            head["last_layer_name"] = "1"
         return our_class(self.subset_of_weights, self.hessian_structure)(
             self._model(),
             prior_precision=self.prior_precision + self.jitter,
