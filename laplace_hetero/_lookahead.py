@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ._calibration.error_bars import ErrorBars
-from ._inference.fitted_model import FittedModel
+from ._inference.linearized import Method
 from ._math.linalg import cholesky
 from ._math.memory import require
 
@@ -42,9 +42,14 @@ class _Update(NamedTuple):
     noise_root: Tensor  # The noise's standard deviations under L^-1, (..., M, M).
 
 
-def whitened(fitted: FittedModel, x: Tensor, targets: list[int]) -> tuple[Tensor, Tensor, Tensor]:
+def _at(source: ErrorBars, x: Tensor, method: Method) -> Sequence[Tensor]:
+    rows = x.flatten(0, -2).to(source.networks.network.dtype)
+    return source.networks.over([rows], method, x.requires_grad, source.noise)
+
+
+def whitened(source: ErrorBars, x: Tensor, targets: list[int]) -> tuple[Tensor, Tensor, Tensor]:
     """Return the mean and the noise ``(..., n, K)`` and the root ``(..., n, K, P)``, in float64."""
-    parts = fitted.whitened(x.flatten(0, -2).to(fitted.fit.network.dtype), x.requires_grad)
+    parts = _at(source, x, "whitened")
     mean, noise, root = _by_point(parts, x, targets)
     return mean, noise, root
 
@@ -77,7 +82,7 @@ class Belief:
     def _factor(self, seen: list[Observations]) -> _Update:
         roots, residuals, noises = [], [], []
         for x, y, given, targets in seen:
-            mean, noise, root = whitened(self.source.fitted_model, x, targets)
+            mean, noise, root = whitened(self.source, x, targets)
             roots.append(root.flatten(-3, -2))
             residuals.append((y.to(mean) - mean).flatten(-2))
             noises.append((noise if given is None else given.to(noise)).flatten(-2))
@@ -118,23 +123,19 @@ class Belief:
 
     def draw(self, sample_shape: torch.Size) -> Tensor:
         """Return steps in the weights, ``(*sample_shape, *batch_shape, P)``, by Matheron's rule."""
-        fitted, shape = self.source.fitted_model, (*sample_shape, *self.batch_shape)
-        network, count = fitted.fit.network, torch.Size(shape).numel()
-        size = sum(fitted.sizes) + (fitted.bias is not None)
-        z = fitted.normal((count, size), None).view(*shape, size)
+        networks, shape = self.source.networks, (*sample_shape, *self.batch_shape)
+        network, count = networks.network, torch.Size(shape).numel()
+        size = sum(networks.root_sizes)
+        z = networks.normal((count, size), None).view(*shape, size)
         if (update := self._update) is not None:
-            noise = fitted.normal((count, update.surprise.shape[-1]), None).view(*shape, -1)
+            noise = networks.normal((count, update.surprise.shape[-1]), None).view(*shape, -1)
             drawn = torch.einsum("...mp,...p->...m", update.directions, z.double())
             drawn = drawn + torch.einsum("...mn,...n->...m", update.noise_root, noise.double())
             z = z + torch.einsum("...mp,...m->...p", update.directions, update.surprise - drawn)
-        return fitted.posterior.colour(z.reshape(count, size).to(network.dtype)).view(*shape, -1)
+        return networks.colour(z.reshape(count, size).to(network.dtype)).view(*shape, -1)
 
 
-def linearized(fitted: FittedModel, x: Tensor, steps: Tensor, targets: list[int]) -> Tensor:
+def linearized(source: ErrorBars, x: Tensor, steps: Tensor, targets: list[int]) -> Tensor:
     """Return the mean ``(..., n, K)`` after steps ``(..., P)`` in the weights, in float64."""
-    network = fitted.fit.network
-    batches = network.batches.read_inputs(x.flatten(0, -2).to(network.dtype))
-    with fitted.predictor(x.requires_grad) as predictor:
-        parts = predictor.over_chunks(batches, predictor.gradients)
-    mean, _, gradients = _by_point(parts, x, targets)
+    mean, _, gradients = _by_point(_at(source, x, "gradients"), x, targets)
     return mean + torch.einsum("...nkp,...p->...nk", gradients, steps.to(gradients))

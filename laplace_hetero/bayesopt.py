@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ._calibration.error_bars import ErrorBars
 from ._evaluation.predictors import predictor_of
-from ._inference.fitted_model import FittedModel
+from ._host.base import HeteroLaplace
 from ._lookahead import Belief, Observations, linearized, whitened
 from ._math.linalg import cholesky
 
@@ -81,19 +81,21 @@ class HeteroscedasticLaplaceModel(Model, FantasizeMixin):
     def __init__(self, la: object) -> None:
         super().__init__()
         self.__dict__["_source"] = la  # Not a submodule: `eval()` and `to()` must not reach it.
-        self._fitted_model()
+        self._bars()
 
-    def _fitted_model(self) -> FittedModel:
+    def _bars(self) -> ErrorBars:
         predictor = predictor_of(self._source)
-        if not hasattr(type(predictor), "fitted_model"):
+        if isinstance(predictor, HeteroLaplace):
+            return ErrorBars(predictor.fitted_model)
+        if not isinstance(predictor, ErrorBars):
             raise ValueError(
                 f"A {type(predictor).__name__} has no joint Gaussian posterior. Pass a Laplace "
                 "object, such as `train_by_evidence` returns."
             )
-        return predictor.fitted_model  # type: ignore[attr-defined]
+        return predictor
 
     def _current_belief(self) -> Belief:
-        return self._belief or Belief(ErrorBars(self._fitted_model()))
+        return self._belief or Belief(self._bars())
 
     def _copy(self) -> "HeteroscedasticLaplaceModel":
         result = copy(self)
@@ -112,13 +114,13 @@ class HeteroscedasticLaplaceModel(Model, FantasizeMixin):
 
     def _outcome_transform(self, kept: list[int]) -> OutcomeTransform | None:
         transform = getattr(self, "outcome_transform", None)
-        if transform is None or kept == list(range(self._fitted_model().fit.n_targets)):
+        if transform is None or kept == list(range(self._bars().fitted_model.fit.n_targets)):
             return transform
         return transform.subset_output(kept)
 
     def _kept(self, indices: list[int] | None) -> list[int]:
         """Return the network's targets that these of the model's outputs stand for."""
-        own = self._targets or list(range(self._fitted_model().fit.n_targets))
+        own = self._targets or list(range(self._bars().fitted_model.fit.n_targets))
         if indices is not None and not (
             indices and all(-len(own) <= i < len(own) for i in indices)
         ):
@@ -166,7 +168,7 @@ class HeteroscedasticLaplaceModel(Model, FantasizeMixin):
         self.eval()
         belief, kept = self._current_belief(), self._kept(output_indices)
         points, X = X, self.transform_inputs(X)
-        mean, noise, rows = whitened(belief.source.fitted_model, X, kept)
+        mean, noise, rows = whitened(belief.source, X, kept)
         # That transform reads only a covariance that is ordered by target first.
         by_point = not isinstance(posterior_transform, ExpectationPosteriorTransform)
         move, covariance = belief.joint(
@@ -292,7 +294,7 @@ class _Paths(SamplePath):
             steps, batch_shape = steps.unsqueeze(-2), torch.Size([*batch_shape, len(kept)])
         batch_shape = _check_points(x, batch_shape)
         x = model.transform_inputs(x)
-        values = linearized(model._fitted_model(), x, steps, kept).to(x)
+        values = linearized(model._bars(), x, steps, kept).to(x)
         if (transform := model._outcome_transform(kept)) is not None:
             values, _ = transform.untransform(values, X=x)
         if len(kept) == 1:

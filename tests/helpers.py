@@ -106,3 +106,22 @@ def check_against_reference(model, x, y, names, subset="last_layer", kind="ggn",
 
 def observe(la, x):
     return la(x), la.log_marginal_likelihood(), la.n_data
+
+
+def trained(model, x, y, steps=300):
+    optimizer = torch.optim.Adam(model.parameters(), 2e-2, fused=True)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        (model(x) - y).square().mean().backward()
+        optimizer.step()
+    return model
+
+
+def mlp(inputs=1, outputs=1, width=16):
+    layers = nn.Linear(inputs, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh()
+    return nn.Sequential(*layers, nn.Linear(width, outputs))
+
+
+def coverage(predictor, x, y, level=0.9):
+    lower, upper = predictor.predict_distribution(x).interval(level)
+    return ((lower <= y.view_as(lower)) & (y.view_as(lower) <= upper)).float().mean()

@@ -260,28 +260,3 @@ def mean_correction(rows, residuals, precision, weight, held_out):
     scores = (weight * stats.t.logpdf(left_out, 4, scale=scale))[:, held_out].sum((1, 2))
     shares = special.softmax(scores / 2)
     return shares @ [step(r, index) for r in ridges], np.tensordot(shares, left_out, 1)
-
-
-def learned_log_variance(covariates, residuals, weight, held_out, df=6):
-    """One target's noise at the held-out rows' level: full optimizations between MacKay's steps."""
-    z = covariates - np.average(covariates, 0, weight)
-    z = z / np.sqrt(np.average(z**2, 0, weight))
-    z = 4 * np.sin(np.arctan(z / 4))
-    training = weight * ~held_out
-    centered = z - np.average(z, 0, training)
-    information = centered.T * training @ centered * df / (2 * (df + 3))
-
-    def misfit(level, slopes, counts):
-        scale = np.sqrt(np.exp(level + z @ slopes) * (df - 2) / df)
-        return -counts @ stats.t.logpdf(residuals, df, scale=scale)
-
-    def loss(numbers, ridge):
-        return ridge * numbers[1:] @ numbers[1:] / 2 + misfit(numbers[0], numbers[1:], training)
-
-    numbers, ridge, before = np.zeros(1 + z.shape[1]), 1.0, 0.0
-    while not math.isclose(ridge, before, rel_tol=1e-3):
-        numbers = optimize.minimize(loss, numbers, (ridge,), "BFGS").x
-        effective = np.trace(np.linalg.solve(information + ridge * np.eye(z.shape[1]), information))
-        before, ridge = ridge, (effective + 0.1) / (numbers[1:] @ numbers[1:] + 1e-4)
-    level = optimize.minimize_scalar(misfit, args=(numbers[1:], weight * held_out)).x
-    return level + z @ numbers[1:]

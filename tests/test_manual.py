@@ -46,6 +46,8 @@ def test_every_code_block_runs(page):
         ("demo", "constant noise"),
         ("rotated_digits", "predicted noise"),
         ("trained_network", "8.0"),
+        ("denoiser", "of the pixels"),
+        ("molecules", "CRPS"),
         ("compare_structures", "all         full"),
         ("position_sizing", "laplace_hetero"),
         ("active_learning", "random"),

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._math.jacobian import Jacobian
 from .._math.linalg import cholesky
+from .._math.ridge import RidgePath
 from .law import typical_square
 
 # The regression's features and rows are bounded by this many numbers.
@@ -100,17 +101,12 @@ def correct_mean(
         information.addmm_(scaled.T, scaled)
         gradient.addmv_(scaled.T, flat(root * residuals, positions).squeeze(1))
     values, vectors = torch.linalg.eigh(information)
-    ridges = values[-1].clamp(min=1e-300) * 10 ** _RIDGES.to(values.device)
-    variances = 1 / (values.clamp(min=0).unsqueeze(1) + ridges)
-    steps = variances * (gradient @ vectors).unsqueeze(1)
-
-    # Each ridge bounds `1 - leverage`. A higher floor would hide the errors of an interpolation.
-    left_out, least = [], ridges * variances[-1]
+    path = RidgePath(values, values[-1].clamp(min=1e-300) * 10 ** _RIDGES.to(values.device))
+    steps, left_out = path.steps(gradient @ vectors), []
     for number, positions in enumerate(blocks):
         rotated = (features(positions) if number else kept) @ vectors
-        leverage = flat(root, positions).square() * (rotated.square() @ variances)
-        remaining = flat(residuals, positions) - rotated @ steps
-        left_out.append(remaining / (1 - leverage).maximum(least))
+        leverages = path.leverages(rotated, flat(root, positions).square())
+        left_out.append(path.left_out(flat(residuals, positions) - rotated @ steps, leverages))
     candidates = torch.cat(left_out).unflatten(0, residuals.shape)
 
     standardized, counts = (residuals * precision.sqrt())[held_out], weight[held_out]

@@ -1,14 +1,20 @@
-"""The few numbers that held-out rows decide: scales, tails, and the targets' correlation."""
+"""The few numbers that held-out rows decide: scales, tails and skew."""
 
 import math
 import warnings
+from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._math.warped import MOST_SKEW, unskewed
+from .._math.coupling import Coupling
+from .._math.layout import Layout
+from .._math.noise import GAUSSIAN, NoiseFamily
+from .._math.predictive import HeteroscedasticPredictive
+from .._math.warped import MOST_SKEW, Clip, Warped, unskewed
 from .._warnings import ConvergenceWarning
 from .pooling import Opinion
 
@@ -18,7 +24,8 @@ from .pooling import Opinion
 _FACTOR_STD, _TAIL_STD, _VARIATION_STD, _SHAPE_STD = 1.0, 1.2, 0.3, 0.4
 _USUAL_DF = 6.0
 _MOST_STEPS, _TOLERANCE = 200, 1e-3
-_LARGEST_RESIDUAL, _LEAST_EIGENVALUE = 4.0, 1e-4
+# The gain in log density, per target, that an asymmetry must bring.
+_PRICE_OF_ASYMMETRY = 2.5
 _RULE = np.polynomial.legendre.leggauss(24)
 
 
@@ -35,12 +42,15 @@ class Shape(NamedTuple):
         Is added to the noise variance.
     least_df : float
         A bound on the degrees of freedom.
+    keeps_mean : bool
+        Whether a skewed law has the residuals' origin as its mean, and keeps its variance.
     """
 
     lean: Tensor | None = None
     side: Tensor | None = None
     least_noise: Tensor | float = 0.0
     least_df: float = 2.0
+    keeps_mean: bool = False
 
 
 class Calibration(NamedTuple):
@@ -57,6 +67,11 @@ class Calibration(NamedTuple):
     df: Tensor
     asymmetry: Tensor
     loss: float = math.nan
+
+    @property
+    def skew(self) -> Tensor | None:
+        """The skew ``(K,)`` of the noise alone, where no lean is predicted."""
+        return MOST_SKEW * self.asymmetry[1].tanh() if len(self.asymmetry) else None
 
     def noise(self, s: Tensor) -> Tensor:
         return (self.level + self.variation * s).exp()
@@ -157,6 +172,9 @@ def calibrate(
         variance, errors, skew = noise + parts @ fitted.factors, residuals, None
         if shape.lean is not None:
             shift, skew = fitted.shift_and_skew(shape.lean, noise, variance)
+            if shape.keeps_mean:
+                shift, scale = _centred(variance, skew, _stretch(fitted.df))
+                variance = scale.square()
             errors = residuals - shift
         # In units of the first level, so that the objective's size does not depend on the targets'.
         log_scale = (variance.log() - level) / 2 * (1 if shape.side is None else shape.side == 0)
@@ -180,20 +198,91 @@ def calibrate(
     return Calibration(level, variation, factors, df, asymmetry, loss)
 
 
-def shrunk_correlation(z: Tensor, weight: Tensor) -> Tensor:
-    """Return the correlation ``(K, K)`` of standardized residuals ``(N, K)``, shrunk towards none.
+def fit_law(
+    residuals: Tensor, weight: Tensor, level: Tensor, s: Tensor, parts: Tensor, shape: Shape
+) -> Calibration:
+    """Calibrate, and keep the noise symmetric unless the residuals clearly say otherwise."""
+    plain, leaning = (
+        calibrate(residuals, weight, level, s, parts, own)
+        for own in (shape._replace(lean=None), shape)
+    )
+    return leaning if leaning.loss + _PRICE_OF_ASYMMETRY * len(level) < plain.loss else plain
 
-    Each pair uses the rows that have both labels. The shrinkage is the share of the squared
-    correlations that sampling error explains.
-    """
-    root = weight.sqrt()
-    z = root * z.clamp(-_LARGEST_RESIDUAL, _LARGEST_RESIDUAL)
-    squares = (z.square() / root.clamp(min=1e-150)).T @ root
-    estimate = (z.T @ z / (squares * squares.T).sqrt()).nan_to_num().clamp(-1, 1).fill_diagonal_(0)
-    pairs = (weight > 0).to(z.dtype).T @ (weight > 0).to(z.dtype)
-    error = ((1 - estimate.square()).square() / pairs).fill_diagonal_(0).where(pairs > 0, 0)
-    estimate *= (1 - error.sum() / estimate.square().sum().clamp(min=1e-150)).clamp(min=0)
-    values, vectors = torch.linalg.eigh(estimate.fill_diagonal_(1))
-    covariance = vectors * values.clamp(min=_LEAST_EIGENVALUE) @ vectors.T
-    scale = covariance.diagonal().rsqrt()
-    return scale[:, None] * covariance * scale
+
+def _stretch(df: Tensor) -> Tensor:
+    """Return ``E sqrt(1 + t^2) - 1`` for Student-t noise: the mean of ``skewed(t, 1)``."""
+    axis = torch.linspace(0.05, 11.95, 120, dtype=df.dtype, device=df.device)
+    density = log_likelihood(axis.sinh(), None, None, df) + axis.cosh().log()
+    return density.softmax(0) @ axis.cosh() - 1
+
+
+def _centred(variance: Tensor, skew: Tensor, stretch: Tensor | float) -> tuple[Tensor, Tensor]:
+    """Return the shift and the scale that give skewed noise the mean 0 and this variance."""
+    scale = (variance / (1 + skew.square() * (2 - (1 + stretch) ** 2))).sqrt()
+    return -scale * skew * stretch, scale
+
+
+def skewed_law(
+    moments: Sequence[Tensor],
+    skew: Tensor | None,
+    bounds: Tensor | None,
+    stretch: float,
+    family: NoiseFamily = GAUSSIAN,
+) -> Warped:
+    """Return the law that has these moments before it is clipped. Only its noise is skewed."""
+    mean, noise, epistemic = moments
+    total = noise + epistemic
+    skews = torch.zeros_like(mean) if skew is None else skew.to(mean) * noise / total
+    shift, scale = _centred(total, skews, stretch)
+    floor, ceiling = mean.new_tensor([-math.inf, math.inf]) if bounds is None else bounds.to(mean)
+    return Warped(mean + shift, scale, skews, Clip(floor, ceiling), family)
+
+
+class Law(NamedTuple):
+    """A predictive's shape: its tails, ``skew`` ``(K,)``, ``bounds`` ``(2, K)``."""
+
+    df: float
+    skew: Tensor | None = None
+    bounds: Tensor | None = None
+
+    @property
+    def stretch(self) -> float:
+        return 0.0 if self.skew is None else float(_stretch(self.skew.new_tensor(self.df)))
+
+    def predictive(
+        self, moments: Sequence[Tensor], layout: Layout, coupling: Coupling
+    ) -> HeteroscedasticPredictive:
+        """Return the predictive in a model's own layout, for moments in the package's."""
+        mean, noise, epistemic = map(layout.outward, moments)
+        result = HeteroscedasticPredictive(mean, noise, epistemic, df=self.df)
+        result._layout, result._coupling = layout, coupling
+        if self.skew is not None or self.bounds is not None:
+            skew, bounds = (None if part is None else layout.per_target(part) for part in self[1:])
+            law = partial(skewed_law, (mean, noise, epistemic), skew, bounds, self.stretch)
+            result._components = partial(law, result._family)
+        return result
+
+
+def checked_bounds(bounds: object, y: Tensor, weight: Tensor) -> Tensor | None:
+    """Return the argument ``bounds`` as ``(2, K)``, or refuse it or labels that lie outside."""
+    if bounds is None:
+        return None
+    try:
+        ends = zip(bounds, (-math.inf, math.inf), strict=True)  # type: ignore[call-overload]
+        listed = [np.array(usual if end is None else end, float).reshape(-1) for end, usual in ends]
+        result = y.new_tensor(np.stack([np.broadcast_to(end, y.shape[1]) for end in listed]))
+        result = result.where(~result.isnan(), y.new_tensor([[-math.inf], [math.inf]]))
+    except (TypeError, ValueError):
+        result = y.new_zeros(2, 1)
+    if not (result[0] < result[1]).all():
+        raise ValueError(
+            "`bounds` must be a pair `(low, high)` with low < high. Each is a number, one number "
+            f"for each target, or None for an open end. It got {bounds!r}."
+        )
+    # Labels in float32 may lie a rounding beyond an end.
+    slack = 1e-6 * result.abs().nan_to_num(posinf=0.0)
+    if (outside := ((y < result[0] - slack[0]) | (y > result[1] + slack[1])) & (weight > 0)).any():
+        raise ValueError(
+            f"The labels hold {y[outside][0]:g}, outside `bounds={bounds!r}`. Widen those."
+        )
+    return result

@@ -1,117 +1,263 @@
-"""Noise learned from residuals: a ridge regression of their log-variance, robust to outliers."""
+"""The noise model: a small network from a readout to each target's log-variance.
 
-import warnings
+Nothing outside this file depends on its form. The rest calls ``fit_noise`` and the model, and
+stores the model's buffers as the arguments of its constructor.
+"""
 
+import math
+from typing import NamedTuple
+
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import gelu, softplus
 
-from .._math.student_t import StudentT
 from .law import typical_square
 
-_FAMILY = StudentT(6.0)
-# The features, and the network's own outputs, enter through this many principal components.
-_COMPONENTS = 96, 32
+FOLDS = 5
 # Standardized covariates level off at this size, so that far rows get no extreme noise.
 _CLIP = 4.0
-_MOST_STEPS, _STEP, _TOLERANCE = 500, 0.7, 1e-3
+
+# Each part of the readout enters through this many principal components, with this total variance.
+_COMPONENTS, _VARIANCE = 32, 2.0
+_UNITS, _DF = 16, 5.0
+_RATE, _DECAY, _AVERAGING = 5e-3, 0.1, 0.1
+# A batch has at most this many positions and values, and at least this share of held-out ones.
+_BATCH, _BATCH_VALUES, _HELD_OUT_SHARE = 256, 2**15, 0.3
+# Training stops after this many checks without a gain per value. Held-out scores are noisy, so the
+# weights at the checks are averaged, with `softmax(_SHARPNESS * score)`.
+_STEPS_PER_CHECK, _PATIENCE, _LEAST_GAIN, _SHARPNESS = 15, 5, 3e-4, 0.3
 
 
 class NoiseModel(nn.Module):
-    """Maps covariates ``(..., F)`` to log-variances ``(..., K)``, in float64."""
+    """Maps covariates ``(..., F)`` to log-variances ``(..., K)``.
+
+    It is linear in the standardized covariates, plus one layer of GELU units if there is a
+    ``hidden`` ``(F + 1, H)`` with its ``outer`` ``(H, K)``.
+    """
 
     center: Tensor
     scale: Tensor
     slopes: Tensor
     level: Tensor
+    hidden: Tensor | None
+    outer: Tensor | None
 
-    def __init__(self, center: Tensor, scale: Tensor, slopes: Tensor, level: Tensor) -> None:
+    def __init__(
+        self,
+        center: Tensor,
+        scale: Tensor,
+        slopes: Tensor,
+        level: Tensor,
+        hidden: Tensor | None = None,
+        outer: Tensor | None = None,
+    ) -> None:
         super().__init__()
-        for name, value in zip(
-            ("center", "scale", "slopes", "level"), (center, scale, slopes, level)
-        ):
+        tensors = {"center": center, "scale": scale, "slopes": slopes, "level": level}
+        for name, value in (tensors | {"hidden": hidden, "outer": outer}).items():
             self.register_buffer(name, value)
 
-    def standardized(self, covariates: Tensor) -> Tensor:
-        """Return the covariates as the regression sees them."""
-        z = (covariates - self.center) * self.scale
-        return z * (1 + (z / _CLIP).square()).rsqrt()
-
     def forward(self, covariates: Tensor) -> Tensor:
-        return self.standardized(covariates) @ self.slopes + self.level
+        z = _standardized(covariates, self.center, self.scale)
+        log_variance = z @ self.slopes + self.level
+        if self.hidden is None or self.outer is None:
+            return log_variance
+        return log_variance + gelu(z @ self.hidden[:-1] + self.hidden[-1]) @ self.outer
+
+    def variance(self, covariates: Tensor) -> Tensor:
+        return self.forward(covariates).exp()
+
+    def rescaled(self, factor: Tensor, offset: Tensor) -> "NoiseModel":
+        """Return the model of ``factor`` times the log-variance plus ``offset``, each ``(K,)``."""
+        assert self.outer is not None
+        factor, level = factor.to(self.level), (factor * self.level + offset).to(self.level)
+        return NoiseModel(
+            self.center, self.scale, factor * self.slopes, level, self.hidden, factor * self.outer
+        )
 
 
-def _components(values: Tensor, count: int) -> Tensor:
-    """Return orthonormal columns that span about the leading principal components."""
+def _standardized(covariates: Tensor, center: Tensor, scale: Tensor) -> Tensor:
+    z = (covariates - center) * scale
+    return z * (1 + (z / _CLIP).square()).rsqrt()
+
+
+def _normal(generator: torch.Generator, *shape: int) -> Tensor:
+    return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+
+
+def _components(values: Tensor, generator: torch.Generator) -> Tensor:
+    """Return columns that span about the leading principal components of one part of a readout."""
     width = values.shape[1]
-    if width <= count:
-        return torch.eye(width, dtype=values.dtype, device=values.device)
-    basis = torch.empty(width, count, dtype=values.dtype, device="cpu")
-    basis = basis.normal_(generator=torch.Generator().manual_seed(0)).to(values.device)
-    for _ in range(2):
-        basis = torch.linalg.qr(values.T @ (values @ basis)).Q
-    return basis
+    basis = torch.eye(min(width, _COMPONENTS), dtype=values.dtype, device=values.device)
+    if width > _COMPONENTS:
+        basis = _normal(generator, width, _COMPONENTS).to(values)
+        for _ in range(2):
+            basis = torch.linalg.qr(values.T @ (values @ basis)).Q
+    total = (values @ basis).square().sum(1).mean()
+    return basis * (min(_VARIANCE, width) / total.clamp(min=1e-6)).sqrt()
+
+
+class _Rows(NamedTuple):
+    """Components ``u``, and the logarithms of squared residuals and of epistemic variances.
+
+    The second is in the units of ``_Weights``, whose ``exp`` is ``_DF - 2`` times a variance.
+    """
+
+    u: Tensor
+    log_square: Tensor
+    log_epistemic: Tensor
+    weight: Tensor
+    fold: Tensor
+
+    def take(self, index: Tensor | slice) -> "_Rows":
+        return _Rows._make(part[index] for part in self)
+
+    def losses(self, s: Tensor) -> Tensor:
+        """Return the weighted negative log-likelihood under a Student-t."""
+        s = s.logaddexp(self.log_epistemic)
+        return self.weight * (s / 2 + (_DF + 1) / 2 * softplus(self.log_square - s))
+
+    def level(self) -> Tensor:
+        """Return about the best constant for each target."""
+        total = self.weight.sum(0).clamp(min=1e-30)
+        level = (self.weight * self.log_square).sum(0) / total
+        for _ in range(12):
+            pull = (self.weight * (self.log_square - level).sigmoid()).sum(0) / total
+            level += ((_DF + 1) * pull).clamp(min=1e-3).log()
+        return level
+
+
+class _Weights(NamedTuple):
+    """A model for each fold, on the first axis. Training rows get an ``offset`` and a ``gain``."""
+
+    hidden: Tensor
+    hidden_bias: Tensor
+    outer: Tensor
+    slopes: Tensor
+    level: Tensor
+    offset: Tensor
+    gain: Tensor
+
+    def __call__(self, u: Tensor, trained_on: Tensor | float) -> Tensor:
+        """Map components ``(N, D)`` to ``(FOLDS, N, K)``."""
+        u = u.expand(FOLDS, -1, -1)
+        units = gelu(torch.baddbmm(self.hidden_bias, u, self.hidden))
+        s = torch.baddbmm(u @ self.slopes, units, self.outer)
+        return s * (1 + trained_on * self.gain) + (self.level + trained_on * self.offset)
+
+    def unseen(self, rows: _Rows) -> Tensor:
+        """Return each row's value under the model without its fold, or the average of all."""
+        folds = torch.arange(FOLDS, device=rows.u.device).unsqueeze(1)
+        shares = torch.where(rows.fold >= 0, rows.fold == folds, 1 / FOLDS).unsqueeze(-1)
+        pieces = zip(rows.u.split(2048), shares.split(2048, 1))
+        return torch.cat([(self(u, 0.0) * share).sum(0) for u, share in pieces])
+
+
+def _initial(train: _Rows, valid: _Rows, generator: torch.Generator) -> _Weights:
+    u, targets, level = valid.u, valid.weight.shape[1], valid.level()
+    explained = (valid.log_epistemic - level).exp().median(0).values.clamp(max=0.5)
+    level = level + (-explained).log1p()
+    size = u.square().sum(1).mean().clamp(min=0.1).rsqrt()
+    return _Weights(
+        hidden=size * _normal(generator, FOLDS, u.shape[1], _UNITS).to(u),
+        hidden_bias=0.5 * _normal(generator, FOLDS, 1, _UNITS).to(u),
+        outer=u.new_zeros(FOLDS, _UNITS, targets),
+        slopes=u.new_zeros(FOLDS, u.shape[1], targets),
+        level=level.repeat(FOLDS, 1, 1),
+        offset=(train.level() - level).repeat(FOLDS, 1, 1),
+        gain=u.new_zeros(FOLDS, 1, 1),
+    )
+
+
+def _train(rows: _Rows, most_checks: int, generator: torch.Generator) -> _Weights:
+    """Return weights that are averaged over the training, by their held-out likelihood."""
+    valid, train = ((rows.fold >= 0) == side for side in (True, False))
+    valid, train, targets = valid.nonzero()[:, 0], train.nonzero()[:, 0], rows.weight.shape[1]
+    judges = rows.take(valid[:: 1 + len(valid) * (targets + 20) // 200_000])
+    weights = _initial(rows.take(train[:: 1 + len(train) // 5000]), judges, generator)
+    kept, average = (_Weights._make(part.clone() for part in weights) for _ in range(2))
+    groups = [{"params": weights[:4]}, {"params": weights[4:], "weight_decay": 0.0}]
+    for part in weights:
+        part.requires_grad_()
+    optimizer = torch.optim.AdamW(groups, _RATE, weight_decay=_DECAY, fused=True)  # type: ignore[arg-type]
+    folds = torch.arange(FOLDS, device=valid.device).view(-1, 1, 1)
+    size = min(_BATCH, max(32, _BATCH_VALUES // targets))
+    held = round(size * max(_HELD_OUT_SHARE, len(valid) / len(rows.u)))
+
+    def drawn(index: Tensor, count: int) -> Tensor:
+        return index[torch.randint(max(1, len(index)), (count,), generator=generator, device="cpu")]
+
+    best, stalls, total = math.inf, 0, -math.inf
+    for check in range(most_checks + 1):
+        for step in range(max(0, check - 1) * _STEPS_PER_CHECK, check * _STEPS_PER_CHECK):
+            batch = rows.take(torch.cat([drawn(valid, held), drawn(train, size - held)]))
+            own = batch.fold.unsqueeze(1)
+            with torch.enable_grad():
+                s = weights(batch.u, (own < 0).to(batch.u))
+                (batch.losses(s) * (own != folds)).mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            torch._foreach_lerp_(list(average), list(weights), max(_AVERAGING, 1 / (step + 1)))
+        loss = float(judges.losses(average.unseen(judges)).sum(dtype=torch.float64))
+        total = np.logaddexp(total, -_SHARPNESS * loss)
+        torch._foreach_lerp_(list(kept), list(average), math.exp(-_SHARPNESS * loss - total))
+        stalls = 0 if loss < best - _LEAST_GAIN * float(judges.weight.sum()) else stalls + 1
+        best = min(best, loss)
+        if stalls == _PATIENCE:
+            break
+    return kept
 
 
 def fit_noise(
-    covariates: Tensor, n_features: int, residuals: Tensor, weight: Tensor, held_out: Tensor
-) -> NoiseModel:
-    """Regress each target's log-variance on the covariates, by Fisher scoring under a Student-t.
+    covariates: Tensor,
+    widths: list[int],
+    residuals: Tensor,
+    weight: Tensor,
+    fold: Tensor,
+    epistemic: Tensor | None = None,
+) -> tuple[NoiseModel, Tensor]:
+    """Return the average of one model for each fold, and every position's log-variance.
 
-    The slopes come from the training rows alone, so that the held-out rows can judge them. Those
-    give the level, since training residuals are too small. Each target's ridge follows MacKay's
-    fixed point, so the noise is constant unless the residuals say otherwise.
+    That of a held-out position comes from the model that has not seen its fold.
 
     Parameters
     ----------
-    covariates : Tensor
-        ``(N, F)``: ``n_features`` features, then the network's own outputs.
+    covariates, widths
+        ``(N, F)``, and the widths of the readout's parts.
     residuals, weight : Tensor
         ``(N, K)`` in float64.
-    held_out : Tensor
-        ``(N,)``, true for the rows that the network was not trained on.
+    fold : Tensor
+        ``(N,)``; -1 for the rows that the network was trained on, whose residuals are too small.
+    epistemic : Tensor, optional
+        The part of the held-out residuals' variance that is no noise. Until that is known, the fit
+        is a rough and quick one.
     """
-    counts = weight.amax(1, keepdim=True)
-    center = (counts * covariates).sum(0) / counts.sum()
-    std = ((counts * (covariates - center).square()).sum(0) / counts.sum()).sqrt()
-    varies = std > 16 * torch.finfo(covariates.dtype).eps * center.abs()
-    model = NoiseModel(center, torch.where(varies, 1 / std, 0), center[:0], center[:0])
-    z = model.standardized(covariates)
-    parts = zip((z[:, :n_features], z[:, n_features:]), _COMPONENTS)
-    basis = torch.block_diag(*(_components(counts.sqrt() * part, count) for part, count in parts))
-
-    # Centred within each set of rows and rotated, the design makes every scoring step elementwise.
-    sets = torch.stack([~held_out, held_out], 1).to(z.dtype)
-    design, training = z @ basis, sets[:, :1]
-    means = (sets * counts).T @ design / (sets * counts).sum(0).unsqueeze(1)
-    design = design - sets @ means
-    values, vectors = torch.linalg.eigh(design.T @ (training * counts * design))
-    design, information = design @ vectors, _FAMILY.fisher[1] * values.clamp(min=0).unsqueeze(1)
-    sizes = _FAMILY.fisher[1] * (sets.T @ weight).clamp(min=1e-12)
-    share = (training * weight).sum(0) / (training * counts).sum()
-
-    typical = typical_square(residuals[held_out], weight[held_out])
-    squares = residuals.square() + 1e-6 * typical
-    levels = (2 * typical).log().expand(2, -1)
-    slopes = z.new_zeros(design.shape[1], weight.shape[1])
-    ridge, log_variance = torch.full_like(typical, 100.0), sets @ levels
-    for _ in range(_MOST_STEPS):
-        relative = squares * (-log_variance).exp()
-        score = (
-            weight * 0.5 * (relative.sqrt() * _FAMILY.score(relative.sqrt(), z.new_ones(())) - 1)
-        )
-        levels = levels + _STEP * (sets.T @ score) / sizes
-        gradient = design.T @ (training * score) - ridge * slopes
-        slopes = slopes + _STEP * gradient / (information + ridge)
-        effective = (share * information / (share * information + ridge)).sum(0)
-        ridge = (ridge * (effective + 0.1) / (slopes.square().sum(0) + 1e-4)).sqrt()
-        before, log_variance = log_variance, sets @ levels + design @ slopes
-        if (log_variance - before).square().mean(0).max() < _TOLERANCE**2:
-            break
-    else:
-        warnings.warn(
-            "The noise model has not converged. Look for extreme outliers among the targets.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-    model.slopes, model.level = basis @ vectors @ slopes, levels[1] - means[1] @ vectors @ slopes
-    return model
+    generator, held_out = torch.Generator().manual_seed(0), fold >= 0
+    some = covariates[:: 1 + len(covariates) // 5000]
+    std, center = torch.std_mean(some, 0, correction=0)
+    scale = torch.where(std > 16 * torch.finfo(std.dtype).eps * center.abs(), 1 / std, 0)
+    parts = _standardized(some, center, scale).float().split(widths, 1)
+    basis = torch.block_diag(*(_components(part, generator) for part in parts))
+    u = [_standardized(part, center, scale).float() @ basis for part in covariates.split(4096)]
+    typical, known = typical_square(residuals[held_out], weight[held_out]), torch.zeros_like(weight)
+    if epistemic is not None:
+        known[held_out] = (_DF - 2) * epistemic
+    log_square, log_known = (
+        (residuals.square() / typical + 1e-6).log(),
+        (known / typical + 1e-20).log(),
+    )
+    rows = _Rows(torch.cat(u), log_square.float(), log_known.float(), weight.float(), fold)
+    weights, unit = (
+        _train(rows, 4 if epistemic is None else 40, generator),
+        (typical / (_DF - 2)).log(),
+    )
+    hidden = torch.cat([basis @ weights.hidden, weights.hidden_bias], 1)
+    model = NoiseModel(
+        center,
+        scale,
+        slopes=(basis @ weights.slopes.mean(0)).to(center),
+        level=(weights.level.mean((0, 1)) + unit).to(center),
+        hidden=hidden.permute(1, 0, 2).flatten(1).to(center),
+        outer=(weights.outer.flatten(0, 1) / FOLDS).to(center),
+    )
+    return model, weights.unseen(rows) + unit

@@ -47,6 +47,16 @@ def pooled(each: Opinion, weights: Tensor, noise_weights: Tensor, factor: float 
     return Opinion(location, *noise, _average(weights, each.laplace), _average(weights, spread))
 
 
+def pooled_moments(means: Tensor, variances: Tensor, factor: float) -> tuple[Tensor, Tensor]:
+    """Return the mean and the epistemic variance that ``pooled`` gives members of equal weight."""
+    zeros, weights = (
+        torch.zeros_like(means),
+        torch.ones_like(means.flatten(1)[:, 0]) / means.shape[0],
+    )
+    opinion = pooled(Opinion(means, zeros, zeros, variances, zeros), weights, weights, factor)
+    return opinion.location, opinion.laplace + opinion.disagreement
+
+
 def pooled_alike(each: Opinion, weights: Tensor) -> Opinion:
     """Pool networks of one kind, with a disagreement that means the same for two as for many."""
     overlap = min(0.5, float(weights @ weights))

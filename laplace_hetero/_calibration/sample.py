@@ -1,6 +1,7 @@
-"""What is kept of a trained network's rows: residuals, covariates and the mean's Jacobian."""
+"""A bounded sample of a loader's output positions, with their features, residuals and Jacobians."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -8,104 +9,178 @@ import torch
 from torch import Tensor
 
 from .._math.jacobian import Jacobian, concatenate
-from .._math.natural import count_targets, mean_direction
 from .._math.reservoir import Reservoir
 from .._network.batches import EMPTY_LOADER, Batch, check_targets, labels_of, observed
-from .._network.inputs import is_row_tensor, tensors
-from .._network.learned_noise import WithLearnedNoise
+from .._network.readout import Readout, padding_mask
 from .._network.tracer import Chunk, Tracer
 
-# A sample holds at most this many numbers, and this many positions.
-_MOST_ELEMENTS, _MOST_POSITIONS = 2**25, 200_000
+# A sample holds at most this many numbers, and this many positions. It gives up its Jacobians
+# before it has fewer than the last number of positions.
+_MOST_ELEMENTS, _MOST_POSITIONS, _LEAST_POSITIONS = 2**25, 200_000, 4096
 
 
 class Sample(NamedTuple):
-    """Output positions: the last layers' inputs, the model's own outputs, and ``(N, K)`` labels.
+    """``N`` output positions, of the average of ``M`` networks.
 
-    ``features`` has no columns if some batch had none to give.
+    Attributes
+    ----------
+    covariates : Tensor
+        The first network's readout, ``(N, F)``.
+    y, weight : Tensor
+        ``(N, K)`` in float64. A missing label is the mean, with weight 0.
+    means : Tensor
+        ``(N, K, M)`` in float64.
+    row : Tensor
+        The number of each position's row in the loader, ``(N,)``.
+    jacobians : list of Jacobian
+        Of each network's mean; empty if they were too large to keep.
     """
 
-    features: Tensor
-    outputs: Tensor
-    residuals: Tensor
+    covariates: Tensor
+    y: Tensor
     weight: Tensor
-    jacobian: Jacobian
+    means: Tensor
+    row: Tensor
+    jacobians: list[Jacobian]
 
     @property
-    def covariates(self) -> Tensor:
-        return torch.cat([self.features, self.outputs], 1)
+    def residuals(self) -> Tensor:
+        return self.y - self.means.mean(-1)
 
     def take(self, positions: Tensor) -> "Sample":
         positions = positions.to(self.weight.device)
-        features, outputs, residuals, weight = (part[positions] for part in self[:4])
-        return Sample(features, outputs, residuals, weight, self.jacobian.take(positions))
+        tensors = (part[positions] for part in self[:5])
+        return Sample._make([*tensors, [jacobian.take(positions) for jacobian in self.jacobians]])
 
 
 def join(samples: Sequence[Sample]) -> Sample:
     """Return the positions of all the samples, in order."""
-    width = min(sample.features.shape[1] for sample in samples)
-    features = torch.cat([sample.features[:, :width] for sample in samples])
-    outputs, residuals, weight = (torch.cat(parts) for parts in zip(*(s[1:4] for s in samples)))
-    return Sample(features, outputs, residuals, weight, concatenate([s.jacobian for s in samples]))
+    *tensors, jacobians = zip(*samples)
+    return Sample._make([*map(torch.cat, tensors), list(map(concatenate, zip(*jacobians)))])
 
 
-def stream(tracer: Tracer, batches: Iterator[tuple[int, Batch]]) -> Iterator[Sample]:
-    """Yield all the positions of a ``WithLearnedNoise`` network that has no noise model yet."""
-    network = tracer.network
-    module = network.module
-    assert isinstance(module, WithLearnedNoise)
+class Reader:
+    """Runs the networks over loaders, and notes which of the readout's taps cannot be relied on."""
 
-    def work(
-        batch: Batch, seen: dict[int | None, tuple[Tensor | None, Tensor]], chunk: Chunk
-    ) -> tuple[Sample, list[Tensor]]:
-        # A Jacobian may run the network again, so a chunk's covariates are read once, before it.
-        features, outputs = seen.setdefault(chunk.rows.start, module.latest[-1])
-        mean, precision = chunk.moments(network.dtype)
-        shape = (*chunk.output.shape[:-1], count_targets(chunk.output))
+    def __init__(self, tracers: list[Tracer]) -> None:
+        self.tracers, self.network = tracers, tracers[0].network
+        self.failed: set[int] = set()
+        self.lengths: dict[int, set[int]] = defaultdict(set)
+
+    def _features(self, chunk: Chunk, jacobian: Jacobian) -> Tensor:
+        network, shape = self.network, chunk.output.shape[:-1]
+        parts = network.readout.features(chunk.seen, chunk.x, chunk.output, jacobian, network.names)
+        for index, tap in enumerate(network.readout.taps):
+            if parts[index] is None:
+                self.failed.add(index)
+                parts[index] = chunk.output.new_zeros(*shape, tap.width)
+            elif tap.how == "pooled" and padding_mask(chunk.x, chunk.seen[tap.layer]) is None:
+                # Sequences of changing length may be padded, which must not move the noise.
+                is_image = chunk.seen[tap.layer].ndim > 3
+                self.lengths[index].add(0 if is_image else chunk.seen[tap.layer].shape[1])
+        return network.readout.covariates(parts).flatten(0, -2)
+
+    def reliable(self) -> tuple[Readout, Tensor]:
+        """Return the readout without the taps that failed, and the columns that it keeps."""
+        readout = self.network.readout
+        failed = self.failed | {index for index, seen in self.lengths.items() if len(seen) > 1}
+        kept = [
+            index not in failed for index, tap in enumerate(readout.taps) for _ in range(tap.width)
+        ]
+        kept += [True] * (self.network.layout.width + 2 * readout.axes)
+        taps = tuple(tap for index, tap in enumerate(readout.taps) if index not in failed)
+        return readout._replace(taps=taps), torch.tensor(kept, device=self.network.device)
+
+    def _linearize(
+        self, tracer: Tracer, chunk: Chunk
+    ) -> tuple[tuple[Chunk, Tensor, Jacobian], list[Tensor]]:
+        layout, output = tracer.network.layout, chunk.output.to(tracer.network.dtype)
+        jacobian = chunk.jacobian(layout.mean_direction(output.flatten(0, -2)), False)
+        return (chunk, layout.mean(output), jacobian), [output]
+
+    def stream(self, batches: Iterable[tuple[int, Batch]]) -> Iterator[Sample]:
+        """Yield all the labelled positions, a few at a time."""
+        (first, *others), start = self.tracers, 0
+        for index, batch in batches:
+            check_targets(batch.y, batch.weight, index)
+            for (chunk, mean, jacobian), _ in first.map(
+                partial(self._linearize, first), batch.x, index
+            ):
+                means, jacobians = [mean], [jacobian]
+                for tracer in others:
+                    parts = [
+                        p for p, _ in tracer.map(partial(self._linearize, tracer), chunk.x, index)
+                    ]
+                    means.append(torch.cat([part[1] for part in parts]))
+                    jacobians.append(concatenate([part[2] for part in parts]))
+                stack = torch.stack(means, -1).double()
+                y, weight = self._labels(batch, chunk.rows, stack.mean(-1))
+                row = torch.arange(start, start := start + len(mean), device=mean.device)
+                row = row.repeat_interleave(len(y) // len(mean))
+                covariates = self._features(chunk, jacobian)
+                sample = Sample(covariates, y, weight, stack.flatten(0, -3), row, jacobians)
+                # The copy outlives a loader that refills its tensors.
+                yield sample.take(weight.any(1).nonzero().squeeze(1))
+
+    def _labels(self, batch: Batch, rows: slice, mean: Tensor) -> tuple[Tensor, Tensor]:
+        layout = self.network.layout
         try:
-            y, weight = observed(*labels_of(batch, chunk.rows), mean.double().view(shape))
+            y, weight = observed(*labels_of(batch, rows), mean, layout)
         except ValueError as error:
-            hint = f" With spread={module.spread!r} the model has {shape[-1]} means per row."
+            hint = f" With spread={layout.spread!r} the model has {mean.shape[-1]} means per row."
             raise ValueError(f"{error}{hint} If that is wrong, set `spread`.") from None
-        residuals = y.reshape(mean.shape) - mean
-        weight = torch.ones_like(residuals) if weight is None else weight.reshape(mean.shape)
-        outputs = outputs.detach().flatten(0, -2)
-        features = outputs[:, :0] if features is None else features.detach().flatten(0, -2)
-        jacobian = chunk.jacobian(mean_direction(mean, precision), False)
-        return Sample(features, outputs, residuals, weight, jacobian), [residuals, outputs]
-
-    for index, batch in batches:
-        for sample, finite in tracer.map(partial(work, batch, {}), batch.x, index):
-            if not finite:
-                check_targets(batch.y, batch.weight, index)
-                if not sample.outputs.isfinite().all():
-                    raise ValueError(
-                        f"In batch {index} the model's {module.spread} is negative or NaN. Check "
-                        "that `spread` says what the model returns."
-                    )
-            yield sample
+        return y.flatten(0, -2), (torch.ones_like(y) if weight is None else weight).flatten(0, -2)
 
 
-def draw_sample(samples: Iterator[Sample]) -> tuple[Sample, bool]:
-    """Return a uniform sample of bounded size, and whether it holds every position."""
+def draw_sample(samples: Iterable[Sample], needs_jacobians: bool) -> tuple[Sample, float]:
+    """Return a uniform sample of bounded size, and the share of the positions that it holds."""
     reservoir: Reservoir[Sample] = Reservoir(_MOST_POSITIONS, 0, join, Sample.take)
+    too_wide = False
     for sample in samples:
-        held = [*sample[:4], *(part for block in sample.jacobian.blocks for part in block)]
-        width = sum(part[0].numel() for part in held if part is not None)
-        reservoir.capacity = max(1, min(reservoir.capacity, _MOST_ELEMENTS // width))
-        reservoir.add(sample, len(sample.weight))
+        if not (count := len(sample.y)):
+            continue
+        plain = sum(part.numel() for part in sample[:5]) // count
+        blocks = {id(t): t for j in sample.jacobians for b in j.blocks for t in b if t is not None}
+        room = _MOST_ELEMENTS // (plain + sum(part.numel() for part in blocks.values()) // count)
+        too_wide |= room < min(_LEAST_POSITIONS, reservoir.seen + count) and not needs_jacobians
+        if too_wide:
+            sample, room = sample._replace(jacobians=[]), _MOST_ELEMENTS // plain
+            reservoir.parts = [part._replace(jacobians=[]) for part in reservoir.parts]
+        reservoir.capacity = max(1, min(reservoir.capacity, room))
+        reservoir.add(sample, count)
     if not reservoir.seen:
         raise ValueError(EMPTY_LOADER)
-    return reservoir.sample(), reservoir.seen <= reservoir.capacity
+    return reservoir.sample(), min(1.0, reservoir.capacity / reservoir.seen)
 
 
-def row_hashes(batch: Batch, without_labels: object) -> Tensor:
-    """Return an integer per row that is the same for the same input and target, in any batch."""
-    rows = len(batch.y)
-    total = torch.zeros(rows, dtype=torch.long, device="cpu")
-    for part in (*tensors(without_labels), batch.y.nan_to_num()):  # type: ignore[arg-type]
-        if is_row_tensor(part, rows):
-            bits = part.detach().real.reshape(rows, -1).float().contiguous().view(torch.int32)
-            factors = torch.arange(1, bits.shape[1] + 1, device=bits.device) ** 3 * 2654435761 | 1
-            total = total * 1_000_003 + (bits * factors).sum(1).cpu()
-    return total
+def first_copies(sample: Sample) -> Tensor:
+    """Return, for each position, the first one with the same labels, mean and features.
+
+    The same row may come out a little differently in another batch, so that allows for rounding.
+    """
+
+    def mixed(values: Tensor) -> Tensor:
+        return values @ (2 + torch.arange(values.shape[1], device=values.device).to(values).sin())
+
+    known = sample.weight > 0
+    labels = (sample.y.where(known, 0.1).contiguous().view(torch.long) * _odd(known)).sum(1)
+    inputs = mixed(sample.covariates / sample.covariates.abs().amax(0).clamp(min=1e-30))
+    order = inputs.argsort(stable=True)
+    order = order[labels[order].argsort(stable=True)]
+    slack = 16 * torch.finfo(inputs.dtype).eps * sample.covariates.shape[1] ** 0.5
+    starts = (labels[order].diff() != 0) | (inputs[order].diff().abs() > slack)
+    group = torch.cat([starts.new_zeros(1), starts]).cumsum(0)
+    firsts = order.scatter_reduce(0, group, order, "amin", include_self=False)
+    return firsts[group][order.argsort()]
+
+
+def _odd(like: Tensor) -> Tensor:
+    return torch.arange(1, like.shape[1] + 1, device=like.device) ** 3 * 2654435761 | 1
+
+
+def merged(sample: Sample) -> Sample:
+    """Return the sample with the copies of a position as its weight."""
+    firsts = first_copies(sample)
+    weight = torch.zeros_like(sample.weight).index_add_(0, firsts, sample.weight)
+    kept = firsts.unique()
+    return sample if len(kept) == len(firsts) else sample._replace(weight=weight).take(kept)

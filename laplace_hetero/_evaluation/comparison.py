@@ -10,7 +10,8 @@ import torch
 from laplace.likelihoods import Likelihood
 from torch import nn
 
-from .._calibration.trained import SET_BY_CALIBRATION, add_error_bars
+from .._calibration.defaults import SET_BY_CALIBRATION
+from .._calibration.trained import add_error_bars
 from .._host.base import HeteroLaplace
 from .._host.likelihood import NAME, as_likelihood
 from .._host.registration import our_class
@@ -90,8 +91,7 @@ def compare_structures(
     classes = [our_class(subset, structure) for subset, structure in structures]
     train_loader, test_loader = repeatable(train_loader), repeatable(test_loader)
     val_loader = None if val_loader is None else repeatable(val_loader)
-    keys = zip(("dict_key_x", "dict_key_y", "dict_key_weight"), BatchFormat())
-    form = BatchFormat._make(laplace_options.get(name, default) for name, default in keys)
+    form = BatchFormat.of(laplace_options)
 
     def score(predictor: Predicts) -> Row:
         return _scores(held_out_predictions(predictor, test_loader, form), level)

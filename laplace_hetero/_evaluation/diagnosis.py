@@ -115,15 +115,15 @@ def _collect(batches: Iterable[HeldOut]) -> _Values:
     for prediction, y, weight in batches:
         owner = torch.arange(start, start := start + len(y), device=y.device)
         values = (
-            *(
-                smallest_level(prediction, y),
-                prediction.aleatoric_variance,
-                y - prediction.mean,
-            ),
-            *(prediction.log_prob(y), prediction.crps(y), weight),
+            smallest_level(prediction, y),
+            prediction.aleatoric_variance,
+            y - prediction.mean,
+            prediction.log_prob(y),
+            prediction.crps(y),
+            weight,
             owner.view(-1, *[1] * (y.ndim - 1)).expand_as(y),
         )
-        parts.append([value.flatten(0, -2).double().cpu() for value in values])
+        parts.append([prediction._layout.inward(v).flatten(0, -2).double().cpu() for v in values])
     return _Values(*map(torch.cat, zip(*parts)))
 
 

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from .._calibration.error_bars import ErrorBars
+from .._host.base import HeteroLaplace
 from .._math.predictive import HeteroscedasticPredictive, as_like
 from .._network.batches import EMPTY_LOADER, Batch, BatchFormat, Loader, observed
 from .._training.regressor import HeteroscedasticLaplaceRegressor
@@ -55,8 +57,8 @@ def held_out_predictions(
     predictor: Predicts, loader: Loader, batches: BatchFormat | None = None
 ) -> Iterator[HeldOut]:
     """Predict each batch of a loader, in the form that the predictor's own ``fit`` takes."""
-    if batches is None and hasattr(type(predictor), "fitted_model"):
-        batches = predictor.fitted_model.fit.network.batches  # type: ignore[attr-defined]
+    if batches is None and isinstance(predictor, HeteroLaplace | ErrorBars):
+        batches = predictor.fitted_model.network.batches
     for x, y, weight in (
         _tables(predictor, loader) if batches is None else batches.read_checked(loader)
     ):

@@ -20,7 +20,7 @@ from .._inference.fitted_model import FittedModel, check_draws
 from .._inference.fitting import continued, fit_curvature, warn_of_gaps, warn_of_residuals
 from .._inference.prior import Prior
 from .._math.predictive import HeteroscedasticPredictive
-from .._network.batches import Batch, BatchFormat, Loader, progress, repeatable
+from .._network.batches import BatchFormat, Loader, progress, repeatable
 from .._network.calling import own_modes, refuse_tracing
 from .._network.copies import replicate
 from .._network.inputs import Inputs, WithKeywords
@@ -456,7 +456,7 @@ class HeteroLaplace(ParametricLaplace):
             grid = torch.logspace(
                 log_prior_prec_min, log_prior_prec_max, grid_size, log_prior_prec_base, device="cpu"
             )
-            batches = partial(self.approximation.batches.read_checked, repeatable(val_loader))
+            batches = partial(fitted.network.batches.read_checked, repeatable(val_loader))
             fitted = prior_search.grid_search(
                 fitted, grid, batches, loss, predictive, n_samples, progress_bar
             )
@@ -562,9 +562,7 @@ class HeteroLaplace(ParametricLaplace):
         x, y, weight
             The new rows, as in ``Batch``. They are taken to have the network's own noise.
         """
-        return ErrorBars(
-            self.fitted_model.condition(Batch(x, y, weight)), None, self.enable_backprop
-        )
+        return ErrorBars(self.fitted_model, None, self.enable_backprop).condition(x, y, weight)
 
     def freeze(self) -> nn.Module:
         """Return a plain module from ``x`` to ``(mean, aleatoric, epistemic)``, each ``(..., K)``.

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from torch import nn
 
+from .._math.layout import NATURAL, Layout
 from .._math.noise import GAUSSIAN, NoiseFamily
 from .._network.batches import BatchFormat
 from .._network.network import Network
 from .._network.subsets import LastLayer, Subnetwork, Subset
-from .._network.synthetic import Layout
+from .._network.synthetic import InputShapes
 from .._network.tracer import TracerPool
 from .._structures import STRUCTURES, Curvature
 
@@ -44,12 +45,25 @@ class Approximation:
     backpack: bool = False
     batches: BatchFormat = field(default_factory=BatchFormat)
 
-    def network(self, module: nn.Module, names: list[str], input_layout: Layout | None) -> Network:
+    def network(
+        self,
+        module: nn.Module,
+        names: list[str],
+        input_layout: InputShapes | None,
+        layout: Layout = NATURAL,
+    ) -> Network:
         """Return a snapshot with a posterior over the parameters ``names``."""
         subset = self.subset
-        columns = subset.select(module)[1] if isinstance(subset, Subnetwork) else None
-        flags = isinstance(subset, LastLayer), subset == LastLayer()
-        return Network(module, names, self.batches, columns, *flags, input_layout)
+        return Network(
+            module,
+            names,
+            self.batches,
+            columns=subset.select(module)[1] if isinstance(subset, Subnetwork) else None,
+            last_layer=isinstance(subset, LastLayer),
+            discovered=subset == LastLayer(),
+            input_layout=input_layout,
+            layout=layout,
+        )
 
     def empty_curvature(self, network: Network, groups: int) -> Curvature:
         """Return the curvature of no rows, kept in ``groups`` diagonal blocks."""

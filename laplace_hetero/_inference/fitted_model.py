@@ -1,48 +1,37 @@
 """A fit together with a prior: the evidence, the posterior and the predictions."""
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
-from numbers import Integral
-from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
-from .._math.linalg import cholesky
 from .._math.predictive import HeteroscedasticPredictive, from_draws
-from .._network.batches import Batch, observed, progress
+from .._network.batches import progress
 from .._network.calling import own_modes
 from .._network.copies import snapshot
-from .._network.inputs import WithKeywords
+from .._network.inputs import Inputs
+from .._network.network import Network
 from .._serving import freeze
 from .._structures import Posterior
 from .._structures.head_variance import HeadMoments, head_moments
 from .._structures.reduced import ConditionedPosterior
 from .._structures.widened import WidenedPosterior
 from .fit import Fit
-from .predictor import Parts, Predictor, TooWideError
+from .linearized import Linearized, Method, check_draws
+from .predictor import Noise, Parts, Predictor, TooWideError
 from .prior import Prior
 
 _METHODS = ("linearized", "sampling", "exact")
-Covariance = Literal["none", "targets", "joint"]
-
-
-def check_draws(n_samples: int) -> None:
-    """Raise unless ``n_samples`` can be a number of draws."""
-    if not isinstance(n_samples, int | Integral) or n_samples < 1:
-        raise ValueError(f"`n_samples` must be a positive integer, not {n_samples!r}.")
 
 
 @dataclass(frozen=True, eq=False)
-class FittedModel:
+class FittedModel(Linearized):
     """A Laplace approximation. It never changes, so threads may share it.
 
     What takes long to work out, such as the posterior's factor, is kept after its first use.
-    Wherever a method takes ``x``, that is one input or a loader; ``differentiable`` keeps the
-    graph from the results to the inputs.
 
     Attributes
     ----------
@@ -53,6 +42,8 @@ class FittedModel:
     observations : Tensor, optional
         ``(M, P + 1)`` for the values that ``condition`` has seen: the mean's gradient and then the
         residual, both over the noise's standard deviation.
+    scale : float
+        A factor on the posterior's covariance.
     """
 
     fit: Fit
@@ -60,9 +51,14 @@ class FittedModel:
     shift: Tensor | None = None
     bias: Tensor | None = None
     observations: Tensor | None = None
+    scale: float = 1.0
 
     def __post_init__(self) -> None:
         self.prior.check_lengths(self.sizes, self.fit.approximation.structure)
+
+    @property
+    def network(self) -> Network:
+        return self.fit.network
 
     def with_prior(self, precision: Tensor) -> "FittedModel":
         """Return the model under another prior precision, with gradients flowing to it."""
@@ -72,13 +68,20 @@ class FittedModel:
         """Return the model on another device or dtype; ``convert`` is as in ``Module.to``."""
         fit = self.fit
         with own_modes(fit.network.device):
-            network = fit.network.with_module(
-                snapshot(snapshot(fit.network.module)._apply(convert))
+            network = replace(
+                fit.network, module=snapshot(snapshot(fit.network.module)._apply(convert))
             )
             curvature = fit.approximation.empty_curvature(network, fit.curvature.groups)
             curvature.load(fit.curvature.sums, fit.curvature.basis)
-            moved = replace(fit, network=network, curvature=curvature)
-            return FittedModel(moved, self.prior.to(network.dtype, network.device))
+            shift, bias, observations = (
+                None if part is None else part.to(network.device)
+                for part in (self.shift, self.bias, self.observations)
+            )
+            moved, prior = (
+                replace(fit, network=network, curvature=curvature),
+                self.prior.to(network.dtype, network.device),
+            )
+            return FittedModel(moved, prior, shift, bias, observations, self.scale)
 
     @property
     def sizes(self) -> list[int]:
@@ -94,8 +97,10 @@ class FittedModel:
     def _unconditioned(self) -> Posterior:
         network = self.fit.network
         with own_modes(network.device):
-            scale = 1 / self.prior.temperature
-            posterior = self.fit.curvature.posterior(self.precision, scale, network.dtype)
+            share = 1 / (self.prior.temperature * self.scale)
+            posterior = self.fit.curvature.posterior(
+                self.precision / self.scale, share, network.dtype
+            )
         return posterior if self.bias is None else WidenedPosterior(posterior, self.bias)
 
     @cached_property
@@ -115,19 +120,17 @@ class FittedModel:
             return self.shift
         return posterior.shift if self.shift is None else self.shift + posterior.shift
 
-    def condition(self, batch: Batch) -> "FittedModel":
-        """Return the model after Gaussian conditioning on more rows, under the network's noise."""
-        network = self.fit.network
+    def gradients(self, x: Inputs, noise: Noise) -> Parts:
+        """Return the mean before any conditioning, the noise, and the mean's gradients."""
+        with own_modes(self.network.device), self.fit.tracers.lend() as tracer:
+            predictor = Predictor(tracer, self._unconditioned, self.shift, lambda: None, noise)
+            return predictor.over_chunks([x], predictor.gradients)
+
+    def condition(self, gradients: Tensor, residuals: Tensor, precision: Tensor) -> "FittedModel":
+        """Return the model after Gaussian conditioning on the residuals of that mean."""
         found = [] if self.observations is None else [self.observations]
-        with own_modes(network.device), self.fit.tracers.lend() as tracer:
-            predictor = Predictor(tracer, self._unconditioned, self.shift, lambda: None)
-            for x, y, weight in network.batches.read_checked([batch]):
-                mean, noise, gradients = predictor.over_chunks([x], predictor.gradients)
-                y, weight = observed(y, weight, mean.double())
-                scale = ((1 if weight is None else weight) / noise.double()).sqrt().unsqueeze(-1)
-                rows = (scale * torch.cat([gradients, (y - mean).unsqueeze(-1)], -1)).flatten(0, -2)
-                found.append(rows[scale.flatten() > 0])
-            result = replace(self, observations=torch.cat(found))
+        rows = precision.sqrt().unsqueeze(-1) * torch.cat([gradients, residuals.unsqueeze(-1)], -1)
+        result = replace(self, observations=torch.cat([*found, rows[precision > 0]]))
         vars(result)["_unconditioned"] = self._unconditioned  # It need not be factored again.
         return result
 
@@ -176,11 +179,13 @@ class FittedModel:
             return head_moments(self.posterior, head.link, head.linear.weight, head.linear.bias)
 
     @contextmanager
-    def predictor(self, differentiable: bool = False) -> Iterator[Predictor]:
+    def predictor(self, differentiable: bool = False, noise: Noise = None) -> Iterator[Predictor]:
         """Yield a predictor for this thread, in the modes that the network runs in."""
         grad = differentiable and torch.is_grad_enabled()
         with own_modes(self.fit.network.device, grad), self.fit.tracers.lend() as tracer:
-            yield Predictor(tracer, self.posterior, self.total_shift, lambda: self._head_moments)
+            yield Predictor(
+                tracer, self.posterior, self.total_shift, lambda: self._head_moments, noise
+            )
 
     def predict(
         self,
@@ -213,33 +218,11 @@ class FittedModel:
                 raise TooWideError(f'The moments of method="{method}"')
             return result
 
-    def moments(self, x: object, covariance: Covariance, differentiable: bool = False) -> Parts:
-        """Return the linearized mean, the noise variance, and the epistemic (co)variance.
-
-        The last is ``(..., K)`` for ``"none"`` and ``(..., K, K)`` for ``"targets"``. With
-        ``"joint"``, all three are flattened over rows and targets.
-        """
-        batches = self.fit.network.batches.read_inputs(x)
-        with self.predictor(differentiable) as predictor:
-            if covariance == "joint":
-                return predictor.joint(batches)
-            method = predictor.marginals if covariance == "none" else predictor.covariances
-            return predictor.over_chunks(batches, method)
-
-    def whitened(self, x: object, differentiable: bool = False) -> Parts:
-        """Return the mean, the noise, and a root ``(..., K, P)`` of the joint covariance."""
-        with self.predictor(differentiable) as predictor:
-            return predictor.over_chunks(
-                self.fit.network.batches.read_inputs(x), predictor.whitened
-            )
-
-    def normal(self, shape: tuple[int, ...], generator: torch.Generator | None) -> Tensor:
-        """Return standard normal draws ``(S, ...)``, unless they cannot fit in memory."""
-        network = self.fit.network
-        check_draws(shape[0])
-        network.require_draws(shape[0], math.prod(shape[1:]))
-        empty = torch.empty(shape, dtype=network.dtype, device=network.device)
-        return empty.normal_(generator=generator)
+    def over(
+        self, batches: Iterable[Inputs], method: Method, differentiable: bool, noise: Noise = None
+    ) -> Parts:
+        with self.predictor(differentiable, noise) as predictor:
+            return predictor.over_chunks(batches, getattr(predictor, method))
 
     def weight_offsets(self, n_samples: int, generator: torch.Generator | None) -> Tensor:
         """Return centred draws of the covered weights, ``(S, P)``."""
@@ -254,37 +237,6 @@ class FittedModel:
             offsets = self.weight_offsets(n_samples, generator)
             return predictor.sampled(self.fit.network.batches.read_inputs(x), offsets, False)
 
-    def linearized_draws(
-        self,
-        x: object,
-        n_samples: int,
-        generator: torch.Generator | None,
-        differentiable: bool,
-        across_rows: bool,
-        across_targets: bool,
-    ) -> Parts:
-        """Return draws ``(S, ..., K)`` of the linearized mean, and the noise variance.
-
-        The draws are correlated ``across_rows`` and ``across_targets`` only where asked.
-        """
-        with own_modes(self.fit.network.device, differentiable and torch.is_grad_enabled()):
-            if across_rows:
-                mean, variance, vectors = self.whitened(x, differentiable)
-                targets, size = vectors.shape[-2:]
-                self.fit.network.require_draws(n_samples, mean.numel())
-                noise = self.normal((n_samples, 1 if across_targets else targets, size), generator)
-                offsets = torch.einsum("...kp,skp->s...k", vectors, noise.expand(-1, targets, -1))
-                return mean + offsets, variance
-            kind: Covariance = "targets" if across_targets else "none"
-            mean, variance, spread = self.moments(x, kind, differentiable)
-            noise = self.normal((n_samples, *mean.shape), generator)
-            if not across_targets:
-                return mean + spread.sqrt() * noise, variance
-            return mean + torch.einsum("...kl,s...l->s...k", cholesky(spread), noise), variance
-
     def freeze(self) -> nn.Module:
         """Return a plain module from ``x`` to the three linearized moments."""
-        network = self.fit.network
-        example = network.example()
-        assert not isinstance(example, WithKeywords)
-        return freeze(network, self.posterior, example, self.total_shift)
+        return freeze(self.network, self.posterior, self.total_shift)

@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -13,7 +12,9 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from .._math.jacobian import Jacobian
+from .._math.layout import NATURAL
 from .._math.natural import count_targets, fisher_directions, gradient_direction
+from .._network.axes import refuse_channels_first
 from .._network.batches import (
     EMPTY_LOADER,
     Batch,
@@ -23,11 +24,12 @@ from .._network.batches import (
     observed,
     repeatable,
 )
-from .._network.calling import accept_mappings, own_modes
-from .._network.checks import check_model
+from .._network.calling import own_modes
+from .._network.checks import check_model, open_loader
 from .._network.copies import snapshot
-from .._network.inputs import Inputs, to_device
-from .._network.last_layers import find_last_layers, parameters_under
+from .._network.inputs import Inputs
+from .._network.last_layers import last_layers, parameters_under
+from .._network.layers import survey
 from .._network.network import Network
 from .._network.synthetic import layout_of
 from .._network.tracer import Chunk, Tracer
@@ -66,25 +68,22 @@ def fit_curvature(
         loader = repeatable(loader)
 
     def fit_shard(module: nn.Module) -> Fit | None:
-        batches = approximation.batches.read(loader)
-        if (first := next(batches, None)) is None:
+        if (opened := open_loader(module, loader, approximation.batches)) is None:
             return None
-        network = examine(model, module, first[1], approximation)[0]
+        settled = replace(approximation, batches=opened.form)
+        network = _examine(model, module, opened.few, settled)
         before_pass([shape.numel() for shape in network.shapes])
         tracer = Tracer(network, approximation.backpack, approximation.structure == "kron")
-        curvature, n_targets, totals = _accumulate(tracer, chain([first], batches), approximation)
+        curvature, n_targets, totals = _accumulate(tracer, opened.batches, approximation)
         if curvature.wants_second_pass():
-            again = _accumulate(
-                tracer, approximation.batches.read(loader), approximation, curvature
-            )
-            totals = again[2]
+            totals = _accumulate(tracer, opened.form.read(loader), approximation, curvature)[2]
         if not math.isfinite(totals.loss + float(sum(part.sum() for part in curvature.sums))):
             raise ValueError(
                 f"The loss or the curvature overflowed {network.dtype}, or the model has a NaN "
                 "gradient. Standardize inputs and targets, set `min_precision`, or use "
                 "`model.double()`."
             )
-        return Fit(approximation, network, curvature, n_targets, totals)
+        return Fit(settled, network, curvature, n_targets, totals)
 
     with own_modes(next(model.parameters()).device):
         if group is not None:
@@ -94,18 +93,17 @@ def fit_curvature(
         return fit
 
 
-def examine(
-    model: nn.Module, module: nn.Module, batch: Batch, approximation: Approximation
-) -> tuple[Network, Inputs]:
-    """Check a model's snapshot on a few rows; return it with the weights to cover, and the rows."""
-    batches = approximation.batches
-    x = to_device(batches.few_rows(batch.x), next(module.parameters()).device)
-    accept_mappings(module, batches, x)
-    check_model(module, x, batches)
+def _examine(
+    model: nn.Module, module: nn.Module, x: Inputs, approximation: Approximation
+) -> Network:
+    """Check a model's snapshot on a few rows, and return it with the weights to cover."""
+    seen = survey(module, x)
+    refuse_channels_first(seen)
+    check_model(module, x, approximation.batches)
     names = approximation.subset.select(model)[0]
     if names is None:
-        names = parameters_under(module, find_last_layers(module, x))
-    return approximation.network(module, names, layout_of(x)), x
+        names = parameters_under(module, last_layers(module, seen, NATURAL))
+    return approximation.network(module, names, layout_of(x))
 
 
 class _Terms(NamedTuple):

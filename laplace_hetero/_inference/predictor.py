@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from types import MethodType
 
@@ -14,7 +15,7 @@ from .._math.exact import GaussianOutputs
 from .._math.heads import NaturalHeteroscedasticHead
 from .._math.jacobian import Jacobian
 from .._math.memory import require, rows_per_chunk
-from .._math.natural import count_targets, mean_and_precision, mean_direction
+from .._math.natural import count_targets, mean_and_precision
 from .._network.batches import progress
 from .._network.calling import run
 from .._network.copies import replicate
@@ -34,6 +35,8 @@ _NO_HEAD = (
     'Use method="linearized" or "sampling".'
 )
 Parts = tuple[Tensor, ...]
+# Maps the readout of a network that has no noise of its own to the noise variance.
+Noise = Callable[[Tensor], Tensor] | None
 
 
 class TooWideError(ValueError):
@@ -52,6 +55,12 @@ def join(pieces: Iterable[Parts], axis: int = 0) -> Parts:
     if not listed:
         raise ValueError("There are no rows to predict. Check the input or the loader.")
     return listed[0] if len(listed) == 1 else tuple(torch.cat(p, axis) for p in zip(*listed))
+
+
+def require_result(network: Network, elements: int, what: str) -> None:
+    """Refuse a result of this many numbers if it cannot fit in memory."""
+    remedy = "Pass fewer rows, or ask for marginals: `diagonal_output=True`, `joint=False`."
+    require(2 * elements * network.dtype.itemsize, network.device, what, remedy)
 
 
 def _variance(root: Root) -> Parts:
@@ -89,8 +98,9 @@ class Predictor:
         posterior: Posterior,
         shift: Tensor | None,
         head_moments: Callable[[], HeadMoments | None],
+        noise: Noise = None,
     ) -> None:
-        self.tracer, self.network = tracer, tracer.network
+        self.tracer, self.network, self.noise = tracer, tracer.network, noise
         self.posterior, self.shift, self.head_moments = posterior, shift, head_moments
 
     def _numbered(self, batches: Iterable[Inputs]) -> Iterator[tuple[int, Inputs]]:
@@ -115,16 +125,27 @@ class Predictor:
 
     def linearize(self, chunk: Chunk, reduce: Callable[[Jacobian], Parts]) -> Parts:
         """Return the mean, the noise, and what ``reduce`` makes of the mean's Jacobian."""
-        mean, precision = chunk.moments(self.network.dtype)
-        jacobian = chunk.jacobian(mean_direction(mean, precision), False)
+        network = self.network
+        output = chunk.output.flatten(0, -2).to(network.dtype)
+        mean = network.layout.mean(output)
+        jacobian = chunk.jacobian(network.layout.mean_direction(output), False)
+        if network.is_natural:
+            noise = _noise(mean_and_precision(output)[1])
+        elif self.noise is None:
+            noise = torch.zeros_like(mean)
+        else:
+            parts = network.readout.features(
+                chunk.seen, chunk.x, chunk.output, jacobian, network.names
+            )
+            noise = self.noise(network.readout.covariates(parts)).view_as(mean).to(mean.dtype)
         if (shift := self.shift) is not None:
             moves = [
                 c.times(shift.unsqueeze(1))
                 for c in jacobian.chunks(jacobian.units * jacobian.groups)
             ]
             mean = mean + torch.cat(moves).view_as(mean).to(mean.dtype)
-        parts = mean, _noise(precision), *reduce(jacobian)
-        return tuple(part.reshape(*chunk.output.shape[:-1], *part.shape[1:]) for part in parts)
+        results = mean, noise, *reduce(jacobian)
+        return tuple(part.reshape(*chunk.output.shape[:-1], *part.shape[1:]) for part in results)
 
     def _reduce(self, reduce: Callable[[Root], Parts], jacobian: Jacobian) -> Parts:
         return join(map(reduce, self.posterior.roots(jacobian)))
@@ -141,15 +162,20 @@ class Predictor:
 
     def covariances(self, chunk: Chunk) -> Parts:
         """As ``marginals``, with the covariance ``(..., K, K)`` between the targets last."""
-        if (targets := count_targets(chunk.output)) == 1:
+        mean = self.network.layout.mean(chunk.output)
+        if mean.shape[-1] == 1:
             mean, noise, variance = self.marginals(chunk)
             return mean, noise, variance.unsqueeze(-1)
-        self.require(chunk.output.numel() // 2 * targets, "The covariance between the targets")
+        require_result(
+            self.network, mean.numel() * mean.shape[-1], "The covariance between the targets"
+        )
         return self.linearize(chunk, partial(self._reduce, _covariance))
 
     def _dense(self, change: Callable[[Tensor], Tensor], jacobian: Jacobian) -> Parts:
         size = jacobian.shape.numel()
-        self.require(size * jacobian.width * jacobian.groups, f"A joint of {size:,} outputs")
+        require_result(
+            self.network, size * jacobian.width * jacobian.groups, f"A joint of {size:,} outputs"
+        )
         return join((change(vectors).squeeze(1),) for vectors in jacobian.dense_chunks())
 
     def gradients(self, chunk: Chunk) -> Parts:
@@ -159,21 +185,6 @@ class Predictor:
     def whitened(self, chunk: Chunk) -> Parts:
         """As ``marginals``, with vectors ``(..., K, P)`` last, whose products are covariances."""
         return self.linearize(chunk, partial(self._dense, self.posterior.whiten))
-
-    def joint(self, batches: Iterable[Inputs]) -> Parts:
-        """Return the flat mean and noise, and the epistemic covariance of all the outputs."""
-        listed = list(batches)
-        rows = sum(map(self.network.batches.rows, listed))
-        self.require(rows * max(rows, self.network.size), "The joint covariance")
-        mean, noise, vectors = self.over_chunks(listed, self.whitened)
-        self.require(mean.numel() ** 2, "The joint covariance")
-        vectors = vectors.flatten(0, -2)
-        return mean.flatten(), noise.flatten(), vectors @ vectors.T
-
-    def require(self, elements: int, what: str) -> None:
-        """Refuse a result of this many numbers if it cannot fit in memory."""
-        remedy = "Pass fewer rows, or ask for marginals: `diagonal_output=True`, `joint=False`."
-        require(2 * elements * self.network.dtype.itemsize, self.network.device, what, remedy)
 
     def exact(self, batches: Iterable[Inputs]) -> GaussianOutputs:
         """Return the Gaussian over the head's linear outputs."""
@@ -270,4 +281,4 @@ def _without_link(network: Network) -> Network:
     module = replicate(network.module)
     head: nn.Module = module.get_submodule(network.heads[0])
     vars(head)["forward"] = MethodType(_linear_only, head)
-    return network.with_module(module)
+    return replace(network, module=module)

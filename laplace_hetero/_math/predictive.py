@@ -3,18 +3,19 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, Normal, constraints, kl_divergence, register_kl
 
-from .linalg import cholesky
+from .coupling import Coupling
+from .layout import NATURAL, Layout
 from .memory import require
 from .mixture import Mixture
 from .noise import GAUSSIAN, NoiseFamily
 from .student_t import family_with
-from .warped import Warped
+from .warped import Clip, Warped
 
 Law = Mixture | Warped
 
@@ -53,7 +54,8 @@ class HeteroscedasticPredictive(Distribution):
     has_rsample = True
 
     # Pickles may hold none of these.
-    correlation: Tensor | None = None
+    _layout: Layout = NATURAL
+    _coupling: Coupling = Coupling()
     _family: NoiseFamily = GAUSSIAN
     _components: Callable[[], Law] | None = None
 
@@ -76,8 +78,25 @@ class HeteroscedasticPredictive(Distribution):
         if correlation is not None:
             if correlation.shape != (*shape[-1:], *shape[-1:]):
                 raise ValueError("`correlation` must have the shape (K, K), for K targets.")
-            self.correlation = correlation.to(mean.device)
+            self._coupling = Coupling(correlation.to(mean.device))
         super().__init__(shape, validate_args=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "correlation" in state:
+            self.correlation = vars(self).pop("correlation")
+
+    @property
+    def correlation(self) -> Tensor | None:
+        """That of each row's targets, ``(K, K)``, or None."""
+        if (matrix := self._coupling.correlation) is None:
+            return None
+        blocks = self._layout.along_last_axis(matrix)
+        return blocks if blocks.ndim == 2 else blocks.flatten(0, -3).mean(0)
+
+    @correlation.setter
+    def correlation(self, matrix: Tensor | None) -> None:
+        self._coupling = Coupling(matrix)
 
     @cached_property
     def _mixture(self) -> Law:
@@ -110,15 +129,21 @@ class HeteroscedasticPredictive(Distribution):
 
     @property
     def covariance_matrix(self) -> Tensor:
-        """The covariance of each row's draws, ``(..., K, K)``, under the ``correlation``."""
-        if self.correlation is None:
-            return torch.diag_embed(self.variance)
-        std = self.stddev
-        return std.unsqueeze(-1) * self.correlation.to(std.dtype) * std.unsqueeze(-2)
+        """The covariance of the targets' draws under the ``correlation``, ``(..., K, K)``."""
+        std = self._layout.inward(self.stddev)
+        if (correlation := self._coupling.correlation) is None:
+            return self._layout.along_last_axis(
+                torch.diag_embed(self._layout.inward(self.variance))
+            )
+        return self._layout.along_last_axis(
+            std.unsqueeze(-1) * correlation.to(std) * std.unsqueeze(-2)
+        )
 
     @property
     def mode(self) -> Tensor:
-        """The most probable value, ``(..., K)``, which is the mean. A mixture refuses."""
+        """The most probable value, ``(..., K)``, of any predictive but a mixture."""
+        if isinstance(law := self._law, Warped) and isinstance(law.warp, Clip):
+            return law.mode()
         if not self._law.is_single:
             raise NotImplementedError(
                 "This predictive is a mixture or skewed, so its mode is unknown. Use `mean` or "
@@ -202,7 +227,8 @@ class HeteroscedasticPredictive(Distribution):
     ) -> Tensor:
         """Return targets, noise included: ``(*sample_shape, ..., K)``.
 
-        Rows are drawn independently, and so are targets unless there is a ``correlation``.
+        Rows are drawn independently. After ``add_error_bars``, a row's targets and positions move
+        together as its errors do.
 
         Parameters
         ----------
@@ -229,12 +255,17 @@ class HeteroscedasticPredictive(Distribution):
         law, count = self._law, torch.Size(sample_shape).numel()
         size = 96 * law.locs.numel() if law.needs_gradient else 32 * self.mean.numel()
         require(count * size, self.mean.device, f"{count} draws", "Draw fewer.")
-        if self.correlation is not None:
-            like = self.mean.new_empty(*sample_shape, *self.batch_shape, dtype=torch.float64)
-            z = like.normal_(generator=generator) @ cholesky(self.correlation.double()).T
-            z = z * self._family.sample_scale(z[..., :1], generator)
-            return self.mean + self.stddev * z.to(self.mean.dtype)
-        return law.sample(count, generator).reshape((*sample_shape, *self.batch_shape))
+        coupling, layout = self._coupling, self._layout
+        std = layout.inward(self.stddev)
+        if std.ndim < coupling.axes + 2:  # These rows have no such positions.
+            coupling = Coupling(coupling.correlation)
+        if all(part is None for part in coupling):
+            return law.sample(count, generator).reshape((*sample_shape, *self.batch_shape))
+        z = coupling.normal((*sample_shape, *std.shape), std.detach(), generator)
+        # One factor for a whole row, so that its values are far out together.
+        row = z.new_empty(*z.shape[: -coupling.axes - 1], *[1] * (coupling.axes + 1)).double()
+        t = layout.outward(z * self._family.sample_scale(row, generator).to(z.dtype))
+        return law.at_finite(t) if isinstance(law, Warped) else self.mean + self.stddev * t
 
     def expand(self, batch_shape: Sequence[int], _instance: Self | None = None) -> Self:
         """Return the same distribution with a larger batch shape, without copying its tensors.
@@ -247,7 +278,8 @@ class HeteroscedasticPredictive(Distribution):
         new = self._get_checked_instance(HeteroscedasticPredictive, _instance)
         moments = self.mean, self.aleatoric_variance, self.epistemic_variance
         expanded = (moment.expand(tuple(batch_shape)) for moment in moments)
-        HeteroscedasticPredictive.__init__(new, *expanded, df=self.df, correlation=self.correlation)
+        HeteroscedasticPredictive.__init__(new, *expanded, df=self.df)
+        new._layout, new._coupling = self._layout, self._coupling
         if self._components is not None:
             new._components = partial(self._mixture.expand, new.batch_shape)
         return new

@@ -7,8 +7,30 @@ from torch import Tensor
 
 # The penalties that are tried, as powers of ten of the largest eigenvalue.
 _PENALTIES = torch.arange(-9, 2.1, 0.25, dtype=torch.float64, device="cpu")
-# A floor on `1 - leverage`. It lies far below the least penalty, which it would otherwise favour.
-_LEAST_REST = 1e-13
+
+
+class RidgePath(NamedTuple):
+    """Ridge regressions in the eigenbasis of their information, under ``L`` penalties at once."""
+
+    values: Tensor
+    penalties: Tensor
+
+    @property
+    def variances(self) -> Tensor:
+        return 1 / (self.values.clamp(min=0).unsqueeze(1) + self.penalties)
+
+    def steps(self, gradient: Tensor) -> Tensor:
+        """Return the coefficients ``(D, L)`` for the weighted sum of features times targets."""
+        return self.variances * gradient.unsqueeze(1)
+
+    def leverages(self, x: Tensor, weight: Tensor) -> Tensor:
+        """Return ``(N, L)`` for features ``(N, D)`` with weights ``(N, 1)``."""
+        return weight * (x.square() @ self.variances)
+
+    def left_out(self, residuals: Tensor, leverages: Tensor) -> Tensor:
+        """Return the residuals ``(N, L)`` as they would be had each row been left out."""
+        # A higher floor than the penalty's own would hide the errors of an interpolation.
+        return residuals / (1 - leverages).maximum(0.5 * self.penalties * self.variances[-1])
 
 
 class Ridge(NamedTuple):
@@ -31,13 +53,12 @@ def _shared_weights(x: Tensor, y: Tensor, weight: Tensor) -> Ridge:
         vectors = scaled.T @ vectors * torch.where(values > 1e-12 * values[-1], values.rsqrt(), 0)
     else:
         values, vectors = torch.linalg.eigh(scaled.T @ scaled)
-    rotated, penalties = x @ vectors, values[-1].clamp(min=1) * 10**_PENALTIES
-    inverses = 1 / (values.clamp(min=0).unsqueeze(1) + penalties)
-    leverages = weight.unsqueeze(1) * (rotated.square() @ inverses + 1 / total)
-    results, rest = [], (1 - leverages).clamp(min=_LEAST_REST)
+    rotated, path = x @ vectors, RidgePath(values, values[-1].clamp(min=1) * 10**_PENALTIES)
+    leverages = path.leverages(rotated, weight.unsqueeze(1)) + weight.unsqueeze(1) / total
+    results, penalties = [], path.penalties
     for target, moment in zip(y.T, (root.square() * y).T @ rotated):
-        steps = inverses * moment.unsqueeze(1)
-        residuals = (target.unsqueeze(1) - rotated @ steps) / rest
+        steps = path.steps(moment)
+        residuals = path.left_out(target.unsqueeze(1) - rotated @ steps, leverages)
         best = (weight @ residuals.square()).argmin()
         results.append((steps[:, best], penalties[best], residuals[:, best], leverages[:, best]))
     steps, penalty, residuals, leverage = (torch.stack(parts, -1) for parts in zip(*results))

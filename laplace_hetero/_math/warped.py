@@ -63,6 +63,22 @@ class Warp(NamedTuple):
         return self.slope.log() + self.bend * z.clamp(self.low, self.high)
 
 
+class Clip(NamedTuple):
+    """A warp that only clips."""
+
+    floor: Tensor
+    ceiling: Tensor
+
+    def __call__(self, z: Tensor) -> Tensor:
+        return z.clamp(self.floor, self.ceiling)
+
+    def inverse(self, y: Tensor) -> Tensor:
+        return y
+
+    def log_slope(self, z: Tensor) -> float:
+        return 0.0
+
+
 @lru_cache(maxsize=16)
 def _quadrature(family: NoiseFamily) -> tuple[Tensor, Tensor, Tensor]:
     """Return nodes, probabilities and the CDF there, with the variance of the noise exactly."""
@@ -85,7 +101,7 @@ class Warped(NamedTuple):
     locs: Tensor
     scales: Tensor
     skews: Tensor
-    warp: Warp
+    warp: Warp | Clip
     family: NoiseFamily = GAUSSIAN
 
     @property
@@ -97,16 +113,21 @@ class Warped(NamedTuple):
     def needs_gradient(self) -> bool:
         return False
 
+    def at_finite(self, t: Tensor) -> Tensor:
+        """Return the target for the finite noise ``t``."""
+        return self.warp(self.locs + self.scales * skewed(t, self.skews))
+
     def at(self, t: Tensor) -> Tensor:
         """Return the target for the noise ``t``."""
-        finite = t.nan_to_num(math.nan, 1e150, -1e150)
-        z = self.locs + self.scales * skewed(finite, self.skews)
-        return self.warp(torch.where(t.isinf(), t, z))
+        if not (infinite := t.isinf()).any():
+            return self.at_finite(t)
+        return torch.where(infinite, self.warp(t), self.at_finite(t.masked_fill(infinite, 0)))
 
     def _noise(self, value: Tensor) -> tuple[Tensor, Tensor]:
         """Return the noise that gives ``value``, and the logarithm of the map's slope there."""
         z = self.warp.inverse(value)
-        standard = ((z - self.locs) / self.scales).clamp(-1e150, 1e150)
+        most = torch.finfo(z.dtype).max ** 0.45
+        standard = ((z - self.locs) / self.scales).clamp(-most, most)
         t, log_slope = unskewed(standard, self.skews)
         return t, log_slope + self.scales.log() + self.warp.log_slope(z)
 
@@ -162,12 +183,23 @@ class Warped(NamedTuple):
         median = self.warp(self.locs)
         first, second = torch.zeros_like(median), torch.zeros_like(median)
         for t, weights, _ in self._nodes(median):
-            offsets = self.warp(self.locs + self.scales * skewed(t, self.skews)) - median
+            offsets = self.at_finite(t) - median
             first, second = (
                 first + (weights * offsets).sum(0),
                 second + (weights * offsets**2).sum(0),
             )
         return median + first, (second - first.square()).clamp(min=0)
+
+    def mode(self) -> Tensor:
+        """Return the most probable value before the clipping, by a search in the noise."""
+        t, grid = torch.zeros_like(self.locs), torch.linspace(-1, 1, 9).to(self.locs)
+        for step in 2.0 * 0.25 ** torch.arange(6.0, device="cpu"):
+            tries = t + float(step) * grid.view(-1, *[1] * t.ndim)
+            density = (
+                self.family.log_prob(tries) - (self.skews * tries / (1 + tries**2).sqrt()).log1p()
+            )
+            t = tries.gather(0, density.argmax(0, keepdim=True)).squeeze(0)
+        return self.at_finite(t)
 
     def entropy(self) -> Tensor:
         pieces = self._nodes(self.locs)

@@ -1,7 +1,7 @@
 """Batches: the forms that a loader may yield, read into one type and checked."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -9,8 +9,18 @@ from torch.utils.data import Dataset, IterableDataset
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
 from tqdm.auto import tqdm
 
+from .._math.layout import NATURAL, Layout
 from .._math.natural import check_weight, match_targets, match_weight
-from .inputs import Inputs, WithKeywords, detached, splits_by_row, take, tensors
+from .inputs import (
+    Inputs,
+    WithKeywords,
+    detached,
+    is_record,
+    map_inputs,
+    splits_by_row,
+    take,
+    tensors,
+)
 
 T = TypeVar("T")
 Loader = Iterable[object]
@@ -28,10 +38,10 @@ class Batch(NamedTuple):
 
     Attributes
     ----------
-    x : Tensor or mapping
-        The model's input, with the rows on axis 0.
+    x : Tensor, mapping or object
+        The model's input, such as a batch of graphs.
     y : Tensor
-        The targets, ``(N, ..., K)``. For one target the last axis may be left out.
+        The targets, in the shape of the model's mean. For one target its axis may be left out.
     weight : Tensor, optional
         Non-negative or boolean, of shape ``(N,)`` or that of ``y``. It counts repeats: weight 2 is
         the row twice, and weight 0 is no row. A target of weight 0 may be NaN.
@@ -59,13 +69,22 @@ def _collate(rows: Sequence[Batch], *, collate_fn_map: dict | None = None) -> Ba
 default_collate_fn_map[Batch] = _collate
 
 
-def observed(y: Tensor, weight: Tensor | None, mean: Tensor) -> tuple[Tensor, Tensor | None]:
-    """Return targets and weights like ``mean``. A target of weight 0 becomes the mean itself."""
+def observed(
+    y: Tensor, weight: Tensor | None, mean: Tensor, layout: Layout = NATURAL
+) -> tuple[Tensor, Tensor | None]:
+    """Return targets and weights like ``mean``, given in a model's own ``layout``.
+
+    A target of weight 0 becomes the mean itself.
+    """
+    mean = layout.outward(mean)
+    if mean.ndim > 2 and y.shape == mean.squeeze(1).shape != mean.shape:  # One channel.
+        weight = None if weight is None else match_weight(weight, y.shape).unsqueeze(1)
+        y = y.unsqueeze(1)
     y = match_targets(y, mean.shape).to(mean)
     if weight is None:
-        return y, None
+        return layout.inward(y), None
     weight = match_weight(weight, mean.shape).to(mean)
-    return torch.where(weight > 0, y, mean.detach()), weight
+    return layout.inward(torch.where(weight > 0, y, mean.detach())), layout.inward(weight)
 
 
 def progress(items: Iterable[T], show: bool, title: str) -> Iterable[T]:
@@ -74,8 +93,11 @@ def progress(items: Iterable[T], show: bool, title: str) -> Iterable[T]:
 
 
 def repeatable(loader: Iterable[T]) -> Iterable[T]:
-    """Return the loader, or a list of its batches if one pass would use it up."""
-    return list(loader) if isinstance(loader, Iterator) else loader
+    """Return the loader, or copies of its batches if one pass would use it up."""
+    if not isinstance(loader, Iterator):
+        return loader
+    # It may refill the same tensors for each batch.
+    return [map_inputs(lambda v: v.clone() if isinstance(v, Tensor) else v, b) for b in loader]
 
 
 def check_finite(values: Iterable[Tensor], what: str, index: int, remedy: str) -> None:
@@ -102,19 +124,35 @@ def _describe(batch: object) -> str:
     return f"a {type(batch).__name__}"
 
 
+def _is_input(x: object) -> bool:
+    return isinstance(x, Tensor | Mapping | WithKeywords) or is_record(x)
+
+
 class BatchFormat(NamedTuple):
-    """Reads loaders. The keys are ``dict_key_x``, ``dict_key_y`` and ``dict_key_weight``."""
+    """Reads loaders. The keys are ``dict_key_x``, ``dict_key_y`` and ``dict_key_weight``.
+
+    If the model needs its inputs ``whole``, as on a graph, they are never sliced or counted.
+    """
 
     key_x: str = "input_ids"
     key_y: str = "labels"
     key_weight: str | None = None
+    whole: bool = False
+
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any]) -> "BatchFormat":
+        """Return the format that the arguments of ``Laplace(...)`` ask for."""
+        given = {name: arguments.get(f"dict_{name}") for name in cls._fields[:3]}
+        return cls(**{name: key for name, key in given.items() if key is not None})
 
     def _parse(self, batch: object, index: int) -> Batch:
         match batch:
-            case Batch(Tensor() | Mapping(), Tensor(), Tensor() | None):
+            case Batch(x, Tensor(), Tensor() | None) if _is_input(x):
                 return batch
-            case [Tensor() | Mapping() as x, Tensor() as y]:
+            case [x, Tensor() as y] if _is_input(x):
                 return Batch(x, y)
+            case object(y=Tensor() as y) if is_record(batch):
+                return Batch(batch, y, getattr(batch, self.key_weight) if self.key_weight else None)
             case Mapping() if isinstance(batch.get(self.key_y), Tensor):
                 if self.key_weight is None:
                     return Batch(batch, batch[self.key_y])
@@ -126,41 +164,52 @@ class BatchFormat(NamedTuple):
                 )
         raise ValueError(
             f"Batch {index} is {_describe(batch)}. A batch must be a pair `(x, y)` of tensors, a "
-            "`Batch(x, y, weight)` of tensors, or a mapping that the model takes whole, with the "
-            f"targets under {self.key_y!r} (set `dict_key_y` for another key). Put any further "
-            "inputs in a mapping."
+            "`Batch(x, y, weight)`, an object with a `.y`, or a mapping that the model takes "
+            f"whole, with the targets under {self.key_y!r} (set `dict_key_y` for another key). "
+            "Put any further inputs in a mapping."
         )
 
-    def read(self, loader: Loader) -> Iterator[tuple[int, Batch]]:
-        """Yield each batch that has rows, with its number.
-
-        Weights come in the shape of the targets, and rows of weight 0 are left out.
-        """
+    def parsed(self, loader: Loader) -> Iterator[tuple[int, Batch]]:
+        """Yield each batch with its number, and with weights in the shape of the targets."""
         if isinstance(loader, Dataset) and not isinstance(loader, IterableDataset):
             raise ValueError("A Dataset gives rows, not batches. Wrap it in a DataLoader.")
+        if is_record(loader):
+            raise ValueError("A loader gives batches. Put a single batch or graph in a list.")
         for index, raw in enumerate(loader):
             x, y, weight = self._parse(raw, index)
-            if (rows := self.rows(x)) != (len(y) if y.ndim else 1):
+            if weight is not None:
+                try:
+                    check_weight(weight)
+                    weight = weight.squeeze(-1) if weight.shape == (*y.shape, 1) else weight
+                    if weight.ndim == y.ndim and all(
+                        a in (1, b) for a, b in zip(weight.shape, y.shape)
+                    ):
+                        weight = weight.expand_as(y)
+                    weight = match_weight(weight.detach().to(y.device), y.shape)
+                except ValueError as error:
+                    raise ValueError(f"In batch {index}: {error}") from None
+            yield index, Batch(x, y, weight)
+
+    def trimmed(self, batches: Iterable[tuple[int, Batch]]) -> Iterator[tuple[int, Batch]]:
+        """Yield the ``parsed`` batches that have rows, without those of weight 0 if possible."""
+        for index, (x, y, weight) in batches:
+            rows = len(y) if y.ndim else 1
+            if self.slices(x) and self.rows(x) != rows:
                 raise ValueError(
-                    f"Batch {index} has {rows} rows of inputs, but its targets have shape "
+                    f"Batch {index} has {self.rows(x)} rows of inputs, but its targets have shape "
                     f"{tuple(y.shape)}. Put the rows on axis 0 of both."
                 )
-            if not rows:
-                continue
-            if weight is None:
-                yield index, Batch(x, y)
-                continue
-            try:
-                check_weight(weight)
-                weight = weight.squeeze(-1) if weight.shape == (*y.shape, 1) else weight
-                weight = match_weight(weight.detach().to(y.device), y.shape)
-            except ValueError as error:
-                raise ValueError(f"In batch {index}: {error}") from None
-            kept = weight.reshape(rows, -1).any(1).nonzero().flatten().tolist()
-            if 0 < len(kept) < rows and splits_by_row(x, rows):
-                x, y, weight = take(x, rows, kept), y[kept], weight[kept]
-            if kept:
+            if weight is not None and rows:
+                kept = weight.reshape(rows, -1).any(1).nonzero().flatten().tolist()
+                if 0 < len(kept) < rows and self.slices(x) and splits_by_row(x, rows):
+                    x, y, weight = take(x, rows, kept), y[kept], weight[kept]
+                rows = len(kept)
+            if rows:
                 yield index, Batch(x, y, weight)
+
+    def read(self, loader: Loader) -> Iterator[tuple[int, Batch]]:
+        """Yield the batches, ``parsed`` and ``trimmed``."""
+        return self.trimmed(self.parsed(loader))
 
     def read_checked(self, loader: Loader) -> Iterator[Batch]:
         """Yield the batches as ``read`` does, and refuse NaN, inf and a loader without rows."""
@@ -174,7 +223,7 @@ class BatchFormat(NamedTuple):
 
     def read_inputs(self, x: object) -> Iterator[Inputs]:
         """Yield the model's inputs from one input or from a loader, with or without targets."""
-        if isinstance(x, Tensor | Mapping | WithKeywords):
+        if _is_input(x):
             yield x
             return
         # A list of bare tensors is most likely one `(x, y)` batch, so it is not taken for a loader.
@@ -186,15 +235,21 @@ class BatchFormat(NamedTuple):
             )
         for index, batch in enumerate(x):
             match batch:
-                case Tensor() | Mapping():
+                case _ if _is_input(batch):
                     yield batch
-                case [Tensor() | Mapping() as only]:
+                case [only] if _is_input(only):
                     yield only
                 case _:
                     yield self._parse(batch, index).x
 
+    def slices(self, x: Inputs) -> bool:
+        """Return whether the model may be given some of the input's rows."""
+        return not (self.whole or is_record(x))
+
     def rows(self, x: Inputs) -> int:
-        """Return the batch size."""
+        """Return the batch size; 1 for an input that stays whole."""
+        if not self.slices(x):
+            return 1
         if isinstance(x, Tensor) and x.ndim:
             return x.shape[0]
         if isinstance(x, WithKeywords):
@@ -208,7 +263,7 @@ class BatchFormat(NamedTuple):
     def few_rows(self, x: Inputs) -> Inputs:
         """Return four rows of ``x``, repeated if need be; all of it if it cannot be split."""
         rows = self.rows(x)
-        if splits_by_row(x, rows):
+        if self.slices(x) and splits_by_row(x, rows):
             x = take(x, rows, [row % rows for row in range(_PROBE_ROWS)])
         return detached(x)
 
@@ -220,6 +275,8 @@ class BatchFormat(NamedTuple):
         """Return the floating-point tensors of the input, without targets and keywords."""
         if isinstance(x, WithKeywords):
             return self.real_inputs(x.x)
+        if is_record(x):  # It may hold anything that the model does not read.
+            return []
         found = [x] if isinstance(x, Tensor) else tensors(self.without_labels(x))
         return [value for value in found if value.is_floating_point()]
 

@@ -5,9 +5,10 @@ inference mode, and gradients are on exactly where this package needs them.
 """
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from inspect import signature
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,11 +17,10 @@ from torch.func import functional_call
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from .._math.natural import check_layout
+from .._math.layout import NATURAL, Layout
 from .batches import BatchFormat
 from .copies import WAS_WIDENED, replicate, widened
-from .inputs import Inputs, WithKeywords
-from .learned_noise import WithLearnedNoise
+from .inputs import Inputs, WithKeywords, is_record, map_inputs
 
 _ATTENTION_LOCK = threading.RLock()
 
@@ -62,58 +62,91 @@ def twice_differentiable() -> Iterator[None]:
 class _NoHalfPrecision(TorchFunctionMode):
     """Undoes the casts to half precision that a model makes for weights that had it."""
 
-    def __torch_function__(
-        self,
-        func: Callable[..., object],
-        types: object,
-        args: tuple = (),
-        kwargs: dict | None = None,
-    ) -> object:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return widened(func(*args, **(kwargs or {})))
 
 
-def call(module: nn.Module, x: Inputs, weights: dict[str, Tensor] | None = None) -> object:
-    """Return whatever a module returns for ``x``, with some weights replaced if given."""
+class KeptGraphs(TorchFunctionMode):
+    """Keeps a model's own gradients differentiable, which it may ask for only in training."""
+
+    used = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.autograd.grad:
+            self.used, kwargs = True, kwargs | {"create_graph": True, "retain_graph": True}
+        return func(*args, **(kwargs or {}))
+
+
+def _recording(value: object) -> object:
+    real = isinstance(value, Tensor) and value.is_floating_point() and not value.requires_grad
+    return value.detach().requires_grad_() if real else value  # type: ignore[attr-defined]
+
+
+def _arguments(module: nn.Module, x: Inputs) -> tuple[tuple[object, ...], dict[str, object]]:
+    """Return a ``forward``'s arguments. One that needs several gets a record's tensors by name."""
     x, keywords = x if isinstance(x, WithKeywords) else (x, {})
-    with _NoHalfPrecision() if WAS_WIDENED in vars(module) else nullcontext():
+    if is_record(x):
+        named = signature(module.forward).parameters
+        if (
+            sum(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in named.values())
+            > 1
+        ):
+            found = {name: getattr(x, name, None) for name in named}
+            return (), {k: v for k, v in found.items() if isinstance(v, Tensor | dict)} | keywords
+        x = map_inputs(lambda value: value, x)  # The model may write to it.
+    return (x,), keywords
+
+
+def call(
+    module: nn.Module, x: Inputs, weights: dict[str, Tensor] | None = None, layout: Layout = NATURAL
+) -> object:
+    """Return whatever a module returns for ``x``, with some weights replaced if given."""
+    with ExitStack() as stack:
+        if WAS_WIDENED in vars(module):
+            stack.enter_context(_NoHalfPrecision())
+        if layout.is_gradient:
+            stack.enter_context(torch.enable_grad())
+            x = map_inputs(_recording, x)
+            stack.enter_context(KeptGraphs())
+        args, keywords = _arguments(module, x)
         if weights is None:
-            return module(x, **keywords)
-        return functional_call(module, weights, (x,), keywords)
+            return module(*args, **keywords)
+        return functional_call(module, weights, args, keywords)
 
 
-def run(module: nn.Module, x: Inputs, weights: dict[str, Tensor] | None = None) -> Tensor:
-    """Return a module's natural parameters ``(B, ..., 2K)`` for ``x``."""
-    return check_layout(call(module, x, weights))
+def run(
+    module: nn.Module, x: Inputs, weights: dict[str, Tensor] | None = None, layout: Layout = NATURAL
+) -> Tensor:
+    """Return a module's output for ``x`` in the package's layout; by default natural parameters."""
+    return layout.read(call(module, x, weights, layout))
 
 
 class PassAsKeywords:
     """A hook that spreads a mapping, less its labels, over a ``forward``'s arguments."""
 
     def __init__(self, batches: BatchFormat) -> None:
-        self.keys = tuple(batches)
+        self.keys: tuple[Any, ...] = tuple(batches)
 
     def __call__(
         self, module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> tuple[tuple[object, ...], dict[str, object]]:
         if len(args) == 1 and isinstance(args[0], Mapping):
-            return (), BatchFormat._make(self.keys).without_labels(args[0]) | kwargs
+            return (), BatchFormat(*self.keys).without_labels(args[0]) | kwargs
         return args, kwargs
 
 
 def accept_mappings(copy: nn.Module, batches: BatchFormat, x: Inputs | None) -> None:
     """Let a private copy take mappings like ``x`` as keywords, as a Hugging Face model wants them.
 
-    That is done only if its ``forward`` names some of the entries and fails on the mapping whole.
+    That is done only if its ``forward`` takes some of the entries by name, and fails on the
+    mapping whole.
     """
-    while first := [*copy.children()][:1]:
-        if type(copy).forward is not nn.Sequential.forward and not isinstance(
-            copy, WithLearnedNoise
-        ):
-            break
+    while type(copy).forward is nn.Sequential.forward and (first := [*copy.children()][:1]):
         copy = first[0]
-    if isinstance(x, Mapping) and {*signature(copy.forward).parameters} & {
-        *batches.without_labels(x)
-    }:
+    if not isinstance(x, Mapping):
+        return
+    named = signature(copy.forward).parameters
+    if {*named} & {*batches.without_labels(x)} or [*named] == ["args", "kwargs"]:
         try:
             with torch.no_grad():
                 replicate(copy).eval()(x)

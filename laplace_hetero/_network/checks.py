@@ -1,12 +1,19 @@
-"""Whether a model is fit for a Laplace approximation: a repeatable function of each row alone."""
+"""What the first batch shows of a model: how it takes its inputs, and whether it is repeatable."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .batches import BatchFormat
-from .calling import run
+from .._math.layout import NATURAL, Layout
+from .._math.natural import unwrap_logits
+from .batches import Batch, BatchFormat, Loader
+from .calling import KeptGraphs, accept_mappings, call, run
 from .copies import replicate
-from .inputs import Inputs, splits_by_row, take
+from .inputs import Inputs, detached, splits_by_row, take, tensors, to_device
 
 ROW_REMEDY = (
     "Each row's output must depend on that row alone, and be repeatable in evaluation mode. Look "
@@ -14,6 +21,49 @@ ROW_REMEDY = (
     "`training=self.training`, and state or activations that are kept between calls."
 )
 _REPEATS_IF_RANDOM = 16
+
+
+class Opened(NamedTuple):
+    """A loader's ``batches``, their format ``form``, and a ``few`` rows of input.
+
+    ``is_gradient`` says whether the model calls ``torch.autograd.grad``.
+    """
+
+    batches: Iterator[tuple[int, Batch]]
+    form: BatchFormat
+    few: Inputs
+    is_gradient: bool
+
+
+def open_loader(module: nn.Module, loader: Loader, form: BatchFormat) -> Opened | None:
+    """Start to read a loader for a snapshot, or return None if it has no rows."""
+    parsed, device = form.parsed(loader), next(module.parameters()).device
+    if (first := next(form._replace(whole=True).trimmed(parsed), None)) is None:
+        return None
+    x, y, _ = first[1]
+    accept_mappings(module, form, to_device(form.few_rows(x), device))
+    trial, mode = replicate(module), KeptGraphs()
+
+    def output_rows(rows: Inputs) -> int | None:
+        # Some of a graph's rows may fail anywhere in the model's own code.
+        with suppress(Exception), mode:
+            output = call(trial, to_device(detached(rows), device))
+            return tensors(unwrap_logits(output))[0].shape[0]
+        if mode.used:
+            with suppress(Exception):
+                output = call(
+                    trial, to_device(detached(rows), device), None, Layout(is_gradient=True)
+                )
+                return tensors(output)[0].shape[0]
+        return None
+
+    rows, some = form.rows(x), 3 if form.rows(x) == 2 else 2
+    sliced = form.slices(x) and y.shape[:1] == (rows,)
+    if not (sliced and output_rows(take(x, rows, [rows - 1] * some)) == some):
+        form = form._replace(whole=y.shape[:1] == (output_rows(x),))
+    ((_, batch),) = form.trimmed([first])
+    few = to_device(form.few_rows(batch.x), device)
+    return Opened(form.trimmed(chain([first], parsed)), form, few, mode.used)
 
 
 def check_rows_first(output: Tensor, rows: int) -> None:
@@ -37,24 +87,28 @@ def _random_state(device: torch.device) -> Tensor:
     return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
 
 
-def check_model(module: nn.Module, x: Inputs, batches: BatchFormat) -> None:
+def check_model(
+    module: nn.Module, x: Inputs, batches: BatchFormat, layout: Layout = NATURAL
+) -> None:
     """Raise unless each row's output is a function of that row and the snapshot's own weights."""
     module, device = replicate(module), next(module.parameters()).device
     state = _random_state(device)
     with torch.enable_grad():
-        output = run(module, x)
-    if output.requires_grad:
+        output = run(module, x, layout=layout)
+    if output.requires_grad and not layout.is_gradient:
         raise ValueError(
             "The model reaches weights through a global or an outside object, so they cannot be "
             "tracked. Register every layer as a submodule and call it as `self.layer(...)`."
         )
-    check_rows_first(output, rows := batches.rows(x))
+    rows = batches.rows(x)
+    if batches.slices(x):
+        check_rows_first(output, rows)
     weights = [weight for weight in module.parameters() if weight.is_floating_point()]
     eps = max(torch.finfo(tensor.dtype).eps for tensor in (output, *weights))
     repeats = 0 if torch.equal(state, _random_state(device)) else _REPEATS_IF_RANDOM
-    random = any(_differ(output, run(module, x), 10 * eps) for _ in range(repeats))
+    random = any(_differ(output, run(module, x, layout=layout), 10 * eps) for _ in range(repeats))
     if rows > 1 and splits_by_row(x, rows):
         chosen = [rows - 1, rows - 2]
         x, output = take(x, rows, chosen), output[chosen]
-    if random or _differ(output, run(module, x), eps ** (1 / 3)):
+    if random or _differ(output, run(module, x, layout=layout), eps ** (1 / 3)):
         raise ValueError(f"The same rows gave other outputs in another batch. {ROW_REMEDY}")

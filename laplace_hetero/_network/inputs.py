@@ -1,7 +1,9 @@
-"""A model's input: a tensor, or mappings, lists and tuples of them, with the rows on axis 0."""
+"""A model's input: a tensor, or mappings, lists, tuples and records of them."""
 
 from collections.abc import Callable, Mapping, MutableMapping
 from copy import copy
+from dataclasses import is_dataclass
+from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -16,8 +18,17 @@ class WithKeywords(NamedTuple):
     keywords: dict[str, object]
 
 
-Inputs: TypeAlias = Tensor | Mapping[str, Any] | WithKeywords
+Inputs: TypeAlias = Any
 HALF_PRECISION = (torch.float16, torch.bfloat16)
+
+
+def is_record(x: object) -> bool:
+    """Return whether an input is an object with attributes, such as a batch of graphs."""
+    if isinstance(x, Tensor | Mapping | tuple | list) or hasattr(x, "__array__"):
+        return False
+    return (
+        isinstance(x, SimpleNamespace) or is_dataclass(x) or hasattr(x, "y") or hasattr(x, "stores")
+    )
 
 
 def map_inputs(change: Callable[[Any], object], x: Any, rows: int | None = None) -> Any:
@@ -29,7 +40,12 @@ def map_inputs(change: Callable[[Any], object], x: Any, rows: int | None = None)
     if isinstance(x, Tensor):
         return change(x)
 
-    def visit(leaf: object) -> object:
+    def visit(leaf: Any) -> object:
+        if is_record(leaf) and hasattr(leaf, "stores"):  # torch_geometric's.
+            return copy(leaf).apply(change)
+        if is_record(leaf) and hasattr(leaf, "__dict__"):
+            vars(twin := copy(leaf)).update(map_inputs(change, vars(leaf), rows))
+            return twin
         if not isinstance(leaf, Mapping):
             return change(leaf)
         # torch's pytrees know only the standard mappings, and not a tokenizer's, say.
@@ -43,7 +59,12 @@ def map_inputs(change: Callable[[Any], object], x: Any, rows: int | None = None)
 def leaves(x: Inputs, rows: int | None = None) -> list[object]:
     """Return what ``map_inputs`` would visit."""
     found: list[object] = []
-    map_inputs(found.append, x, rows)
+
+    def note(leaf: object) -> object:
+        found.append(leaf)
+        return leaf
+
+    map_inputs(note, x, rows)
     return found
 
 

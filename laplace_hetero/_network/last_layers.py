@@ -1,13 +1,13 @@
 """Where a model ends: the Linear and convolutional layers that reach its output directly."""
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from .._math.layout import Layout
 from .calling import run
-from .copies import differentiable_copy, replicate
-from .inputs import Inputs, detached
-
-_WEIGHT_LAYERS = (nn.Linear, nn.modules.conv._ConvNd)
+from .copies import differentiable_copy
+from .inputs import Inputs
+from .layers import Survey, feature_axis, leaves_behind, survey
 
 
 def parameters_under(module: nn.Module, layers: list[str]) -> list[str]:
@@ -24,54 +24,35 @@ def parameters_under(module: nn.Module, layers: list[str]) -> list[str]:
     return [name for name, weight in module.named_parameters() if id(weight) in inside]
 
 
-def _weight_layers(module: nn.Module) -> dict[nn.Module, str]:
-    return {part: name for name, part in module.named_modules() if isinstance(part, _WEIGHT_LAYERS)}
-
-
-def leaves_behind(output: Tensor) -> set[int]:
-    """Return the ``id`` of each leaf tensor that ``output`` was computed from."""
-    seen, waiting = set(), [output.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-    return {id(node.variable) for node in seen if hasattr(node, "variable")}
-
-
-def find_last_layers(module: nn.Module, x: Inputs) -> list[str]:
-    """Return the layers that reach the output for these rows through no other such layer."""
-    copy = replicate(module)
-    names = _weight_layers(copy)
-    cuts: list[tuple[str, Tensor]] = []
-
-    def cut(layer: nn.Module, args: object, output: Tensor) -> Tensor:
-        cuts.append((names[layer], output.detach().requires_grad_()))
-        return cuts[-1][1].clone()
-
-    for layer in names:
-        layer.register_forward_hook(cut)
-    with torch.enable_grad():
-        reached = leaves_behind(run(copy, detached(x)))
-    if not (found := [name for name, leaf in cuts if id(leaf) in reached]):
+def last_layers(module: nn.Module, seen: Survey, layout: Layout) -> list[str]:
+    """Return the layers that reach the output for the rows ``seen`` through no other such layer."""
+    if not (calls := seen.last(layout)):
         raise ValueError(
             "No Linear or convolution reaches the model's output differentiably. Name the head "
             "with `last_layer_name`, and check that `forward` does not detach its result."
         )
-    return found
+
+    def with_its_bias(name: str) -> str:
+        """A graph convolution adds its own bias after its linear layer and the messages."""
+        parent = module.get_submodule(owner := name.rpartition(".")[0])
+        return owner if hasattr(parent, "propagate") and "bias" in parent._parameters else name
+
+    return [with_its_bias(own.name) for own in calls]
 
 
-def unused_parameters(module: nn.Module, x: Inputs) -> list[str]:
+def unused_parameters(module: nn.Module, x: Inputs, layout: Layout) -> list[str]:
     """Return the layers' parameters that these rows do not use, though other rows might."""
-    names = parameters_under(module, list(_weight_layers(module).values()))
+    layers = [name for name, part in module.named_modules() if feature_axis(part) is not None]
+    names = parameters_under(module, layers)
     copy, leaves = differentiable_copy(module, names)
     with torch.enable_grad():
-        reached = leaves_behind(run(copy, x))
+        reached = leaves_behind(run(copy, x, layout=layout))
     return [name for name, leaf in zip(names, leaves) if id(leaf) not in reached]
 
 
-def check_last_layers(module: nn.Module, x: Inputs, covered: list[str]) -> None:
+def check_last_layers(module: nn.Module, x: Inputs, layout: Layout, covered: list[str]) -> None:
     """Raise if these rows end in a layer whose parameters are not ``covered``."""
-    for layer in find_last_layers(module, x):
+    for layer in last_layers(module, survey(module, x, layout), layout):
         if not {*parameters_under(module, [layer])} <= {*covered}:
             known = sorted({name.rpartition(".")[0] for name in covered} | {layer})
             raise ValueError(

@@ -1,5 +1,6 @@
 """A frozen copy of the model, and which of its weights the posterior covers."""
 
+from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from itertools import accumulate, pairwise
 
@@ -7,10 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from .._math.heads import NaturalHeteroscedasticHead
+from .._math.layout import NATURAL, Layout, NaturalLayout
 from .._math.memory import require
 from .batches import BatchFormat
+from .calling import run
 from .inputs import Inputs
-from .synthetic import Layout, synthetic_input
+from .readout import Readout
+from .synthetic import InputShapes, synthetic_input
 
 
 def working_dtype(weights: list[Tensor]) -> torch.dtype:
@@ -19,61 +23,81 @@ def working_dtype(weights: list[Tensor]) -> torch.dtype:
     return reduce(torch.promote_types, dtypes, torch.float32)
 
 
+@dataclass(frozen=True, eq=False)
 class Network:
     """A snapshot ``module`` with a posterior over the parameters ``names``.
 
-    Parameters
+    Attributes
     ----------
-    module, names, batches
-        The snapshot, its covered parameters, and how its batches are read.
+    batches, layout
+        How its inputs and its output are read.
     columns : Tensor, optional
         The covered entries of the parameters' concatenation, in order; by default all.
     last_layer : bool
         Whether the parameters sit at the model's end, so that little has to be differentiated.
     discovered : bool
         Whether they were found by running some rows, so that later rows have to be checked.
-    input_layout : Layout, optional
+    input_layout : list, optional
         The shapes of a few rows of input.
+    readout : Readout, optional
+        The features that a pass collects for a noise model.
     """
 
-    def __init__(
-        self,
-        module: nn.Module,
-        names: list[str],
-        batches: BatchFormat,
-        columns: Tensor | None = None,
-        last_layer: bool = False,
-        discovered: bool = False,
-        input_layout: Layout | None = None,
-    ) -> None:
-        self.module = module
-        self.names = names
-        self.batches = batches
-        self.last_layer = last_layer
-        self.discovered = discovered
-        self.input_layout = input_layout
-        named = dict(module.named_parameters())
-        self.weights: list[Tensor] = [named[name] for name in names]
-        if complex_names := [name for name in names if named[name].is_complex()]:
-            raise ValueError(
-                f"The posterior is over real weights, but {complex_names[0]!r} is complex. Freeze "
-                "it, or store it as `torch.view_as_real(weight)`."
-            )
-        self.sizes = [weight.numel() for weight in self.weights]
-        self.dtype = working_dtype(self.weights)
-        self.device = self.weights[0].device
-        self.input_device = next(module.parameters()).device
-        self.columns = None if columns is None else columns.to(self.device)
+    module: nn.Module
+    names: list[str]
+    batches: BatchFormat
+    columns: Tensor | None = None
+    last_layer: bool = False
+    discovered: bool = False
+    input_layout: InputShapes | None = None
+    layout: Layout = NATURAL
+    readout: Readout = field(default_factory=Readout)
 
-    def with_module(self, module: nn.Module) -> "Network":
-        """Return the same choice of weights in another snapshot."""
-        flags = self.last_layer, self.discovered, self.input_layout
-        return Network(module, self.names, self.batches, self.columns, *flags)
+    def __post_init__(self) -> None:
+        for name, weight in zip(self.names, self.weights):
+            if weight.is_complex():
+                raise ValueError(
+                    f"The posterior is over real weights, but {name!r} is complex. Freeze it, or "
+                    "store it as `torch.view_as_real(weight)`."
+                )
+        if self.columns is not None:
+            object.__setattr__(self, "columns", self.columns.to(self.device))
+
+    @cached_property
+    def weights(self) -> list[Tensor]:
+        named = dict(self.module.named_parameters())
+        return [named[name] for name in self.names]
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        return [weight.numel() for weight in self.weights]
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        return working_dtype(self.weights)
+
+    @cached_property
+    def device(self) -> torch.device:
+        return self.weights[0].device
+
+    @cached_property
+    def input_device(self) -> torch.device:
+        return next(self.module.parameters()).device
+
+    @property
+    def is_natural(self) -> bool:
+        """Whether the model gives natural parameters, and so its own noise."""
+        return isinstance(self.layout, NaturalLayout)
+
+    def run(self, module: nn.Module, x: Inputs, weights: dict[str, Tensor] | None = None) -> Tensor:
+        """Return the output of a copy of the snapshot, in the package's layout."""
+        return run(module, x, weights, self.layout)
 
     def example(self) -> Inputs | None:
         """Return a few made-up rows of input, if their shapes are known."""
-        if self.input_layout is None:
+        if self.input_layout in (None, ["value", None]):  # The second is that of a record.
             return None
+        assert self.input_layout is not None
         first = next(weight for weight in self.module.parameters() if weight.is_floating_point())
         return synthetic_input(self.input_layout, first)
 
@@ -142,7 +166,7 @@ class Network:
     @cached_property
     def sole_head(self) -> str | None:
         """The natural head whose plain Linear holds all of the posterior's weights, if any."""
-        for name in self.heads:
+        for name in self.heads if self.is_natural else ():
             linear = self.head(name).linear
             own = [id(weight) for weight in (linear.weight, linear.bias) if weight is not None]
             uses = [id(w) for _, w in self.module.named_parameters(remove_duplicate=False)]

@@ -1,6 +1,6 @@
 """Dense per-row gradients for any module: from ``torch.func``, or from BackPACK.
 
-Both take directions ``(B, T, R, 2, K)`` for the ``T`` output positions of each row. They return
+Both take directions ``(B, T, R, parts, K)`` for the ``T`` output positions of each row. They return
 one ``(B T, R, K, numel)`` tensor per weight, with ``K = 1`` if the targets are ``pooled``.
 """
 
@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 from torch.func import jacrev, vmap
 
-from .calling import run
 from .copies import differentiable_copy, replicate
 from .inputs import Inputs, is_row_list, is_row_tensor, leaves, map_inputs, take, tensors
 from .network import Network
@@ -20,7 +19,7 @@ from .network import Network
 
 def _project(output: Tensor, directions: Tensor, pooled: bool) -> Tensor:
     """Return the scalars ``(..., T, R, K)`` whose gradients the directions stand for."""
-    output = output.reshape(*directions.shape[:-3], 1, 2, directions.shape[-1])
+    output = output.reshape(*directions.shape[:-3], 1, *directions.shape[-2:])
     scalars = (output * directions).sum(-2)
     return scalars.sum(-1, keepdim=True) if pooled else scalars
 
@@ -43,7 +42,7 @@ def functional_rows(
     def scalars(weights: dict[str, Tensor], row: list[Tensor], directions: Tensor) -> Tensor:
         values = iter(row)
         single = map_inputs(lambda v: next(values)[None] if is_row_tensor(v, size) else v, x, size)
-        return _project(run(module, single, weights), directions, pooled)
+        return _project(network.run(module, single, weights), directions, pooled)
 
     rows = None
     # Some of vmap's rules, such as LayerNorm's, give a wrong second derivative.
@@ -64,7 +63,7 @@ def _looped(
     graph = torch.is_grad_enabled()
     for index, own in enumerate(directions):
         with torch.enable_grad():
-            output = run(module, take(x, len(directions), slice(index, index + 1)))
+            output = network.run(module, take(x, len(directions), slice(index, index + 1)))
             scalars = _project(output, own, pooled).flatten().unbind()
         for scalar in scalars:
             if not scalar.requires_grad:  # This row goes past all of these weights.
@@ -106,7 +105,7 @@ def backpack_rows(
     columns = []
     with torch.enable_grad(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Full backward hook is firing")
-        for scalar in _project(run(module, x), directions, pooled).sum(0).flatten():
+        for scalar in _project(network.run(module, x), directions, pooled).sum(0).flatten():
             with backpack(BatchGrad(), retain_graph=True):
                 scalar.backward(retain_graph=True)
             columns.append([read(name, leaf) for name, leaf in zip(names, weights)])

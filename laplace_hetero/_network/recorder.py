@@ -5,27 +5,32 @@ output gradient and its input. Whether that holds depends on the whole model (ti
 reshaped batch, attention), so it is never assumed: ``Recording.disagreements`` tests it.
 """
 
+from collections.abc import Callable
+from contextlib import suppress
+
 import torch
 from torch import Tensor, nn
+from torch.func import vmap
 
 from .._math.jacobian import Block, Jacobian
-from .._math.natural import count_targets
-from .calling import run
+from .._math.memory import rows_per_chunk
 from .copies import differentiable_copy
 from .inputs import HALF_PRECISION, Inputs
-from .last_layers import leaves_behind
+from .layers import feature_axis, has_patches, leaves_behind, patches
 from .network import Network
 
 _PROBES = 8
 
 
-def _channel_axis(layer: nn.Module) -> int | None:
-    """Return the feature axis of a Linear or a 1x1 convolution, and None for other layers."""
-    if isinstance(layer, nn.Linear):
-        return -1
-    if isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d):
-        return 1 if layer.groups == 1 and set(layer.kernel_size) == {1} else None
-    return None
+def _for_each_unit_vector(function: Callable[[Tensor], Tensor], like: Tensor, cost: int) -> Tensor:
+    """Stack a linear function's values at the unit vectors, many at a time where vmap can."""
+    results, index = [], torch.arange(like.numel(), device=like.device)
+    for some in index.split(min(64, rows_per_chunk(cost))):
+        vectors, values = (some.unsqueeze(1) == index).to(like).view(-1, *like.shape), None
+        with suppress(RuntimeError):
+            values = vmap(function)(vectors) if len(some) > 1 else None
+        results.append(torch.stack(list(map(function, vectors))) if values is None else values)
+    return torch.cat(results)
 
 
 def _by_position(values: Tensor, axis: int) -> Tensor:
@@ -49,9 +54,9 @@ class Recorder:
         for index, name in enumerate(network.names):
             owner, _, role = name.rpartition(".")
             layer = self.module.get_submodule(owner)
-            if role in ("weight", "bias") and (axis := _channel_axis(layer)) is not None:
+            if role in ("weight", "bias") and has_patches(layer) and (axis := feature_axis(layer)):
                 self.layers[index] = layer, axis, role == "weight"
-        calls = self.calls
+        calls, self.seen = self.calls, network.readout.watch(self.module)
 
         def keep(layer: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
             if args:
@@ -64,30 +69,33 @@ class Recorder:
     def __call__(self, x: Inputs) -> "Recording":
         self.generator.manual_seed(0)
         with torch.enable_grad():
-            output = run(self.module, x)
-        calls = dict(self.calls)
+            output = self.network.run(self.module, x)
+        recording = Recording(self, output, dict(self.calls), dict(self.seen))
         self.calls.clear()
-        return Recording(self, output, calls)
+        self.seen.clear()
+        return recording
 
 
 class Recording:
-    """One recorded forward pass."""
+    """One recorded forward pass. ``seen`` has what the network's readout watches."""
 
     def __init__(
-        self, recorder: Recorder, output: Tensor, calls: dict[nn.Module, tuple[Tensor, Tensor]]
+        self,
+        recorder: Recorder,
+        output: Tensor,
+        calls: dict[nn.Module, tuple[Tensor, Tensor]],
+        seen: dict[str, Tensor],
     ) -> None:
-        self.recorder = recorder
-        self.output = output
-        self.calls = calls
+        self.recorder, self.output, self.calls, self.seen = recorder, output, calls, seen
         self.positions = output.shape[:-1].numel()
-        self.targets = count_targets(output)
-        seen = [output, *recorder.leaves, *(kept for _, kept in calls.values())]
-        if half := [tensor.dtype for tensor in seen if tensor.dtype in HALF_PRECISION]:
+        self.targets = output.shape[-1] // recorder.network.layout.parts
+        used = [output, *recorder.leaves, *(kept for _, kept in calls.values())]
+        if half := [tensor.dtype for tensor in used if tensor.dtype in HALF_PRECISION]:
             raise ValueError(
                 f"The model computes the posterior's layers in {half[0]}, which is too coarse for "
                 "their gradients. Move `torch.autocast` and any such cast out of its `forward`."
             )
-        self.tolerance = max(torch.finfo(tensor.dtype).eps for tensor in seen) ** (1 / 3)
+        self.tolerance = max(torch.finfo(tensor.dtype).eps for tensor in used) ** (1 / 3)
 
     def uses_watched(self) -> bool:
         """Return whether the output depends on a parameter that the recorder watches."""
@@ -100,7 +108,7 @@ class Recording:
             for index, (layer, axis, _) in self.recorder.layers.items()
             if layer in self.calls
             and self.calls[layer][1].requires_grad
-            and all(t.numel() == self.positions * t.shape[axis] for t in self.calls[layer])
+            and self.calls[layer][1].numel() == self.positions * self.calls[layer][1].shape[axis]
         ]
 
     def inputs(self, index: int) -> Tensor | None:
@@ -108,7 +116,9 @@ class Recording:
         layer, axis, is_weight = self.recorder.layers[index]
         if not is_weight:
             return None
-        return _by_position(self.calls[layer][0], axis).to(self.recorder.network.dtype)
+        return _by_position(patches(layer, self.calls[layer][0]), axis).to(
+            self.recorder.network.dtype
+        )
 
     def _backward(self, cotangent: Tensor, sources: list[Tensor], graph: bool) -> list[Tensor]:
         cotangent = cotangent.reshape(self.output.shape).to(self.output.dtype)
@@ -149,6 +159,33 @@ class Recording:
             else:
                 grads[layer] = stacked.unflatten(1, (len(cotangents), -1))
         return [Block(grads[self.recorder.layers[i][0]], self.inputs(i)) for i in indices]
+
+    def dense(self, indices: list[int], directions: Tensor, pooled: bool) -> list[Tensor]:
+        """Return the parameters' gradients ``(N, R, K, numel)``, from this pass of the whole batch.
+
+        It takes a backward pass for each vector, or for each weight if those are fewer: the
+        gradient is linear in the cotangent, so differentiating it again gives the columns.
+        """
+        leaves, graph = [self.recorder.leaves[i] for i in indices], torch.is_grad_enabled()
+        sizes = [leaf.numel() for leaf in leaves]
+        shares = directions.new_zeros(*directions.shape[:2], 1 if pooled else self.targets)
+        cost = sum(sizes) + sum(kept.numel() for _, kept in self.calls.values()) + shares.numel()
+
+        def pull(shares: Tensor, graph: bool = graph) -> Tensor:
+            cotangent = (directions * shares.unsqueeze(2)).sum(1)
+            return torch.cat([grad.flatten() for grad in self._backward(cotangent, leaves, graph)])
+
+        def push(step: Tensor) -> Tensor:
+            return torch.autograd.grad(total, shares, step, True, graph)[0]
+
+        if shares.numel() > sum(sizes):
+            with torch.enable_grad(), suppress(RuntimeError):  # No second derivative.
+                total = pull(shares.requires_grad_(), True)
+                return list(
+                    _for_each_unit_vector(push, total, cost).movedim(0, -1).split(sizes, -1)
+                )
+        rows = _for_each_unit_vector(pull, shares.detach(), cost)
+        return list(rows.unflatten(0, shares.shape).split(sizes, -1))
 
     def random(self, *shape: int) -> Tensor:
         """Return standard normal numbers from the recorder's own generator."""

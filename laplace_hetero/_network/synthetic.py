@@ -10,11 +10,11 @@ from torch import Tensor
 from .inputs import Inputs
 
 # Nested lists of plain values: a kind, and then a shape or the parts' own layouts.
-Layout = list[Any]
+InputShapes = list[Any]
 _STAND_INS = {int: 1, float: 0.5, str: ""}
 
 
-def layout_of(x: object) -> Layout:
+def layout_of(x: object) -> InputShapes:
     """Describe an input's containers, shapes and kinds of number, and none of its values."""
     if isinstance(x, Tensor):
         kind = "float" if x.is_floating_point() else str(x.dtype).removeprefix("torch.")
@@ -26,13 +26,13 @@ def layout_of(x: object) -> Layout:
     return ["value", x if isinstance(x, bool) else _STAND_INS.get(type(x))]
 
 
-def synthetic_input(layout: Layout, like: Tensor) -> Inputs:
+def synthetic_input(layout: InputShapes, like: Tensor) -> Inputs:
     """Return an input of this layout, with real numbers in the dtype and device of ``like``.
 
     Checkpoints store the model's outputs for it, so the formula is part of their format.
     """
 
-    def build(node: Layout) -> Any:
+    def build(node: InputShapes) -> Any:
         match node:
             case ["tensor", kind, shape]:
                 steps = torch.arange(1, math.prod(shape) + 1, dtype=torch.float64, device="cpu")

@@ -2,7 +2,7 @@
 
 1. A natural head that holds the whole posterior and gives the output: closed form (``head.py``).
 2. Linear layers that act on each position alone: outer products (``recorder.py``).
-3. Every other weight: dense per-row gradients (``per_row.py``).
+3. Every other weight: dense gradients, row by row (``per_row.py``) or from the recorded pass.
 
 A few rows suggest each weight's route. Every later Jacobian is compared with autograd's gradient,
 and where the two disagree, the routes are chosen again on those very rows.
@@ -10,7 +10,7 @@ and where the two disagree, the routes are chosen again on those very rows.
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -22,7 +22,7 @@ from .._math.jacobian import Block, Jacobian
 from .._math.memory import require, rows_per_chunk
 from .._math.natural import check_sign, mean_and_precision
 from .batches import check_finite
-from .calling import run, twice_differentiable
+from .calling import twice_differentiable
 from .checks import ROW_REMEDY, check_rows_first
 from .copies import replicate
 from .head import HeadPass, HeadReader
@@ -38,19 +38,22 @@ _ACTIVATIONS_PER_INPUT = 8
 
 
 class Chunk(NamedTuple):
-    """Some ``rows`` of a batch, with their natural parameters ``output``.
+    """Some ``rows`` of a batch: their input ``x``, and the ``output`` in the package's layout.
 
     ``jacobian(directions, pooled)`` gives the weight-space vectors of directions in the output;
     ``pooled`` sums each position's vectors over the targets. ``head`` is set on the closed route.
+    ``seen`` is for the network's readout.
     """
 
     rows: slice
+    x: Inputs
     output: Tensor
     jacobian: Callable[[Tensor, bool], Jacobian]
     head: HeadPass | None = None
+    seen: Mapping[str, Tensor] = {}
 
     def moments(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """Return the mean and the precision, each ``(N, K)``."""
+        """Return the mean and the precision of natural parameters, each ``(N, K)``."""
         mean, precision = mean_and_precision(self.output.flatten(0, -2))
         return mean.to(dtype), precision.to(dtype)
 
@@ -98,8 +101,8 @@ class Tracer:
         those seem finite; bad inputs and outputs raise. That takes one read from the device.
         """
         x = to_device(x, self.network.input_device)
-        for part, chunk, recording in self._chunks(x):
-            result, watched = work(chunk)
+        for chunk, recording in self._chunks(x):
+            (result, watched), part = work(chunk), chunk.x
             total = self.checksum(part, watched, chunk.head)
             if self._disagreements:
                 value, disagrees = torch.stack(
@@ -128,32 +131,60 @@ class Tracer:
 
     def check_inputs_and_outputs(self, x: Inputs, index: int, output: Tensor | None = None) -> None:
         """Raise if they are why a checksum was not finite."""
-        self.network.batches.check_inputs(x, index)
-        output = run(replicate(self.network.module), x) if output is None else output
+        network = self.network
+        network.batches.check_inputs(x, index)
+        output = network.run(replicate(network.module), x) if output is None else output
         remedy = "Check the weights for NaN, and standardize inputs and targets against overflow."
-        check_finite([output], "model's outputs", index, remedy)
+        natural = network.is_natural
+        check_finite(
+            [output if natural else network.layout.mean(output)], "model's outputs", index, remedy
+        )
         try:
-            check_sign(output)
+            if natural:
+                check_sign(output)
+            elif not output.isfinite().all():
+                raise ValueError(
+                    f"The model's {network.layout.spread} is negative or NaN. Check that `spread` "
+                    "says what the model returns."
+                )
         except ValueError as error:
             raise ValueError(f"In batch {index}: {error}") from None
 
     def check_covered(self, x: Inputs) -> None:
         """Raise if these rows end in a last layer that the posterior has missed."""
-        if self.network.discovered:
-            check_last_layers(self.network.module, x, self.network.names)
+        if (network := self.network).discovered:
+            check_last_layers(network.module, x, network.layout, network.names)
 
-    def _chunks(self, x: Inputs) -> Iterator[tuple[Inputs, Chunk, Recording | None]]:
+    def prepare(self, x: Inputs) -> bool:
+        """Choose the routes on a few rows; return whether all gradients are outer products."""
+        network = self.network
+        few = network.batches.few_rows(x)
+        self.check_covered(few)
+        unused = (
+            unused_parameters(network.module, few, network.layout) if network.discovered else []
+        )
+        self._recorder = Recorder(network, [n for n in unused if n not in network.names])
+        self._choose_routes(self._record(few), few, range(len(network.names)), verify=False)
+        return self.is_factored
+
+    @property
+    def is_factored(self) -> bool:
+        """Whether all the gradients so far were outer products."""
+        return len(self._routes.outer) == len(self.network.names)
+
+    @property
+    def by_target(self) -> bool:
+        """Whether each weight has so far moved one target alone."""
+        return self._routes.by_target
+
+    def _chunks(self, x: Inputs) -> Iterator[tuple[Chunk, Recording | None]]:
         network = self.network
         if self.head is not None and (head := self.head(x)) is not None:
-            yield x, Chunk(slice(None), head.eta, head.jacobian, head), None
+            yield Chunk(slice(None), x, head.eta, head.jacobian, head), None
             return
         self.head = None
         if self._recorder is None:
-            few = network.batches.few_rows(x)
-            self.check_covered(few)
-            unused = unused_parameters(network.module, few) if network.discovered else []
-            self._recorder = Recorder(network, [n for n in unused if n not in network.names])
-            self._choose_routes(self._record(few), few, range(len(network.names)), verify=False)
+            self.prepare(x)
         size = network.batches.rows(x)
         growth = math.ceil(_input_size(x) / size / self._routes.input_size)
         step = rows_per_chunk(self._routes.elements * max(1, growth))
@@ -164,14 +195,16 @@ class Tracer:
             if not {*self._routes.outer} <= {*recording.aligned()}:
                 self._choose_routes(recording, part, self._routes.outer, verify=False)
             output = recording.output if torch.is_grad_enabled() else recording.output.detach()
-            yield part, Chunk(rows, output, partial(self._jacobian, recording, part)), recording
+            jacobian = partial(self._jacobian, recording, part)
+            yield Chunk(rows, part, output, jacobian, seen=recording.seen), recording
 
     def _record(self, x: Inputs) -> Recording:
         network = self.network
         assert self._recorder is not None
         with self._attention():
             recording = self._recorder(x)
-        check_rows_first(recording.output, network.batches.rows(x))
+        if network.batches.slices(x):
+            check_rows_first(recording.output, network.batches.rows(x))
         if recording.uses_watched() or len(recording.aligned()) < len(network.names):
             self.check_covered(x)
         if not recording.output.requires_grad:
@@ -196,9 +229,11 @@ class Tracer:
         """
         network, targets = self.network, recording.targets
         everything = list(range(len(network.names)))
-        directions = recording.random(recording.positions, 1, 2, targets)
-        # Bring both natural parameters to one scale, whatever the targets' units.
-        scales = recording.output.reshape(-1, 1, 2, targets).abs().mean(0)
+        directions = recording.random(
+            recording.positions, 1, parts := network.layout.parts, targets
+        )
+        # Bring all the outputs to one scale, whatever the targets' units.
+        scales = recording.output.reshape(-1, 1, parts, targets).abs().mean(0)
         directions /= torch.where(scales > 0, scales, 1).to(directions.dtype)
 
         def passing(indices: list[int], by_target: bool) -> list[int]:
@@ -222,7 +257,7 @@ class Tracer:
         width = sum(network.sizes[index] for index in dense)
         width += sum(len(network.weights[index]) for index in outer)
         width += 0 if network.columns is None else len(network.columns)
-        elements = positions * width * (2 if by_target else 2 * targets)
+        elements = positions * width * parts * (1 if by_target else targets)
         if not network.last_layer or outer != everything:
             elements += _ACTIVATIONS_PER_INPUT * input_size
         require(
@@ -251,7 +286,12 @@ class Tracer:
         by_target = routes.by_target and not pooled
         outer = [] if self.backpack else routes.outer
         blocks = dict(zip(outer, recording.blocks(outer, directions, pooled, by_target)))
-        if dense := [index for index in everything if index not in blocks]:
+        dense = [index for index in everything if index not in blocks]
+        # A last layer's recorded graph is short, so that running each row again would cost more.
+        again = network.is_natural or not (network.last_layer or network.layout.is_gradient)
+        if dense and not (self.backpack or (again and network.batches.slices(x))):
+            blocks.update(zip(dense, map(Block, recording.dense(dense, directions, pooled))))
+        elif dense:
             source = (
                 backpack_rows
                 if self.backpack

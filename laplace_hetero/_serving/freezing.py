@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .._math.natural import mean_and_precision
-from .._network.calling import own_modes, run
+from .._network.calling import own_modes
 from .._network.copies import differentiable_copy, replicate
 from .._network.network import Network
 from .._structures import Posterior
@@ -21,43 +21,23 @@ _TESTED_OUTPUTS = 4
 _TOLERANCE = {torch.float64: 1e-5, torch.float32: 5e-2}
 
 
-def freeze(
-    network: Network, posterior: Posterior, example: Inputs | None, shift: Tensor | None
-) -> nn.Module:
-    """Return a module from ``x`` to ``(mean, aleatoric, epistemic)``, each ``(..., K)``.
+def freeze(network: Network, posterior: Posterior, shift: Tensor | None) -> nn.Module:
+    """Return plain operations from ``x`` to ``(mean, noise, epistemic)``, or raise ``ValueError``.
 
-    Parameters
-    ----------
-    network : Network
-        The model and the weights that the posterior covers.
-    posterior : Posterior
-        The Gaussian over those weights.
-    example : Tensor, mapping or None
-        A few rows in the shapes of the model's input. Without any, rows as wide as the model's
-        first Linear are tried.
-    shift : Tensor or None
-        A step in those weights that moves the linearized mean.
-
-    Returns
-    -------
-    nn.Module
-        Plain torch operations on its own copy of every tensor.
-
-    Raises
-    ------
-    ValueError
-        If the variance of this model cannot be written in such operations.
+    ``shift`` is a step in the weights that moves the linearized mean. A network that has no noise
+    of its own gives its readout in that place.
     """
     with own_modes(network.device):
-        example = _guess_example(network) if example is None else _rows(example, network)
+        example = network.example()
+        example = _guess_example(network) if network.input_layout is None else example
         frozen: FrozenModule | None = None
-        if shift is None:
+        if shift is None and network.is_natural:
             frozen = freeze_closed_form(network, posterior, example)
         if frozen is None:
             if example is None:
                 raise ValueError(
-                    "Freezing this model takes the shapes of its inputs, which the stored fit "
-                    "lacks. Call `fit` again, and then `freeze`."
+                    "Freezing this model takes inputs that are tensors or mappings, and their "
+                    "shapes. If a stored fit lacks those, call `fit` again, and then `freeze`."
                 )
             frozen = freeze_traced(network, posterior, example, shift)
         if example is not None:
@@ -90,7 +70,7 @@ def _guess_example(network: Network) -> Tensor | None:
     generator = torch.Generator().manual_seed(0)
     x = torch.randn(_ROWS, first.in_features, generator=generator, device="cpu").to(first.weight)
     try:
-        eta = run(replicate(network.module), x.clone())
+        eta = network.run(replicate(network.module), x.clone())
     except Exception:  # A wrong guess can fail anywhere in the model's own code.
         return None
     return x if eta.ndim > 1 and len(eta) == _ROWS else None
@@ -110,23 +90,30 @@ def _check(
                 f"serves every batch. {USE_THE_LAST_LAYER}"
             ) from error
         with torch.enable_grad():
-            eta = run(module, _rows(example, network))
-            mean, precision = mean_and_precision(eta[:count].to(network.dtype))
-            for index in torch.linspace(0, mean.numel() - 1, _TESTED_OUTPUTS).long().unique():
-                output = mean.flatten()[index]
+            eta = network.run(module, _rows(example, network))[:count].to(network.dtype)
+            mean, noise = network.layout.mean(eta).flatten(), results[2].flatten()
+            if network.is_natural:
+                noise = 1 / mean_and_precision(eta.detach())[1].flatten()
+            for index in (
+                torch.linspace(0, len(mean) - 1, _TESTED_OUTPUTS, device="cpu").long().unique()
+            ):
+                output = mean[index]
                 grads = torch.autograd.grad(
                     output, leaves, retain_graph=True, materialize_grads=True
                 )
                 row = torch.cat([grad.flatten() for grad in grads]).to(network.dtype)
                 row = row if network.columns is None else row[network.columns]
-                noise = 1 / precision.flatten()[index].detach()
                 moved = output.detach() + (0 if shift is None else row.double() @ shift)
-                expected = (
-                    moved.to(network.dtype),
-                    noise,
-                    posterior.whiten(row[None]).square().sum(),
+                variance = posterior.whiten(row[None]).square().sum()
+                actual = (
+                    results[0].flatten(),
+                    results[1].flatten() if network.is_natural else noise,
+                    results[2].flatten(),
                 )
-                _compare([part.flatten()[index] for part in results], expected)
+                _compare(
+                    [part[index] for part in actual],
+                    (moved.to(network.dtype), noise[index], variance),
+                )
 
 
 def _compare(actual: list[Tensor], expected: tuple[Tensor, Tensor, Tensor]) -> None:

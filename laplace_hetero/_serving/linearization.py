@@ -7,53 +7,26 @@ that the weights act in no other way, and that each of these vectors reaches its
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .._math.jacobian import Block, Jacobian
-from .._math.natural import check_layout, mean_and_precision, mean_direction
+from .._math.natural import mean_and_precision
 from .._network.copies import replicate
+from .._network.layers import Call, has_patches, patches
 from .._network.network import Network
 from .frozen import USE_THE_LAST_LAYER, Inputs
 
-_CONVOLUTIONS = {1: torch.conv1d, 2: torch.conv2d, 3: torch.conv3d}
 _FORWARDS = nn.Linear.forward, nn.Conv1d.forward, nn.Conv2d.forward, nn.Conv3d.forward
 # Up to this many targets, each gets its own backward pass, which assumes nothing about them.
 _FEW_TARGETS = 4
 
-Layer = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d
 
-
-class Call(NamedTuple):
-    """One call of the covered layer ``name``."""
-
-    name: str
-    layer: Layer
-    input: Tensor
-    output: Tensor
-
-    def by_position(self, values: Tensor, positions: int) -> Tensor:
-        """Return values laid out like the output, with ``C`` channels, as ``(N, T, C)``."""
-        if not isinstance(self.layer, nn.Linear):
-            values = values.movedim(1, -1)
-        return values.reshape(positions, -1, values.shape[-1])
-
-    def patches(self) -> Tensor:
-        """Return the vectors that the weight multiplies, laid out like the output."""
-        layer, shape = self.layer, self.layer.weight.shape[1:]
-        if isinstance(layer, nn.Linear) or (
-            {*layer.kernel_size, *layer.stride} == {1} and not any(layer.padding)
-        ):
-            return self.input
-        size = shape[1:].numel()
-        eye = torch.eye(size, dtype=self.input.dtype, device=self.input.device)
-        kernel = eye.repeat(shape[0], 1).reshape(-1, 1, *shape[1:])
-        convolve = _CONVOLUTIONS[len(shape) - 1]
-        return convolve(
-            self.input, kernel, None, layer.stride, layer.padding, layer.dilation, shape[0]
-        )
+def _by_position(call: Call, values: Tensor, positions: int) -> Tensor:
+    """Return values laid out like a call's output, with ``C`` channels, as ``(N, T, C)``."""
+    values = call.by_position(values)
+    return values.reshape(positions, -1, values.shape[-1])
 
 
 def _owner(network: Network, name: str) -> str:
@@ -63,8 +36,7 @@ def _owner(network: Network, name: str) -> str:
     if (
         role not in ("weight", "bias")
         or getattr(layer.forward, "__func__", None) not in _FORWARDS
-        or getattr(layer, "groups", 1) != 1
-        or getattr(layer, "padding_mode", "zeros") != "zeros"
+        or not has_patches(layer)
     ):
         raise ValueError(
             f"The posterior covers {name!r} of a {type(layer).__name__}, but only plain Linear "
@@ -80,7 +52,7 @@ def _gradients(eta: Tensor, calls: list[Call], cotangent: Tensor) -> list[Tensor
     grads = torch.autograd.grad(
         eta, outputs, cotangent.reshape(eta.shape), retain_graph=True, materialize_grads=True
     )
-    return [call.by_position(grad, cotangent.shape[0]) for call, grad in zip(calls, grads)]
+    return [_by_position(call, grad, cotangent.shape[0]) for call, grad in zip(calls, grads)]
 
 
 def _halves(count: int, device: torch.device) -> Iterator[Tensor]:
@@ -111,8 +83,11 @@ class Linearization:
         self.owners = [_owner(network, name) for name in network.names]
         self._check_uses(example)
         eta, calls = self._record(replicate(network.module), example)
-        positions, targets = eta.shape[:-1].numel(), eta.shape[-1] // 2
-        noise = torch.randn(positions, 2, targets, generator=torch.Generator().manual_seed(0))
+        positions, targets = eta.shape[:-1].numel(), eta.shape[-1] // network.layout.parts
+        generator = torch.Generator().manual_seed(0)
+        noise = torch.randn(
+            positions, network.layout.parts, targets, generator=generator, device="cpu"
+        )
         self._check_positions(eta, calls, noise.to(eta))
         self.by_target = targets > _FEW_TARGETS and self._splits(eta, calls, noise.to(eta))
 
@@ -124,7 +99,7 @@ class Linearization:
 
         def keep(
             name: str,
-            layer: Layer,
+            layer: nn.Module,
             args: tuple[Tensor, ...],
             kwargs: dict[str, Tensor],
             output: Tensor,
@@ -142,7 +117,7 @@ class Linearization:
             hook: Callable[..., Tensor] = partial(keep, name)
             module.get_submodule(name).register_forward_hook(hook, prepend=True, with_kwargs=True)
         with torch.enable_grad():
-            return check_layout(module(x)), calls
+            return self.network.layout.read(module(x)), calls
 
     def _check_uses(self, example: Inputs) -> None:
         """Refuse a covered weight that reaches the output other than by its own layer's call."""
@@ -174,7 +149,7 @@ class Linearization:
             )
 
         for call in calls:
-            if call.output.numel() % (len(noise) * len(call.layer.weight)):
+            if call.output.numel() % (len(noise) * call.by_position(call.output).shape[-1]):
                 raise refuse(call)
         for mask in _halves(len(noise), noise.device):
             for call, grads in zip(calls, _gradients(eta, calls, noise * mask[:, None, None])):
@@ -197,14 +172,17 @@ class Linearization:
         )
 
     def __call__(self, module: nn.Module, x: Inputs) -> tuple[Tensor, Tensor, Jacobian]:
-        """Return the mean and the noise variance, each ``(..., K)``, and the mean's Jacobian.
+        """Return the mean, the noise variance or else the readout, and the mean's Jacobian.
 
         ``module`` is a disposable copy of the network's.
         """
+        network, dtype = self.network, self.network.dtype
+        seen = network.readout.watch(module)
         eta, calls = self._record(module, x)
-        dtype, targets = self.network.dtype, eta.shape[-1] // 2
-        mean, precision = mean_and_precision(eta.to(dtype))
-        direction = mean_direction(mean.reshape(-1, targets), precision.reshape(-1, targets))[:, 0]
+        output = eta.to(dtype)
+        mean = network.layout.mean(output)
+        targets = mean.shape[-1]
+        direction = network.layout.mean_direction(output.reshape(-1, output.shape[-1]))[:, 0]
         positions, index = direction.shape[0], torch.arange(targets, device=eta.device)
         cotangents = (
             [direction] if self.by_target else [direction * (index == k) for k in range(targets)]
@@ -224,9 +202,16 @@ class Linearization:
             if name.endswith("bias"):
                 blocks.append(Block(grads.sum(2).unsqueeze(1)))
                 continue
-            inputs = torch.cat([call.by_position(call.patches(), positions) for call, _ in own], 1)
+            inputs = torch.cat(
+                [_by_position(call, patches(call.layer, call.input), positions) for call, _ in own],
+                1,
+            )
             blocks.append(_weight_block(grads, inputs.to(dtype)))
-        return mean, precision.reciprocal(), Jacobian(blocks, self.by_target)
+        jacobian = Jacobian(blocks, self.by_target)
+        if network.is_natural:
+            return mean, mean_and_precision(output)[1].reciprocal(), jacobian
+        parts = network.readout.features(seen, x, output, jacobian, network.names)
+        return mean, network.readout.covariates(parts), jacobian
 
 
 def _weight_block(grads: Tensor, inputs: Tensor) -> Block:

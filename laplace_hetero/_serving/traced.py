@@ -93,6 +93,14 @@ class TracedModule(FrozenModule):
                 )
         return values
 
+    def takes(self, x: Inputs) -> bool:
+        """Return whether the graph holds for inputs of these shapes."""
+        entries = _entries(x)
+        return all(path in self.inputs or path in self.ignored for path in entries) and all(
+            isinstance(value := entries.get(path), Tensor) and _within(value, bounds)
+            for path, bounds in self.inputs.items()
+        )
+
     def moments_of(self, x: Inputs) -> Moments:
         weights = [getattr(self, name) for name in self.weight_names]
         mean, noise, *rest = self.recorded(*weights, *self._arguments(x))

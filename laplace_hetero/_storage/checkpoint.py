@@ -6,6 +6,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,16 +15,18 @@ from torch import Tensor, nn
 from .._inference.fit import Approximation, Fit, Totals
 from .._inference.fitted_model import FittedModel
 from .._inference.prior import Prior
+from .._math.layout import NATURAL, Layout
 from .._math.linalg import mirror_
 from .._math.student_t import family_with
 from .._network.batches import BatchFormat
 from .._network.calling import accept_mappings, own_modes
 from .._network.copies import snapshot
 from .._network.network import Network
+from .._network.readout import Readout, Tap
 from .._network.subsets import AllWeights, LastLayer, Subnetwork, Subset
 from . import identity
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 State = Mapping[str, Any]
 
 
@@ -46,20 +49,37 @@ def migrated(state: State) -> State:
         state = {**state, "n_values": state["n_obs"] * state["n_targets"], "input_layout": None}
         if "identity" in state:
             state = {**state, "identity": {**state["identity"], "df": math.inf}, "outputs": None}
+    if state["format_version"] < 3:  # Natural parameters, from inputs that can be sliced.
+        state = {**state, "whole": False, "layout": None, "taps": [], "axes": 0}
     return state
 
 
 def _sums(fit: Fit) -> dict[str, Any]:
-    curvature, totals = fit.curvature, fit.totals
+    curvature, totals, network = fit.curvature, fit.totals, fit.network
     return {
         "format_version": FORMAT_VERSION,
         "curvature": [part.clone() for part in curvature.sums],
         "basis": None if curvature.basis is None else curvature.basis.clone(),
         "groups": curvature.groups,
         "n_targets": fit.n_targets,
-        "input_layout": fit.network.input_layout,
+        "input_layout": network.input_layout,
+        "whole": network.batches.whole,
+        "layout": None if network.is_natural else network.layout._asdict(),
+        "taps": [list(tap) for tap in network.readout.taps],
+        "axes": network.readout.axes,
         **{key: getattr(totals, key) for key in ("loss", "n_data", "n_obs", "n_values")},
     }
+
+
+def _network(
+    state: State, module: nn.Module, names: list[str], approximation: Approximation
+) -> Network:
+    return replace(
+        approximation.network(module, names, state["input_layout"]),
+        batches=approximation.batches._replace(whole=state["whole"]),
+        layout=NATURAL if state["layout"] is None else Layout(**state["layout"]),
+        readout=Readout(tuple(map(Tap._make, state["taps"])), state["axes"]),
+    )
 
 
 def _restore(state: State, network: Network, approximation: Approximation) -> Fit:
@@ -93,7 +113,7 @@ def load(state: State, model: nn.Module, approximation: Approximation) -> Fitted
             names = approximation.subset.select(model)[0] or stored["parameters"]
             known = dict(module.named_parameters())
             identity.check_same(stored, {"parameters": [name for name in names if name in known]})
-            network = approximation.network(module, names, state["input_layout"])
+            network = _network(state, module, names, approximation)
             identity.check_same(stored, identity.of_network(network))
             accept_mappings(module, approximation.batches, network.example())
             identity.check_outputs(state["outputs"], network)
@@ -161,5 +181,5 @@ def unpack(packed: tuple[nn.Module, list[str], State], approximation: Approximat
     with own_modes(next(module.parameters()).device):
         if approximation.structure == "full" and state["curvature"][0].ndim == 2:
             state = {**state, "curvature": [_from_triangles(state["curvature"][0])]}
-        network = approximation.network(snapshot(module), names, state["input_layout"])
+        network = _network(state, snapshot(module), names, approximation)
         return _restore(state, network, approximation)

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from .._inference.fit import Approximation
 from .._math.heads import NaturalHeteroscedasticHead, ToNatural
 from .._math.natural import mean_and_precision
-from .._network.calling import run
 from .._network.copies import replicate
 from .._network.network import Network
 
@@ -72,12 +71,15 @@ def of_choices(approximation: Approximation) -> dict[str, object]:
 
 
 def synthetic_outputs(network: Network) -> Tensor | None:
-    """Return the means and log-precisions ``(N, 2K)`` for made-up rows, if the model takes them."""
+    """Return the means, and any log-precisions, for made-up rows, if the model takes them."""
     if (x := network.example()) is not None:
         # Made-up values need not be valid: a model may check its token ids, say.
         with suppress(Exception):
-            mean, precision = mean_and_precision(run(replicate(network.module), x).flatten(0, -2))
-            return torch.cat([mean, precision.log()], -1)[:_MOST_OUTPUTS].double().cpu()
+            output = network.run(replicate(network.module), x).detach().flatten(0, -2)
+            if network.is_natural:
+                mean, precision = mean_and_precision(output)
+                output = torch.cat([mean, precision.log()], -1)
+            return output[:_MOST_OUTPUTS].double().cpu()
     return None
 
 
@@ -88,7 +90,9 @@ def check_outputs(stored: Tensor | None, network: Network) -> None:
     own, stored = synthetic_outputs(network), stored.cpu()
     finite = stored.nan_to_num(0, 0, 0)
     slack = 1e-2 * (finite.amax(0) - finite.amin(0)) + 1e-4 * finite.abs().amax(0)
-    slack[slack.shape[0] // 2 :] += 1e-5  # A logarithm's rounding is absolute.
+    if own is not None:
+        slack[own.shape[1] // network.layout.parts :] += 1e-5  # A logarithm's rounding is absolute.
+        own = own[:, : stored.shape[1]]
     gap = None if own is None or own.shape != stored.shape else (own - stored).abs()
     if gap is not None and ((gap <= slack) | ~stored.isfinite()).all():
         return

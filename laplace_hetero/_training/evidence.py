@@ -162,7 +162,7 @@ def _train(
         first = FittedModel(refit(), prior or Prior(la.prior_precision, la.prior_mean))
         warn_of_gaps(first.fit)
         twin = training_copy(model, approximation.batches, first.fit.network.example())
-        problem = Problem(twin, la.params, loader, approximation.batches, approximation.family)
+        problem = Problem(twin, la.params, loader, first.network.batches, approximation.family)
         newton = approximation.structure == "full" and problem.repeats()
         first_weights = problem.vector()
         share = 1.0 if prior is None else _share(first, float(first.effective_parameters().sum()))

@@ -8,8 +8,9 @@ from torch import nn
 
 from laplace_hetero import Batch, ToNatural, add_error_bars
 from laplace_hetero._calibration import correction, trained
-from laplace_hetero._calibration.law import Shape, calibrate, shrunk_correlation
-from laplace_hetero._calibration.noise import fit_noise
+from laplace_hetero._calibration.coupling import shrunk_correlation
+from laplace_hetero._calibration.law import Shape, calibrate, fit_law
+from laplace_hetero._calibration.noise import NoiseModel, fit_noise
 from laplace_hetero._math.jacobian import Block, Jacobian
 from laplace_hetero._math.student_t import StudentT
 
@@ -62,25 +63,34 @@ def test_the_correction_of_the_mean_equals_refits(inputs, monkeypatch):
         assert actual.numpy() == pytest.approx(expected, abs=1e-4)
 
 
-@pytest.mark.parametrize("slope", [0.2, 1.0])
-def test_the_noise_model_reaches_mackays_fixed_point(slope):
-    covariates, weight = 3 + 2 * normal(200, 4), positive(200, 1).expand(-1, 2)
-    held_out = torch.arange(200) >= 120
-    residuals = normal(200, 2) * (slope * covariates[:, :2] / 2).exp() * (1 + held_out[:, None])
-    actual = fit_noise(covariates, 3, residuals, weight, held_out)(covariates)
-    for k in range(2):
-        data = arrays(covariates, residuals[:, k], weight[:, k], held_out)
-        assert actual[:, k].numpy() == pytest.approx(
-            reference.learned_log_variance(*data), abs=0.02
-        )
+def folds(train, held_out):
+    return torch.cat([torch.full((train,), -1), torch.arange(held_out) % 5])
 
 
-def test_the_noise_is_found_among_many_features():
+def test_the_noise_is_found_among_many_features_and_has_the_held_out_level():
     causes = normal(3000, 5)
     covariates = causes @ normal(5, 200) + 0.1 * normal(3000, 200)
-    residuals = normal(3000, 1) * (causes[:, :1] / 2).exp()
-    noise = fit_noise(covariates, 199, residuals, 1 + 0 * residuals, torch.arange(3000) >= 2500)
-    assert (noise(covariates) - causes[:, :1]).std() < 0.25
+    truth, fold = causes[:, :1].abs() * 1.5, folds(2000, 1000)
+    errors = StudentT(5).sample(truth) * torch.where(fold < 0, 0.3, 1.0).unsqueeze(1)
+    residuals = errors * (truth / 2).exp()
+    noise, _ = fit_noise(covariates, [199, 1], residuals, 1 + 0 * truth, fold, 0 * truth[2000:])
+    error = noise(covariates) - truth
+    assert error.std() < 0.35 and error.mean().abs() < 0.15
+
+
+def test_the_noise_leaves_out_what_is_epistemic():
+    covariates, fold = normal(4000, 1), folds(0, 4000)
+    epistemic = 2.0 * (covariates > 0).double()
+    residuals = StudentT(5).sample(covariates) * (1 + epistemic).sqrt()
+    noise, _ = fit_noise(covariates, [1], residuals, 1 + 0 * residuals, fold, epistemic)
+    assert noise(covariates).abs().mean() < 0.2
+
+
+def test_no_held_out_row_is_scored_by_a_model_that_saw_it():
+    # Five copies of each row share their noise, which a model that saw one would know.
+    covariates, residuals = normal(400, 30).repeat(5, 1), normal(400, 1).repeat(5, 1)
+    _, s = fit_noise(covariates, [30], residuals, 1 + 0 * residuals, folds(0, 2000), 0 * residuals)
+    assert torch.cat([s, residuals.abs().log()], 1).T.corrcoef()[0, 1] < 0.2
 
 
 class UnitNoise(nn.Sequential):
@@ -92,11 +102,20 @@ class UnitNoise(nn.Sequential):
 def test_the_predictor_has_the_variances_that_were_calibrated(refit_mean, monkeypatch):
     calls = []
 
+    def known_noise(covariates, *_):
+        zeros, slopes = covariates.new_zeros(covariates.shape[1]), normal(covariates.shape[1], 2)
+        slopes = torch.ones_like(slopes) * torch.tensor([0.1, -0.1])
+        noise = NoiseModel(
+            zeros, 1 + zeros, slopes, zeros[:2] - 2, 0 * normal(len(zeros) + 1, 1), normal(1, 2)
+        )
+        return noise, noise(covariates)
+
     def recorded(*data):
-        calls.append((data, result := calibrate(*data)))
+        calls.append((data, result := fit_law(*data)))
         return result
 
-    monkeypatch.setattr(trained, "calibrate", recorded)
+    monkeypatch.setattr(trained, "fit_law", recorded)
+    monkeypatch.setattr(trained, "fit_noise", known_noise)
     model, x = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2)).double(), normal(150, 3)
     y, weight = x[:, :2].sin() + 0.2 * x[:, 2:].exp() * normal(150, 2), positive(100, 2)
     loaders = [Batch(x[:100], y[:100], weight)], [(x[100:], y[100:])]

@@ -7,7 +7,7 @@ import re
 
 import pytest
 import torch
-from helpers import Lambda, close
+from helpers import Lambda, close, mlp, trained
 from torch import nn
 
 from laplace_hetero import (
@@ -22,20 +22,6 @@ from laplace_hetero import (
     plots,
 )
 from laplace_hetero.bayesopt import HeteroscedasticLaplaceModel
-
-
-def trained(model, x, y, steps=300):
-    optimizer = torch.optim.Adam(model.parameters(), 2e-2, fused=True)
-    for _ in range(steps):
-        optimizer.zero_grad()
-        (model(x) - y).square().mean().backward()
-        optimizer.step()
-    return model
-
-
-def mlp(inputs=1, outputs=1, width=16):
-    layers = nn.Linear(inputs, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh()
-    return nn.Sequential(*layers, nn.Linear(width, outputs))
 
 
 def with_a_gap(rows, constant=False):
@@ -204,9 +190,10 @@ def test_conformal_intervals_plots_export_and_the_comparison():
     assert table.rows[2]["log_likelihood"] > table.rows[1]["log_likelihood"] + 0.3
 
 
-def test_rows_beyond_the_cache_still_count(monkeypatch):
+@pytest.mark.parametrize("subset", ["all", "last_layer"])
+def test_rows_beyond_the_cache_still_count(subset, monkeypatch):
     model, train, valid, x = small(1, 600)
-    options = {"subset_of_weights": "last_layer", "prior_precision": 1.0}
+    options = {"subset_of_weights": subset, "prior_precision": 1.0}
     whole = add_error_bars(model, train, valid, **options)
     monkeypatch.setattr("laplace_hetero._calibration.sample._MOST_POSITIONS", 200)
     train = list(zip(*(part.split(50) for part in train[0])))
@@ -215,6 +202,14 @@ def test_rows_beyond_the_cache_still_count(monkeypatch):
         assert 0.6 < ratio.median() < 1.6
     with pytest.raises(ValueError, match="used up"):
         add_error_bars(model, iter(train), valid)
+
+
+def test_jacobians_that_are_too_large_to_keep_are_computed_again(monkeypatch):
+    model, train, valid, x = small(2, 200)
+    options = {"subset_of_weights": "last_layer", "prior_precision": 1.0}
+    whole = add_error_bars(model, train, valid, **options)
+    monkeypatch.setattr("laplace_hetero._calibration.sample._MOST_ELEMENTS", 200 * 24)
+    close(moments(add_error_bars(model, train, valid, **options), x), moments(whole, x), 1e-3)
 
 
 @pytest.mark.parametrize("missing", [0.0, 0.2])

@@ -1,0 +1,167 @@
+"""Which weights, structure and features a trained network gets, where its owner names none."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from .._inference.choices import ONLY_FOR, check_pair, options_for, subset_for
+from .._inference.fit import Approximation
+from .._math.layout import Layout
+from .._network.axes import find_layout
+from .._network.checks import Opened, check_model
+from .._network.copies import replicate
+from .._network.inputs import Inputs
+from .._network.last_layers import last_layers, parameters_under
+from .._network.layers import Survey, feature_axis, survey
+from .._network.network import Network
+from .._network.readout import choose_readout
+from .._network.subsets import AllWeights, LastLayer, Subset
+from .._network.synthetic import layout_of
+from .._network.tracer import Tracer
+from .sample import Sample
+
+SET_BY_CALIBRATION = ("likelihood", "sigma_noise", "temperature", "backend")
+_KEYS = ("dict_key_x", "dict_key_y", "dict_key_weight")
+_FOR_ANY = (*_KEYS, "prior_precision", "prior_mean", "enable_backprop", "asdl_fisher_kwargs")
+# All the Linear layers are covered up to these numbers of weights and targets. The curvature is
+# full up to this many weights in a block and numbers in all, and Kronecker factors have at most
+# this many rows.
+_MOST_WEIGHTS, _MOST_TARGETS = 2_000_000, 16
+_MOST_FOR_FULL, _MOST_ELEMENTS, _MOST_FOR_KRON = 1200, 2**24, 4096
+_MOST_FOR_KERNEL = 1500
+
+
+@dataclass(frozen=True)
+class Request:
+    """What ``add_error_bars`` was asked for. None leaves a choice open."""
+
+    spread: str | None
+    target_axis: int | None
+    subset: str | None
+    structure: str | None
+    options: Mapping[str, Any]
+    has_training_rows: bool
+
+    def checked(self) -> "Request":
+        """Return the request with what its ``options`` imply, or refuse them."""
+        if refused := sorted({*self.options} & {*SET_BY_CALIBRATION}):
+            raise ValueError(f"`add_error_bars` sets {refused} by itself. Leave that out.")
+        if unknown := sorted({*self.options} - {*ONLY_FOR, *_FOR_ANY}):
+            raise TypeError(f"`add_error_bars` got the unexpected arguments {unknown}.")
+        given = {
+            key: ONLY_FOR[key]
+            for key, value in self.options.items()
+            if key in ONLY_FOR and value is not None
+        }
+        subsets = [name for name in given.values() if name in ("subnetwork", "last_layer")]
+        structures = [name for name in given.values() if name not in subsets]
+        structure = self.structure or next(iter(structures), None)
+        subset = self.subset or next(iter(subsets), "all" if structure == "lowrank" else None)
+        check_pair(subset or "all", structure or "diag")
+        for key, name in given.items():
+            if name not in (subset, structure) and self.options[key] != {}:
+                raise TypeError(f"`{key}` is only for {name!r}. Leave it out.")
+        return replace(self, subset=subset, structure=structure)
+
+
+def _trainable(model: nn.Module) -> list[str]:
+    """Return the weights that were trained. A wholly frozen model counts as wholly trained."""
+    named = [pair for pair in replicate(model).named_parameters() if pair[1].is_floating_point()]
+    return [name for name, weight in named if weight.requires_grad] or [name for name, _ in named]
+
+
+def _dense_layers(module: nn.Module, trained: list[str], seen: Survey, layout: Layout) -> list[str]:
+    """Return the weights of the Linear layers, if training moved no other matrix and they are few.
+
+    The scales of normalization layers add little, and are left out. Adapters, between which there
+    are frozen layers, would take a backward pass through all of those.
+    """
+    owners = {name: module.get_submodule(name.rpartition(".")[0]) for name in trained}
+    names = [name for name, layer in owners.items() if feature_axis(layer) == -1]
+    others = [module.get_parameter(name) for name in trained if name not in names]
+    moved = [f"{own.name}.weight".lstrip(".") in owners for own in seen.calls]
+    cheap = (
+        all(weight.ndim < 2 for weight in others)
+        and moved == sorted(moved)
+        and sum(module.get_parameter(name).numel() for name in names) <= _MOST_WEIGHTS
+        and layout.width <= layout.parts * _MOST_TARGETS
+        and not layout.is_gradient
+    )
+    return names if cheap else []
+
+
+def choose_network(
+    model: nn.Module, module: nn.Module, opened: Opened, request: Request, with_readout: bool
+) -> tuple[Subset, Tracer, list[str]]:
+    """Return the weights to cover in a model's snapshot, their tracer, and the last layers."""
+    x, layout = opened.few, Layout(request.spread, is_gradient=opened.is_gradient)
+    seen = survey(module, x, layout)
+    layout = find_layout(seen, layout, request.target_axis)
+    check_model(module, x, opened.form, layout)
+    ends, output, trained = seen.last(layout), layout.read(seen.output), _trainable(model)
+
+    def tracer_of(subset: Subset, names: list[str] | None = None) -> Tracer:
+        names = (
+            names
+            or subset.select(model)[0]
+            or parameters_under(module, last_layers(module, seen, layout))
+        )
+        network = Approximation(subset, "diag", batches=opened.form).network(
+            module, names, layout_of(x), layout
+        )
+        return Tracer(_with_readout(network, x, seen, output) if with_readout else network)
+
+    subset: Subset = AllWeights(tuple(trained))
+    if request.subset is None and ends:
+        if request.has_training_rows and (names := _dense_layers(module, trained, seen, layout)):
+            rows = [
+                own.output.shape[:-1].numel()
+                for own in seen.calls
+                if f"{own.name}.weight".lstrip(".") in names
+            ]
+            tracer = tracer_of(subset := AllWeights(tuple(names)))
+            if {*rows} == {output.shape[:-1].numel()} and tracer.prepare(x):
+                return subset, tracer, [own.name for own in ends]
+        subset = LastLayer()
+    elif request.subset not in (None, "all"):
+        subset = subset_for(request.subset, model, request.options)
+    return subset, tracer_of(subset), [own.name for own in ends]
+
+
+def _with_readout(network: Network, x: Inputs, seen: Survey, output: Tensor) -> Network:
+    """Where the last layers' outputs may be selected or summed, their gradient follows that."""
+    calls, whole = seen.calls, not network.batches.slices(x)
+    ends = [
+        own
+        for own in seen.last(network.layout)
+        if f"{own.name}.weight".lstrip(".") in network.names
+        and network.columns is None
+        and (whole or own.by_position(own.output).shape[:-1] != output.shape[:-1])
+    ]
+    # That a layer's rows are as many as the output's need not mean that they are the same rows.
+    if whole and ends and network.last_layer and not Tracer(network).prepare(x):
+        calls = []
+    return replace(network, readout=choose_readout(calls, output, ends))
+
+
+def choose_approximation(
+    request: Request, subset: Subset, network: Network, rows: Sample, groups: int, factored: bool
+) -> Approximation:
+    """Take the full curvature if it is affordable, and otherwise Kronecker factors if they suit.
+
+    They would pool targets that have different gaps, and suit only ``factored`` gradients.
+    """
+    structure, block, targets = request.structure, network.size // groups, rows.y.shape[1]
+    gaps = bool((rows.weight != rows.weight[:, :1]).any())
+    sides = [side for shape in network.shapes for side in (shape[0], shape[1:].numel())]
+    if structure is None and block <= _MOST_FOR_FULL and groups * block**2 <= _MOST_ELEMENTS:
+        structure = "full"
+    elif structure is None:
+        suits = factored and not gaps and max(sides) <= _MOST_FOR_KRON and targets <= _MOST_TARGETS
+        structure = "kron" if suits and network.columns is None else "diag"
+    arguments = {"n_subset": max(1, _MOST_FOR_KERNEL // targets), **request.options}
+    return Approximation(
+        subset, structure, options_for(structure, arguments), batches=network.batches
+    )

@@ -1,0 +1,76 @@
+"""The validation rows: whether they can calibrate, and their folds."""
+
+import warnings
+
+import torch
+from torch import Tensor
+
+from .._warnings import DataWarning
+from .noise import FOLDS
+from .sample import Sample, first_copies, join
+
+_LEAST_ROWS = 20
+_CELLS = 8 * FOLDS
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, DataWarning, stacklevel=4)
+
+
+def check_validation_rows(train: Sample, valid: Sample) -> None:
+    """Refuse too few labels, and warn of rows that say less than their number suggests."""
+    if (count := int((valid.weight > 0).sum(0).min())) < _LEAST_ROWS:
+        raise ValueError(
+            f"Calibration needs at least {_LEAST_ROWS} validation rows with a label for "
+            f"each target, but `val_loader` has {count}. Hold out more rows from training."
+        )
+    size = len(train.y)
+    firsts = first_copies(join([part._replace(jacobians=[]) for part in (train, valid)]))
+    if (distinct := len(valid.row[first_copies(valid)].unique())) < _LEAST_ROWS:
+        _warn(
+            f"`val_loader` has only {distinct} distinct rows. Copies say nothing new, and a row's "
+            "positions may share their noise, so the error bars may be far off. Hold out more rows "
+            "from training."
+        )
+    total = valid.weight.sum(0)
+    effective = float(total.minimum(total.square() / valid.weight.square().sum(0)).min())
+    if round(effective) < _LEAST_ROWS:
+        _warn(
+            f"With their weights, the validation rows count as only {effective:.2g} rows, so the "
+            "error bars may be far off. A weight counts repeats: scale the weights of both loaders "
+            "to a mean of 1, and cap the largest."
+        )
+    # Data that repeat by nature do so among the training rows as well.
+    counts = firsts[:size].unique(return_counts=True)[1]
+    natural = float(counts[counts > 1].sum() / max(1, size))
+    repeated = float((firsts[size:] < size).double().mean())
+    if repeated > min(0.5, natural + 0.2) and natural < 0.9:
+        _warn(
+            f"{repeated:.0%} of the validation rows are training rows too, so the error bars will "
+            "be too narrow. Pass rows that the model was not trained on."
+        )
+
+
+def folds_of(valid: Sample) -> Tensor:
+    """Return each position's fold, ``(N,)``.
+
+    Rows that are alike may share their noise, as near-copies and neighbours in time do. So each
+    row goes with the nearest of some anchor rows, and the anchors are dealt out to the folds.
+    """
+    rows, owner = valid.row.unique(return_inverse=True)
+    if len(rows) < 2 * FOLDS:  # A few long sequences or large images are cut into stretches.
+        return torch.arange(len(owner), device=owner.device) * FOLDS // len(owner)
+    values = valid.covariates
+    centres = values.new_zeros(len(rows), values.shape[1]).index_add_(0, owner, values)
+    centres /= owner.bincount().unsqueeze(1)
+    std, mean = torch.std_mean(centres, 0)
+    z = ((centres - mean) / (std + 1e-4 * mean.abs() + 1e-30)).clamp(-3, 3)
+    order = torch.randperm(len(z), generator=torch.Generator().manual_seed(0), device="cpu")
+    cell = torch.cdist(z, z[order[:_CELLS]]).argmin(1)
+    # The largest cell first, each goes to the fold that has the fewest rows.
+    sizes, loads = cell.bincount(), [0] * FOLDS
+    fold = torch.zeros_like(sizes)
+    for index in sizes.argsort(descending=True, stable=True).tolist():
+        fold[index] = lightest = loads.index(min(loads))
+        loads[lightest] += int(sizes[index])
+    return fold[cell][owner]

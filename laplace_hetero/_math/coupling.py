@@ -1,0 +1,81 @@
+"""How the standardized errors of one row move together, over its targets and its positions.
+
+Over the positions they are a stationary field, so no matrix over those is needed. Its Hartley
+coefficients are independent, and those in one *band*, an octave of frequencies along each axis,
+share a covariance between the targets. The constant coefficient stands for the row's total.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .linalg import cholesky
+
+
+def hartley(values: Tensor, axes: int) -> Tensor:
+    """Transform the position axes of ``(..., K)``. It is orthonormal, and its own inverse."""
+    spectrum = torch.fft.fftn(values, dim=tuple(range(-axes - 1, -1)), norm="ortho")
+    return spectrum.real - spectrum.imag
+
+
+def bands_of(sizes: torch.Size, counts: torch.Size, device: torch.device) -> Tensor:
+    """Return each coefficient's band, flat. Along an axis, 0 is constant and 1 the top octave."""
+    band = torch.zeros((), dtype=torch.long, device=device)
+    for size, count in zip(sizes, counts):
+        frequency = torch.fft.fftfreq(size, dtype=torch.float64, device=device).abs()
+        octave = (1e-9 - frequency.log2()).floor().clamp(max=count - 1).where(frequency > 0, 0)
+        band = band.unsqueeze(-1) * count + octave.long()
+    return band.flatten()
+
+
+def weighted_level(z: Tensor, std: Tensor, axes: int) -> Tensor:
+    """Return the constant field with the same total of ``std * z`` as ``z``."""
+    positions = tuple(range(-axes - 1, -1))
+    return (std * z).sum(positions, True) / std.sum(positions, True).clamp(
+        min=torch.finfo(std.dtype).tiny
+    )
+
+
+class Coupling(NamedTuple):
+    """The targets' ``correlation`` ``(K, K)``, and each band's covariance, ``(..., K, K)``."""
+
+    correlation: Tensor | None = None
+    bands: Tensor | None = None
+
+    @property
+    def axes(self) -> int:
+        """The number of position axes that are coupled."""
+        return 0 if self.bands is None else self.bands.ndim - 2
+
+    def normal(
+        self, shape: tuple[int, ...], std: Tensor, generator: torch.Generator | None
+    ) -> Tensor:
+        """Return coupled standard normal draws, for errors whose sizes ``std`` are ``(..., K)``."""
+        axes = self.axes
+        if self.bands is None:
+            assert self.correlation is not None
+            z = std.new_empty(shape, dtype=torch.float64).normal_(generator=generator)
+            return (z @ cholesky(self.correlation.to(z)).T).to(std.dtype)
+        sizes = std.shape[-axes - 1 : -1]
+        band = bands_of(sizes, self.bands.shape[:-2], std.device)
+        covariances = self.bands.to(std.device).flatten(0, -3)
+        # At any size, each position's variance is 1. The total keeps its own as far as it can.
+        variances = covariances.diagonal(0, 1, 2)
+        total = variances[0].clamp(max=len(band))
+        rest = (len(band) - total) / variances[band[1:]].sum(0).clamp(min=1e-300)
+        roots = cholesky(covariances) * rest.sqrt().unsqueeze(-1)
+        roots[0] = cholesky(covariances[0]) * (
+            (total if len(band) > 1 else 1) / variances[0]
+        ).sqrt().unsqueeze(-1)
+        z = std.new_empty(*shape[: -axes - 1], len(band), shape[-1]).normal_(generator=generator)
+        if shape[-1] == 1:
+            z *= roots.to(z)[band, 0]
+        else:
+            for index in band.unique().tolist():
+                own = (band == index).nonzero().squeeze(1)
+                z[..., own, :] = z[..., own, :] @ roots[index].T.to(z)
+        level = z[..., 0, :].reshape(*z.shape[:-2], *[1] * axes, -1) / math.sqrt(len(band))
+        field = hartley(z.unflatten(-2, sizes), axes)
+        return field + (level - weighted_level(field, std, axes))

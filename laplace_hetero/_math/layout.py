@@ -1,0 +1,135 @@
+"""What a model's output holds, and which of its axes lists the targets.
+
+Inside the package there is one layout: rows first, then positions, then targets. An output with a
+spread is ``(B, ..., 2K)`` there, and one without is ``(B, ..., K)``.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import natural
+from .heads import mean_and_precision_of
+
+SPREADS = (None, "variance", "log_variance", "std", "natural")
+
+
+class Layout(NamedTuple):
+    """The output of a trained network, which is read as a mean and perhaps a log-precision.
+
+    Attributes
+    ----------
+    spread : str or None
+        What the model returns beside the mean; one of ``SPREADS``.
+    target_axis : int or None
+        Counted from the end. None if there is one target, and it has no axis.
+    targets : tuple of int
+        ``(K,)``, or the shape that the model gives its ``K`` targets on its last axes.
+    is_gradient : bool
+        Whether the model calls ``torch.autograd.grad`` to compute its output.
+    """
+
+    spread: str | None = None
+    target_axis: int | None = -1
+    targets: tuple[int, ...] = (1,)
+    is_gradient: bool = False
+
+    @property
+    def parts(self) -> int:
+        """The number of outputs for each target."""
+        return 1 if self.spread is None else 2
+
+    @property
+    def width(self) -> int:
+        """The size of the last axis in the package's layout."""
+        return self.parts * math.prod(self.targets)
+
+    def inward(self, values: Tensor) -> Tensor:
+        """Return values in the model's layout as ``(B, ..., K)``."""
+        if values.ndim < 2:  # One target, or a closing `squeeze()` has taken the only row's axis.
+            single = self.target_axis is None or self.targets != (1,)
+            values = values.reshape((1, -1) if single else (-1, 1))
+        if self.target_axis is None:
+            return values.unsqueeze(-1)
+        if len(self.targets) > 1:
+            return values.flatten(-len(self.targets))
+        return values if self.target_axis == -1 else values.movedim(self.target_axis, -1)
+
+    def outward(self, values: Tensor) -> Tensor:
+        """Return values ``(..., K)`` in the model's layout."""
+        if self.target_axis is None:
+            return values.squeeze(-1)
+        if len(self.targets) > 1:
+            return values.unflatten(-1, self.targets)
+        return values if self.target_axis == -1 else values.movedim(-1, self.target_axis)
+
+    def per_target(self, values: Tensor) -> Tensor:
+        """Return values ``(..., K)`` so that the last axis broadcasts with the model's output."""
+        return values.unflatten(
+            -1, (*self.targets[:-1], -1, *[1] * (-1 - (self.target_axis or -1)))
+        )
+
+    def along_last_axis(self, matrix: Tensor) -> Tensor:
+        """Return ``(..., K, K)``, or its blocks for the last of several axes of targets."""
+        if len(self.targets) == 1:
+            return matrix
+        sizes = math.prod(self.targets[:-1]), self.targets[-1]
+        blocks = matrix.unflatten(-1, sizes).unflatten(-3, sizes).diagonal(0, -4, -2)
+        return blocks.movedim(-1, -3).unflatten(-3, self.targets[:-1])
+
+    def read(self, output: object) -> Tensor:
+        """Return what the model returned in the package's layout."""
+        output = natural.unwrap_logits(output)
+        if self.spread is None:
+            if not isinstance(output, Tensor):
+                raise ValueError(
+                    f"The model returned a {type(output).__name__}, not a mean alone. Say what its "
+                    'second part is: spread="variance", "log_variance" or "std".'
+                )
+            return self.inward(output)
+        axis = self.target_axis or -1
+        if isinstance(output, Tensor) and output.ndim and output.shape[axis] % 2 == 0:
+            output = output.chunk(2, axis)
+        if isinstance(output, Sequence):
+            output = [self.inward(part) for part in output]
+        if self.spread == "natural":
+            eta = torch.cat(output, -1) if isinstance(output, list) else output
+            mean, precision = natural.mean_and_precision(natural.check_layout(eta))
+        else:
+            mean, precision = mean_and_precision_of(output, self.spread)
+        limits = torch.finfo(precision.dtype)
+        precision = torch.where(precision < 0, precision, precision.clamp(limits.tiny, limits.max))
+        return torch.cat([mean, precision.log()], -1)
+
+    def mean(self, output: Tensor) -> Tensor:
+        """Return the mean ``(..., K)`` of what ``read`` gave."""
+        return output if self.spread is None else output.chunk(2, -1)[0]
+
+    def mean_direction(self, output: Tensor) -> Tensor:
+        """Return the direction of the mean for outputs ``(N, parts K)``, as in ``natural.py``."""
+        ones = torch.ones_like(self.mean(output))
+        return torch.stack([ones, 0 * ones][: self.parts], 1).unsqueeze(1)
+
+
+class NaturalLayout(Layout):
+    """Natural parameters on the last axis, which a Laplace object differentiates as they are."""
+
+    __slots__ = ()
+
+    def inward(self, values: Tensor) -> Tensor:
+        return values
+
+    def read(self, output: object) -> Tensor:
+        return natural.check_layout(output)
+
+    def mean(self, output: Tensor) -> Tensor:
+        return natural.mean_and_precision(output)[0]
+
+    def mean_direction(self, output: Tensor) -> Tensor:
+        return natural.mean_direction(*natural.mean_and_precision(output))
+
+
+NATURAL = NaturalLayout("natural")

@@ -1,0 +1,81 @@
+"""``ErrorBars`` in format 2, where one module held the network and its noise model."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from torch import nn
+
+from .._inference.fitted_model import FittedModel
+from .._math.layout import Layout
+from .._network.calling import accept_mappings
+from .._network.readout import Readout, Tap
+from .._network.subsets import AllWeights, LastLayer
+from . import checkpoint, identity
+from .checkpoint import State
+
+
+class NoiseModel(nn.Module):
+    """Holds the buffers of a linear noise model."""
+
+
+class WithLearnedNoise(nn.Module):
+    """Has the ``model``, its ``spread``, its ``noise``, and the ``layers`` that this reads."""
+
+    model: nn.Module
+    noise: nn.Module
+    spread: str | None
+    layers: dict[str, int]
+
+    def _layout(self) -> Layout:
+        return Layout(self.spread, targets=(len(self.noise.get_buffer("level")),))
+
+    def _readout(self) -> Readout:
+        return Readout(tuple(Tap(name, "local", width) for name, width in self.layers.items()))
+
+
+def load(state: State, model: nn.Module) -> FittedModel:
+    """Return the fit of a checkpoint, over the module that it is about."""
+    approximation, fit = checkpoint.approximation_of(state["approximation"]), state["fit"]
+    if (noise := state["noise"]) is None:
+        return checkpoint.load(fit, model, approximation)
+    wrapper = WithLearnedNoise()
+    wrapper.model, wrapper.noise = model, NoiseModel()
+    wrapper.spread, wrapper.layers = noise["spread"], dict(noise["layers"])
+    for name, value in noise["tensors"].items():
+        wrapper.noise.register_buffer(name, value.to(next(model.parameters()).device))
+    return checkpoint.load({**fit, "outputs": None}, wrapper, approximation)
+
+
+def _inside(names: tuple[str, ...] | list[str]) -> tuple[str, ...]:
+    return tuple(name.removeprefix("model").removeprefix(".") for name in names)
+
+
+def migrated(fitted: FittedModel, state: State) -> tuple[FittedModel, State]:
+    """Return the fit of the network alone, and the other parts."""
+    parts = {
+        "disagreement": 0.0,
+        "noise": None,
+        "law": {"df": fitted.fit.approximation.family.df},
+        "coupling": {"correlation": state["correlation"]},
+        "enable_backprop": state["enable_backprop"],
+    }
+    fit, wrapper = fitted.fit, fitted.network.module
+    if not isinstance(wrapper, WithLearnedNoise):
+        return fitted, parts
+    network = replace(
+        fit.network,
+        module=wrapper.model,
+        names=list(_inside(fit.network.names)),
+        layout=wrapper._layout(),
+        readout=wrapper._readout(),
+    )
+    accept_mappings(network.module, network.batches, network.example())
+    if isinstance(state["fit"], Mapping) and (outputs := state["fit"]["outputs"]) is not None:
+        identity.check_outputs(outputs.chunk(2, -1)[0], network)  # The means.
+    subset = fit.approximation.subset
+    if isinstance(subset, AllWeights):
+        subset = AllWeights(tuple(network.names))
+    elif isinstance(subset, LastLayer) and subset.layers is not None:
+        subset = LastLayer(_inside(subset.layers))
+    fit = replace(fit, network=network, approximation=replace(fit.approximation, subset=subset))
+    return replace(fitted, fit=fit), parts | {"noise": dict(wrapper.noise.named_buffers())}
