@@ -111,10 +111,12 @@ class HeteroscedasticMLPRegressor(MultiOutputMixin, RegressorMixin, BaseEstimato
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = {"support": "auto", "extra_members": "auto", "n_jobs": None} | state
         if "_x_units" in state:  # Format 1.
-            units = state.pop("_x_units"), state.pop("_y_units")
-            state["_model"] = GaussianMixture(state["members_"], state["weights_"], *units)
+            x_units, y_units = state.pop("_x_units"), state.pop("_y_units")
+            state["_model"] = GaussianMixture(
+                state["members_"], state["weights_"], x_units, y_units
+            )
             state["_columns"] = Columns(np.zeros((1, state["n_features_in_"])))
-            state["support_"] = np.tile([-np.inf, np.inf], (len(units[1].varies), 1))
+            state["support_"] = np.tile([-np.inf, np.inf], (len(y_units.varies), 1))
         super().__setstate__(state)
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
@@ -141,16 +143,21 @@ class HeteroscedasticMLPRegressor(MultiOutputMixin, RegressorMixin, BaseEstimato
             raise ValueError(f"`max_rounds` must be a positive integer, not {self.max_rounds!r}.")
         if (extra := self.extra_members) not in ("auto", True, False):
             raise ValueError(f'`extra_members` must be "auto", True or False, not {extra!r}.')
-        extra = shapes == _ARCHITECTURES if extra == "auto" else bool(extra)
-        options = self.hessian_structure, self.max_rounds, extra, self.n_jobs, self.progress_bar
-        return Plan(shapes, *options)
+        return Plan(
+            architectures=shapes,
+            hessian_structure=self.hessian_structure,
+            max_rounds=self.max_rounds,
+            extra_members=shapes == _ARCHITECTURES if extra == "auto" else bool(extra),
+            n_jobs=self.n_jobs,
+            progress_bar=self.progress_bar,
+        )
 
     def _fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None) -> None:
         plan, table = self._plan(), as_table(X)
         validate_data(self, X, y, skip_check_array=True)
         self.target_names_in_ = list(y.columns) if isinstance(y, pd.DataFrame) else None
         names = self.target_names_in_ or [getattr(y, "name", None) or "y"]
-        targets, weight = _numbers(y, "y"), _weights(sample_weight, len(table))
+        targets, weight = _targets(y), _weights(sample_weight, len(table))
         check_consistent_length(table, targets)
         self._one_target, targets = targets.ndim == 1, targets.reshape(len(targets), -1)
         names = names if len(names) == targets.shape[1] else list(range(targets.shape[1]))
@@ -162,12 +169,12 @@ class HeteroscedasticMLPRegressor(MultiOutputMixin, RegressorMixin, BaseEstimato
         state = self.random_state
         state = np.random.RandomState() if state is None else check_random_state(state)
         random, self._columns = np.random.default_rng(state.randint(2**31)), Columns(table)
-        data = self._columns.read(table), self._columns.categorical, targets, weight
-        model, route = train_ensemble(plan, *prepare(*data, self.support, random), random)
+        x, categorical = self._columns.read(table), self._columns.categorical
+        features, encoding, rows = prepare(x, categorical, targets, weight, self.support, random)
+        model, self.hessian_structure_ = train_ensemble(plan, features, encoding, rows, random)
         self._model: Ensemble | GaussianMixture = model
         self.members_, self.weights_ = model.members, model.member_weights
         self.support_ = np.stack([model.targets.warp.floor, model.targets.warp.ceiling], 1)
-        self.hessian_structure_ = route
 
     def _predict(self, X: ArrayLike, apart: bool) -> list[HeteroscedasticPredictive]:
         check_is_fitted(self)
@@ -201,7 +208,7 @@ class HeteroscedasticMLPRegressor(MultiOutputMixin, RegressorMixin, BaseEstimato
         if np.ndim(gaps := np.asarray(pd.isna(y))) < 2 or not gaps.any():
             return super().score(X, y, sample_weight)
         counts = _weights(sample_weight, len(gaps)) * ~gaps.T
-        columns = zip(np.nan_to_num(_numbers(y, "y").T), self.predict(X).T, counts)
+        columns = zip(np.nan_to_num(_targets(y).T), self.predict(X).T, counts)
         return float(np.mean([r2_score(a, b, sample_weight=w) for a, b, w in columns if w.any()]))
 
     def predict_interval(self, X: ArrayLike, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
@@ -258,11 +265,17 @@ def crps_scorer(
     return -float((weight * prediction.crps(values)).sum() / weight.sum())
 
 
-def _numbers(values: ArrayLike, name: str) -> np.ndarray:
-    if isinstance(values, pd.Series | pd.DataFrame):
-        values = values.mask(values.isna(), np.nan)
-    options = {"dtype": np.float64, "ensure_2d": False, "ensure_all_finite": False}
-    return check_array(values, input_name=name, ensure_min_samples=2, **options)
+def _targets(y: ArrayLike) -> np.ndarray:
+    if isinstance(y, pd.Series | pd.DataFrame):
+        y = y.mask(y.isna(), np.nan)
+    return check_array(
+        y,
+        dtype=float,
+        ensure_2d=False,
+        ensure_all_finite=False,
+        ensure_min_samples=2,
+        input_name="y",
+    )
 
 
 def _weights(sample_weight: ArrayLike | None, rows: int) -> np.ndarray:

@@ -15,7 +15,6 @@ from .._warnings import DataWarning
 
 Table: TypeAlias = np.ndarray | pd.DataFrame
 _DAY = pd.Timedelta(days=1)
-_ISO = {"format": "ISO8601", "utc": True}
 # Text is a number, or an identifier, if this share of its values is numeric, or distinct.
 _MOST = 0.9
 _ROWS_TO_JUDGE = 20
@@ -27,6 +26,10 @@ class _Column(NamedTuple):
     content: Literal["number", "duration", "date", "category", "ignored"]
     levels: pd.Index | None = None
     zone: tzinfo | None = None
+
+    @property
+    def width(self) -> int:
+        return 5 if self.content == "date" else 1
 
 
 def as_table(X: object) -> Table:
@@ -68,6 +71,10 @@ def _words(values: pd.Series, numbers: np.ndarray) -> pd.Index:
     return pd.Index(values[np.isnan(numbers)].dropna().astype(str).unique(), dtype=object)
 
 
+def _times(values: pd.Series, errors: str = "raise") -> pd.Series:
+    return pd.to_datetime(values, errors=errors, format="ISO8601", utc=True)
+
+
 def _zone(values: pd.Series) -> tzinfo | None:
     first = values.dropna().iloc[0]
     return None if isinstance(first, pd.Period) else pd.Timestamp(first).tzinfo
@@ -90,7 +97,7 @@ def _classify(name: object, values: pd.Series) -> _Column:
             '`astype("category")` if they are labels.',
         )
         return _Column("number", _words(present, numbers))
-    if dtype == "string" and pd.to_datetime(present, "coerce", **_ISO).notna().all():
+    if dtype == "string" and _times(present, errors="coerce").notna().all():
         return _Column("date", zone=_zone(present))
     if len(present) >= _ROWS_TO_JUDGE and present.astype(str).nunique() > _MOST * len(present):
         _warn(
@@ -136,7 +143,7 @@ def _calendar(zone: tzinfo | None, values: pd.Series) -> list[np.ndarray]:
         raise ValueError("it holds numbers")
     if (_zone(values) is None) != (zone is None):
         raise ValueError("only one of the two has a time zone. Use `.dt.tz_localize`")
-    times = pd.to_datetime(values, **_ISO).dt.tz_convert(zone or "UTC").dt.tz_localize(None)
+    times = _times(values).dt.tz_convert(zone or "UTC").dt.tz_localize(None)
     days = ((times - pd.Timestamp(0).as_unit("s")) / _DAY).to_numpy(np.float64, na_value=np.nan)
     year = 2 * np.pi * days / 365.2425
     return [days, (np.floor(days) + 3) % 7, np.round(days % 1, 8), np.sin(year), np.cos(year)]
@@ -169,13 +176,8 @@ class Columns:
                 _Column("number") if values.dtype.kind in "biuf" else _classify(name, values)
                 for name, values in pd.DataFrame(table).items()
             ]
-            self.categorical = np.array(
-                [c.content == "category" for c in self.columns for _ in range(self._width(c))]
-            )
-
-    @staticmethod
-    def _width(column: _Column) -> int:
-        return 5 if column.content == "date" else 1
+            categorical = [column.content == "category" for column in self.columns]
+            self.categorical = np.repeat(categorical, [column.width for column in self.columns])
 
     def _parts(self, name: object, column: _Column, values: pd.Series) -> list[np.ndarray]:
         if column.content == "category":
@@ -183,7 +185,7 @@ class Columns:
         if column.content == "ignored":
             return [np.zeros(len(values))]
         if column.content != "number" and values.isna().all():
-            return [np.full(len(values), np.nan)] * self._width(column)
+            return [np.full(len(values), np.nan)] * column.width
         try:
             if column.content == "duration":
                 return [(pd.to_timedelta(values) / _DAY).to_numpy(np.float64, na_value=np.nan)]

@@ -73,7 +73,7 @@ class Ensemble(NamedTuple):
 
     def _in_units(self, latent: Tensor) -> HeteroscedasticPredictive:
         warp, varies, signs = self.targets
-        whole = latent.new_zeros(*latent.shape[:2], len(varies))
+        whole = latent.new_zeros(4, latent.shape[1], len(varies))
         whole[2], whole[..., varies] = 1, latent
         median, skew, noise, epistemic = whole
         total = noise + epistemic

@@ -66,7 +66,7 @@ class TableNetwork(nn.Module):
     ) -> None:
         super().__init__()
         sizes = [features, *map(int, widths)]
-        self.hidden = nn.ModuleList(_linear(*pair, generator) for pair in pairwise(sizes))
+        self.hidden = nn.ModuleList(_linear(a, b, generator) for a, b in pairwise(sizes))
         self.mean = _linear(sizes[-1], targets, generator)
         self.log_precision = _linear(sizes[-1], targets, generator)
 

@@ -24,8 +24,8 @@ def prepare(
     table, y = table[rows], y[rows]
     numbers = table[:, ~categorical]
     x_scaling, y_scaling = Scaling(numbers, WILD_RATIO, SPAN), Scaling(y)
-    parts = x_scaling(numbers)[:, x_scaling.varies], table[:, categorical]
-    parts += (y_scaling(y)[:, y_scaling.varies],)  # type: ignore[assignment]
+    parts = [x_scaling(numbers)[:, x_scaling.varies], table[:, categorical]]
+    parts.append(y_scaling(y)[:, y_scaling.varies])
     order = row_hashes(snapped(np.abs(np.hstack(parts)))).argsort(kind="stable")
     del numbers, parts
     order = order[random.permutation(len(order))]
@@ -34,5 +34,5 @@ def prepare(
     y_scaling.orient(y)
     features = Features(categorical, x_scaling)
     x = features.fit(table, snapped(y_scaling(y))[:, y_scaling.varies], random)
-    targets, *labels = encode_targets(x, y, weight, y_scaling, support_of(y, support))
-    return features, targets, Rows(x, *labels)
+    targets, z, weights, side = encode_targets(x, y, weight, y_scaling, support_of(y, support))
+    return features, targets, Rows(x, z, weights, side)

@@ -50,4 +50,4 @@ def ramps_of(numbers: Tensor) -> Ramps:
             means = ((column.unsqueeze(1) - starts) * slopes).clamp(0, 1).mean(0)
             parts.append(torch.stack([torch.full_like(starts, index), starts, slopes, means]))
     columns, starts, slopes, means = (part.clone() for part in torch.cat(parts, 1))
-    return Ramps(columns.long(), starts, slopes, means, *numbers.aminmax(dim=0))
+    return Ramps(columns.long(), starts, slopes, means, low=numbers.amin(0), high=numbers.amax(0))

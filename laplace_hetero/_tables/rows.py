@@ -52,7 +52,9 @@ def merged(x: np.ndarray, y: np.ndarray, weight: np.ndarray) -> tuple[np.ndarray
     """
     inputs = row_hashes(x)
     both = pd.util.hash_array(inputs) + row_hashes(y)
-    _, first, inverse, copies = np.unique(both, True, True, True)
+    _, first, inverse, copies = np.unique(
+        both, return_index=True, return_inverse=True, return_counts=True
+    )
     order = first.argsort()
     first, total = first[order], np.bincount(inverse, weight / weight.max())[order]
     measured_again = pd.Series(inputs[first]).duplicated(keep=False).to_numpy()
@@ -72,7 +74,7 @@ class Rows(NamedTuple):
     side: Tensor
 
     def take(self, index: Tensor | slice) -> "Rows":
-        return Rows(*(part[index] for part in self))
+        return Rows(self.x[index], self.y[index], self.weight[index], self.side[index])
 
     @property
     def mostly_censored(self) -> bool:

@@ -84,13 +84,13 @@ def support_of(y: np.ndarray, support: object) -> np.ndarray:
 def _logarithm(u: Tensor, origin: float) -> Warp:
     """Return the warp whose inverse standardizes ``log |u - origin|``, or ``u`` for no origin."""
     if math.isinf(origin):
-        parts = u.mean(), u.std(correction=0), u.new_zeros(())
+        center, slope, bend = u.mean(), u.std(correction=0), u.new_zeros(())
     else:
         side = 1 if origin < u.min() else -1
         std, mean = torch.std_mean((u - origin).abs().log(), correction=0)
-        parts = origin + side * mean.exp(), std * mean.exp(), side * std
-    far = u.new_tensor(30.0)
-    warp = Warp(*parts, -far, far, -math.inf * far, math.inf * far)
+        center, slope, bend = origin + side * mean.exp(), std * mean.exp(), side * std
+    far, endless = u.new_tensor(30.0), u.new_tensor(math.inf)
+    warp = Warp(center, slope, bend, low=-far, high=far, floor=-endless, ceiling=endless)
     return warp._replace(low=warp.inverse(u.min()), high=warp.inverse(u.max()))
 
 
@@ -132,7 +132,7 @@ def least_noise(rows: Rows, censored: Tensor) -> Tensor:
     for a cell as wide as its share of the rows.
     """
     columns = zip(rows.y.where(rows.weight > 0, math.nan).numpy().T, censored.numpy().T)
-    return rows.y.new_tensor([_rounding_variance(*column) for column in columns])
+    return rows.y.new_tensor([_rounding_variance(z, on_end) for z, on_end in columns])
 
 
 class Targets(NamedTuple):
@@ -163,12 +163,13 @@ def encode_targets(
         else _logarithm(u.new_tensor([-1, 1]), math.inf)
         for own, counts, rows, changes in zip(u.T, weights.T, known.T, varies)
     ]
-    warp = Warp(*map(torch.stack, zip(*warps)))
+    warp = Warp._make(map(torch.stack, zip(*warps)))
     z = warp.inverse(u)[:, varies]
     center, scale = torch.tensor(scaling.center), torch.tensor(scaling.scale)
     signs = scale.sign()
     low, high = torch.stack([signs * warp.low, signs * warp.high]).aminmax(dim=0)
-    in_units = center + scale * warp.center, scale.abs() * warp.slope, signs * warp.bend, low, high
-    targets = Targets(Warp(*in_units, *torch.tensor(ends)), varies, signs)
+    center, slope, bend = center + scale * warp.center, scale.abs() * warp.slope, signs * warp.bend
+    floor, ceiling = torch.tensor(ends)
+    targets = Targets(Warp(center, slope, bend, low, high, floor, ceiling), varies, signs)
     side = signs * torch.from_numpy((y == ends[1]).astype(float) - (y == ends[0]))
     return targets, z.nan_to_num(), weights[:, varies], side[:, varies].to(torch.int8)

@@ -19,7 +19,7 @@ from .linear import train_linear
 from .members import Trained
 from .narrow import Draft, NarrowTrainer
 from .rows import Rows
-from .targets import Targets, least_noise
+from .targets import Targets
 from .weighing import fit_calibration, weigh
 from .wide import FOLDS, train_wide
 
@@ -52,23 +52,22 @@ def _run(plan: Plan, title: str, tasks: Iterable[Callable[[], T]]) -> list[T]:
     return list(tqdm(results, title, len(listed), disable=not (plan.progress_bar and listed)))
 
 
-def _common_folds(held_out: Sequence[list[Opinion]], rows: Rows) -> tuple[Opinion, Rows]:
-    """Return the kinds' stacked opinions of the folds that all of them held out, and those rows."""
+def _common_folds(held_out: Sequence[list[Opinion]]) -> Opinion:
+    """Return the kinds' stacked opinions of the first rows, which all of them held out."""
     folds = min(map(len, held_out))
-    kinds = stacked([joined(opinions[:folds]) for opinions in held_out])
-    return kinds, rows.take(slice(folds * rows.span(0).stop))
+    return stacked([joined(opinions[:folds]) for opinions in held_out])
 
 
 def _kinds(
     plan: Plan, narrow: NarrowTrainer, rows: Rows, n_numbers: int, seeds: list[int]
 ) -> list[Trained]:
     """Train the kinds. Beside others, the narrow networks are finished only if they are useful."""
-    drafts = [partial(narrow.draft, *pair) for pair in enumerate(seeds[1:])]
+    drafts = [partial(narrow.draft, index, seed) for index, seed in enumerate(seeds[1:])]
     tasks: list[Callable[[], Trained | Draft]] = []
     if plan.extra_members:
         if len(rows.x) >= _LEAST_ROWS_FOR_WIDE:
-            options = n_numbers, plan.max_rounds, seeds[0], plan.progress_bar
-            tasks.append(partial(train_wide, rows, *options))
+            rounds, show = plan.max_rounds, plan.progress_bar
+            tasks.append(partial(train_wide, rows, n_numbers, rounds, seeds[0], show))
         if narrow.suitable:
             tasks += drafts if len(rows.x) <= _MOST_ROWS_FOR_ALL else drafts[:1]
         tasks.append(partial(train_linear, rows, FOLDS))
@@ -77,7 +76,7 @@ def _kinds(
     done = [result for result in results if isinstance(result, Draft)]
     if others:
         held_out = [narrow.held_out(done), *(other.held_out for other in others)]
-        if not done or weigh(*_common_folds(held_out, rows))[0][0] < _PROMISING:
+        if not done or weigh(_common_folds(held_out), rows)[0][0] < _PROMISING:
             return others
     done += _run(plan, "Narrow networks", drafts[len(done) :])
     held = narrow.held_out(done)
@@ -89,8 +88,8 @@ def train_ensemble(
     plan: Plan, features: Features, targets: Targets, rows: Rows, random: np.random.Generator
 ) -> tuple[Ensemble, str]:
     """Return the ensemble, and the route of its narrow networks."""
-    options = plan.architectures, plan.hessian_structure, plan.max_rounds, not plan.extra_members
-    narrow = NarrowTrainer(rows, *options)
+    alone = not plan.extra_members
+    narrow = NarrowTrainer(rows, plan.architectures, plan.hessian_structure, plan.max_rounds, alone)
     if not rows.y.shape[1]:
         none = rows.y.new_zeros(0)
         return Ensemble(features, targets, [], none, none, None), narrow.route
@@ -103,11 +102,10 @@ def train_ensemble(
         )
     seeds = random.integers(2**31, size=1 + len(plan.architectures)).tolist()
     trained = _kinds(plan, narrow, rows, features.n_numbers, seeds)
-    weights, noise_weights = weigh(*_common_folds([kind.held_out for kind in trained], rows))
+    weights, noise_weights = weigh(_common_folds([kind.held_out for kind in trained]), rows)
     used = (weights + noise_weights).nonzero().flatten().tolist()
     weights, noise_weights = weights[used], noise_weights[used]
-    opinions, held = _common_folds([trained[index].held_out for index in used], rows)
-    floor = least_noise(rows, rows.side != 0)
-    calibration = fit_calibration(pooled(opinions, weights, noise_weights), held, floor)
+    opinions = _common_folds([trained[index].held_out for index in used])
+    calibration = fit_calibration(pooled(opinions, weights, noise_weights), rows)
     kinds = [trained[index].kind for index in used]
     return Ensemble(features, targets, kinds, weights, noise_weights, calibration), narrow.route

@@ -10,6 +10,7 @@ from .._calibration.law import Calibrated, Shape, calibrate, log_likelihood, typ
 from .._calibration.pooling import Opinion, pooled
 from .._math.warped import MOST_SKEW
 from .rows import Rows
+from .targets import least_noise
 
 _GRID, _MOST_VALUES = 10, 4000
 # Held-out scores are noisy, so the weights are averaged, with `softmax(_SHARPNESS * score)`.
@@ -30,13 +31,13 @@ def _posterior_mean(count: int, score: Callable[[Tensor], Tensor]) -> Tensor:
 
 
 def weigh(kinds: Opinion, rows: Rows) -> tuple[Tensor, Tensor]:
-    """Return each kind's weight in the location and in the noise, from held-out opinions."""
-    count = len(kinds.location)
+    """Return each kind's weight in the location and the noise, from opinions of the first rows."""
+    count, rows = len(kinds.location), rows.take(slice(kinds.location.shape[1]))
     weights = noise_weights = rows.y.new_full((count,), 1 / count)
     if count == 1 or not (rows.weight.sum(0) > 0).all():
         return weights, noise_weights
     some = torch.arange(0, len(rows.y), 1 + rows.y.numel() // _MOST_VALUES)
-    kinds, rows = Opinion(*(part[:, some] for part in kinds)), rows.take(some)
+    kinds, rows = Opinion._make(part[:, some] for part in kinds), rows.take(some)
     exact, df = rows.weight * (rows.side == 0), rows.y.new_tensor(5.0)
     factors = rows.y.new_tensor([1.0, 1.4, 2.0, 2.8]).view(-1, 1, 1)
 
@@ -64,20 +65,21 @@ def _peak(values: Tensor) -> Tensor:
     return top + slope * step - bend * step.square() / 2
 
 
-def fit_calibration(opinion: Opinion, rows: Rows, least_noise: Tensor) -> Calibrated:
-    """Calibrate on held-out rows. The noise stays symmetric unless they clearly say otherwise."""
+def fit_calibration(opinion: Opinion, rows: Rows) -> Calibrated:
+    """Calibrate on the first rows. The noise stays symmetric unless they clearly say otherwise."""
+    floor = least_noise(rows, rows.side != 0)
+    rows = rows.take(slice(len(opinion.location)))
     level = (rows.weight * opinion.log_noise).sum(0) / rows.weight.sum(0).clamp(min=1e-300)
     residuals, start = rows.y - opinion.location, level
     if len(residuals):
         # Noise that was overfitted is too far off for the calibration's prior, so it rises first.
-        total = opinion.log_noise.exp() + least_noise + opinion.parts.sum(-1)
+        total = opinion.log_noise.exp() + floor + opinion.parts.sum(-1)
         excess = typical_square(residuals * total.rsqrt(), rows.weight * (rows.side == 0))
         start = level + excess.nan_to_num(1.0).clamp(min=1).log()
-    data = residuals, rows.weight, start, opinion.log_noise - level, opinion.parts
-    plain, leaning = (
-        calibrate(*data, Shape(lean, rows.side, least_noise, _LEAST_DF))
-        for lean in (None, opinion.lean)
-    )
+    s, shape = opinion.log_noise - level, Shape(None, rows.side, floor, _LEAST_DF)
+    plain = calibrate(residuals, rows.weight, start, s, opinion.parts, shape)
+    shape = shape._replace(lean=opinion.lean)
+    leaning = calibrate(residuals, rows.weight, start, s, opinion.parts, shape)
     clear = leaning.loss + _PRICE_OF_ASYMMETRY * len(level) < plain.loss
     # Members that ignore censoring put such a target's median too high, which the shift undoes.
-    return Calibrated(leaning if clear or rows.mostly_censored else plain, level, least_noise)
+    return Calibrated(leaning if clear or rows.mostly_censored else plain, level, floor)

@@ -1,7 +1,8 @@
 """The wide members: networks that are trained together under the pinball loss, and that scale."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from operator import itemgetter
 from typing import NamedTuple
 
 import torch
@@ -41,6 +42,9 @@ class Stack(NamedTuple):
     last: Tensor
     last_bias: Tensor
 
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Stack":
+        return Stack._make(map(function, self))
+
     def features(self, x: Tensor) -> Tensor:
         """Map ``(N, D)`` or ``(M, N, D)`` to the last layers' inputs, ``(M, N, width)``."""
         if x.ndim == 2 and len(x) > _WIDTH:  # Then it is cheaper to gate the weights.
@@ -71,7 +75,7 @@ def _initial(inputs: int, targets: int, generator: torch.Generator) -> Stack:
 
     sizes = (inputs, _WIDTH), (_WIDTH, _WIDTH), (_WIDTH, 3 * targets)
     layers = [uniform(rows, b, a) for a, b in sizes for rows in (a, 1)]
-    return Stack(torch.ones(_COUNT, 1, inputs, dtype=torch.float32), *layers)
+    return Stack._make([torch.ones(_COUNT, 1, inputs, dtype=torch.float32), *layers])
 
 
 def _batches(count: int, size: int, generator: torch.Generator) -> Iterator[Tensor]:
@@ -88,7 +92,7 @@ def _train(rows: Rows, ramps: Ramps, rounds: int, generator: torch.Generator, sh
     held_x = ramps(rows.x[held.flatten()]).unflatten(0, held.shape)
 
     stack = _initial(held_x.shape[-1], y.shape[1], generator)
-    average = best = Stack(*(part.clone() for part in stack))
+    average = best = stack.map(Tensor.clone)
     groups: list[dict[str, object]] = [
         {"params": [stack.gate.requires_grad_()], "lr": _GATE_RATE, "weight_decay": 0.0},
         {"params": [part.requires_grad_() for part in stack[1:]]},
@@ -113,7 +117,7 @@ def _train(rows: Rows, ramps: Ramps, rounds: int, generator: torch.Generator, sh
         loss = float((weight[held] * average.losses(held_x, y[held], rows.side[held])[0]).sum())
         stalls = 0 if loss < 0.999 * least else stalls + 1
         if loss < least:
-            least, best = loss, Stack(*(part.clone() for part in average))
+            least, best = loss, average.map(Tensor.clone)
         if stalls >= 4 + number // 5:
             break
         for group in optimizer.param_groups:
@@ -136,7 +140,7 @@ class Wide:
     """The networks' hidden layers, and a Laplace object for each one's last layer."""
 
     def __init__(self, ramps: Ramps, stack: Stack, members: list[HeteroLaplace]) -> None:
-        self.ramps, self.stack, self.members = ramps, Stack(*(p.double() for p in stack)), members
+        self.ramps, self.stack, self.members = ramps, stack.map(Tensor.double), members
         self.weights = self.stack.gate.new_full((_COUNT,), 1 / _COUNT)
         self.roots = torch.stack(list(map(_roots, members)))
         strengths = (self.stack.gate.mT * self.stack.first).square().sum((0, 2))
@@ -144,10 +148,10 @@ class Wide:
 
     def __reduce__(self) -> tuple[type["Wide"], tuple[Ramps, Stack, list[HeteroLaplace]]]:
         """Store the weights in the precision they were trained in."""
-        return Wide, (self.ramps, Stack(*(part.float() for part in self.stack)), self.members)
+        return Wide, (self.ramps, self.stack.map(Tensor.float), self.members)
 
     def __call__(self, x: Tensor, some: slice = slice(None)) -> Opinion:
-        stack = Stack(*(part[some] for part in self.stack))
+        stack = self.stack.map(itemgetter(some))
         features = stack.features(self.ramps(x))
         median, log_precision, lean = stack.outputs(features)
         inputs = pad(features, (0, 1), value=1.0)
@@ -170,7 +174,7 @@ def train_wide(rows: Rows, n_numbers: int, rounds: int, seed: int, show: bool) -
     structure = "full" if targets == 1 else "diag" if gaps else "kron"
     pairs = [slice(fold * _PER_FOLD, (fold + 1) * _PER_FOLD) for fold in range(FOLDS)]
     for fold, pair in enumerate(pairs):
-        seen, own = rows.without(fold), Stack(*(part[pair] for part in stack))
+        seen, own = rows.without(fold), stack.map(itemgetter(pair))
         some = seen.take(slice(_ROWS_FOR_POSTERIOR))
         some = some._replace(weight=some.weight * (len(seen.x) / len(some.x)))
         for x, slopes, bias in zip(own.features(ramps(some.x)), own.last, own.last_bias):
