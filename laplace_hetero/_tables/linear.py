@@ -12,12 +12,12 @@ _MOST_FOR_FULL, _MOST_VALUES = 400, 2**22
 
 def _fit(rows: Rows) -> HeteroLaplace:
     rows = rows.take(slice(max(1000, _MOST_VALUES // rows.x.shape[1])))
-    slopes, intercept, penalty, residuals, leverage = ridge(rows.x.double(), rows.y, rows.weight)
+    line = ridge(rows.x.double(), rows.y, rows.weight)
+    slopes, intercept, penalty = line.slopes, line.intercept, line.penalty
     full = slopes.numel() + len(intercept) <= _MOST_FOR_FULL
-    # A diagonal posterior misses much of the slopes' uncertainty, so there it counts as noise.
-    squares = rows.weight * residuals.square() * ((1 - leverage).clamp(min=0.05) if full else 1)
+    squares = rows.weight * line.residuals.square()
     noise = (squares.sum(0) / rows.weight.sum(0)).nan_to_num(1.0).clamp(min=1e-12)
-    if not full:  # It would also keep the whole of a weak prior, however well the rows fit.
+    if not full:  # A diagonal posterior keeps the whole of a weak prior, however well rows fit.
         penalty = penalty.clamp(min=rows.x.double().var(0, correction=0).sum())
     prior = torch.cat([(penalty / noise).repeat_interleave(len(slopes)), torch.ones_like(noise)])
     constant = torch.zeros_like(slopes), -noise.log()

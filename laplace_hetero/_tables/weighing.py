@@ -1,6 +1,7 @@
 """The members' weights and the calibration, from held-out rows."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import product
 
 import torch
@@ -8,7 +9,6 @@ from torch import Tensor
 
 from .._calibration.law import Calibrated, Shape, calibrate, log_likelihood, typical_square
 from .._calibration.pooling import Opinion, pooled
-from .._math.warped import MOST_SKEW
 from .rows import Rows
 from .targets import least_noise
 
@@ -44,15 +44,14 @@ def weigh(kinds: Opinion, rows: Rows) -> tuple[Tensor, Tensor]:
     def score(weights: Tensor, noise_weights: Tensor) -> Tensor:
         opinion = pooled(kinds, weights, noise_weights)
         z = (rows.y - opinion.location) * (-opinion.log_noise / 2).exp()
-        level = typical_square(z, exact).sqrt().nan_to_num(1.0)
-        skew, best = MOST_SKEW * opinion.lean.tanh(), factors * level
-        fit = log_likelihood(z / best, skew, rows.side, df)
-        totals = (rows.weight * fit - exact * (best.log() + opinion.log_noise / 2)).sum(1)
+        scales = factors * typical_square(z, exact).sqrt().nan_to_num(1.0)
+        fit = log_likelihood(z / scales, None, rows.side, df)
+        totals = (rows.weight * fit - exact * (scales.log() + opinion.log_noise / 2)).sum(1)
         return _peak(totals).sum()
 
     for _ in range(2):
-        weights = _posterior_mean(count, lambda w, other=noise_weights: score(w, other))  # type: ignore[misc]
-        noise_weights = _posterior_mean(count, lambda v, other=weights: score(other, v))  # type: ignore[misc]
+        weights = _posterior_mean(count, partial(score, noise_weights=noise_weights))
+        noise_weights = _posterior_mean(count, partial(score, weights))
     return weights, noise_weights
 
 

@@ -120,8 +120,6 @@ def _train(rows: Rows, ramps: Ramps, rounds: int, generator: torch.Generator, sh
             least, best = loss, average.map(Tensor.clone)
         if stalls >= 4 + number // 5:
             break
-        for group in optimizer.param_groups:
-            group["lr"] *= 0.7 if stalls else 1
     return best
 
 
