@@ -118,6 +118,13 @@ def test_a_category_that_one_row_had_is_uncertain(random):
     assert rare > 3 and usual < 0.7
 
 
+def test_more_categories_than_one_hot_columns_are_told_apart(random):
+    group, means = random.integers(200, size=2000), random.normal(size=200)
+    X = pd.DataFrame({"group": pd.Categorical(group)})
+    estimator = fit(X, means[group] + 0.3 * random.normal(size=2000), max_rounds=2)
+    assert rmse(estimator.predict(X), means[group]) < 0.4
+
+
 def test_values_that_cannot_be_read_are_named(random):
     X, y = wave(random, 60)
     table = pd.DataFrame({"a": X[:, 0], "b": X[:, 1].astype(str), "c": pd.Categorical(y > 0)})
