@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint docs
+.PHONY: demo test lint docs floors
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -16,6 +16,14 @@ lint: .venv/installed
 
 docs: .venv/installed
 	$(BIN)/mkdocs build --strict
+
+# The tests, with each dependency at the oldest release that pyproject.toml allows.
+floors:
+	$(PYTHON) -m venv .venv-floors
+	sed -n '/^dependencies/,/^examples/p' pyproject.toml | grep -oE '[a-z-]+>=[0-9.]+' \
+		| sed 's/>=/==/' > .venv-floors/floors.txt
+	.venv-floors/bin/python -m pip install --quiet --constraint .venv-floors/floors.txt ".[dev]"
+	.venv-floors/bin/python -m pytest -q -n 2 --dist worksteal
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

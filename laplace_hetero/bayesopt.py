@@ -1,6 +1,7 @@
 """A fitted posterior as a BoTorch model. It needs the ``botorch`` extra."""
 
 from copy import copy
+from typing import Any
 
 import torch
 from botorch.acquisition.objective import ExpectationPosteriorTransform, PosteriorTransform
@@ -82,6 +83,14 @@ class HeteroscedasticLaplaceModel(Model, FantasizeMixin):
         super().__init__()
         self.__dict__["_source"] = la  # Not a submodule: `eval()` and `to()` must not reach it.
         self._bars()
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("train_inputs", "train_targets"):
+            raise AttributeError(
+                f"A Laplace posterior keeps no rows, so it has no `{name}`, which predictive "
+                "entropy search needs. Use max-value entropy search, or noisy expected improvement."
+            )
+        return super().__getattr__(name)
 
     def _bars(self) -> ErrorBars:
         predictor = predictor_of(self._source)
@@ -182,7 +191,7 @@ class HeteroscedasticLaplaceModel(Model, FantasizeMixin):
         mean = (mean + move).expand(*batch_shape, -1, -1)
         if observation_noise is not False:
             if observation_noise is not True:
-                noise = _variances("observation_noise", observation_noise, mean.shape)
+                noise = _variances("observation_noise", observation_noise, mean.shape).to(mean)
             covariance = covariance + torch.diag_embed(
                 (noise if by_point else noise.mT).flatten(-2)
             )

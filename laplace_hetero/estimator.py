@@ -258,7 +258,7 @@ def crps_scorer(
     """
     known = pd.notna(y if isinstance(y, pd.DataFrame) else np.asarray(y))
     counts = (known.T * _weights(sample_weight, len(known))).T
-    ((prediction, values, weight),) = held_out_predictions(
+    ((prediction, values, weight, _),) = held_out_predictions(
         predictor_of(estimator),
         [Batch(X, y, counts)],  # type: ignore[arg-type]
     )

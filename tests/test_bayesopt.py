@@ -91,3 +91,11 @@ def test_mistakes():
         HeteroscedasticLaplaceModel(build(network))
     with pytest.raises(ValueError, match="shape"):
         HeteroscedasticLaplaceModel(fitted(network, x, y)).posterior(x[0])
+
+
+def test_what_needs_the_training_inputs_is_refused_with_a_remedy():
+    from botorch.acquisition.predictive_entropy_search import qPredictiveEntropySearch
+
+    model = HeteroscedasticLaplaceModel(fitted(*problem()))
+    with pytest.raises(AttributeError, match=r"keeps no rows.*max-value entropy"):
+        qPredictiveEntropySearch(model, torch.rand(4, 3).double())

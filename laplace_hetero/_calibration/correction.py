@@ -111,7 +111,7 @@ def correct_mean(
 
     standardized, counts = (residuals * precision.sqrt())[held_out], weight[held_out]
     squares = precision[held_out, :, None] * candidates[held_out].square()
-    relative = squares / (4 * typical_square(standardized, counts).unsqueeze(1))
+    relative = squares / (4 * typical_square(standardized, counts).nan_to_num(1.0).unsqueeze(1))
     # The log-likelihood under a Student-t with 4 degrees of freedom.
     scores = -2.5 * (counts.unsqueeze(-1) * relative.log1p()).sum((0, 1))
     shares = (_SHARPNESS * scores).softmax(0)

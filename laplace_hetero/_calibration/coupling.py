@@ -1,6 +1,7 @@
 """Estimating how a row's errors move together, from held-out rows."""
 
 import math
+import warnings
 from collections.abc import Iterable
 
 import torch
@@ -8,8 +9,10 @@ from torch import Tensor
 
 from .._math.coupling import bands_of, hartley, weighted_level
 from .._math.noise import NoiseFamily
+from .._warnings import CalibrationWarning
 
 _LARGEST_RESIDUAL, _LEAST_EIGENVALUE = 4.0, 1e-4
+_MOST_TARGETS = 2048
 # Each band is as large as makes intervals of this level right.
 _LEVEL = 0.9
 # Rows are read up to this many values, and a band keeps this many coefficients of each batch.
@@ -35,14 +38,26 @@ def shrunk_correlation(z: Tensor, weight: Tensor) -> Tensor:
     return scale[:, None] * covariance * scale
 
 
+def correlation_of(z: Tensor, weight: Tensor) -> Tensor | None:
+    """Return the shrunk correlation of several targets, unless they are too many for a matrix."""
+    if z.shape[1] > _MOST_TARGETS:
+        warnings.warn(
+            f"Draws take the {z.shape[1]:,} targets to be independent, so a sum's interval may be "
+            "far off. Calibrate a model that returns that sum.",
+            CalibrationWarning,
+            stacklevel=4,
+        )
+    return shrunk_correlation(z, weight) if 1 < z.shape[1] <= _MOST_TARGETS else None
+
+
 def fit_bands(
     rows: Iterable[tuple[Tensor, Tensor, Tensor]], axes: int, family: NoiseFamily
 ) -> Tensor | None:
-    """Return the ``bands`` of a ``Coupling``, from residuals, their predicted sizes and weights."""
+    """Return the ``bands`` of a ``Coupling``, from residuals, their predicted sizes and masks."""
     kept, size = [], 0
-    for residuals, std, weight in rows:
-        if residuals.ndim == axes + 2:
-            kept.append((residuals.double(), std.double(), weight > 0))
+    for residuals, std, known in rows:
+        if residuals.ndim == axes + 2 and residuals.shape[-1] <= _MOST_TARGETS:
+            kept.append((residuals.double(), std.double(), known))
             if (size := size + residuals.numel()) > _MOST_VALUES and sum(
                 len(r[0]) for r in kept
             ) >= 50:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -20,7 +20,6 @@ from .._network.readout import choose_readout
 from .._network.subsets import AllWeights, LastLayer, Subset
 from .._network.synthetic import layout_of
 from .._network.tracer import Tracer
-from .sample import Sample
 
 SET_BY_CALIBRATION = ("likelihood", "sigma_noise", "temperature", "backend")
 _KEYS = ("dict_key_x", "dict_key_y", "dict_key_weight")
@@ -30,7 +29,7 @@ _FOR_ANY = (*_KEYS, "prior_precision", "prior_mean", "enable_backprop", "asdl_fi
 # this many rows.
 _MOST_WEIGHTS, _MOST_TARGETS = 2_000_000, 16
 _MOST_FOR_FULL, _MOST_ELEMENTS, _MOST_FOR_KRON = 1200, 2**24, 4096
-_MOST_FOR_KERNEL = 1500
+_MOST_FOR_KERNEL, _FEW_GAPS = 1500, 0.02
 
 
 @dataclass(frozen=True)
@@ -43,6 +42,14 @@ class Request:
     structure: str | None
     options: Mapping[str, Any]
     has_training_rows: bool
+    refit_mean: bool
+    progress_bar: bool
+
+    @property
+    def is_anchored(self) -> bool:
+        """Whether all the weights are to set the level of the epistemic variance."""
+        free = self.subset in (None, "all") and "prior_precision" not in self.options
+        return free and self.has_training_rows
 
     def checked(self) -> "Request":
         """Return the request with what its ``options`` imply, or refuse them."""
@@ -66,6 +73,15 @@ class Request:
         return replace(self, subset=subset, structure=structure)
 
 
+class Choice(NamedTuple):
+    """The weights to cover and their tracer, all the trained weights, and the last layers."""
+
+    subset: Subset
+    tracer: Tracer
+    trained: list[str]
+    last_layers: list[str]
+
+
 def _trainable(model: nn.Module) -> list[str]:
     """Return the weights that were trained. A wholly frozen model counts as wholly trained."""
     named = [pair for pair in replicate(model).named_parameters() if pair[1].is_floating_point()]
@@ -81,7 +97,7 @@ def _dense_layers(module: nn.Module, trained: list[str], seen: Survey, layout: L
     owners = {name: module.get_submodule(name.rpartition(".")[0]) for name in trained}
     names = [name for name, layer in owners.items() if feature_axis(layer) == -1]
     others = [module.get_parameter(name) for name in trained if name not in names]
-    moved = [f"{own.name}.weight".lstrip(".") in owners for own in seen.calls]
+    moved = [own.weight_name in owners for own in seen.calls]
     cheap = (
         all(weight.ndim < 2 for weight in others)
         and moved == sorted(moved)
@@ -94,8 +110,8 @@ def _dense_layers(module: nn.Module, trained: list[str], seen: Survey, layout: L
 
 def choose_network(
     model: nn.Module, module: nn.Module, opened: Opened, request: Request, with_readout: bool
-) -> tuple[Subset, Tracer, list[str]]:
-    """Return the weights to cover in a model's snapshot, their tracer, and the last layers."""
+) -> Choice:
+    """Return what to cover in a model's snapshot."""
     x, layout = opened.few, Layout(request.spread, is_gradient=opened.is_gradient)
     seen = survey(module, x, layout)
     layout = find_layout(seen, layout, request.target_axis)
@@ -116,18 +132,14 @@ def choose_network(
     subset: Subset = AllWeights(tuple(trained))
     if request.subset is None and ends:
         if request.has_training_rows and (names := _dense_layers(module, trained, seen, layout)):
-            rows = [
-                own.output.shape[:-1].numel()
-                for own in seen.calls
-                if f"{own.name}.weight".lstrip(".") in names
-            ]
+            rows = [own.output.shape[:-1].numel() for own in seen.calls if own.weight_name in names]
             tracer = tracer_of(subset := AllWeights(tuple(names)))
             if {*rows} == {output.shape[:-1].numel()} and tracer.prepare(x):
-                return subset, tracer, [own.name for own in ends]
+                return Choice(subset, tracer, trained, [own.name for own in ends])
         subset = LastLayer()
     elif request.subset not in (None, "all"):
         subset = subset_for(request.subset, model, request.options)
-    return subset, tracer_of(subset), [own.name for own in ends]
+    return Choice(subset, tracer_of(subset), trained, [own.name for own in ends])
 
 
 def _with_readout(network: Network, x: Inputs, seen: Survey, output: Tensor) -> Network:
@@ -136,25 +148,31 @@ def _with_readout(network: Network, x: Inputs, seen: Survey, output: Tensor) -> 
     ends = [
         own
         for own in seen.last(network.layout)
-        if f"{own.name}.weight".lstrip(".") in network.names
+        if own.weight_name in network.names
         and network.columns is None
         and (whole or own.by_position(own.output).shape[:-1] != output.shape[:-1])
+        and (whole or not own.output.ndim == output.ndim > 3)  # An image's features are stretched.
     ]
     # That a layer's rows are as many as the output's need not mean that they are the same rows.
     if whole and ends and network.last_layer and not Tracer(network).prepare(x):
         calls = []
-    return replace(network, readout=choose_readout(calls, output, ends))
+    # A forecaster's Linear runs along the time of each series, which are then on the last axis.
+    series = network.layout.target_axis not in (-1, None) and any(
+        feature_axis(own.layer) == -1 for own in seen.calls[-1:]
+    )
+    return replace(network, readout=choose_readout(calls, output, ends, series))
 
 
 def choose_approximation(
-    request: Request, subset: Subset, network: Network, rows: Sample, groups: int, factored: bool
+    request: Request, choice: Choice, weight: Tensor, groups: int
 ) -> Approximation:
     """Take the full curvature if it is affordable, and otherwise Kronecker factors if they suit.
 
-    They would pool targets that have different gaps, and suit only ``factored`` gradients.
+    They would pool targets that have different gaps, and suit only outer products.
     """
-    structure, block, targets = request.structure, network.size // groups, rows.y.shape[1]
-    gaps = bool((rows.weight != rows.weight[:, :1]).any())
+    network, subset, factored = choice.tracer.network, choice.subset, choice.tracer.is_factored
+    structure, block, targets = request.structure, network.size // groups, weight.shape[1]
+    gaps = bool(((weight != weight.amax(1, keepdim=True)).double().mean(0) > _FEW_GAPS).any())
     sides = [side for shape in network.shapes for side in (shape[0], shape[1:].numel())]
     if structure is None and block <= _MOST_FOR_FULL and groups * block**2 <= _MOST_ELEMENTS:
         structure = "full"

@@ -20,6 +20,7 @@ from .freezing import freeze
 from .law import Law
 from .networks import Networks
 from .noise import NoiseModel
+from .screening import tame_values
 
 
 class ErrorBars:
@@ -39,6 +40,8 @@ class ErrorBars:
     _noise_model: NoiseModel | None = None
     _law: Law
     _coupling: Coupling
+    # The least share of a loader's positions that the fit has read from memory.
+    _sampled: float = 1.0
 
     def __init__(
         self,
@@ -87,14 +90,11 @@ class ErrorBars:
     @property
     def correlation(self) -> Tensor | None:
         """That of the targets' errors, ``(K, K)``, where it was estimated."""
-        if (matrix := self._coupling.correlation) is None:
-            return None
-        blocks = self._networks.network.layout.along_last_axis(matrix)
-        return blocks if blocks.ndim == 2 else blocks.flatten(0, -3).mean(0)
+        return self._coupling.along_last_axis(self._networks.network.layout)
 
     @correlation.setter
     def correlation(self, matrix: Tensor | None) -> None:
-        self._coupling = Coupling(matrix)
+        self._coupling = Coupling.of(matrix, self._networks.network.layout)
 
     def predict_distribution(
         self, x: object, *, progress_bar: bool = False
@@ -170,7 +170,11 @@ class ErrorBars:
                 for i, fitted in enumerate(networks.members)
             ]
             y, weight = observed(batch.y, batch.weight, each[0][0].double(), network.layout)
-            precision = (1 if weight is None else weight) / each[0][1].double()
+            (mean, noise, gradients), first = each[0], networks.members[0]
+            z = (y - mean) / noise.double().sqrt()
+            if (z.abs() > 8).any():  # Only then is the epistemic variance worth its cost.
+                z = z / (1 + first.unconditioned.whiten(gradients).square().sum(-1) / noise).sqrt()
+            precision = (1 if weight is None else weight) * tame_values(z, y) / noise.double()
             members = tuple(
                 fitted.condition(gradients, y - mean, precision)
                 for fitted, (mean, _, gradients) in zip(networks.members, each)
@@ -218,6 +222,7 @@ class ErrorBars:
                 "noise": model and dict(model.named_buffers()),
                 "law": self._law._asdict(),
                 "coupling": self._coupling._asdict(),
+                "sampled": self._sampled,
                 "enable_backprop": self.enable_backprop,
             }
         )
@@ -226,7 +231,7 @@ class ErrorBars:
         self._networks = Networks(tuple(members), state["disagreement"])
         self._noise_model = state["noise"] and NoiseModel(**state["noise"])
         self._law, self._coupling = Law(**state["law"]), Coupling(**state["coupling"])
-        self.enable_backprop = state["enable_backprop"]
+        self._sampled, self.enable_backprop = state["sampled"], state["enable_backprop"]
 
     def state_dict(self) -> dict[str, Any]:
         """Return everything but the model, as tensors and plain values, for ``from_state_dict``."""
@@ -265,6 +270,8 @@ class ErrorBars:
         mean = mean if fitted.shift is None else "refitted"
         if fitted.observations is not None:
             mean += f", conditioned on {len(fitted.observations)} new values"
+        if self._sampled < 1:
+            mean += f"; learned from a random {self._sampled:.1%} of a loader's positions"
         subset = f"{self.subset_of_weights!r} ({fitted.network.size:,} weights)"
         return (
             f"ErrorBars(subset_of_weights={subset}, hessian_structure={self.hessian_structure!r}, "

@@ -51,16 +51,15 @@ def check_validation_rows(train: Sample, valid: Sample) -> None:
         )
 
 
-def folds_of(valid: Sample) -> Tensor:
-    """Return each position's fold, ``(N,)``.
+def folds_of(values: Tensor, row: Tensor) -> Tensor:
+    """Return the fold of each position, given its features and its row.
 
     Rows that are alike may share their noise, as near-copies and neighbours in time do. So each
     row goes with the nearest of some anchor rows, and the anchors are dealt out to the folds.
     """
-    rows, owner = valid.row.unique(return_inverse=True)
+    rows, owner = row.unique(return_inverse=True)
     if len(rows) < 2 * FOLDS:  # A few long sequences or large images are cut into stretches.
         return torch.arange(len(owner), device=owner.device) * FOLDS // len(owner)
-    values = valid.covariates
     centres = values.new_zeros(len(rows), values.shape[1]).index_add_(0, owner, values)
     centres /= owner.bincount().unsqueeze(1)
     std, mean = torch.std_mean(centres, 0)

@@ -12,10 +12,11 @@ from .._math.layout import Layout
 from .._math.student_t import family_with
 from .._network.calling import own_modes
 from .._network.copies import replicate
-from .._network.inputs import Inputs, map_inputs
+from .._network.inputs import Inputs, map_inputs, tensors
 from .._network.network import Network
 from .._serving.frozen import FrozenModule
 from .._serving.traced import TracedModule
+from .._storage import error_bars_2
 from .law import Law, skewed_law
 from .noise import NoiseModel
 from .pooling import pooled_moments
@@ -90,10 +91,23 @@ class FrozenErrorBars(FrozenModule):
         if self.live is None or (self.members and all(m.takes(x) for m in self.members)):  # type: ignore[operator]
             moments = self._recorded(x)
         else:
-            moments = self.live.networks.moments(x, "none", True, self.live.noise)
+            differentiable = any(value.requires_grad for value in tensors(x))
+            moments = self.live.networks.moments(x, "none", differentiable, self.live.noise)
         if self.quantiles is None:
             return tuple(self.layout.outward(moment) for moment in moments)
         return self.layout.outward(self.quantiles.forward(*moments))
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        own = self.state_dict(prefix=prefix)
+        error_bars_2.rename_frozen(state, prefix, own)
+        if self.live is not None and not all(
+            key in state and value.equal(state[key].to(value)) for key, value in own.items()
+        ):
+            raise ValueError(
+                "This module also runs the model's own code, whose fit is no part of its "
+                "`state_dict`. Load the other fit by `ErrorBars.from_state_dict`, and freeze it."
+            )
+        super()._load_from_state_dict(state, prefix, *args)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         if self.live is not None:
@@ -128,7 +142,7 @@ def freeze(bars: "ErrorBars", noise: NoiseModel | None, law: Law, levels: Any) -
         members, live = [], None
         if network.is_natural:
             members = [bars.fitted_model.freeze()]
-        elif network.batches.slices(None) and not network.layout.is_gradient:
+        elif not (network.batches.whole or network.layout.is_gradient):
             with suppress(ValueError):  # The model cannot be recorded.
                 members = [fitted.freeze() for fitted in networks.members]
         if not members or (not network.is_natural and _takes_more(network, members[0])):

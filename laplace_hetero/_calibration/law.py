@@ -44,6 +44,8 @@ class Shape(NamedTuple):
         A bound on the degrees of freedom.
     keeps_mean : bool
         Whether a skewed law has the residuals' origin as its mean, and keeps its variance.
+    keeps_factors : bool
+        Whether the epistemic variance stays as it is.
     """
 
     lean: Tensor | None = None
@@ -51,6 +53,7 @@ class Shape(NamedTuple):
     least_noise: Tensor | float = 0.0
     least_df: float = 2.0
     keeps_mean: bool = False
+    keeps_factors: bool = False
 
 
 class Calibration(NamedTuple):
@@ -108,7 +111,7 @@ def typical_square(residuals: Tensor, weight: Tensor) -> Tensor:
     """Return a positive, robust size of each target's squared residuals, ``(K,)``."""
     squares = torch.where(weight > 0, residuals.square(), torch.nan)
     typical = torch.maximum(squares.nanmedian(0).values, 1e-6 * squares.nanmean(0))
-    return typical.clamp(min=1e-30)
+    return typical.clamp(min=1e-60)
 
 
 def _log_cdf(t: Tensor, df: Tensor) -> Tensor:
@@ -161,7 +164,7 @@ def calibrate(
         return Calibration(
             level + _FACTOR_STD * levels,
             1 + _VARIATION_STD * variation,
-            (_FACTOR_STD * factors).exp(),
+            (_FACTOR_STD * factors * (not shape.keeps_factors)).exp(),
             shape.least_df + (_USUAL_DF - shape.least_df) * (_TAIL_STD * tail).exp(),
             _SHAPE_STD * asymmetry.view(-1, len(level)),
         )
@@ -202,11 +205,12 @@ def fit_law(
     residuals: Tensor, weight: Tensor, level: Tensor, s: Tensor, parts: Tensor, shape: Shape
 ) -> Calibration:
     """Calibrate, and keep the noise symmetric unless the residuals clearly say otherwise."""
+    targets = int(weight.any(0).sum())
     plain, leaning = (
         calibrate(residuals, weight, level, s, parts, own)
         for own in (shape._replace(lean=None), shape)
     )
-    return leaning if leaning.loss + _PRICE_OF_ASYMMETRY * len(level) < plain.loss else plain
+    return leaning if leaning.loss + _PRICE_OF_ASYMMETRY * max(1, targets) < plain.loss else plain
 
 
 def _stretch(df: Tensor) -> Tensor:

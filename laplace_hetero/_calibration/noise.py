@@ -5,6 +5,7 @@ stores the model's buffers as the arguments of its constructor.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -33,7 +34,8 @@ class NoiseModel(nn.Module):
     """Maps covariates ``(..., F)`` to log-variances ``(..., K)``.
 
     It is linear in the standardized covariates, plus one layer of GELU units if there is a
-    ``hidden`` ``(F + 1, H)`` with its ``outer`` ``(H, K)``.
+    ``hidden`` ``(F + 1, H)`` with its ``outer`` ``(H, K)``. Where one of the last ``K``
+    covariates is under the first row of ``exact`` ``(2, K)``, the second row holds instead.
     """
 
     center: Tensor
@@ -42,6 +44,7 @@ class NoiseModel(nn.Module):
     level: Tensor
     hidden: Tensor | None
     outer: Tensor | None
+    exact: Tensor | None
 
     def __init__(
         self,
@@ -51,28 +54,41 @@ class NoiseModel(nn.Module):
         level: Tensor,
         hidden: Tensor | None = None,
         outer: Tensor | None = None,
+        exact: Tensor | None = None,
     ) -> None:
         super().__init__()
         tensors = {"center": center, "scale": scale, "slopes": slopes, "level": level}
-        for name, value in (tensors | {"hidden": hidden, "outer": outer}).items():
+        for name, value in (tensors | {"hidden": hidden, "outer": outer, "exact": exact}).items():
             self.register_buffer(name, value)
 
     def forward(self, covariates: Tensor) -> Tensor:
         z = _standardized(covariates, self.center, self.scale)
         log_variance = z @ self.slopes + self.level
-        if self.hidden is None or self.outer is None:
+        if self.hidden is not None and self.outer is not None:
+            log_variance = log_variance + gelu(z @ self.hidden[:-1] + self.hidden[-1]) @ self.outer
+        if self.exact is None:
             return log_variance
-        return log_variance + gelu(z @ self.hidden[:-1] + self.hidden[-1]) @ self.outer
+        return torch.where(
+            covariates[..., -self.exact.shape[1] :] < self.exact[0], self.exact[1], log_variance
+        )
 
     def variance(self, covariates: Tensor) -> Tensor:
         return self.forward(covariates).exp()
 
-    def rescaled(self, factor: Tensor, offset: Tensor) -> "NoiseModel":
-        """Return the model of ``factor`` times the log-variance plus ``offset``, each ``(K,)``."""
+    def finished(
+        self, factor: Tensor, offset: Tensor, exact: Sequence[Tensor] | None
+    ) -> "NoiseModel":
+        """Return the model of ``factor`` times the log-variance plus ``offset``, with ``exact``."""
         assert self.outer is not None
         factor, level = factor.to(self.level), (factor * self.level + offset).to(self.level)
         return NoiseModel(
-            self.center, self.scale, factor * self.slopes, level, self.hidden, factor * self.outer
+            self.center,
+            self.scale,
+            slopes=factor * self.slopes,
+            level=level,
+            hidden=self.hidden,
+            outer=factor * self.outer,
+            exact=None if exact is None else torch.stack(list(exact)).to(level),
         )
 
 
@@ -85,11 +101,12 @@ def _normal(generator: torch.Generator, *shape: int) -> Tensor:
     return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
 
 
-def _components(values: Tensor, generator: torch.Generator) -> Tensor:
+def _components(values: Tensor, whole: bool, generator: torch.Generator) -> Tensor:
     """Return columns that span about the leading principal components of one part of a readout."""
     width = values.shape[1]
-    basis = torch.eye(min(width, _COMPONENTS), dtype=values.dtype, device=values.device)
-    if width > _COMPONENTS:
+    if whole or width <= _COMPONENTS:
+        basis = torch.eye(width, dtype=values.dtype, device=values.device)
+    else:
         basis = _normal(generator, width, _COMPONENTS).to(values)
         for _ in range(2):
             basis = torch.linalg.qr(values.T @ (values @ basis)).Q
@@ -123,7 +140,7 @@ class _Rows(NamedTuple):
         level = (self.weight * self.log_square).sum(0) / total
         for _ in range(12):
             pull = (self.weight * (self.log_square - level).sigmoid()).sum(0) / total
-            level += ((_DF + 1) * pull).clamp(min=1e-3).log()
+            level += ((_DF + 1) * pull).where(pull > 0, 1).log()
         return level
 
 
@@ -155,7 +172,10 @@ class _Weights(NamedTuple):
 
 def _initial(train: _Rows, valid: _Rows, generator: torch.Generator) -> _Weights:
     u, targets, level = valid.u, valid.weight.shape[1], valid.level()
-    explained = (valid.log_epistemic - level).exp().median(0).values.clamp(max=0.5)
+    explained = (
+        (valid.log_epistemic - level).exp().where(valid.weight > 0, torch.nan).nanmedian(0).values
+    )
+    explained = explained.nan_to_num().clamp(max=0.5)
     level = level + (-explained).log1p()
     size = u.square().sum(1).mean().clamp(min=0.1).rsqrt()
     return _Weights(
@@ -233,13 +253,24 @@ def fit_noise(
         is a rough and quick one.
     """
     generator, held_out = torch.Generator().manual_seed(0), fold >= 0
-    some = covariates[:: 1 + len(covariates) // 5000]
+    counted = (weight.any(1) | ~weight.any()).nonzero().squeeze(1)
+    some = covariates[counted[:: 1 + len(counted) // 5000]]
     std, center = torch.std_mean(some, 0, correction=0)
     scale = torch.where(std > 16 * torch.finfo(std.dtype).eps * center.abs(), 1 / std, 0)
-    parts = _standardized(some, center, scale).float().split(widths, 1)
-    basis = torch.block_diag(*(_components(part, generator) for part in parts))
+    parts = [part[:, own > 0] for part, own in zip(some.split(widths, 1), scale.split(widths))]
+    z = (
+        _standardized(some, center, scale)[:, scale > 0]
+        .float()
+        .split([p.shape[1] for p in parts], 1)
+    )
+    # Indicators of which at most one is set have no leading components.
+    slots = [bool(((part == 0) | (part == 1)).all() and part.sum(1).max() <= 1) for part in parts]
+    reduced = torch.block_diag(*(_components(p, whole, generator) for p, whole in zip(z, slots)))
+    basis = reduced.new_zeros(len(scale), max(1, reduced.shape[1]))
+    basis[scale > 0, : reduced.shape[1]] = reduced
     u = [_standardized(part, center, scale).float() @ basis for part in covariates.split(4096)]
     typical, known = typical_square(residuals[held_out], weight[held_out]), torch.zeros_like(weight)
+    typical = typical.nan_to_num(1.0)  # For a target without any noise.
     if epistemic is not None:
         known[held_out] = (_DF - 2) * epistemic
     log_square, log_known = (
@@ -248,7 +279,7 @@ def fit_noise(
     )
     rows = _Rows(torch.cat(u), log_square.float(), log_known.float(), weight.float(), fold)
     weights, unit = (
-        _train(rows, 4 if epistemic is None else 40, generator),
+        _train(rows.take(counted), 4 if epistemic is None else 40, generator),
         (typical / (_DF - 2)).log(),
     )
     hidden = torch.cat([basis @ weights.hidden, weights.hidden_bias], 1)

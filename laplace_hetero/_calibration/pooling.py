@@ -49,12 +49,7 @@ def pooled(each: Opinion, weights: Tensor, noise_weights: Tensor, factor: float 
 
 def pooled_moments(means: Tensor, variances: Tensor, factor: float) -> tuple[Tensor, Tensor]:
     """Return the mean and the epistemic variance that ``pooled`` gives members of equal weight."""
-    zeros, weights = (
-        torch.zeros_like(means),
-        torch.ones_like(means.flatten(1)[:, 0]) / means.shape[0],
-    )
-    opinion = pooled(Opinion(means, zeros, zeros, variances, zeros), weights, weights, factor)
-    return opinion.location, opinion.laplace + opinion.disagreement
+    return means.mean(0), variances.mean(0) + factor * means.var(0, correction=0)
 
 
 def pooled_alike(each: Opinion, weights: Tensor) -> Opinion:

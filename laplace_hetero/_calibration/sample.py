@@ -13,6 +13,7 @@ from .._math.reservoir import Reservoir
 from .._network.batches import EMPTY_LOADER, Batch, check_targets, labels_of, observed
 from .._network.readout import Readout, padding_mask
 from .._network.tracer import Chunk, Tracer
+from .anchor import Anchor
 
 # A sample holds at most this many numbers, and this many positions. It gives up its Jacobians
 # before it has fewer than the last number of positions.
@@ -80,47 +81,72 @@ class Reader:
                 self.lengths[index].add(0 if is_image else chunk.seen[tap.layer].shape[1])
         return network.readout.covariates(parts).flatten(0, -2)
 
-    def reliable(self) -> tuple[Readout, Tensor]:
+    def reliable(self, with_gains: bool) -> tuple[Readout, Tensor]:
         """Return the readout without the taps that failed, and the columns that it keeps."""
-        readout = self.network.readout
+        readout, layout = self.network.readout, self.network.layout
         failed = self.failed | {index for index, seen in self.lengths.items() if len(seen) > 1}
-        kept = [
-            index not in failed for index, tap in enumerate(readout.taps) for _ in range(tap.width)
-        ]
-        kept += [True] * (self.network.layout.width + 2 * readout.axes)
-        taps = tuple(tap for index, tap in enumerate(readout.taps) if index not in failed)
-        return readout._replace(taps=taps), torch.tensor(kept, device=self.network.device)
+        widths = readout.widths(layout)
+        keeps = [*(index not in failed for index in range(len(widths) - 1)), with_gains]
+        columns = [keep for keep, width in zip(keeps, widths) for _ in range(width)]
+        taps = tuple(tap for tap, keep in zip(readout.taps, keeps) if keep)
+        return readout._replace(taps=taps, gains=with_gains), torch.tensor(
+            columns, device=self.network.device
+        )
 
     def _linearize(
         self, tracer: Tracer, chunk: Chunk
     ) -> tuple[tuple[Chunk, Tensor, Jacobian], list[Tensor]]:
         layout, output = tracer.network.layout, chunk.output.to(tracer.network.dtype)
+        if output.shape[-1] != layout.width:
+            raise ValueError(
+                f"The first batch had {layout.width} outputs on the targets' axis, and a later one "
+                f"has {output.shape[-1]}. Give the output an axis for the targets, even for one, "
+                "and name it with `target_axis`."
+            )
         jacobian = chunk.jacobian(layout.mean_direction(output.flatten(0, -2)), False)
         return (chunk, layout.mean(output), jacobian), [output]
 
-    def stream(self, batches: Iterable[tuple[int, Batch]]) -> Iterator[Sample]:
-        """Yield all the labelled positions, a few at a time."""
-        (first, *others), start = self.tracers, 0
-        for index, batch in batches:
-            check_targets(batch.y, batch.weight, index)
-            for (chunk, mean, jacobian), _ in first.map(
-                partial(self._linearize, first), batch.x, index
-            ):
-                means, jacobians = [mean], [jacobian]
-                for tracer in others:
-                    parts = [
-                        p for p, _ in tracer.map(partial(self._linearize, tracer), chunk.x, index)
-                    ]
-                    means.append(torch.cat([part[1] for part in parts]))
-                    jacobians.append(concatenate([part[2] for part in parts]))
-                stack = torch.stack(means, -1).double()
-                y, weight = self._labels(batch, chunk.rows, stack.mean(-1))
-                row = torch.arange(start, start := start + len(mean), device=mean.device)
-                row = row.repeat_interleave(len(y) // len(mean))
-                covariates = self._features(chunk, jacobian)
-                sample = Sample(covariates, y, weight, stack.flatten(0, -3), row, jacobians)
-                # The copy outlives a loader that refills its tensors.
-                yield sample.take(weight.any(1).nonzero().squeeze(1))
+    def stream(
+        self, batches: Iterable[tuple[int, Batch]], anchor: Anchor | None = None
+    ) -> Iterator[Sample]:
+        """Yield the labelled positions of parsed batches, a few at a time."""
+        first, start = self.tracers[0], 0
+        for index, raw in batches:
+            rows = torch.arange(
+                start, start := start + len(torch.atleast_1d(raw.y)), device=self.network.device
+            )
+            for _, batch in self.network.batches.trimmed([(index, raw)]):
+                check_targets(batch.y, batch.weight, index)
+                if raw.weight is not None and len(batch.y) < len(raw.y):
+                    rows = rows[raw.weight.reshape(len(rows), -1).any(1).to(rows.device)]
+                for (chunk, mean, jacobian), _ in first.map(
+                    partial(self._linearize, first), batch.x, index
+                ):
+                    means, jacobians = self._all_members(chunk, mean, jacobian, index)
+                    y, weight = self._labels(batch, chunk.rows, means.mean(-1))
+                    if anchor is not None:
+                        anchor.offer(chunk.x, weight)
+                    sample = Sample(
+                        covariates=self._features(chunk, jacobian),
+                        y=y.flatten(0, -2),
+                        weight=weight.flatten(0, -2),
+                        means=means.flatten(0, -3),
+                        row=rows[chunk.rows].repeat_interleave(y.shape[1:-1].numel()),
+                        jacobians=jacobians,
+                    )
+                    # The copy outlives a loader that refills its tensors.
+                    if weight.any():
+                        yield sample.take(sample.weight.any(1).nonzero().squeeze(1))
+
+    def _all_members(
+        self, chunk: Chunk, mean: Tensor, jacobian: Jacobian, index: int
+    ) -> tuple[Tensor, list[Jacobian]]:
+        means, jacobians = [mean], [jacobian]
+        for tracer in self.tracers[1:]:
+            parts = [p for p, _ in tracer.map(partial(self._linearize, tracer), chunk.x, index)]
+            means.append(torch.cat([part[1] for part in parts]))
+            jacobians.append(concatenate([part[2] for part in parts]))
+        return torch.stack(means, -1).double(), jacobians
 
     def _labels(self, batch: Batch, rows: slice, mean: Tensor) -> tuple[Tensor, Tensor]:
         layout = self.network.layout
@@ -129,7 +155,7 @@ class Reader:
         except ValueError as error:
             hint = f" With spread={layout.spread!r} the model has {mean.shape[-1]} means per row."
             raise ValueError(f"{error}{hint} If that is wrong, set `spread`.") from None
-        return y.flatten(0, -2), (torch.ones_like(y) if weight is None else weight).flatten(0, -2)
+        return y, torch.ones_like(y) if weight is None else weight
 
 
 def draw_sample(samples: Iterable[Sample], needs_jacobians: bool) -> tuple[Sample, float]:
@@ -137,8 +163,7 @@ def draw_sample(samples: Iterable[Sample], needs_jacobians: bool) -> tuple[Sampl
     reservoir: Reservoir[Sample] = Reservoir(_MOST_POSITIONS, 0, join, Sample.take)
     too_wide = False
     for sample in samples:
-        if not (count := len(sample.y)):
-            continue
+        count = len(sample.y)
         plain = sum(part.numel() for part in sample[:5]) // count
         blocks = {id(t): t for j in sample.jacobians for b in j.blocks for t in b if t is not None}
         room = _MOST_ELEMENTS // (plain + sum(part.numel() for part in blocks.values()) // count)
@@ -180,6 +205,8 @@ def _odd(like: Tensor) -> Tensor:
 
 def merged(sample: Sample) -> Sample:
     """Return the sample with the copies of a position as its weight."""
+    if not len(sample.y):
+        return sample
     firsts = first_copies(sample)
     weight = torch.zeros_like(sample.weight).index_add_(0, firsts, sample.weight)
     kept = firsts.unique()

@@ -164,7 +164,7 @@ def _scores(batches: Iterable[HeldOut], level: float) -> Row:
     """Average each score over the rows and targets, by their weights."""
     sums: dict[str, float] = defaultdict(float)
     count, seconds, start = 0.0, 0.0, time.perf_counter()
-    for prediction, y, weight in batches:
+    for prediction, y, weight, _ in batches:
         seconds += time.perf_counter() - start
         lower, upper = prediction.interval(level)
         each = {

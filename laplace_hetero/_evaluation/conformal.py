@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._math.predictive import band_around, band_scores, check_level, own_multiplier
 from .._network.batches import Loader
-from .._warnings import CalibrationWarning
+from .._warnings import CalibrationWarning, DataWarning
 from .predictors import Predicts, held_out_predictions, predictor_of
 
 # Keeps a product such as 0.9 * 10 from rounding up past a whole number.
@@ -143,9 +143,19 @@ def conformalize(la: object, calibration_loader: Loader) -> ConformalIntervals:
     """
     predictor = copy(predictor_of(la))
     scores: list[Tensor] = []
-    for prediction, y, weight in held_out_predictions(predictor, calibration_loader):
+    weights: set[float] = set()
+    for prediction, y, weight, _ in held_out_predictions(predictor, calibration_loader):
         scores.append(torch.where(weight > 0, band_scores(prediction, y), math.nan))
         _check_same_outputs(scores[0], scores[-1])
+        weights.update(weight[weight > 0].unique()[:2].tolist())
+    if len(weights) > 1:
+        warnings.warn(
+            "The weights are uneven, but `conformalize` uses them only as a mask: each label of "
+            "positive weight has counted once. The intervals hold for rows like these, and not for "
+            "a reweighted population. For that, calibrate on rows that are drawn from it.",
+            DataWarning,
+            stacklevel=2,
+        )
     joined = torch.cat(scores)
     _warn_of_multiplier(joined, own_multiplier(prediction, 0.9))
     return ConformalIntervals(predictor, joined)

@@ -45,12 +45,20 @@ def predictor_of(source: Any) -> Predicts:
     )
 
 
+def was_calibrated(predictor: Predicts) -> bool:
+    """Return whether held-out rows have already set the predictor's scale and tails."""
+    if isinstance(predictor, ErrorBars):
+        return predictor.noise is not None
+    return isinstance(predictor, Preprocessed) or hasattr(predictor, "members_")
+
+
 class HeldOut(NamedTuple):
-    """A batch's prediction, with targets and weights of its shape. No target is NaN."""
+    """A batch's prediction, targets without NaN, weights of their shape, and input."""
 
     prediction: HeteroscedasticPredictive
     y: Tensor
     weight: Tensor
+    x: Any
 
 
 def held_out_predictions(
@@ -65,7 +73,7 @@ def held_out_predictions(
         with torch.no_grad():
             prediction = predictor.predict_distribution(x)
         y, weight = observed(y, weight, prediction.mean)
-        yield HeldOut(prediction, y, torch.ones_like(y) if weight is None else weight)
+        yield HeldOut(prediction, y, torch.ones_like(y) if weight is None else weight, x)
 
 
 def _tables(predictor: Any, loader: Loader) -> Iterator[Batch]:

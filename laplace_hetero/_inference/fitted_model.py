@@ -94,7 +94,8 @@ class FittedModel(Linearized):
         return self.prior.by_weight(self.sizes)
 
     @cached_property
-    def _unconditioned(self) -> Posterior:
+    def unconditioned(self) -> Posterior:
+        """The posterior before any ``observations``."""
         network = self.fit.network
         with own_modes(network.device):
             share = 1 / (self.prior.temperature * self.scale)
@@ -107,8 +108,8 @@ class FittedModel(Linearized):
     def posterior(self) -> Posterior:
         """The factored Gaussian over the covered weights."""
         if self.observations is None:
-            return self._unconditioned
-        network, base = self.fit.network, self._unconditioned
+            return self.unconditioned
+        network, base = self.fit.network, self.unconditioned
         with own_modes(network.device):
             vectors = base.whiten(self.observations[:, :-1].to(network.dtype)).double()
             return ConditionedPosterior(base, vectors, self.observations[:, -1], network.dtype)
@@ -123,7 +124,7 @@ class FittedModel(Linearized):
     def gradients(self, x: Inputs, noise: Noise) -> Parts:
         """Return the mean before any conditioning, the noise, and the mean's gradients."""
         with own_modes(self.network.device), self.fit.tracers.lend() as tracer:
-            predictor = Predictor(tracer, self._unconditioned, self.shift, lambda: None, noise)
+            predictor = Predictor(tracer, self.unconditioned, self.shift, lambda: None, noise)
             return predictor.over_chunks([x], predictor.gradients)
 
     def condition(self, gradients: Tensor, residuals: Tensor, precision: Tensor) -> "FittedModel":
@@ -131,7 +132,7 @@ class FittedModel(Linearized):
         found = [] if self.observations is None else [self.observations]
         rows = precision.sqrt().unsqueeze(-1) * torch.cat([gradients, residuals.unsqueeze(-1)], -1)
         result = replace(self, observations=torch.cat([*found, rows[precision > 0]]))
-        vars(result)["_unconditioned"] = self._unconditioned  # It need not be factored again.
+        vars(result)["unconditioned"] = self.unconditioned  # It need not be factored again.
         return result
 
     @property

@@ -74,7 +74,9 @@ def fit_curvature(
         network = _examine(model, module, opened.few, settled)
         before_pass([shape.numel() for shape in network.shapes])
         tracer = Tracer(network, approximation.backpack, approximation.structure == "kron")
-        curvature, n_targets, totals = _accumulate(tracer, opened.batches, approximation)
+        curvature, n_targets, totals = _accumulate(
+            tracer, opened.form.trimmed(opened.batches), approximation
+        )
         if curvature.wants_second_pass():
             totals = _accumulate(tracer, opened.form.read(loader), approximation, curvature)[2]
         if not math.isfinite(totals.loss + float(sum(part.sum() for part in curvature.sums))):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._math.linalg import cholesky
+from .._network.batches import repeatable
 from .._network.calling import own_modes
 from .._network.inputs import Inputs
 from .._network.network import Network
@@ -56,7 +57,7 @@ class Linearized(ABC):
         if covariance != "joint":
             method: Method = "marginals" if covariance == "none" else "covariances"
             return self.over(batches, method, differentiable, noise)
-        listed, outward = list(batches), network.layout.outward
+        listed, outward = repeatable(batches), network.layout.outward
         rows = sum(map(network.batches.rows, listed))
         require_result(network, rows * max(rows, network.size), "The joint covariance")
         mean, variance, vectors = self.over(listed, "whitened", differentiable, noise)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .layout import Layout
 from .linalg import cholesky
 
 
@@ -48,6 +49,20 @@ class Coupling(NamedTuple):
     def axes(self) -> int:
         """The number of position axes that are coupled."""
         return 0 if self.bands is None else self.bands.ndim - 2
+
+    @classmethod
+    def of(cls, matrix: Tensor | None, layout: Layout) -> "Coupling":
+        """Return the coupling with this correlation along the last axis of the targets."""
+        if matrix is None or len(layout.targets) == 1:
+            return cls(matrix)
+        return cls(torch.block_diag(*[matrix] * math.prod(layout.targets[:-1])))
+
+    def along_last_axis(self, layout: Layout) -> Tensor | None:
+        """Return the correlation, averaged over any other axes of the targets."""
+        if self.correlation is None:
+            return None
+        blocks = layout.along_last_axis(self.correlation)
+        return blocks if blocks.ndim == 2 else blocks.flatten(0, -3).mean(0)
 
     def normal(
         self, shape: tuple[int, ...], std: Tensor, generator: torch.Generator | None

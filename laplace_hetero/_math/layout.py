@@ -30,12 +30,15 @@ class Layout(NamedTuple):
         ``(K,)``, or the shape that the model gives its ``K`` targets on its last axes.
     is_gradient : bool
         Whether the model calls ``torch.autograd.grad`` to compute its output.
+    exact : tuple of int
+        The targets that have no error, so that the weights are taken not to move them.
     """
 
     spread: str | None = None
     target_axis: int | None = -1
     targets: tuple[int, ...] = (1,)
     is_gradient: bool = False
+    exact: tuple[int, ...] = ()
 
     @property
     def parts(self) -> int:
@@ -111,6 +114,8 @@ class Layout(NamedTuple):
     def mean_direction(self, output: Tensor) -> Tensor:
         """Return the direction of the mean for outputs ``(N, parts K)``, as in ``natural.py``."""
         ones = torch.ones_like(self.mean(output))
+        if self.exact:
+            ones = ones * ones.new_tensor([k not in self.exact for k in range(ones.shape[-1])])
         return torch.stack([ones, 0 * ones][: self.parts], 1).unsqueeze(1)
 
 

@@ -89,14 +89,11 @@ class HeteroscedasticPredictive(Distribution):
     @property
     def correlation(self) -> Tensor | None:
         """That of each row's targets, ``(K, K)``, or None."""
-        if (matrix := self._coupling.correlation) is None:
-            return None
-        blocks = self._layout.along_last_axis(matrix)
-        return blocks if blocks.ndim == 2 else blocks.flatten(0, -3).mean(0)
+        return self._coupling.along_last_axis(self._layout)
 
     @correlation.setter
     def correlation(self, matrix: Tensor | None) -> None:
-        self._coupling = Coupling(matrix)
+        self._coupling = Coupling.of(matrix, self._layout)
 
     @cached_property
     def _mixture(self) -> Law:
@@ -151,9 +148,9 @@ class HeteroscedasticPredictive(Distribution):
             )
         return self.mean
 
-    def _align(self, values: object) -> Tensor:
+    def _align(self, values: object, dtype: torch.dtype | None = None) -> Tensor:
         """Return ``values`` as a tensor that broadcasts with the batch and keeps its targets."""
-        value, shape = as_like(values, self.mean), self.batch_shape
+        value, shape = as_like(values, self.mean.new_empty(0, dtype=dtype)), self.batch_shape
         if shape[-1:] == (1,) and value.shape == shape[:-1]:
             return value.unsqueeze(-1)
         pairs = enumerate(zip(reversed(value.shape), reversed(shape)))
@@ -192,10 +189,10 @@ class HeteroscedasticPredictive(Distribution):
         value : Tensor or float
             Probabilities. 0 and 1 give ``-inf`` and ``inf``.
         """
-        level = self._align(value)
+        level = self._align(value, torch.float64)  # In float32, 1 - 1e-9 is 1.
         if not ((level >= 0) & (level <= 1)).all():
             raise ValueError("`icdf` takes probabilities between 0 and 1.")
-        return self._law.icdf(level)
+        return self._law.icdf(level).to(self.mean.dtype)
 
     def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
         """Return the central interval ``(lower, upper)``, each ``(..., K)``.
@@ -334,18 +331,23 @@ def own_multiplier(prediction: HeteroscedasticPredictive, level: float) -> float
     return float(family.icdf(prediction.mean.new_tensor((1 + level) / 2)))
 
 
-def smallest_level(prediction: HeteroscedasticPredictive, y: Tensor) -> Tensor:
-    """Return the level of the central interval that ends on each target; uniform if calibrated.
+def level_of(prediction: HeteroscedasticPredictive, y: Tensor) -> Tensor:
+    """Return the probability below each target, which is uniform if calibrated.
 
     A target on an end of the support gets a seeded random place within that end's probability.
     """
     if (law := _warped(prediction)) is None:
-        return (2 * prediction.cdf(y) - 1).abs()
+        return prediction.cdf(y)
     below, including = law.levels(prediction._align(y))
-    generator = torch.Generator().manual_seed(0)
-    return (
-        2 * below.lerp(including, torch.empty_like(below).uniform_(generator=generator)) - 1
-    ).abs()
+    place = torch.rand(
+        below.shape, generator=torch.Generator().manual_seed(0), dtype=below.dtype, device="cpu"
+    )
+    return below.lerp(including, place.to(below.device))
+
+
+def smallest_level(prediction: HeteroscedasticPredictive, y: Tensor) -> Tensor:
+    """Return the level of the central interval that ends on each target."""
+    return (2 * level_of(prediction, y) - 1).abs()
 
 
 def as_like(values: object, other: Tensor) -> Tensor:

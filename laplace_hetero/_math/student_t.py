@@ -104,7 +104,7 @@ class _Transform(torch.autograd.Function):
             result = np.copysign(scale * size, array - 0.5)
         else:
             result = special.stdtr(df, array / scale)
-        return torch.as_tensor(result).to(values)
+        return torch.as_tensor(result, device="cpu").to(values)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, StudentT, bool], output: Tensor) -> None:

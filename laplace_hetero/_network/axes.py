@@ -75,7 +75,10 @@ def find_layout(seen: Survey, layout: Layout, target_axis: int | None) -> Layout
     if axis is None and layout.is_gradient:  # Its last layers say nothing of its axes.
         axis = -1
     elif axis is None:
-        axis, several = _default_axis(output, Survey(output, seen.calls).last(Layout()))
+        calls = Survey(output, seen.calls).last(Layout())
+        axis, several = _default_axis(output, calls)
+        if joined and output.ndim == 3 and all(feature_axis(own.layer) == -1 for own in calls):
+            axis = -1  # Where a forecaster joins its spread to its mean.
     elif not (isinstance(axis, int) and 0 < abs(axis) < output.ndim):
         raise ValueError(
             f"`target_axis` must be an axis after the rows of the model's output, which has the "

@@ -14,9 +14,9 @@ from .._math.natural import check_weight, match_targets, match_weight
 from .inputs import (
     Inputs,
     WithKeywords,
+    copied,
     detached,
     is_record,
-    map_inputs,
     splits_by_row,
     take,
     tensors,
@@ -94,10 +94,7 @@ def progress(items: Iterable[T], show: bool, title: str) -> Iterable[T]:
 
 def repeatable(loader: Iterable[T]) -> Iterable[T]:
     """Return the loader, or copies of its batches if one pass would use it up."""
-    if not isinstance(loader, Iterator):
-        return loader
-    # It may refill the same tensors for each batch.
-    return [map_inputs(lambda v: v.clone() if isinstance(v, Tensor) else v, b) for b in loader]
+    return list(map(copied, loader)) if isinstance(loader, Iterator) else loader
 
 
 def check_finite(values: Iterable[Tensor], what: str, index: int, remedy: str) -> None:

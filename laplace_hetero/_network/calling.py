@@ -5,6 +5,7 @@ inference mode, and gradients are on exactly where this package needs them.
 """
 
 import threading
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from inspect import signature
@@ -18,6 +19,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from .._math.layout import NATURAL, Layout
+from .._warnings import DataWarning
 from .batches import BatchFormat
 from .copies import WAS_WIDENED, replicate, widened
 from .inputs import Inputs, WithKeywords, is_record, map_inputs
@@ -29,8 +31,9 @@ def refuse_tracing() -> None:
     """Raise inside ``torch.export``, before its stand-in tensors can get into anything kept."""
     if torch._C._len_torch_dispatch_stack() and active_fake_mode() is not None:
         raise RuntimeError(
-            "A Laplace object checks the values of its inputs, so it cannot be traced. Export or "
-            "compile the module that `la.freeze()` returns."
+            "A Laplace object or `ErrorBars` checks the values of its inputs, so it cannot be "
+            "traced. Export or compile the module that `freeze()` returns. If this is that module, "
+            "no graph could be recorded for such inputs, so call it as it is."
         )
 
 
@@ -92,7 +95,19 @@ def _arguments(module: nn.Module, x: Inputs) -> tuple[tuple[object, ...], dict[s
             > 1
         ):
             found = {name: getattr(x, name, None) for name in named}
-            return (), {k: v for k, v in found.items() if isinstance(v, Tensor | dict)} | keywords
+            found = {name: v for name, v in found.items() if isinstance(v, Tensor | dict)}
+            optional = [n for n, p in named.items() if p.default is None and n.startswith("edge_")]
+            if optional and any(
+                getattr(x, n, None) is not None for n in ("edge_attr", "edge_weight")
+            ):
+                warnings.warn(
+                    f"The model gets the graph's {list(found)} by name, and could also take "
+                    f"{optional}. If training passed it other edge values, the mean is wrong. Wrap "
+                    "it in a module whose `forward` takes the whole batch.",
+                    DataWarning,
+                    stacklevel=2,
+                )
+            return (), found | keywords
         x = map_inputs(lambda value: value, x)  # The model may write to it.
     return (x,), keywords
 

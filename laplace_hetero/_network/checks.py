@@ -24,7 +24,7 @@ _REPEATS_IF_RANDOM = 16
 
 
 class Opened(NamedTuple):
-    """A loader's ``batches``, their format ``form``, and a ``few`` rows of input.
+    """A loader's parsed ``batches``, their format ``form``, and a ``few`` rows of input.
 
     ``is_gradient`` says whether the model calls ``torch.autograd.grad``.
     """
@@ -63,7 +63,7 @@ def open_loader(module: nn.Module, loader: Loader, form: BatchFormat) -> Opened 
         form = form._replace(whole=y.shape[:1] == (output_rows(x),))
     ((_, batch),) = form.trimmed([first])
     few = to_device(form.few_rows(batch.x), device)
-    return Opened(form.trimmed(chain([first], parsed)), form, few, mode.used)
+    return Opened(chain([first], parsed), form, few, mode.used)
 
 
 def check_rows_first(output: Tensor, rows: int) -> None:
@@ -73,6 +73,16 @@ def check_rows_first(output: Tensor, rows: int) -> None:
             f"The model turned {rows} rows into an output of shape {tuple(output.shape)}. Keep "
             "the rows on axis 0 of both its input and its output."
         )
+
+
+def tolerance(used: list[Tensor]) -> float:
+    """Return the relative error that rounding may leave in a network of these tensors.
+
+    A GPU may multiply float32 with 10 bits, as it does by default in convolutions, or with 7.
+    """
+    eps = max(torch.finfo(tensor.dtype).eps for tensor in used)
+    coarse = used[0].device.type != "cpu" and any(t.dtype == torch.float32 for t in used)
+    return max(eps ** (1 / 3), 4 * torch.finfo(torch.bfloat16).eps * coarse)
 
 
 def _differ(first: Tensor, second: Tensor, tolerance: float) -> bool:
@@ -110,5 +120,5 @@ def check_model(
     if rows > 1 and splits_by_row(x, rows):
         chosen = [rows - 1, rows - 2]
         x, output = take(x, rows, chosen), output[chosen]
-    if random or _differ(output, run(module, x, layout=layout), eps ** (1 / 3)):
+    if random or _differ(output, run(module, x, layout=layout), tolerance([output, *weights])):
         raise ValueError(f"The same rows gave other outputs in another batch. {ROW_REMEDY}")

@@ -124,3 +124,8 @@ def to_device(x: Inputs, device: torch.device, weights: torch.dtype = torch.floa
 def detached(x: Inputs) -> Inputs:
     """Return the input without its autograd graph."""
     return map_inputs(lambda value: value.detach() if isinstance(value, Tensor) else value, x)
+
+
+def copied(x: Inputs) -> Inputs:
+    """Return an input or a batch that outlives a loader which refills the same tensors."""
+    return map_inputs(lambda value: value.clone() if isinstance(value, Tensor) else value, x)

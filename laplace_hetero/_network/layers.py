@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from .._math.layout import NATURAL, Layout
 from .calling import call
@@ -26,7 +27,7 @@ def feature_axis(layer: nn.Module) -> int | None:
 def has_patches(layer: nn.Module) -> bool:
     """Return whether each of the layer's outputs is its weight times one vector of ``patches``."""
     if isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d):
-        return layer.groups == 1 and (layer.padding_mode == "zeros" or not any(layer.padding))
+        return layer.groups == 1
     return feature_axis(layer) == -1
 
 
@@ -36,11 +37,13 @@ def patches(layer: Any, values: Tensor) -> Tensor:
         {*layer.kernel_size, *layer.stride} == {1} and not any(layer.padding)
     ):
         return values
-    shape = layer.weight.shape[1:]
+    shape, padding = layer.weight.shape[1:], layer.padding
+    if layer.padding_mode != "zeros":
+        values, padding = pad(values, layer._reversed_padding_repeated_twice, layer.padding_mode), 0
     eye = torch.eye(shape[1:].numel(), dtype=values.dtype, device=values.device)
     kernel = eye.repeat(shape[0], 1).reshape(-1, 1, *shape[1:])
     convolve = _CONVOLUTIONS[len(shape) - 1]
-    return convolve(values, kernel, None, layer.stride, layer.padding, layer.dilation, shape[0])
+    return convolve(values, kernel, None, layer.stride, padding, layer.dilation, shape[0])
 
 
 def leaves_behind(output: Tensor) -> set[int]:
@@ -60,6 +63,10 @@ class Call(NamedTuple):
     layer: nn.Module
     input: Tensor
     output: Tensor
+
+    @property
+    def weight_name(self) -> str:
+        return f"{self.name}.weight".lstrip(".")
 
     def by_position(self, values: Tensor) -> Tensor:
         """Return values that are laid out like the input or the output, with the features last."""

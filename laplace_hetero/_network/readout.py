@@ -9,10 +9,13 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
 from .._math.jacobian import Jacobian
+from .._math.layout import Layout
 from .inputs import Inputs
 from .layers import Call, feature_axis
 
 _MOST_LAYERS = 8
+# The most positions that get an indicator: of any kind, and where they are likely to be series.
+_MOST_SLOTS = {False: 32, True: 1024}
 
 
 class Tap(NamedTuple):
@@ -52,10 +55,22 @@ def padding_mask(x: Inputs, values: Tensor) -> Tensor | None:
 
 
 class Readout(NamedTuple):
-    """The ``taps``, then the model's own outputs, then coordinates along ``axes`` of positions."""
+    """The ``taps``, then the model's own outputs, then coordinates along ``axes`` of positions.
+
+    The first ``slots`` positions of a single such axis also get an indicator each, as they may be
+    different series. With ``gains``, it ends with the logarithm of the norm of each
+    target's gradient.
+    """
 
     taps: tuple[Tap, ...] = ()
     axes: int = 0
+    gains: bool = False
+    slots: int = 0
+
+    def widths(self, layout: Layout) -> list[int]:
+        """Return the width of each tap, of the outputs, the coordinates, slots and gains."""
+        gains = self.gains * layout.width // layout.parts
+        return [*(tap.width for tap in self.taps), layout.width, 2 * self.axes, self.slots, gains]
 
     def watch(self, module: nn.Module) -> dict[str, Tensor]:
         """Hook a disposable copy, and return where its passes leave each tap's features."""
@@ -100,7 +115,22 @@ class Readout(NamedTuple):
                 values = values.reshape(shape[0], -1, tap.width).mean(1)
             return values.reshape(shape[0], *[1] * (len(shape) - 1), -1).expand(*shape, -1)
 
-        return [*map(read, self.taps), output, *(_coordinates(output, a) for a in range(self.axes))]
+        parts = [
+            *map(read, self.taps),
+            output,
+            *(_coordinates(output, a) for a in range(self.axes)),
+        ]
+        if self.slots:
+            place = torch.arange(shape[-1], device=output.device).unsqueeze(1) * (len(shape) == 2)
+            slots = place == torch.arange(self.slots, device=output.device)
+            parts.append(slots.to(output.dtype).expand(*shape, -1))
+        if self.gains:
+            squares = [
+                grads.square().sum((1, 3)) * (1 if inputs is None else inputs.square().sum(1, True))
+                for grads, inputs in jacobian.blocks
+            ]
+            parts.append((torch.stack(squares).sum(0) + 1e-37).log().reshape(*shape, -1) / 2)
+        return parts
 
     def covariates(self, parts: list[Tensor | None]) -> Tensor:
         """Join the ``features``, and refuse rows that lack some."""
@@ -124,7 +154,9 @@ def _coordinates(output: Tensor, axis: int) -> Tensor:
     return both.reshape(-1, *[1] * (output.ndim - axis - 3), 2).expand(*output.shape[:-1], 2)
 
 
-def choose_readout(calls: list[Call], output: Tensor, by_gradient: list[Call]) -> Readout:
+def choose_readout(
+    calls: list[Call], output: Tensor, by_gradient: list[Call], are_series: bool
+) -> Readout:
     """Tap the first layer, the last and some between, of those that keep the output's rows."""
     shape, taps = output.shape[:-1], {}
     for own in calls:
@@ -141,4 +173,5 @@ def choose_readout(calls: list[Call], output: Tensor, by_gradient: list[Call]) -
     listed, count = list(taps.values()), min(len(taps), _MOST_LAYERS)
     chosen = [listed[round(i * (len(listed) - 1) / max(1, count - 1))] for i in range(count)]
     chosen += {Tap(c.name, "gradient", c.layer.weight[0].numel()): 0 for c in by_gradient}  # type: ignore[index]
-    return Readout(tuple(chosen), len(shape) - 1)
+    slots = shape[1] if len(shape) == 2 and shape[1] <= _MOST_SLOTS[are_series] else 0
+    return Readout(tuple(chosen), len(shape) - 1, gains=True, slots=slots)

@@ -14,6 +14,7 @@ from torch.func import vmap
 
 from .._math.jacobian import Block, Jacobian
 from .._math.memory import rows_per_chunk
+from .checks import tolerance
 from .copies import differentiable_copy
 from .inputs import HALF_PRECISION, Inputs
 from .layers import feature_axis, has_patches, leaves_behind, patches
@@ -87,6 +88,7 @@ class Recording:
         seen: dict[str, Tensor],
     ) -> None:
         self.recorder, self.output, self.calls, self.seen = recorder, output, calls, seen
+        self._found: dict[nn.Module, tuple[Tensor, Tensor]] = {}
         self.positions = output.shape[:-1].numel()
         self.targets = output.shape[-1] // recorder.network.layout.parts
         used = [output, *recorder.leaves, *(kept for _, kept in calls.values())]
@@ -95,30 +97,67 @@ class Recording:
                 f"The model computes the posterior's layers in {half[0]}, which is too coarse for "
                 "their gradients. Move `torch.autocast` and any such cast out of its `forward`."
             )
-        self.tolerance = max(torch.finfo(tensor.dtype).eps for tensor in used) ** (1 / 3)
+        self.tolerance = tolerance(used)
 
     def uses_watched(self) -> bool:
         """Return whether the output depends on a parameter that the recorder watches."""
         return bool(self.recorder.watched and self.recorder.watched & leaves_behind(self.output))
 
+    def _positions_of(self, layer: nn.Module, axis: int) -> int:
+        return self.calls[layer][1].numel() // self.calls[layer][1].shape[axis]
+
     def aligned(self) -> list[int]:
-        """Return the parameters whose layer ran on as many positions as the output has."""
+        """Return the parameters whose layer may serve each output position from one of its own."""
+        network = self.recorder.network
+
+        def serves(layer: nn.Module, axis: int) -> bool:
+            own, kept = self._positions_of(layer, axis), self.calls[layer][1]
+            shuffled = own < self.positions and kept.numel() == self.output.numel()
+            return own == self.positions or (
+                shuffled and network.last_layer and not network.is_natural
+            )
+
         return [
             index
             for index, (layer, axis, _) in self.recorder.layers.items()
-            if layer in self.calls
-            and self.calls[layer][1].requires_grad
-            and self.calls[layer][1].numel() == self.positions * self.calls[layer][1].shape[axis]
+            if layer in self.calls and self.calls[layer][1].requires_grad and serves(layer, axis)
         ]
+
+    def _origins(self, layer: nn.Module, axis: int) -> tuple[Tensor, Tensor] | None:
+        """Follow units that are dealt out to several positions, as by a pixel shuffle.
+
+        Returns each output position's place in the layer, ``(N,)``, and its own units ``(N, O)``.
+        """
+        if self._positions_of(layer, axis) == self.positions:
+            return None
+        if layer not in self._found:
+            numbers = torch.arange(self.positions, device=self.output.device)
+            ones = torch.ones_like(self.output).flatten(0, -2)
+            slope, numbered = (
+                _by_position(self._backward(cotangent, [self.calls[layer][1]], False)[0], axis)
+                for cotangent in (ones, ones * numbers.unsqueeze(1))
+            )
+            ends = (
+                (numbered / slope)
+                .nan_to_num(-1, -1, -1)
+                .round()
+                .long()
+                .clamp(-1, self.positions - 1)
+            )
+            places = numbers.new_zeros(self.positions + 1)
+            places[ends] = numbers[: len(ends)].unsqueeze(1)
+            self._found[layer] = places[:-1], ends[places[:-1]] == numbers.unsqueeze(1)
+        return self._found[layer]
 
     def inputs(self, index: int) -> Tensor | None:
         """Return the input ``(N, I)`` that multiplies a weight, or None for a bias."""
         layer, axis, is_weight = self.recorder.layers[index]
         if not is_weight:
             return None
-        return _by_position(patches(layer, self.calls[layer][0]), axis).to(
+        values = _by_position(patches(layer, self.calls[layer][0]), axis).to(
             self.recorder.network.dtype
         )
+        return values if (origins := self._origins(layer, axis)) is None else values[origins[0]]
 
     def _backward(self, cotangent: Tensor, sources: list[Tensor], graph: bool) -> list[Tensor]:
         cotangent = cotangent.reshape(self.output.shape).to(self.output.dtype)
@@ -154,6 +193,8 @@ class Recording:
         grads = {}
         for (layer, axis), parts in zip(axes.items(), zip(*passes)):
             stacked = torch.stack([_by_position(part, axis) for part in parts], 1)
+            if (origins := self._origins(layer, axis)) is not None:
+                stacked = stacked[origins[0]] * origins[1].unsqueeze(1)
             if by_target:
                 grads[layer] = stacked.unflatten(-1, (-1, self.targets)).mT
             else:

@@ -103,6 +103,7 @@ def _check(
                 )
                 row = torch.cat([grad.flatten() for grad in grads]).to(network.dtype)
                 row = row if network.columns is None else row[network.columns]
+                row = row * (int(index) % results[0].shape[-1] not in network.layout.exact)
                 moved = output.detach() + (0 if shift is None else row.double() @ shift)
                 variance = posterior.whiten(row[None]).square().sum()
                 actual = (

@@ -40,7 +40,7 @@ def _owner(network: Network, name: str) -> str:
     ):
         raise ValueError(
             f"The posterior covers {name!r} of a {type(layer).__name__}, but only plain Linear "
-            "layers and ungrouped, zero-padded convolutions can be frozen under one. Leave it out "
+            "layers and ungrouped convolutions can be frozen under one. Leave it out "
             f"with `requires_grad_(False)` and fit again. {USE_THE_LAST_LAYER}"
         )
     return owner

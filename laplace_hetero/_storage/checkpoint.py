@@ -50,7 +50,7 @@ def migrated(state: State) -> State:
         if "identity" in state:
             state = {**state, "identity": {**state["identity"], "df": math.inf}, "outputs": None}
     if state["format_version"] < 3:  # Natural parameters, from inputs that can be sliced.
-        state = {**state, "whole": False, "layout": None, "taps": [], "axes": 0}
+        state = {**state, "whole": False, "layout": None, "readout": {"taps": []}}
     return state
 
 
@@ -65,8 +65,7 @@ def _sums(fit: Fit) -> dict[str, Any]:
         "input_layout": network.input_layout,
         "whole": network.batches.whole,
         "layout": None if network.is_natural else network.layout._asdict(),
-        "taps": [list(tap) for tap in network.readout.taps],
-        "axes": network.readout.axes,
+        "readout": network.readout._asdict() | {"taps": list(map(list, network.readout.taps))},
         **{key: getattr(totals, key) for key in ("loss", "n_data", "n_obs", "n_values")},
     }
 
@@ -78,7 +77,9 @@ def _network(
         approximation.network(module, names, state["input_layout"]),
         batches=approximation.batches._replace(whole=state["whole"]),
         layout=NATURAL if state["layout"] is None else Layout(**state["layout"]),
-        readout=Readout(tuple(map(Tap._make, state["taps"])), state["axes"]),
+        readout=Readout(
+            **state["readout"] | {"taps": tuple(map(Tap._make, state["readout"]["taps"]))}
+        ),
     )
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from torch import nn
+from torch import Tensor, nn
 
 from .._inference.fitted_model import FittedModel
 from .._math.layout import Layout
@@ -55,6 +55,7 @@ def migrated(fitted: FittedModel, state: State) -> tuple[FittedModel, State]:
     parts = {
         "disagreement": 0.0,
         "noise": None,
+        "sampled": 1.0,
         "law": {"df": fitted.fit.approximation.family.df},
         "coupling": {"correlation": state["correlation"]},
         "enable_backprop": state["enable_backprop"],
@@ -79,3 +80,18 @@ def migrated(fitted: FittedModel, state: State) -> tuple[FittedModel, State]:
         subset = LastLayer(_inside(subset.layers))
     fit = replace(fit, network=network, approximation=replace(fit.approximation, subset=subset))
     return replace(fitted, fit=fit), parts | {"noise": dict(wrapper.noise.named_buffers())}
+
+
+def rename_frozen(state: dict[str, Tensor], prefix: str, own: Mapping[str, Tensor]) -> None:
+    """Give the ``state_dict`` of a frozen module of this format the keys of the present ``own``.
+
+    It was one member's, with the noise model's four buffers as its last weights.
+    """
+    old = [key for key in state if key.startswith(prefix)]
+    if any(key.startswith((f"{prefix}members.", f"{prefix}noise.")) for key in old):
+        return
+    weights = [key for key in old if key.startswith(f"{prefix}weight_")]
+    noise = [key for key in own if key.startswith(f"{prefix}noise.")]
+    names = dict(zip(reversed(weights), reversed(noise)))
+    for key in old:
+        state[names.get(key, f"{prefix}members.0.{key.removeprefix(prefix)}")] = state.pop(key)

@@ -70,12 +70,16 @@ def of_choices(approximation: Approximation) -> dict[str, object]:
     }
 
 
-def synthetic_outputs(network: Network) -> Tensor | None:
+def synthetic_outputs(network: Network, module: nn.Module | None = None) -> Tensor | None:
     """Return the means, and any log-precisions, for made-up rows, if the model takes them."""
     if (x := network.example()) is not None:
         # Made-up values need not be valid: a model may check its token ids, say.
         with suppress(Exception):
-            output = network.run(replicate(network.module), x).detach().flatten(0, -2)
+            output = (
+                network.run(replicate(network.module) if module is None else module, x)
+                .detach()
+                .flatten(0, -2)
+            )
             if network.is_natural:
                 mean, precision = mean_and_precision(output)
                 output = torch.cat([mean, precision.log()], -1)
@@ -83,19 +87,36 @@ def synthetic_outputs(network: Network) -> Tensor | None:
     return None
 
 
+def _rounding(network: Network, outputs: Tensor) -> Tensor:
+    """Return how far the outputs may move on a device that multiplies with 10 bits."""
+    generator, most = torch.Generator().manual_seed(0), torch.zeros_like(outputs[0])
+
+    def shaken(tensor: Tensor) -> Tensor:
+        if not (tensor.is_floating_point() and tensor.ndim > 1):
+            return tensor
+        return tensor * (
+            1 + 2**-10 * torch.randn(tensor.shape, generator=generator, device="cpu").to(tensor)
+        )
+
+    for _ in range(3):
+        if (moved := synthetic_outputs(network, replicate(network.module, shaken))) is not None:
+            most = most.maximum((moved - outputs).nan_to_num(0, 0, 0).abs().amax(0))
+    return 4 * most
+
+
 def check_outputs(stored: Tensor | None, network: Network) -> None:
     """Raise unless the network computes what the stored one did, up to a device's rounding."""
     if stored is None:
         return
     own, stored = synthetic_outputs(network), stored.cpu()
-    finite = stored.nan_to_num(0, 0, 0)
-    slack = 1e-2 * (finite.amax(0) - finite.amin(0)) + 1e-4 * finite.abs().amax(0)
-    if own is not None:
+    width = stored.shape[1]  # The means alone may be given.
+    if own is not None and own[:, :width].shape == stored.shape:
+        finite = stored.nan_to_num(0, 0, 0)
+        slack = 1e-2 * (finite.amax(0) - finite.amin(0)) + 1e-4 * finite.abs().amax(0)
         slack[own.shape[1] // network.layout.parts :] += 1e-5  # A logarithm's rounding is absolute.
-        own = own[:, : stored.shape[1]]
-    gap = None if own is None or own.shape != stored.shape else (own - stored).abs()
-    if gap is not None and ((gap <= slack) | ~stored.isfinite()).all():
-        return
+        excess = ((own[:, :width] - stored).abs() - slack).where(stored.isfinite(), 0)
+        if (excess <= 0).all() or (excess <= _rounding(network, own)[:width]).all():
+            return
     raise ValueError(
         "The model has the checkpoint's weights, but computes other outputs than the one that was "
         "fitted. Build it with the same layers, settings and buffers, or fit again."

@@ -76,7 +76,8 @@ class KernelCurvature(Curvature):
             positions = jacobian.shape[0]
             held = min(reservoir.capacity, reservoir.seen + positions)
             self.check_size(held, self.device, jacobian.shape[1:].numel(), jacobian.units)
-            reservoir.add(jacobian, positions)
+            # A copy, since a loader may refill the tensor that is a first layer's input.
+            reservoir.add(jacobian.take(torch.arange(positions, device=self.device)), positions)
             return
         assert self._projection is not None
         to_coordinates, total = self._projection

@@ -7,7 +7,7 @@ from helpers import close
 from torch import nn
 
 from laplace_hetero import Batch, ToNatural, add_error_bars
-from laplace_hetero._calibration import correction, trained
+from laplace_hetero._calibration import correction, scales, trained
 from laplace_hetero._calibration.coupling import shrunk_correlation
 from laplace_hetero._calibration.law import Shape, calibrate, fit_law
 from laplace_hetero._calibration.noise import NoiseModel, fit_noise
@@ -114,7 +114,7 @@ def test_the_predictor_has_the_variances_that_were_calibrated(refit_mean, monkey
         calls.append((data, result := fit_law(*data)))
         return result
 
-    monkeypatch.setattr(trained, "fit_law", recorded)
+    monkeypatch.setattr(scales, "fit_law", recorded)
     monkeypatch.setattr(trained, "fit_noise", known_noise)
     model, x = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2)).double(), normal(150, 3)
     y, weight = x[:, :2].sin() + 0.2 * x[:, 2:].exp() * normal(150, 2), positive(100, 2)
@@ -131,7 +131,9 @@ def test_the_predictor_has_the_variances_that_were_calibrated(refit_mean, monkey
     kernel = dense.linearized(x, torch.eye(26).double() / 2)[2]
     seen = kernel[:200, :200] + (learned[:100] / weight).flatten().diag()
     explained = kernel[200:, :200] @ torch.linalg.solve(seen, kernel[:200, 200:])
-    close(parts[..., 0].flatten(), (kernel[200:, 200:] - explained).diagonal())
+    ratios = parts[..., 0].flatten() / (kernel[200:, 200:] - explained).diagonal()
+    assert ratios[0] <= 1 + 1e-8  # It is only ever lowered before the calibration.
+    close(ratios, ratios[:1].expand(100))
 
 
 def test_a_shared_scale_makes_gaussian_draws_student_t():

@@ -175,7 +175,9 @@ def test_graph_batches_are_taken_as_they_are(ending):
     assert 0.85 < coverage(bars, test, y) < 0.95 and follows(bars, test, std) > 0.8
     kept_and_served(bars, model, next(iter(test)))
     close(bars(test.dataset[0])[0], bars(test)[0][: len(test.dataset[0].y)], 1e-4)
-    assert check_calibration(bars, test).calibrated
+    assert check_calibration(bars, test).rows[2]["coverage"] == pytest.approx(
+        coverage(bars, test, y)
+    )
     assert conformalize(bars, test).interval(test)[0].shape == (len(y), 1)
 
 
@@ -409,3 +411,52 @@ def test_no_default_stores_a_row_and_the_result_moves():
     wide = bars.to(torch.float64)
     close(moments(wide, x.double()), tuple(part.double() for part in moments(bars, x)), 1e-3)
     close(moments(wide.to("cpu", torch.float32), x), moments(bars, x), 1e-3)
+
+
+def test_a_forecasters_series_each_get_their_own_noise():
+    model = nn.Sequential(Lambda(lambda x: x.mT), nn.Linear(8, 4), Lambda(lambda y: y.mT))
+    std = torch.tensor([0.1, 1.0]).repeat(20)
+    train, valid, (x, y) = (noisy(model, torch.randn(n, 8, 40), std) for n in (100, 100, 300))
+    lower, upper = add_error_bars(model, [train], [valid]).predict_distribution(x).interval(0.9)
+    assert (((lower < y) & (y < upper)).float().mean((0, 1)) - 0.9).abs().max() < 0.07
+
+
+@pytest.mark.parametrize("outputs", [1, 3])
+def test_a_pixel_shuffle_has_outer_products_that_equal_autograds(outputs):
+    last = nn.Conv2d(2, 4 * outputs, 3, padding=1, padding_mode="reflect")
+    model = nn.Sequential(nn.Conv2d(1, 2, 1), last, nn.PixelShuffle(2), nn.Tanh()).double()
+    train, valid = (noisy(model, torch.randn(20, 1, 3, 3).double(), 0.1) for _ in range(2))
+    bars, x = add_error_bars(model, [train], [valid], target_axis=1), train[0][:2]
+    with bars.fitted_model.fit.tracers.lend() as tracer:
+        assert tracer.prepare(x)
+
+    def output(weight, bias):
+        weights = {"1.weight": weight, "1.bias": bias}
+        return torch.func.functional_call(model, weights, x).movedim(1, -1).flatten()
+
+    parts = torch.autograd.functional.jacobian(output, (last.weight, last.bias))
+    expected = torch.cat([part.flatten(1) for part in parts], 1)
+    close(bars.fitted_model.gradients(x, None)[2].flatten(0, -2), expected)
+
+
+def test_edge_values_that_are_passed_by_name_are_pointed_out():
+    graph = next(iter(DataLoader(list(graphs(20)), 20)))
+    graph.edge_attr, graph.y = torch.rand(graph.num_edges), torch.randn(graph.num_nodes)
+    with pytest.warns(DataWarning, match="edge_weight.*takes the whole batch"):
+        add_error_bars(GCNConv(3, 1), None, [graph])
+
+
+def test_a_frozen_module_loads_another_fit_wholly_or_not_at_all():
+    def frozen(model, shape):
+        fits = (
+            add_error_bars(model, None, [noisy(model, torch.randn(30, *shape), s)]) for s in (1, 5)
+        )
+        return [bars.freeze() for bars in fits]
+
+    (first, second), x = frozen(mlp(3), (3,)), torch.randn(2, 3)
+    first.load_state_dict(second.state_dict())
+    close(first(x), second(x))
+    first, second = frozen(CountsRows(*mlp(4)), (2, 2))
+    first.load_state_dict(first.state_dict())
+    with pytest.raises(ValueError, match="from_state_dict"):
+        first.load_state_dict(second.state_dict())

@@ -266,3 +266,40 @@ def test_error_bars_of_plain_networks_open_and_can_be_stored_again(folder):
         loaded = ErrorBars.from_state_dict(model, state)
         for bars in loaded, ErrorBars.from_state_dict(model, loaded.state_dict()):
             close(USES["predictor"](bars, x, y), expected, 1e-6)
+
+
+def test_the_state_of_a_frozen_module_of_format_2_loads():
+    stored = torch.load(FOLDERS[1] / "results.pickle", weights_only=False)
+    triples = zip(stored, stored[2:])
+    pairs = [(a[1], b) for a, b in triples if (a[0], b[0]) == ("predictor", "frozen")]
+    assert len(pairs) == 7
+    for bars, (_, old, x, _, expected) in pairs[:3]:
+        frozen = bars.freeze()
+        for value in frozen.state_dict().values():
+            value.zero_()
+        frozen.load_state_dict(old.state_dict())
+        close(frozen(x), expected, 1e-6)
+
+
+class TenBits(torch.overrides.TorchFunctionMode):
+    """Rounds the factors of each product as a GPU's TF32 does."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func in (nn.functional.linear, torch.conv1d):
+            rounded = (
+                (v.detach().view(torch.int32) + 2**12 & -(2**13)).view(v.dtype) for v in args[:2]
+            )
+            args = *(v + (r - v.detach()) for v, r in zip(args, rounded)), *args[2:]
+        return func(*args, **(kwargs or {}))
+
+
+def test_a_checkpoint_opens_on_a_device_that_multiplies_with_ten_bits():
+    for _ in range(25):
+        layers = nn.Conv1d(2, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(16, 8), nn.Sigmoid()
+        model = nn.Sequential(*layers, nn.Linear(8, 8), nn.Sigmoid(), NaturalHeteroscedasticHead(8))
+        x, y = torch.randn(6, 2, 4), torch.randn(6)
+        exact, loaded = fitted(model, x, y), build(model)
+        with TenBits():
+            coarse = fitted(model, x, y).state_dict()
+        loaded.load_state_dict(coarse)
+        close(loaded(x), exact(x), 0.05)
