@@ -205,12 +205,14 @@ def fit_law(
     residuals: Tensor, weight: Tensor, level: Tensor, s: Tensor, parts: Tensor, shape: Shape
 ) -> Calibration:
     """Calibrate, and keep the noise symmetric unless the residuals clearly say otherwise."""
-    targets = int(weight.any(0).sum())
-    plain, leaning = (
-        calibrate(residuals, weight, level, s, parts, own)
-        for own in (shape._replace(lean=None), shape)
-    )
-    return leaning if leaning.loss + _PRICE_OF_ASYMMETRY * max(1, targets) < plain.loss else plain
+    plain = calibrate(residuals, weight, level, s, parts, shape._replace(lean=None))
+    z = (residuals * plain.variance(s, parts).rsqrt()).clamp(-3, 3)
+    scores = z**3 - 3 * z
+    # A score test of the skew, which is 1 on average without any, spares most second fits.
+    if not ((weight * scores).sum(0).square() / (weight * scores.square()).sum(0)).nanmean() > 1.5:
+        return plain
+    leaning, targets = calibrate(residuals, weight, level, s, parts, shape), weight.any(0).sum()
+    return leaning if leaning.loss + _PRICE_OF_ASYMMETRY * targets < plain.loss else plain
 
 
 def _stretch(df: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ _CLIP = 4.0
 
 # Each part of the readout enters through this many principal components, with this total variance.
 _COMPONENTS, _VARIANCE = 32, 2.0
-_UNITS, _DF = 16, 5.0
+_UNITS, _DF, _OWN = 16, 5.0, 0.5
 _RATE, _DECAY, _AVERAGING = 5e-3, 0.1, 0.1
 # A batch has at most this many positions and values, and at least this share of held-out ones.
 _BATCH, _BATCH_VALUES, _HELD_OUT_SHARE = 256, 2**15, 0.3
@@ -144,6 +144,11 @@ class _Rows(NamedTuple):
         return level
 
 
+def _by_target(weights: Tensor) -> Tensor:
+    """Add the last column, which all the targets share, to each one's own, which learns slower."""
+    return weights[..., -1:] + _OWN * weights[..., :-1]
+
+
 class _Weights(NamedTuple):
     """A model for each fold, on the first axis. Training rows get an ``offset`` and a ``gain``."""
 
@@ -159,7 +164,7 @@ class _Weights(NamedTuple):
         """Map components ``(N, D)`` to ``(FOLDS, N, K)``."""
         u = u.expand(FOLDS, -1, -1)
         units = gelu(torch.baddbmm(self.hidden_bias, u, self.hidden))
-        s = torch.baddbmm(u @ self.slopes, units, self.outer)
+        s = torch.baddbmm(u @ _by_target(self.slopes), units, _by_target(self.outer))
         return s * (1 + trained_on * self.gain) + (self.level + trained_on * self.offset)
 
     def unseen(self, rows: _Rows) -> Tensor:
@@ -181,8 +186,8 @@ def _initial(train: _Rows, valid: _Rows, generator: torch.Generator) -> _Weights
     return _Weights(
         hidden=size * _normal(generator, FOLDS, u.shape[1], _UNITS).to(u),
         hidden_bias=0.5 * _normal(generator, FOLDS, 1, _UNITS).to(u),
-        outer=u.new_zeros(FOLDS, _UNITS, targets),
-        slopes=u.new_zeros(FOLDS, u.shape[1], targets),
+        outer=u.new_zeros(FOLDS, _UNITS, targets + 1),
+        slopes=u.new_zeros(FOLDS, u.shape[1], targets + 1),
         level=level.repeat(FOLDS, 1, 1),
         offset=(train.level() - level).repeat(FOLDS, 1, 1),
         gain=u.new_zeros(FOLDS, 1, 1),
@@ -286,9 +291,9 @@ def fit_noise(
     model = NoiseModel(
         center,
         scale,
-        slopes=(basis @ weights.slopes.mean(0)).to(center),
+        slopes=(basis @ _by_target(weights.slopes).mean(0)).to(center),
         level=(weights.level.mean((0, 1)) + unit).to(center),
         hidden=hidden.permute(1, 0, 2).flatten(1).to(center),
-        outer=(weights.outer.flatten(0, 1) / FOLDS).to(center),
+        outer=(_by_target(weights.outer).flatten(0, 1) / FOLDS).to(center),
     )
     return model, weights.unseen(rows) + unit
