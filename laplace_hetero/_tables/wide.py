@@ -7,14 +7,16 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu, one_hot, pad
+from torch.nn.functional import gelu, pad
 
 from .._calibration.pooling import Opinion, pooled_alike
 from .._host.base import HeteroLaplace
 from .._math.student_t import StudentT
 from .._math.warped import MOST_SKEW, pinball
 from .._network.batches import progress
+from .._structures.kron import KronPosterior
 from .members import Trained, linear_posterior
+from .modes import own_settings
 from .network import bounded_precision
 from .ramps import Ramps, ramps_of
 from .rows import Rows
@@ -125,13 +127,19 @@ def _train(rows: Rows, ramps: Ramps, rounds: int, generator: torch.Generator, sh
 
 def _roots(la: HeteroLaplace) -> Tensor:
     """Return a root of the covariance of each target's slopes and intercept, ``(K, I, I)``."""
-    fitted, roots = la.fitted_model, []
-    targets = fitted.fit.n_targets
-    for target in range(targets):
-        own = [*range(target * _WIDTH, (target + 1) * _WIDTH), targets * _WIDTH + target]
-        rows = one_hot(torch.tensor(own), targets * (_WIDTH + 1)).double()
-        roots.append(torch.linalg.qr(fitted.posterior.whiten(rows).T, mode="r").R.T)
-    return torch.stack(roots)
+    posterior, targets = la.fitted_model.posterior, la.fitted_model.fit.n_targets
+    if isinstance(posterior, KronPosterior):
+        # A target's block of a Kronecker product is diagonal in the inputs' eigenbasis.
+        parts = [
+            right * (left.square() @ variance).sqrt().unsqueeze(1)
+            for left, right, variance in posterior.bases
+        ]
+        return torch.stack([torch.block_diag(*own) for own in zip(*parts)])
+    if targets == 1:
+        identity = torch.eye(_WIDTH + 1, dtype=torch.float64)
+        return torch.linalg.qr(posterior.whiten(identity).T, mode="r").R.T.unsqueeze(0)
+    std = posterior.whiten(torch.ones(targets * (_WIDTH + 1), dtype=torch.float64))  # Diagonal.
+    return torch.cat([std[:-targets].view(targets, -1), std[-targets:, None]], 1).diag_embed()
 
 
 class Wide:
@@ -140,7 +148,8 @@ class Wide:
     def __init__(self, ramps: Ramps, stack: Stack, members: list[HeteroLaplace]) -> None:
         self.ramps, self.stack, self.members = ramps, stack.map(Tensor.double), members
         self.weights = self.stack.gate.new_full((_COUNT,), 1 / _COUNT)
-        self.roots = torch.stack(list(map(_roots, members)))
+        with own_settings():  # A stored estimator is opened under the caller's.
+            self.roots = torch.stack(list(map(_roots, members)))
         strengths = (self.stack.gate.mT * self.stack.first).square().sum((0, 2))
         self.relevance = ramps.by_number(strengths / strengths.sum())
 

@@ -1,0 +1,20 @@
+"""The settings under which the estimator works, whatever the caller's are."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+from sklearn import config_context
+
+from .._network.calling import own_modes
+
+_CPU = torch.device("cpu")
+
+
+@contextmanager
+def own_settings() -> Iterator[None]:
+    """Work on the CPU, without gradients, and with arrays from scikit-learn's transformers."""
+    # A device context slows every operation, so it is entered only where it changes something.
+    device = nullcontext() if torch.get_default_device() == _CPU else _CPU
+    with device, own_modes(_CPU), config_context(transform_output="default"):
+        yield
