@@ -1,0 +1,52 @@
+"""Noticing numbers that come on another scale than in training."""
+
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+
+from .._warnings import DataWarning
+
+# One value is suspect if it is this many times too large or too small.
+_FAR = 20.0
+_ROUNDING = 1e-6
+_ROWS_TO_JUDGE, _ROWS_FOR_LEAST = 10, 50
+
+
+def _limits(column: np.ndarray) -> tuple[float, ...]:
+    values = column[~np.isnan(column)]
+    if not len(values) or np.ptp(values) <= _ROUNDING * np.abs(values).max():
+        return (np.nan,) * 5
+    sizes = np.abs(values[values != 0])
+    least, small, median, most = np.quantile(sizes, [0, 0.05, 0.5, 1])
+    clear_of_zero = len(sizes) >= _ROWS_FOR_LEAST and _FAR * least > median
+    return values.min(), values.max(), least * clear_of_zero, min(small, median / 10), most
+
+
+class Ranges:
+    """The range and the sizes of each training column ``(N, D)`` that is ``watched``."""
+
+    def __init__(self, table: np.ndarray, watched: np.ndarray) -> None:
+        self.watched = np.flatnonzero(watched)
+        self.limits = np.reshape([_limits(table[:, index]) for index in self.watched], (-1, 5)).T
+
+    def check(self, table: np.ndarray, names: Sequence[object]) -> None:
+        """Warn of a value that is absurdly large or small, or a column that is mostly far off."""
+        values, (low, high, least, small, most) = table[:, self.watched], self.limits
+        sizes = np.where(values == 0, np.nan, np.abs(values))
+        odd = (sizes > _FAR * most) | (sizes < least / _FAR)
+        if len(values) >= _ROWS_TO_JUDGE:
+            off = (values < 2 * low - high) | (values > 2 * high - low) | (sizes < small)
+            counts, varies = np.isfinite(sizes).sum(0), (values != values[0]).any(0)
+            odd |= off & varies & (off.sum(0) > np.maximum(0.75 * counts, _ROWS_TO_JUDGE - 1))
+        if len(columns := np.flatnonzero(odd.any(0))):
+            first, listed = columns[0], [repr(names[i]) for i in self.watched[columns[:10]]]
+            row = odd[:, first].argmax()
+            warnings.warn(
+                f"Column {listed[0]} seems to be on another scale: row {row} holds "
+                f"{values[row, first]:g}, and `fit` saw {low[first]:g} to {high[first]:g}. "
+                + (f"So it is with {', '.join(listed[1:])}. " if listed[1:] else "")
+                + "Check the units, and `thousands=` and `decimal=` in `pd.read_csv`.",
+                DataWarning,
+                stacklevel=2,
+            )
