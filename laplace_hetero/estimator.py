@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.metrics import r2_score
 from sklearn.utils import Tags
+from sklearn.utils.metadata_routing import MetadataRequest
 from sklearn.utils.validation import (
     check_array,
     check_consistent_length,
@@ -20,22 +21,22 @@ from sklearn.utils.validation import (
 )
 from torch import Tensor
 
-from ._evaluation.predictors import held_out_predictions, predictor_of
+from ._evaluation.predictors import as_pandas, held_out_predictions, in_order, predictor_of
 from ._math.memory import advising
 from ._math.predictive import HeteroscedasticPredictive
 from ._network.batches import Batch
-from ._network.calling import own_modes
 from ._storage.estimator_1 import GaussianMixture
 from ._tables.columns import Columns, as_table
 from ._tables.ensemble import Ensemble
+from ._tables.exact import without_exact
+from ._tables.modes import own_settings
 from ._tables.preparation import prepare
-from ._tables.targets import without_wild
+from ._tables.targets import support_of, without_wild
 from ._tables.training import Plan, train_ensemble
 
 __all__ = ["HeteroscedasticMLPRegressor", "crps_scorer"]
 
 _ARCHITECTURES = (24,), (16, 16), (10, 10, 10), (12, 12, 12)
-_CPU = torch.device("cpu")
 _FEWER = "Use fewer features, such as `TruncatedSVD` gives, or narrower `architectures`."
 
 
@@ -125,15 +126,15 @@ class HeteroscedasticMLPRegressor(MultiOutputMixin, RegressorMixin, BaseEstimato
         Parameters
         ----------
         X : DataFrame, array or sparse matrix
-            The features, ``(N, D)``.
+            The features, ``(N, D)``. A frame may be one of pandas, polars or Arrow.
         y : array-like
             The targets, ``(N,)`` or ``(N, K)``. Of several targets, some may be NaN.
         sample_weight : array-like, optional
             The rows' relative weights, ``(N,)``. A row of weight 0 is dropped, whatever it holds.
         """
         twin = copy(self)
-        with own_modes(_CPU), advising(_FEWER):
-            twin._fit(X, y, sample_weight)
+        with own_settings(), advising(_FEWER):
+            twin._fit(as_pandas(X), as_pandas(y), sample_weight)
         self.__dict__ = twin.__dict__
         return self
 
@@ -162,24 +163,32 @@ class HeteroscedasticMLPRegressor(MultiOutputMixin, RegressorMixin, BaseEstimato
         self._one_target, targets = targets.ndim == 1, targets.reshape(len(targets), -1)
         names = names if len(names) == targets.shape[1] else list(range(targets.shape[1]))
         _check_targets(targets[weight > 0], names)
-        targets = without_wild(np.where(weight[:, None] > 0, targets, np.nan), weight, names)
+        labels = y.index if isinstance(y, pd.Series | pd.DataFrame) else pd.RangeIndex(len(table))
+        targets = np.where(weight[:, None] > 0, targets, np.nan)
+        targets = without_wild(targets, weight, names, labels, repeated=False)
         if not (kept := ~np.isnan(targets).all(1)).all():
-            table, targets, weight = table[kept], targets[kept], weight[kept]
+            table, targets, weight, labels = table[kept], targets[kept], weight[kept], labels[kept]
+
+        self._columns = Columns(table)
+        x, categorical = self._columns.learn(table), self._columns.categorical
+        ends = support_of(targets, self.support)
+        gates, others = without_exact(x, categorical, targets, weight)
+        others = without_wild(others, weight, names, labels, repeated=True)
 
         state = self.random_state
         state = np.random.RandomState() if state is None else check_random_state(state)
-        random, self._columns = np.random.default_rng(state.randint(2**31)), Columns(table)
-        x, categorical = self._columns.read(table), self._columns.categorical
-        features, encoding, rows = prepare(x, categorical, targets, weight, self.support, random)
+        random = np.random.default_rng(state.randint(2**31))
+        features, encoding, rows = prepare(x, categorical, others, weight, self.support, random)
         model, self.hessian_structure_ = train_ensemble(plan, features, encoding, rows, random)
+        model = model.behind(gates, ends)
         self._model: Ensemble | GaussianMixture = model
         self.members_, self.weights_ = model.members, model.member_weights
-        self.support_ = np.stack([model.targets.warp.floor, model.targets.warp.ceiling], 1)
+        self.support_ = model.support
 
     def _predict(self, X: ArrayLike, apart: bool) -> list[HeteroscedasticPredictive]:
         check_is_fitted(self)
-        with own_modes(_CPU), advising("Predict fewer rows at a time."):
-            table = as_table(X)
+        with own_settings(), advising("Predict fewer rows at a time."):
+            table = as_table(X := as_pandas(X))
             validate_data(self, X, reset=False, skip_check_array=True)
             return self._model.predict(self._columns.read(table), apart)
 
@@ -205,6 +214,7 @@ class HeteroscedasticMLPRegressor(MultiOutputMixin, RegressorMixin, BaseEstimato
 
     def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """Return the mean's R², averaged over the targets. As in ``fit``, several may have gaps."""
+        y = in_order(y, getattr(self, "target_names_in_", None))
         if np.ndim(gaps := np.asarray(pd.isna(y))) < 2 or not gaps.any():
             return super().score(X, y, sample_weight)
         counts = _weights(sample_weight, len(gaps)) * ~gaps.T
@@ -221,7 +231,8 @@ class HeteroscedasticMLPRegressor(MultiOutputMixin, RegressorMixin, BaseEstimato
         level : float
             The probability that it holds, strictly between 0 and 1.
         """
-        lower, upper = self.predict_distribution(X).interval(level)
+        with own_settings():
+            lower, upper = self.predict_distribution(X).interval(level)
         return self._like_y(lower), self._like_y(upper)
 
     def predict_quantiles(
@@ -237,7 +248,8 @@ class HeteroscedasticMLPRegressor(MultiOutputMixin, RegressorMixin, BaseEstimato
             Their probabilities.
         """
         levels, prediction = np.asarray(quantiles, np.float64), self.predict_distribution(X)
-        values = prediction.icdf(torch.tensor(levels).reshape(-1, 1, 1)).movedim(0, -1)
+        with own_settings():
+            values = prediction.icdf(torch.tensor(levels).reshape(-1, 1, 1)).movedim(0, -1)
         result = self._like_y(values)
         return result.reshape(result.shape[:-1] + levels.shape)
 
@@ -254,19 +266,32 @@ def crps_scorer(
     X, y : array-like
         Held-out rows. NaN targets do not count.
     sample_weight : array-like, optional
-        The rows' weights, ``(N,)``.
+        The rows' weights, ``(N,)``. Under metadata routing, the scorer asks for them.
     """
+    y = as_pandas(y)
     known = pd.notna(y if isinstance(y, pd.DataFrame) else np.asarray(y))
     counts = (known.T * _weights(sample_weight, len(known))).T
     ((prediction, values, weight, _),) = held_out_predictions(
         predictor_of(estimator),
-        [Batch(X, y, counts)],  # type: ignore[arg-type]
+        [Batch(X, y, counts)],
     )
     return -float((weight * prediction.crps(values)).sum() / weight.sum())
 
 
+def _scorer_request() -> MetadataRequest:
+    request = MetadataRequest(owner="crps_scorer")
+    request.score.add_request(param="sample_weight", alias=True)
+    return request
+
+
+vars(crps_scorer)["get_metadata_routing"] = _scorer_request
+
+
 def _targets(y: ArrayLike) -> np.ndarray:
     if isinstance(y, pd.Series | pd.DataFrame):
+        for name, values in pd.DataFrame(y).items():
+            if values.dtype.kind == "O":
+                _check_numeric(name, values.dropna().astype(object))
         y = y.mask(y.isna(), np.nan)
     return check_array(
         y,
@@ -276,6 +301,14 @@ def _targets(y: ArrayLike) -> np.ndarray:
         ensure_min_samples=2,
         input_name="y",
     )
+
+
+def _check_numeric(name: object, values: pd.Series) -> None:
+    if len(words := values[pd.to_numeric(values, errors="coerce").isna()]):
+        raise ValueError(
+            f"Target {name!r} holds {words.iloc[0]!r} in row {words.index[0]}, which is no number. "
+            "Set `na_values=`, `thousands=` or `decimal=` in `pd.read_csv`."
+        )
 
 
 def _weights(sample_weight: ArrayLike | None, rows: int) -> np.ndarray:

@@ -87,21 +87,31 @@ def _tables(predictor: Any, loader: Loader) -> Iterator[Batch]:
         raise ValueError(EMPTY_LOADER)
     while isinstance(predictor, Preprocessed):
         predictor = predictor.estimator
-    names, like = getattr(predictor, "target_names_in_", None), torch.empty(0, dtype=torch.float64)
+    names, like = (
+        getattr(predictor, "target_names_in_", None),
+        torch.empty(0, dtype=torch.float64, device="cpu"),
+    )
     labels = []
     for table in tables:
         _, targets, weights = Batch(*table)
-        y = as_like(_in_order(targets, names), like)
-        weight = None if weights is None else as_like(_in_order(weights, names), like)
-        labels.append(Batch(torch.arange(len(y)), y, weight))
+        y = as_like(in_order(targets, names), like)
+        weight = None if weights is None else as_like(in_order(weights, names), like)
+        labels.append(Batch(torch.arange(len(y), device="cpu"), y, weight))
     # Rows of weight 0 stay in, as any kind of table is hard to index.
     for _ in BatchFormat().read_checked(labels):
         pass
     return (batch._replace(x=table[0]) for batch, table in zip(labels, tables))
 
 
-def _in_order(values: Any, names: list[object] | None) -> object:
-    """Return a DataFrame of targets as an array, with its columns in the order that ``fit`` saw."""
+def as_pandas(values: Any) -> Any:
+    """Return a frame or a column of polars or Arrow as one of pandas, and all else as it is."""
+    # Looked up on the type, since a DataFrame's attributes include its columns.
+    return values.to_pandas() if hasattr(type(values), "to_pandas") else values
+
+
+def in_order(values: Any, names: list[object] | None) -> Any:
+    """Return a frame of targets as an array, with its columns in the order that ``fit`` saw."""
+    values = as_pandas(values)
     if not hasattr(values, "columns"):
         return values
     names = list(values.columns) if names is None else names

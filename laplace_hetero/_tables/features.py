@@ -1,5 +1,7 @@
 """From columns of numbers and category codes to the inputs of every member."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from scipy import special, stats
@@ -7,7 +9,7 @@ from sklearn.model_selection import KFold
 from sklearn.preprocessing import OneHotEncoder, TargetEncoder
 from torch import Tensor
 
-from .._math.memory import require
+from .._math.memory import require, rows_per_chunk
 from .scaling import Scaling, snapped, wild
 
 WILD_RATIO, SPAN = 8.0, 8.0
@@ -30,7 +32,11 @@ class Features:
     ----------
     n_numbers : int
         How many of the first features are numbers, and not flags.
+    seen : list of numpy.ndarray, optional
+        The codes that each categorical column had in training.
     """
+
+    seen: list[np.ndarray] | None = None
 
     def __init__(self, categorical: np.ndarray, scaling: Scaling) -> None:
         self.categorical, self.scaling = categorical, scaling
@@ -40,6 +46,8 @@ class Features:
 
         Each row's mean targets come from other rows. ``y`` is ``(N, K)``, with NaN for gaps.
         """
+        self.seen = [np.unique(column) for column in table[:, self.categorical].T]
+        table = self.recoded(table)
         z, codes = snapped(self.scaling(table[:, ~self.categorical])), table[:, self.categorical]
         self.gaps = np.isnan(table).sum(0) >= _LEAST_ROWS
         self.low, self.high = np.zeros((2, z.shape[1]))
@@ -70,6 +78,16 @@ class Features:
         width = self.n_numbers + sum(int(places.max()) for places in self.one_hot)
         require(8 * len(table) * width, torch.device("cpu"), f"{width:,} encoded features", "")
         return self._assemble(z, codes.astype(int), means, np.float32)
+
+    def recoded(self, table: np.ndarray) -> np.ndarray:
+        """Return a table for the other methods, in which a category that training lacked is new."""
+        if not self.seen:
+            return table
+        table = table.copy()
+        for index, seen in zip(np.flatnonzero(self.categorical), self.seen):
+            column = table[:, index]
+            table[:, index] = np.where(np.isin(column, seen), seen.searchsorted(column), np.nan)
+        return table
 
     def _assemble(
         self, z: np.ndarray, codes: np.ndarray, means: list[np.ndarray], dtype: type
@@ -106,6 +124,17 @@ class Features:
         """Return ``FILLINGS`` versions of each row, with values from training for what is new."""
         own = np.arange(FILLINGS)[:, None] < self._versions_kept(table)[:, None]
         return np.where(own, table[:, None], self.fillings).reshape(-1, table.shape[1])
+
+    def average(self, function: Callable[[Tensor], np.ndarray], table: np.ndarray) -> np.ndarray:
+        """Return a function of each row's features, averaged over its versions if it needs any."""
+        table, result = self.recoded(table), np.empty(len(table))
+        step = rows_per_chunk(FILLINGS * (table.shape[1] + _MOST_LEVELS * len(self.one_hot)))
+        for start in range(0, len(table), step):
+            rows, own = table[start : start + step], result[start : start + step]
+            new = self.unfamiliar(rows)
+            own[~new] = function(self(rows[~new]))
+            own[new] = function(self(self.versions(rows[new]))).reshape(-1, FILLINGS).mean(1)
+        return result
 
 
 def _one_hot(codes: np.ndarray, least: int) -> np.ndarray:

@@ -1,5 +1,6 @@
 """The narrow members: small networks that are trained by evidence."""
 
+import math
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -25,6 +26,8 @@ _LATER_ROUNDS = 4
 _MOST_INPUTS = 36
 # Beside other members they are tried only up to this `rows * (targets * weights)^2`.
 _MOST_WORK = 1e10
+# Alone, networks with more weights than rows are calibrated on this many rows or folds.
+_ROWS_TO_CALIBRATE, _MOST_FOLDS = 90, 3
 
 
 class Draft(NamedTuple):
@@ -58,6 +61,8 @@ class NarrowTrainer:
     ----------
     suitable : bool
         Whether they are worth trying beside other members.
+    spare_folds : range
+        Further folds for which networks should be trained, only to calibrate on.
     """
 
     def __init__(
@@ -79,6 +84,10 @@ class NarrowTrainer:
             for widths in self.architectures
         )
         self.route = choose_structure(structure, size)
+        needed = math.ceil(_ROWS_TO_CALIBRATE / max(1, rows.span(0).stop))
+        erratic = alone and size > len(rows.x) >= _ROWS_TO_CALIBRATE
+        used = math.ceil(len(self.architectures) / 2)
+        self.spare_folds = range(used, min(needed, _MOST_FOLDS) if erratic else 0)
         affordable = len(rows.x) * (targets * size) ** 2 <= _MOST_WORK
         self.suitable, self.projection = alone or (affordable and not rows.mostly_censored), None
         if self.suitable and inputs < rows.x.shape[1]:
@@ -92,9 +101,15 @@ class NarrowTrainer:
         return Batches(rows.batch(), _ROWS_PER_BATCH[self.route], shuffling)
 
     def draft(self, index: int, seed: int) -> Draft:
-        rows, fold = self.rows, index // 2 % PARTS
-        generator = torch.Generator().manual_seed(seed)
-        widths = self.architectures[index]
+        return self._draft(self.architectures[index], index // 2 % PARTS, seed)
+
+    def spare_opinion(self, fold: int, seed: int) -> Opinion:
+        """Return the opinion of a fold from networks like the first fold's, which are not kept."""
+        pair = enumerate(self.architectures[:2])
+        return self.held_out([self._draft(widths, fold, seed + i) for i, widths in pair])[0]
+
+    def _draft(self, widths: Sequence[int], fold: int, seed: int) -> Draft:
+        rows, generator = self.rows, torch.Generator().manual_seed(seed)
         network = TableNetwork(rows.x.shape[1], widths, rows.y.shape[1], generator)
         network.least_noise = self.least_noise
         la = train_by_evidence(

@@ -27,13 +27,13 @@ def row_hashes(table: np.ndarray) -> np.ndarray:
     return pd.util.hash_array(values).reshape(table.shape) @ factors
 
 
-def _effective(weight: np.ndarray) -> np.ndarray:
+def _effective(weight: np.ndarray, warn: bool) -> np.ndarray:
     """Return trimmed weights that sum to the effective number of rows, whatever their scale."""
     most = _MOST_RATIO * np.sort(weight)[-math.ceil(len(weight) ** 0.5)]
     trimmed = (weight / most).clip(max=1)
     lost = 1 - most * trimmed.sum() / weight.sum()
     weight = trimmed * trimmed.sum() / (trimmed @ trimmed)
-    if lost > _NOTABLE or weight.sum() < _NOTABLE * len(weight):
+    if warn and (lost > _NOTABLE or weight.sum() < _NOTABLE * len(weight)):
         warnings.warn(
             "Some rows far outweigh the rest, by `sample_weight` or as copies. With "
             f"{abs(lost):.0%} of the weight trimmed, the {len(weight):,} rows count as "
@@ -44,7 +44,9 @@ def _effective(weight: np.ndarray) -> np.ndarray:
     return weight
 
 
-def merged(x: np.ndarray, y: np.ndarray, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def merged(
+    x: np.ndarray, y: np.ndarray, weight: np.ndarray, warn: bool = True
+) -> tuple[np.ndarray, np.ndarray]:
     """Return indices of rows and their weights.
 
     Copies of a row become one row, so that none is held out while another is trained on. Where the
@@ -59,7 +61,7 @@ def merged(x: np.ndarray, y: np.ndarray, weight: np.ndarray) -> tuple[np.ndarray
     first, total = first[order], np.bincount(inverse, weight / weight.max())[order]
     measured_again = pd.Series(inputs[first]).duplicated(keep=False).to_numpy()
     pieces = np.where(measured_again, copies[order], 1)
-    return np.repeat(first, pieces), _effective(np.repeat(total / pieces, pieces))
+    return np.repeat(first, pieces), _effective(np.repeat(total / pieces, pieces), warn)
 
 
 class Rows(NamedTuple):

@@ -13,10 +13,10 @@ def snapped(values: np.ndarray) -> np.ndarray:
     return np.round(values / _GRID) * _GRID + 0.0
 
 
-def wild(column: np.ndarray, ratio: float) -> np.ndarray:
+def wild(column: np.ndarray, ratio: float, least_distinct: int = _LEAST_DISTINCT) -> np.ndarray:
     """Return which values lie ``ratio`` times as far from the middle as nearly all the others."""
     distinct = np.unique(column[~np.isnan(column)])
-    if len(distinct) < _LEAST_DISTINCT:
+    if len(distinct) < least_distinct:
         return np.zeros(len(column), bool)
     middle = np.median(distinct)
     farthest = np.sort(np.abs(distinct - middle))[-max(1, len(distinct) // 10) - 1 :]

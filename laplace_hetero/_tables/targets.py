@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -16,25 +17,62 @@ from .rows import Rows
 from .scaling import Scaling, snapped, wild
 
 _WILD_RATIO, _MOST_WILD = 20.0, 0.05
+_LONE_RATIO, _VALUES_FOR_TAIL = 4.0, 50
+# The inputs may explain a value that this many rows share.
+LEAST_EXACT = 8
 # A value is repeated if it has this share of the rows, and this many.
 _REPEATED_SHARE, _REPEATED_ROWS = 0.05, 10
 # A logarithm's origin is tried at these distances from an end of the data, in standard deviations.
 _ORIGINS = 3.0, 1.0, 0.3, 0.1, 0.03, 0.01
 # A bend must cut a linear model's quantile score by this share, plus its sampling error.
 _LEAST_GAIN, _PILOT_ROWS = 0.02, 4000
+# Noise leans far if its 5% and 95% tails differ in length by this share of their sum.
+_FAR_LEAN = 0.2
 _LEVELS = torch.arange(0.05, 1, 0.1, dtype=torch.float64, device="cpu")
 
 
-def without_wild(y: np.ndarray, weight: np.ndarray, names: Sequence[object]) -> np.ndarray:
-    """Return targets ``(N, K)`` with NaN for a few values far beyond all others, and warn."""
+def _lone(column: np.ndarray) -> np.ndarray:
+    """Return whether each value is a single one beyond what the others' tail could bring forth."""
+    distinct, counts = np.unique(column[~np.isnan(column)], return_counts=True)
+    if len(distinct) == 2 and counts.min() == 1 and counts.max() >= _VALUES_FOR_TAIL:
+        return column == distinct[counts.argmin()]  # A constant has no tail.
+    if len(distinct) < _VALUES_FOR_TAIL:
+        return np.zeros(len(column), bool)
+    middle = np.median(distinct)
+    distances = np.sort(np.abs(distinct - middle))
+    second, shoulder = distances[-2], distances[-len(distances) // 10]
+    # Under a power law, a last step of twice the tail's own logarithmic length is very rare.
+    return np.abs(column - middle) > second * max(_LONE_RATIO, (second / shoulder) ** 2)
+
+
+def wild_targets(column: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """Return which of a target's values are a few that lie far beyond all others."""
+    for far in wild(column, _WILD_RATIO, least_distinct=3), _lone(column):
+        if far.any() and (far.sum() == 1 or weight[far].sum() <= _MOST_WILD * weight.sum()):
+            return far
+    return np.zeros(len(column), bool)
+
+
+def without_wild(
+    y: np.ndarray, weight: np.ndarray, names: Sequence[object], rows: pd.Index, repeated: bool
+) -> np.ndarray:
+    """Return targets ``(N, K)`` with NaN for wild values, and warn with the labels of their rows.
+
+    Wild values that many rows share are taken only if ``repeated``.
+    """
     y = y.copy()
     for name, column in zip(names, y.T):
-        far = wild(column, _WILD_RATIO)
-        if far.any() and (far.sum() == 1 or weight[far].sum() <= _MOST_WILD * weight.sum()):
+        far = wild_targets(column, weight)
+        if far.any() and not repeated:
+            _, inverse, counts = np.unique(column[far], return_inverse=True, return_counts=True)
+            far[far.copy()] = counts[inverse] < LEAST_EXACT
+        if far.any():
+            listed = ", ".join(map(repr, rows[far][:10].tolist()))
             warnings.warn(
-                f"Target {name!r} has {far.sum()} wild value(s), such as {column[far][0]:g}, over "
-                f"{_WILD_RATIO:g} times as far out as any other. They are left out. If they are "
-                "real, fit a transformed target, such as its logarithm.",
+                f"Target {name!r} has {far.sum()} wild value(s), such as {column[far][0]:g}, in "
+                f"row {listed}{' and more' * int(far.sum() > 10)}, many times as far out as any "
+                "other. They are left out. If they are real, fit a transformed target, such as "
+                "its logarithm.",
                 DataWarning,
                 stacklevel=2,
             )
@@ -113,7 +151,16 @@ def _best_warp(x: Tensor, u: Tensor, weight: Tensor) -> Warp:
     gains = weight * (losses[0] - losses)
     margins = gains.mean(1) - gains.std(1, correction=0) / len(u) ** 0.5
     enough = margins.max() > _LEAST_GAIN * (weight * losses[0]).mean()
-    return warps[int(margins.argmax()) if enough else 0]
+    if enough:
+        return warps[int(margins.argmax())]
+    # Where the inputs explain little, no warp improves those quantiles. But noise that leans far
+    # is more than the members' skew can follow, so a warp that costs nothing should even it out.
+    lower, middle, upper = residuals.quantile(u.new_tensor([0.05, 0.5, 0.95]), 0)
+    leans = ((upper + lower - 2 * middle) / (upper - lower)).abs().nan_to_num()
+    free = gains.mean(1) > -_LEAST_GAIN / 2 * (weight * losses[0]).mean()
+    best = int(leans.where(free, math.inf).argmin())
+    evened = leans[0] > _FAR_LEAN + len(u) ** -0.5 and leans[best] < leans[0] / 3
+    return warps[best if evened and not _repeated(u.numpy())[1].any() else 0]
 
 
 def _rounding_variance(z: np.ndarray, censored: np.ndarray) -> float:

@@ -6,18 +6,19 @@ from functools import partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
-import torch
 from joblib import Parallel, delayed
 from tqdm import tqdm
 
 from .._calibration.pooling import Opinion, joined, pooled, stacked
-from .._network.calling import own_modes
 from .._warnings import DataWarning
+from .counts import Rate, counts_of, fit_rate
 from .ensemble import Ensemble
 from .features import Features
 from .linear import train_linear
 from .members import Trained
+from .modes import own_settings
 from .narrow import Draft, NarrowTrainer
+from .ramps import ramps_of
 from .rows import Rows
 from .targets import Targets
 from .weighing import fit_calibration, weigh
@@ -28,6 +29,7 @@ _LEAST_ROWS_FOR_WIDE = 48
 # Narrow networks are kept only if they would get this weight. Beyond these rows they are slow, so
 # the first decides for all.
 _PROMISING, _MOST_ROWS_FOR_ALL = 0.2, 2000
+_MOST_ROWS_FOR_RATES = 20_000
 
 
 class Plan(NamedTuple):
@@ -42,13 +44,13 @@ class Plan(NamedTuple):
 
 
 def _run(plan: Plan, title: str, tasks: Iterable[Callable[[], T]]) -> list[T]:
-    def in_own_modes(task: Callable[[], T]) -> T:
-        with own_modes(torch.device("cpu")):
+    def in_own_settings(task: Callable[[], T]) -> T:
+        with own_settings():
             return task()
 
     listed = list(tasks)
     parallel = Parallel(plan.n_jobs, require="sharedmem", return_as="generator")
-    results = parallel(delayed(in_own_modes)(task) for task in listed)
+    results = parallel(delayed(in_own_settings)(task) for task in listed)
     return list(tqdm(results, title, len(listed), disable=not (plan.progress_bar and listed)))
 
 
@@ -79,9 +81,25 @@ def _kinds(
         if not done or weigh(_common_folds(held_out), rows)[0][0] < _PROMISING:
             return others
     done += _run(plan, "Narrow networks", drafts[len(done) :])
-    held = narrow.held_out(done)
+    spare = (
+        partial(narrow.spare_opinion, fold, seeds[0] + 2 * fold) for fold in narrow.spare_folds
+    )
+    held = narrow.held_out(done) + _run(plan, "Further folds", spare)
     members = _run(plan, "Last rounds, on all rows", (partial(narrow.finish, d) for d in done))
     return [narrow.trained(members, held), *others]
+
+
+def _rates(ensemble: Ensemble, rows: Rows, held_out: Opinion) -> tuple[Rate, ...]:
+    rows = rows.take(slice(_MOST_ROWS_FOR_RATES))
+    if not (counts := counts_of(ensemble.targets, rows)):
+        return ()
+    x, columns = rows.x.double(), ensemble.targets.varies.cumsum(0) - 1
+    means, held = ensemble.means(ensemble.together(x)[0]), ensemble.means(held_out)[: len(x)]
+    ramps, weight = ramps_of(rows.x[:, : ensemble.features.n_numbers]), rows.weight.numpy()
+    return tuple(
+        fit_rate(k, x, ramps, y, weight[:, int(columns[k])], means[:, k], held[:, k])
+        for k, y in counts.items()
+    )
 
 
 def train_ensemble(
@@ -106,6 +124,7 @@ def train_ensemble(
     used = (weights + noise_weights).nonzero().flatten().tolist()
     weights, noise_weights = weights[used], noise_weights[used]
     opinions = _common_folds([trained[index].held_out for index in used])
-    calibration = fit_calibration(pooled(opinions, weights, noise_weights), rows)
-    kinds = [trained[index].kind for index in used]
-    return Ensemble(features, targets, kinds, weights, noise_weights, calibration), narrow.route
+    held_out = pooled(opinions, weights, noise_weights)
+    kinds, calibration = [trained[index].kind for index in used], fit_calibration(held_out, rows)
+    ensemble = Ensemble(features, targets, kinds, weights, noise_weights, calibration)
+    return ensemble._replace(rates=_rates(ensemble, rows, held_out)), narrow.route

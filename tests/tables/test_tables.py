@@ -135,7 +135,7 @@ def test_values_that_cannot_be_read_are_named(random):
     with pytest.warns(UserWarning, match="'b' holds '0,125'"):
         estimator.predict(table[:2].assign(b=["0,125", "1"]))
     with pytest.warns(UserWarning, match="'c' holds none of its categories"):
-        estimator.predict(table.assign(c=table.c.astype(str)))
+        estimator.predict(table.assign(c=np.where(table.c, "yes", "no")))
     with pytest.raises(ValueError, match="'b' holds lists"):
         fit(table.assign(b=[[1], [2]] * 30), y)
 

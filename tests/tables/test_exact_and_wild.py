@@ -1,0 +1,175 @@
+"""Exact values, constant targets, wild labels and counts, and what they leave unchanged."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from helpers import close
+from scipy import stats
+
+from laplace_hetero import DataWarning, conformalize
+from laplace_hetero._math.noise import GAUSSIAN
+from laplace_hetero._math.warped import Clip, Warped
+from laplace_hetero._tables.exact import without_exact
+from laplace_hetero._tables.narrow import NarrowTrainer
+from laplace_hetero._tables.rows import Rows
+from laplace_hetero._tables.spiked import Spikes, spiked
+from laplace_hetero._tables.targets import wild_targets
+from laplace_hetero._tables.wide import train_wide
+from laplace_hetero.estimator import HeteroscedasticMLPRegressor, crps_scorer
+
+pytestmark = pytest.mark.filterwarnings("ignore:The evidence had not settled")
+
+
+def fit(X, y, weight=None, rounds=1):
+    options = {"extra_members": True, "max_rounds": rounds, "random_state": 0}
+    return HeteroscedasticMLPRegressor([(4,)], **options).fit(X, y, weight)
+
+
+def shops(rows, seed=0):
+    """Return a table whose state "closed" means no sales, the sales, and the open rows."""
+    random = np.random.default_rng(seed)
+    state = random.choice(["closed", "open", "late"], rows, p=[0.15, 0.6, 0.25])
+    X, is_open = pd.DataFrame({"x": random.normal(size=rows), "state": state}), state != "closed"
+    return X, is_open * (100 + 2 * X.x.to_numpy() + 0.5 * random.normal(size=rows)), is_open
+
+
+@pytest.fixture(scope="module")
+def open_shops():
+    X, y, is_open = shops(200)
+    X, y = X[is_open].reset_index(drop=True), y[is_open]
+    return X, y, fit(X, y).predict_interval(X)
+
+
+def test_explained_zeros_are_points_and_the_other_rows_keep_their_noise():
+    estimator, (X, y, is_open) = fit(*shops(500)[:2], rounds=20), shops(2000, seed=1)
+    mean, std = estimator.predict(X, return_std=True)
+    lower, upper = estimator.predict_interval(X)
+    assert abs((mean - y)[is_open].mean()) < 0.1 and (mean - y)[is_open].std() < 0.55
+    assert (upper - lower)[is_open].mean() == pytest.approx(1.64, rel=0.15)
+    assert not np.any([mean[~is_open], lower[~is_open], upper[~is_open]])
+    assert std[~is_open].max() < 1e-4
+    prediction = pickle.loads(pickle.dumps(estimator.predict_distribution(X)))
+    assert prediction.log_prob(y).isfinite().all()
+    assert not prediction.sample((5,))[:, ~is_open].any()
+    assert -crps_scorer(estimator, X, y) == pytest.approx(0.85 * 0.5 / np.pi**0.5, rel=0.1)
+    lower, upper = (end[:, 0].numpy() for end in conformalize(estimator, [(X, y)]).interval(X))
+    assert ((lower <= y) & (y <= upper))[is_open].mean() == pytest.approx(0.9, abs=0.01)
+    assert 20 < estimator.predict(X[:1].assign(state="unheard of"))[0] < 90
+
+
+def test_exact_rows_leave_the_others_as_if_alone(open_shops):
+    X, _, expected = open_shops
+    close(fit(*shops(200)[:2]).predict_interval(X), expected)
+
+
+def test_a_constant_target_leaves_the_others_as_if_alone(open_shops):
+    X, y, _ = open_shops
+    both = np.stack([y, X.x**2], 1)
+    three = fit(X, np.column_stack([both, 0 * y])).predict_interval(X)
+    close([end[:, :2] for end in three], fit(X, both).predict_interval(X))
+    assert np.abs(three)[..., 2].max() < 1e-12
+
+
+@pytest.mark.parametrize(("label", "state"), [(-9999, "closed"), (140, "open")])
+def test_one_wild_label_changes_nothing_and_its_row_is_named(open_shops, label, state):
+    X, y, _ = shops(200)
+    X.loc[777], y = (0.0, state), np.append(y, label)
+    with pytest.warns(DataWarning, match=f"such as {label}, in row 777,"):
+        estimator = fit(X, pd.Series(y, X.index))
+    close(estimator.predict_interval(open_shops[0]), open_shops[2])
+
+
+def test_a_weight_equals_repeats_in_any_order():
+    X, y, _ = shops(200)
+    random = np.random.default_rng(0)
+    weight = random.integers(1, 4, 200)
+    rows = random.permutation(np.repeat(np.arange(200), weight))
+    close(fit(X.iloc[rows], y[rows]).predict_interval(X), fit(X, y, weight).predict_interval(X))
+
+
+def test_heavy_tails_are_not_wild_but_a_code_among_few_values_is():
+    random, ones = np.random.default_rng(0), np.ones(400)
+    tails = [*random.lognormal(0, 1.5, (50, 400)), *random.standard_t(3, (50, 400))]
+    assert not any(wild_targets(y, ones).any() for y in tails)
+    for kinds in 1, 2:
+        y = np.append(np.arange(399) % kinds, -9999.0)
+        assert wild_targets(y, ones).nonzero()[0].tolist() == [399]
+
+
+def test_which_values_count_as_exact():
+    random = np.random.default_rng(0)
+    X, e = random.normal(size=(500, 3)), random.normal(size=500)
+    a, b, c = X.T
+    counts, far, never = random.poisson(3, 500), 100 + e, a > 9
+    for exact, y in (
+        (a > 1, np.where(a > 1, 0.25, e)),
+        (a + b > 1.4, np.where(a + b > 1.4, 0, far)),
+        ((a > 0) & (b > 0), np.where((a > 0) & (b > 0), 0, counts)),
+        (a > 1.8, np.where(a > 1.8, -999, e)),
+        (abs(c) > 1, np.select([c > 1, c < -1], [0, 50], far)),
+        (a < -1, (a + 1).clip(0) * (1 + 0.2 * e)),
+        (never, random.poisson(np.exp(2 * a - 1))),
+        (never, (a + e).clip(0)),
+        (never, (a + e).round()),
+    ):
+        _, others = without_exact(X, np.zeros(3, bool), 1.0 * y[:, None], np.ones(500))
+        assert (np.isnan(others[:, 0]) == exact).all()
+
+
+def test_a_law_with_exact_values_is_their_mixture_with_the_rest():
+    one, values, chances = torch.ones(1, 1).double(), [-0.5, 3.0], [0.2, 0.1]
+    spikes = Spikes.of(one.new_tensor([[values]]), one.new_tensor([[chances]]))
+    law = spiked(Warped(one, 2 * one, 0 * one, Clip(-np.inf * one, np.inf * one)), spikes, GAUSSIAN)
+    grid, normal = np.linspace(-15, 15, 300_001), stats.norm(1, 2)
+    cdf = 0.7 * normal.cdf(grid) + (grid[:, None] >= values) @ chances
+    levels = np.linspace(0.01, 0.99, 50)
+    quantiles = law.icdf(torch.tensor(levels).view(-1, 1, 1)).flatten()
+    assert quantiles.numpy() == pytest.approx(grid[cdf.searchsorted(levels)], abs=2e-4)
+    assert list(map(float, law.moments())) == pytest.approx([0.9, 3.5 + 0.05 + 0.9 - 0.81])
+    for y, density in (3.0, 0.1), (0.7, 0.7 * normal.pdf(0.7)):
+        assert float(law.log_prob(y * one).exp()) == pytest.approx(density)
+        crps = 1e-4 * ((cdf - (grid >= y)) ** 2).sum()
+        assert float(law.crps(y * one)) == pytest.approx(crps, rel=5e-3)
+
+
+def test_means_of_counts_add_up_also_where_the_rate_is_small():
+    random = np.random.default_rng(0)
+    X = random.normal(size=(4000, 3))
+    rate = np.exp(X[:, 0] - 1)
+    estimator = fit(X[:2000], random.poisson(rate[:2000]), rounds=8)
+    prediction, rate = estimator.predict_distribution(X[2000:]), rate[2000:]
+    mean, small = prediction.mean[:, 0].numpy(), rate < 0.15
+    assert mean.sum() == pytest.approx(rate.sum(), rel=0.05)
+    assert mean[small].sum() == pytest.approx(rate[small].sum(), rel=0.3)
+    assert float(prediction.sample((200,)).mean()) == pytest.approx(mean.mean(), rel=0.02)
+
+
+def test_skewed_prices_that_the_inputs_hardly_explain_are_missed_evenly():
+    random = np.random.default_rng(5)
+    X = random.normal(size=(7000, 4))
+    y = np.exp(12 + 0.2 * X[:, 0] + 0.2 * X[:, 1] + 0.8 * random.normal(size=7000))
+    conformal = conformalize(fit(X[:500], y[:500], rounds=8), [(X[500:2500], y[500:2500])])
+    lower, upper = (end[:, 0].numpy() for end in conformal.interval(X[2500:]))
+    assert [(y[2500:] < lower).mean(), (y[2500:] > upper).mean()] == pytest.approx(
+        [0.05, 0.05], abs=0.015
+    )
+
+
+def test_one_network_with_more_weights_than_rows_is_calibrated_on_more_folds():
+    ones = torch.ones(250, 1).double()
+    rows = Rows(torch.randn(250, 8), torch.randn(250, 1).double(), ones, 0 * ones)
+    for widths, alone, folds in ((100,), True, [1, 2]), ((100,), False, []), ((4,), True, []):
+        assert list(NarrowTrainer(rows, [widths], "auto", 1, alone).spare_folds) == folds
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("gaps", [False, True])
+def test_the_roots_of_many_targets_are_those_of_the_laplace_object(gaps):
+    x, y = torch.randn(64, 2), torch.randn(64, 5).double()
+    weight = (torch.rand_like(y) > 0.2 * gaps).double()
+    wide = train_wide(Rows(x, y, weight, 0 * y), 2, 1, 0, False).kind
+    features = wide.stack.features(wide.ramps(x.double()))
+    close(wide(x.double()).laplace[0], wide.members[0](features[0], diagonal_output=True)[2], 1e-6)
