@@ -10,19 +10,20 @@ import math
 import warnings
 
 import torch
+from sizes import ESTIMATOR, sized
 from tables import print_means, small_splits
 
 from laplace_hetero import conformalize
 from laplace_hetero.estimator import HeteroscedasticMLPRegressor
 
-LEVEL, CUTS = 0.9, 100
+LEVEL, CUTS = 0.9, sized(100, 2)
 warnings.filterwarnings("ignore", "The conformal 90% intervals")
 
 records = []
 for name, data in small_splits(__doc__):
     x, y = torch.cat([data.x, data.x_test]), torch.cat([data.y, data.y_test])
     train, rest = torch.randperm(len(x)).tensor_split([len(x) * 6 // 10])
-    estimator = HeteroscedasticMLPRegressor(random_state=0).fit(x[train], y[train])
+    estimator = HeteroscedasticMLPRegressor(random_state=0, **ESTIMATOR).fit(x[train], y[train])
     x, y = x[rest], y[rest]
     prediction = estimator.predict_distribution(x)
     mean, noise = prediction.mean, prediction.aleatoric_variance

@@ -10,12 +10,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from sizes import sized
 from tables import Split
 from torch import nn
 
 # Squared error with early stopping; likelihood with early stopping; likelihood to the last step.
 HABITS = ("mse", "nll", "long")
-WIDTH, BATCH, CHECK_EVERY = 64, 64, 25
+WIDTH, BATCH, CHECK_EVERY = sized(64, 4), 64, 25
 
 
 def three_parts(data: Split, seed: int):
@@ -56,7 +57,7 @@ def train_together(train, valid, outputs: int, seed: int, members: int = 5):
         mean, variance = split_output(x)
         return 0.5 * (variance.log() + (mean - y).square() / variance).mean((1, 2))
 
-    steps = 5000 if len(train[0]) > 2000 else 2500
+    steps = sized(5000 if len(train[0]) > 2000 else 2500, CHECK_EVERY)
     optimizer = torch.optim.Adam(weights, 5e-3, weight_decay=1e-4, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps, 2e-4)
     least, best = torch.full((members,), math.inf), [part.detach().clone() for part in weights]

@@ -8,6 +8,7 @@ from functools import partial
 
 import torch
 from laplace import Laplace
+from sizes import sized
 from speed import NAME, extra_megabytes, mlp, seconds
 from tables import print_table
 
@@ -45,11 +46,11 @@ def against(exact, other):
 
 
 def million_weights():
-    model, data, query = problem(1000, (512, 768, 768), 30, 3e-4)
-    tuned = fitted(model, data, "gp", n_subset=1000)
+    model, data, query = problem(*sized((1000, (512, 768, 768), 30), (40, (8, 4), 2)), 3e-4)
+    tuned = fitted(model, data, "gp", n_subset=sized(1000, 40))
     tuned.optimize_prior_precision(n_steps=1)
     work = partial(std, model, data, query, prior_precision=tuned.prior_precision)
-    works = {"gp": partial(work, "gp", n_subset=1000)} | {
+    works = {"gp": partial(work, "gp", n_subset=sized(1000, 40))} | {
         s: partial(work, s) for s in ("kron", "diag")
     }
     exact = works["gp"]()
@@ -61,12 +62,12 @@ def million_weights():
 
 
 def ten_thousand_rows():
-    model, data, query = problem(10_000, (8, 32, 32), 1500, 3e-3)
+    model, data, query = problem(*sized((10_000, (8, 32, 32), 1500), (40, (8, 4), 2)), 3e-3)
     full = fitted(model, data, "full")
     full.optimize_prior_precision(n_steps=1)
     work = partial(std, model, data, query, prior_precision=full.prior_precision)
     exact = full(query)[2].sqrt()
-    others = {f"gp, {n} rows": work("gp", n_subset=n) for n in (250, 500, 1000)}
+    others = {f"gp, {n} rows": work("gp", n_subset=n) for n in sized((250, 500, 1000), [20])}
     others |= {name: work(name) for name in ("kron", "diag")}
     for rank in 10, "auto":
         others[f"lowrank, {rank}"] = work("lowrank", backend_kwargs={"low_rank": rank})
@@ -82,7 +83,11 @@ def ten_thousand_rows():
         ("all", "gp"),
     ):
         la = Laplace(
-            model, NAME, subset, structure, **{"n_subset": 500} if structure == "gp" else {}
+            model,
+            NAME,
+            subset,
+            structure,
+            **{"n_subset": sized(500, 20)} if structure == "gp" else {},
         )
 
         def refit(la=la):

@@ -15,12 +15,13 @@ import pandas as pd
 import torch
 from frames import boosted
 from scipy.stats import norm
+from sizes import ESTIMATOR, sized
 from speed import extra_megabytes, seconds
 
 from laplace_hetero.estimator import HeteroscedasticMLPRegressor
 
 SIZES = ["1000,20,1", "1000,200,1", "1000,20,10", "10000,20,1", "100000,20,1", "1000000,20,1"]
-TEST_ROWS, ROWS_FOR_CATBOOST = 10_000, 100_000
+TEST_ROWS, ROWS_FOR_CATBOOST = sized((10_000, 100_000), (20, 60))
 
 
 def simulated(rows, features, targets):
@@ -33,7 +34,7 @@ def simulated(rows, features, targets):
 
 def run(rows, features, targets):
     X, y, X_test, y_test = simulated(rows, features, targets)
-    model, times = HeteroscedasticMLPRegressor(random_state=0), []
+    model, times = HeteroscedasticMLPRegressor(random_state=0, **ESTIMATOR), []
 
     def fit():
         start = time.process_time()
@@ -53,7 +54,7 @@ def run(rows, features, targets):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("sizes", nargs="*", default=SIZES)
+    parser.add_argument("sizes", nargs="*", default=sized(SIZES, ["60,4,1"]))
     torch.set_num_threads(1)
     print("| Table | Test log-likelihood | CPU seconds | Extra MB | Pickle, MB | One row, ms |")
     print("| --- " * 6 + "|")

@@ -10,14 +10,16 @@ import math
 from copy import deepcopy
 
 import torch
+from sizes import sized
 from tables import print_table
 from torch import nn
 from torch.distributions import Normal
 
 from laplace_hetero import HeteroscedasticPredictive, add_error_bars, check_calibration
 
-N_TRAIN, N_VALID, N_TEST, CONSTANT = 2000, 500, 5000, 0.3
-CHECKED_ROWS, CHECKS_EACH = [50, 100, 200, 500, 2000], 80
+N_TRAIN, N_VALID, N_TEST = sized((2000, 500, 5000), (60, 40, 20))
+CONSTANT, EPOCHS = 0.3, sized(300, 1)
+CHECKED_ROWS, CHECKS_EACH = sized(([50, 100, 200, 500, 2000], 80), ([50], 2))
 
 
 def curve(x):
@@ -31,6 +33,7 @@ def surface(x):
 
 
 FUNCTIONS = {"1-D": (curve, 1), "5-D": (surface, 5)}
+FUNCTIONS = sized(FUNCTIONS, {"5-D": FUNCTIONS["5-D"]})
 
 
 def inputs(count, width, in_gap=False):
@@ -46,7 +49,7 @@ def draw(function, width, count, constant):
     return x, truth.sample(), truth
 
 
-def trained(train, valid, epochs=300, patience=30):
+def trained(train, valid, epochs=EPOCHS, patience=30):
     """Return the network of the epoch with the least validation error."""
     x, y = train
     model = nn.Sequential(
@@ -140,7 +143,7 @@ def false_alarms():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=sized(3, 1))
     args = parser.parse_args()
     torch.set_num_threads(1)
     print(f"Input-dependent noise: the mean and range over {args.seeds} seeds\n")

@@ -3,12 +3,13 @@
 import copy
 
 import torch
+from sizes import sized
 from tables import Batches
 from torch import nn
 
 from laplace_hetero import NaturalGaussianNLLLoss, NaturalHeteroscedasticHead
 
-WIDTH, STEPS = 50, 4000
+WIDTH, STEPS = sized((50, 4000), (4, 40))
 
 
 def trained(x: torch.Tensor, y: torch.Tensor, head: nn.Module, loss: nn.Module) -> nn.Sequential:

@@ -20,6 +20,7 @@ from botorch.models import SingleTaskGP
 from botorch.sampling.pathwise import draw_matheron_paths
 from botorch.test_functions import Branin, Hartmann
 from gpytorch.mlls import ExactMarginalLogLikelihood
+from sizes import RESULTS, sized
 from tables import print_table
 from torch import nn
 
@@ -28,7 +29,14 @@ from laplace_hetero.bayesopt import HeteroscedasticLaplaceModel
 
 # Each function with its largest noise. The noise falls thirtyfold along the first input.
 FUNCTIONS = {"Branin": (Branin(negate=True), 30.0), "Hartmann-6": (Hartmann(negate=True), 1.0)}
-FIRST, BATCH, LAST, MANY, CANDIDATES = 50, 50, 300, 2000, 1000
+FUNCTIONS = sized(FUNCTIONS, {"Branin": FUNCTIONS["Branin"]})
+FIRST, BATCH, LAST, MANY, CANDIDATES = sized((50, 50, 300, 2000, 1000), (12, 2, 12, 16, 20))
+ROUNDS, WAVES = sized((20, 64), (1, 2))
+# The numbers of points at which the regret and the seconds are shown.
+SHOWN = sized(
+    {"regret": (FIRST, 100, 200, LAST), "seconds": (200, MANY)},
+    {"regret": (LAST,), "seconds": (MANY,)},
+)
 
 
 def truth(name, x):
@@ -49,7 +57,7 @@ class Centred(nn.Module):
 class FourierNetwork(nn.Module):
     """Fixed waves of three lengths, each length under its own prior, and a log-linear noise."""
 
-    def __init__(self, inputs, lengths=(0.15, 0.3, 0.6), waves=64):
+    def __init__(self, inputs, lengths=(0.15, 0.3, 0.6), waves=WAVES):
         super().__init__()
         lengths = torch.tensor(lengths).view(-1, 1, 1)
         self.register_buffer("frequencies", torch.randn(len(lengths), inputs, waves) / lengths)
@@ -64,13 +72,13 @@ class FourierNetwork(nn.Module):
 
 def fourier_network(x, y):
     model = nn.Sequential(FourierNetwork(x.shape[1]), ToNatural("log_variance")).double()
-    return HeteroscedasticLaplaceModel(train_by_evidence(model, [(x, y)], max_rounds=20))
+    return HeteroscedasticLaplaceModel(train_by_evidence(model, [(x, y)], max_rounds=ROUNDS))
 
 
 def network(x, y):
     layers = nn.Linear(x.shape[1], 16), nn.GELU(), nn.Linear(16, 16), nn.GELU(), nn.Linear(16, 2)
     model = nn.Sequential(Centred(), *layers, ToNatural("log_variance")).double()
-    return HeteroscedasticLaplaceModel(train_by_evidence(model, [(x, y)], max_rounds=20))
+    return HeteroscedasticLaplaceModel(train_by_evidence(model, [(x, y)], max_rounds=ROUNDS))
 
 
 def gaussian_process(x, y):
@@ -113,7 +121,7 @@ def run(name, model, seed, first=FIRST, last=LAST):
 
 
 def report(runs):
-    for column, sizes in ("regret", (FIRST, 100, 200, LAST)), ("seconds", (200, MANY)):
+    for column, sizes in SHOWN.items():
         groups = runs.groupby(["function", "model", "points"], sort=False)[column]
         cells = groups.mean().map("{:.3g}".format) + " +- " + groups.sem().map("{:.2g}".format)
         rows = [[*key, *row] for key, row in cells.unstack()[list(sizes)].iterrows()]
@@ -122,14 +130,14 @@ def report(runs):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--seeds", type=int, default=10)
-    parser.add_argument("--results", type=Path, default=Path("results/optimization"))
+    parser.add_argument("--seeds", type=int, default=sized(10, 1))
+    parser.add_argument("--results", type=Path, default=RESULTS / "optimization")
     args = parser.parse_args()
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", "The evidence had not settled")
     args.results.mkdir(parents=True, exist_ok=True)
     plans = [(seed, FIRST, LAST) for seed in range(args.seeds)]
-    plans += [(seed, MANY, MANY) for seed in range(2)]
+    plans += [(seed, MANY, MANY) for seed in range(sized(2, 1))]
     records = []
     for plan in plans:
         for name in FUNCTIONS:

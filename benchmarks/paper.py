@@ -2,12 +2,13 @@
 
 import torch
 from laplace import marglik_training
+from sizes import sized
 from tables import Batches
 from torch import nn
 
 from laplace_hetero import NaturalHeteroscedasticHead
 
-EPOCHS = 5000
+EPOCHS, BURN_IN, EVERY, HYPERSTEPS = sized((5000, 100, 50, 50), (2, 0, 1, 2))
 
 
 def train(x: torch.Tensor, y: torch.Tensor, progress_bar: bool = False):
@@ -24,8 +25,8 @@ def train(x: torch.Tensor, y: torch.Tensor, progress_bar: bool = False):
         scheduler_cls=torch.optim.lr_scheduler.CosineAnnealingLR,
         scheduler_kwargs={"T_max": EPOCHS * len(loader), "eta_min": 1e-5},
         n_epochs=EPOCHS,
-        n_epochs_burnin=100,
-        marglik_frequency=50,
-        n_hypersteps=50,
+        n_epochs_burnin=BURN_IN,
+        marglik_frequency=EVERY,
+        n_hypersteps=HYPERSTEPS,
         progress_bar=progress_bar,
     )[0]

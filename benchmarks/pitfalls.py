@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import networks
 from laplace import Laplace
+from sizes import sized
 from sklearn.metrics import roc_auc_score
 from tables import Split, print_means, scores, small_splits
 
@@ -17,7 +18,7 @@ from laplace_hetero import HeteroEF
 def tuned(model, data: Split, subset: str, structure: str, **options):
     la = Laplace(model, "heteroscedastic_regression", subset, structure, **options)
     la.fit([data[:2]])
-    la.optimize_prior_precision(n_steps=300)
+    la.optimize_prior_precision(n_steps=sized(300, 2))
     return la
 
 

@@ -11,12 +11,14 @@ import argparse
 import pyro
 import torch
 from laplace import Laplace
+from sizes import sized
 from tables import print_means
 
 from laplace_hetero import NaturalGaussianNLLLoss, NaturalHeteroscedasticHead
 
 FEATURES, PRIOR, QUERIES = 8, 4.0, 200
 STRUCTURES = "full", "kron", "diag"
+DRAWS, WARM_UP = sized((2000, 500), (8, 2))
 
 
 def moments(weights: torch.Tensor, features: torch.Tensor):
@@ -60,21 +62,24 @@ def nuts(features: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         likelihood = torch.distributions.Normal(*moments(values["w"], features), False)
         return PRIOR / 2 * values["w"].square().sum() - likelihood.log_prob(y).sum()
 
-    kernel = pyro.infer.NUTS(potential_fn=energy, full_mass=True, max_tree_depth=7)
+    kernel = pyro.infer.NUTS(potential_fn=energy, full_mass=True, max_tree_depth=sized(7, 2))
     start = {"w": torch.zeros(2, FEATURES + 1)}
-    chain = pyro.infer.MCMC(kernel, 2000, 500, initial_params=start, disable_progbar=True)
+    chain = pyro.infer.MCMC(kernel, DRAWS, WARM_UP, initial_params=start, disable_progbar=True)
     chain.run()
     return chain.get_samples()["w"]
 
 
 def mcmc() -> None:
     records, r_hat = [], 0.0
-    for rows in 100, 1000, 10_000:
-        for seed in range(3):
+    for rows in sized([100, 1000, 10_000], [30]):
+        for seed in range(sized(3, 1)):
             features, y, query, *_ = simulate(seed, rows)
             means = moments(nuts(features, y), query)[0]
             r_hat = max(r_hat, pyro.ops.stats.split_gelman_rubin(means[None]).max().item())
-            ratios = {"MCMC, one half over the other": means[:1000].std(0) / means[1000:].std(0)}
+            ratios = {
+                "MCMC, one half over the other": means[: DRAWS // 2].std(0)
+                / means[DRAWS // 2 :].std(0)
+            }
             for structure, result in predictions(features, y, query):
                 ratios[structure] = result.epistemic_variance.sqrt()[:, 0] / means.std(0)
             records += [
@@ -92,8 +97,8 @@ def mcmc() -> None:
 
 def calibration() -> None:
     records, z = [], torch.special.ndtri(torch.tensor(0.95))
-    for rows in 100, 1000:
-        for seed in range(400):
+    for rows in sized([100, 1000], [30]):
+        for seed in range(sized(400, 1)):
             features, y, query, new, truth = simulate(seed, rows)
             for structure, result in predictions(features, y, query):
                 for what, value, variance in [

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 from laplace import Laplace
+from sizes import sized
 from tables import load, print_table
 from torch import nn
 
@@ -24,7 +25,7 @@ heads = {
 rows = []
 for name, head in heads.items():
     model = nn.Sequential(nn.Linear(16, 16), nn.GELU(), nn.Linear(16, 16), nn.GELU(), head).double()
-    prior = train_by_evidence(model, [(x.double(), y)], max_rounds=60).prior_precision
+    prior = train_by_evidence(model, [(x.double(), y)], max_rounds=sized(60, 1)).prior_precision
     model.float()
     for subset, precision in ("last_layer", prior[-2:]), ("all", prior):
         variances = []

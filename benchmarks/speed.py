@@ -19,6 +19,7 @@ from pathlib import Path
 import torch
 from laplace import Laplace
 from laplace.likelihoods import Likelihood
+from sizes import TINY, sized
 from torch import nn
 from torch.func import functional_call, grad, vmap
 
@@ -30,7 +31,8 @@ from laplace_hetero import (
 )
 
 NAME = "heteroscedastic_regression"
-ROWS, FEATURES, BATCH = 16_384, 512, 512
+ROWS, FEATURES, BATCH = sized((16_384, 512, 512), (16, 4, 8))
+IMAGES, IMAGE = sized((128, [3, 224, 224]), (80, [3, 8, 8]))
 
 
 class OnLinearOutputs(Likelihood):
@@ -62,11 +64,13 @@ def seconds(*works, budget=4.0, turn=0.1):
     A short work repeats throughout its turn. Each gets three turns, unless that takes more than
     five times the budget.
     """
+    if TINY:
+        budget, turn = 1e-4, 1e-4
     times, rounds, spent = [[] for _ in works], 0, 0.0
     while spent < budget or (rounds < 3 and spent * (rounds + 1) / rounds < 5 * budget):
         for work, own in zip(works, times):
             end = time.process_time() + turn
-            while (start := time.process_time()) < end:
+            while (start := time.process_time()) < end or not own:
                 work()
                 own.append(time.process_time() - start)
         rounds, spent = rounds + 1, sum(map(sum, times))
@@ -155,7 +159,7 @@ def eight_targets():
 def backbone():
     from torchvision.models import resnet18
 
-    model, data = resnet18().eval(), loader(128, [3, 224, 224], batch=16)
+    model, data = resnet18().eval(), loader(IMAGES, IMAGE, batch=IMAGES // 8)
     model.fc = NaturalHeteroscedasticHead(512)
     nn.init.normal_(model.fc.linear.weight, std=1e-3)
     la, forward = Laplace(model, NAME), over(data, model)
@@ -166,7 +170,7 @@ def backbone():
 def trained_backbone():
     from torchvision.models import resnet18
 
-    model, data = resnet18(num_classes=1).eval(), loader(128, [3, 224, 224], batch=16)
+    model, data = resnet18(num_classes=1).eval(), loader(IMAGES, IMAGE, batch=IMAGES // 8)
     fit = partial(add_error_bars, model, data[:6], data[6:])
     for label, work in ("`add_error_bars`", fit), ("its prediction", partial(fit(), data)):
         label, target = f"ResNet-18, {label}, against a forward pass", 1.5 if work is fit else 1.1
@@ -189,7 +193,7 @@ def mlp(*widths):
 
 
 def all_weights():
-    model, data = mlp(16, 58, 58), loader(BATCH, [16])
+    model, data = mlp(16, *sized((58, 58), (4,))), loader(BATCH, [16])
     plain, x = nn.Sequential(*model[:-1], model[-1].linear), data[0][0]
     size = sum(weight.numel() for weight in model.parameters())
     for structure in "diag", "kron", "full":
@@ -198,7 +202,7 @@ def all_weights():
             Laplace(plain, "regression", "all", structure),
         )
         ours.fit(data)
-        host.fit(Loader([(x[:64], torch.randn(64, 2))]))
+        host.fit(Loader([(x[:64], torch.randn(len(x[:64]), 2))]))
         first, later = (extra_megabytes(partial(ours, x)) for _ in range(2))
         host(x[:2])
         compare(f"{structure} predict, {size:,} weights", partial(ours, x), partial(host, x), 10)
@@ -206,7 +210,7 @@ def all_weights():
         sizes = f"{later:.0f} MB, first call {first:.0f} MB | {theirs:.0f} MB"
         print(f"| its extra memory | {sizes} | | at most 200 MB |")
 
-    model, data = mlp(512, 768, 768), loader(ROWS, [512])
+    model, data = mlp(FEATURES, *sized((768, 768), (4,))), loader(ROWS, [FEATURES])
     size = sum(weight.numel() for weight in model.parameters())
     optimizer, loss = torch.optim.Adam(model.parameters(), 1e-5), NaturalGaussianNLLLoss()
 
@@ -234,7 +238,7 @@ def all_weights():
 class Encoder(nn.Module):
     """A transformer of MiniLM's size, from tokens to their mean feature."""
 
-    def __init__(self, tokens=30_522, width=384):
+    def __init__(self, tokens, width):
         super().__init__()
         self.embedding = nn.Embedding(tokens, width)
         layer = nn.TransformerEncoderLayer(width, 12, 1536, activation="gelu", batch_first=True)
@@ -262,18 +266,21 @@ def one_row():
     predict = fitted(model, x).predict_distribution
     against_forward("`predict_distribution`, 20-50-50 MLP", predict, model, x, 8)
 
-    model = nn.Sequential(Encoder(), NaturalHeteroscedasticHead(384))
-    x = torch.randint(30_522, (32, 64))
+    tokens, width = sized((30_522, 384), (10, 12))
+    model = nn.Sequential(Encoder(tokens, width), NaturalHeteroscedasticHead(width))
+    x = torch.randint(tokens, sized((32, 64), (8, 4)))
     predict = fitted(model, x).predict_distribution
     against_forward("`predict_distribution`, MiniLM-sized transformer", predict, model, x, 1.1)
 
 
 def many_targets():
-    head, data = NaturalHeteroscedasticHead(128, 500), loader(256, [128], 500)
+    width, targets = sized((128, 500), (4, 3))
+    head, data = NaturalHeteroscedasticHead(width, targets), loader(256, [width], targets)
     for structure in "diag", "kron", "full":
         la = Laplace(head, NAME, "last_layer", structure)
         size = extra_megabytes(lambda la=la: (la.fit(data), la(data, diagonal_output=True)))
-        print(f"| {structure}, 500 targets: extra memory | {size:.0f} MB | | | at most 1,000 MB |")
+        label = f"{structure}, {targets} targets: extra memory"
+        print(f"| {label} | {size:.0f} MB | | | at most 1,000 MB |")
 
 
 if __name__ == "__main__":

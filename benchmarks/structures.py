@@ -8,6 +8,7 @@ import math
 import networks
 import torch
 from laplace import Laplace
+from sizes import sized
 from tables import Batches, Split, print_means, scores, small_splits
 from torch import nn
 
@@ -25,7 +26,7 @@ class MeanAndVariance(nn.Module):
 def tuned(model: nn.Module, likelihood: str, data: Split, **options):
     la = Laplace(model, likelihood, "all", "full", **options)
     la.fit(Batches(data.x, data.y))
-    la.optimize_prior_precision(n_steps=300)
+    la.optimize_prior_precision(n_steps=sized(300, 2))
     return la
 
 

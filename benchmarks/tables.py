@@ -14,9 +14,10 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 import torch
+from sizes import sized
 
-SMALL = ["yacht", "boston", "energy", "concrete", "wine"]
-LARGE = ["power", "kin8nm", "naval"]
+SMALL = sized(["yacht", "boston", "energy", "concrete", "wine"], ["yacht"])
+LARGE = sized(["power", "kin8nm", "naval"], [])
 
 
 class Split(NamedTuple):
@@ -55,14 +56,14 @@ class Batches:
     """Shuffled slices of two tensors, which cost far less than a DataLoader's row-wise reads."""
 
     def __init__(self, x: torch.Tensor, y: torch.Tensor, size: int = 256) -> None:
-        self.dataset, self.y, self.size = x, y, size
+        self.dataset, self.targets, self.size = x, y, size
 
     def __len__(self) -> int:
-        return -(-len(self.y) // self.size)
+        return -(-len(self.targets) // self.size)
 
     def __iter__(self):
-        for rows in torch.randperm(len(self.y)).split(self.size):
-            yield self.dataset[rows], self.y[rows]
+        for rows in torch.randperm(len(self.targets)).split(self.size):
+            yield self.dataset[rows], self.targets[rows]
 
 
 def scores(prediction, y: torch.Tensor, scale: float = 1.0) -> dict:
@@ -100,6 +101,6 @@ def small_splits(description: str):
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", "The standardized residuals")
     for name in args.tables:
-        for split in range(3):
+        for split in range(sized(3, 1)):
             torch.manual_seed(split)
             yield name, load(args.data, name, split)

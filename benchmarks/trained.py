@@ -17,6 +17,7 @@ import pandas as pd
 import torch
 from ensembles import HABITS, ensembles, three_parts, train_together
 from laplace import Laplace
+from sizes import RESULTS, sized
 from tables import LARGE, SMALL, load, print_table, scores
 from torch import nn
 
@@ -142,13 +143,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path)
     parser.add_argument("--develop", action="store_true")
-    parser.add_argument("--results", type=Path, default=Path("results/trained"))
+    parser.add_argument("--results", type=Path, default=RESULTS / "trained")
     args = parser.parse_args()
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", "The standardized residuals")
     first, records = 3 if args.develop else 0, []
     for name in SMALL + LARGE:
-        for split in range(first, first + 1 + (name in SMALL)):
+        for split in range(first, first + 1 + sized(name in SMALL, 0)):
             file = args.results / f"{name}_{split}.json"
             if not file.exists():
                 file.write_text(json.dumps(run(args.data, args.results, name, split)))

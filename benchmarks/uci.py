@@ -18,6 +18,7 @@ from pathlib import Path
 import pandas as pd
 import paper
 import torch
+from sizes import ESTIMATOR, RESULTS, sized
 from sklearn.metrics import roc_auc_score
 from tables import LARGE, SMALL, Split, load, print_table, scores
 
@@ -45,7 +46,8 @@ def run_paper(data: Split, seed: int) -> dict:
 
 
 def run_estimator(data: Split, seed: int) -> dict:
-    estimator, start = HeteroscedasticMLPRegressor(random_state=seed), time.process_time()
+    estimator = HeteroscedasticMLPRegressor(random_state=seed, **ESTIMATOR)
+    start = time.process_time()
     estimator.fit(data.x, data.y)
     result = {"seconds": time.process_time() - start}
     result |= scores(estimator.predict_distribution(data.x_test), data.y_test)
@@ -91,8 +93,8 @@ def main() -> None:
     parser.add_argument("--tables", nargs="+", default=SMALL + LARGE)
     parser.add_argument("--splits", nargs="+", type=int, help="default: those in peers.csv")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=["estimator"])
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--results", type=Path, default=Path("results/uci.jsonl"))
+    parser.add_argument("--seeds", nargs="+", type=int, default=sized([0, 1, 2], [0]))
+    parser.add_argument("--results", type=Path, default=RESULTS / "uci.jsonl")
     args = parser.parse_args()
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", "The standardized residuals")
