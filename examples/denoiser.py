@@ -10,7 +10,7 @@ import torch
 from skimage import data
 from torch import nn
 
-from laplace_hetero import add_error_bars
+from laplace_hetero import add_error_bars, plots
 
 torch.manual_seed(0)
 PHOTONS, STEPS = 40, 40 if "--short" in sys.argv else 600
@@ -50,11 +50,6 @@ prediction = bars.predict_distribution(noisy)
 lower, upper = prediction.interval(0.9)
 print(f"90% intervals cover {((lower < clean) & (clean < upper)).float().mean():.0%} of the pixels")
 
-error, top = (prediction.mean - clean).abs(), float(prediction.stddev.quantile(0.99))
-panels = {"Noisy": noisy, "Denoised": prediction.mean, "Error": error, "Std": prediction.stddev}
-figure, axes = plt.subplots(1, 4, figsize=(11, 3), layout="constrained")
-for index, (ax, (title, image)) in enumerate(zip(axes, panels.items())):
-    ax.imshow(image[0, 0], **{"cmap": "gray"} if index < 2 else {"vmin": 0, "vmax": top})
-    ax.set(title=title, xticks=[], yticks=[])
-figure.savefig("denoiser.png", dpi=90)
+plots.image(prediction, clean)
+plt.savefig("denoiser.png", dpi=80)
 print("Saved denoiser.png")

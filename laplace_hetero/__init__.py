@@ -8,6 +8,7 @@ from ._calibration.trained import add_error_bars
 from ._evaluation.comparison import compare_structures
 from ._evaluation.conformal import ConformalIntervals, conformalize
 from ._evaluation.diagnosis import CalibrationReport, check_calibration
+from ._evaluation.online import OnlineIntervals
 from ._evaluation.report import Comparison
 from ._host.backends import HeteroEF, HeteroGGN
 from ._host.classes import (
@@ -60,6 +61,7 @@ __all__ = [
     "NaturalGaussianLikelihood",
     "NaturalGaussianNLLLoss",
     "NaturalHeteroscedasticHead",
+    "OnlineIntervals",
     "StudentTLikelihood",
     "ToNatural",
     "add_error_bars",

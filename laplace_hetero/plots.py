@@ -1,6 +1,7 @@
-"""Pictures of predictions. Each takes and returns an ``ax``; they need the ``plots`` extra."""
+"""Pictures of predictions. They take and return matplotlib's axes, and need the ``plots`` extra."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -10,9 +11,9 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
 from ._evaluation.report import COLUMNS, Comparison
-from ._math.predictive import HeteroscedasticPredictive, check_level, smallest_level
+from ._math.predictive import HeteroscedasticPredictive, as_like, check_level, smallest_level
 
-__all__ = ["calibration", "comparison", "prediction"]
+__all__ = ["calibration", "comparison", "image", "prediction"]
 
 _NOISE, _MODEL, _INK = "#9ecae1", "#fdae6b", "#08519c"
 _SCORES = {
@@ -106,6 +107,60 @@ def prediction(
     ax.set(xlabel=ax.get_xlabel() or "Input", ylabel=ax.get_ylabel() or "Target")
     ax.legend()
     return ax
+
+
+def image(
+    predictive: HeteroscedasticPredictive,
+    y: Any = None,
+    *,
+    row: int = 0,
+    target: int = 0,
+    axes: Sequence[Axes] | None = None,
+) -> Sequence[Axes]:
+    """Draw one image's mean, its error, and both standard deviations; the last three on one scale.
+
+    Parameters
+    ----------
+    predictive : HeteroscedasticPredictive
+        For images, with the channels wherever the model has them.
+    y : Tensor, optional
+        The true images. Without them the error is left out.
+    row, target : int
+        Which image to show, and which of its channels.
+    axes : sequence of matplotlib.axes.Axes, optional
+        One for each panel; by default a new figure.
+    """
+    panels = {"Mean": predictive.mean}
+    if y is not None:
+        y = as_like(y, predictive.mean)
+        if y.squeeze().shape != predictive.mean.squeeze().shape:
+            shapes = tuple(y.shape), tuple(predictive.mean.shape)
+            raise ValueError("`y` has shape {}. Pass the prediction's, {}.".format(*shapes))
+        panels["Absolute error"] = (y.reshape(predictive.mean.shape) - predictive.mean).abs()
+    panels["Aleatoric std"] = predictive.aleatoric_variance.sqrt()
+    panels["Epistemic std"] = predictive.epistemic_variance.sqrt()
+    layout, shape = predictive._layout, predictive.mean.shape
+    # Where a Linear's outputs were reshaped into an image, its channels come first.
+    images = [
+        (v.movedim(1, -1) if v.ndim > 3 else v[..., None])
+        if len(layout.targets) > 1
+        else layout.inward(v)
+        for v in panels.values()
+    ]
+    if images[0].ndim != 4:
+        raise ValueError(f"A prediction of shape {tuple(shape)} holds no images. Use `prediction`.")
+    mean, *sizes = (_array(values[row, ..., target]) for values in images)
+    if axes is None:
+        axes = plt.subplots(1, len(panels), figsize=(3.2 * len(panels), 3), layout="constrained")[1]
+    if len(axes) != len(panels):
+        raise ValueError(f"`axes` must hold {len(panels)} axes, one for each of {list(panels)}.")
+    top = max(np.nanquantile(values, 0.99) for values in sizes)
+    shown = [axes[0].imshow(mean, cmap="gray")]
+    shown += [ax.imshow(values, vmin=0, vmax=top) for ax, values in zip(axes[1:], sizes)]
+    for ax, title in zip(axes, panels):
+        ax.set(title=title, xticks=[], yticks=[])
+    axes[-1].figure.colorbar(shown[-1], ax=axes[-1], shrink=0.8)
+    return axes
 
 
 def calibration(

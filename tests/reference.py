@@ -260,3 +260,23 @@ def mean_correction(rows, residuals, precision, weight, held_out):
     scores = (weight * stats.t.logpdf(left_out, 4, scale=scale))[:, held_out].sum((1, 2))
     shares = special.softmax(scores / 2)
     return shares @ [step(r, index) for r in ridges], np.tensordot(shares, left_out, 1)
+
+
+def left_out_variance(kernel, copies):
+    """The average variance at a value, given all the values in unit noise but one of its copies."""
+    index = np.repeat(np.arange(len(kernel)), copies)
+    variances = []
+    for place, own in enumerate(index):
+        rest = np.delete(index, place)
+        seen = kernel[np.ix_(rest, rest)] + np.eye(len(rest))
+        variances.append(
+            kernel[own, own] - kernel[own, rest] @ np.linalg.solve(seen, kernel[rest, own])
+        )
+    return np.mean(variances)
+
+
+def stationary_covariance(spectrum):
+    """The covariance of a periodic series whose power at frequency `f` is `spectrum[f]`."""
+    steps = np.arange(len(spectrum))
+    angles = 2 * np.pi * np.subtract.outer(steps, steps)[..., None] * steps / len(steps)
+    return np.cos(angles) @ spectrum / len(steps)

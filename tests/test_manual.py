@@ -48,6 +48,7 @@ def test_every_code_block_runs(page):
         ("trained_network", "8.0"),
         ("denoiser", "of the pixels"),
         ("molecules", "CRPS"),
+        ("drift", "tracker"),
         ("compare_structures", "all         full"),
         ("position_sizing", "laplace_hetero"),
         ("active_learning", "random"),

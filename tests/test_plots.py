@@ -2,9 +2,10 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import torch
-from helpers import problem
+from helpers import Lambda, problem
+from torch import nn
 
-from laplace_hetero import HeteroscedasticPredictive, compare_structures, plots
+from laplace_hetero import HeteroscedasticPredictive, add_error_bars, compare_structures, plots
 
 
 @pytest.fixture
@@ -49,3 +50,20 @@ def test_the_comparison(ax):
     assert "skipped" in [text.get_text() for text in ax.texts]
     with pytest.raises(ValueError, match="score"):
         plots.comparison(table, "nll")
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_the_image(channels_last, ax):
+    model = nn.Sequential(
+        nn.Conv2d(1, 2, 1), Lambda(lambda y: y.movedim(1, -1 if channels_last else 1))
+    )
+    x = torch.randn(30, 1, 3, 4)
+    y = model(x).detach() + torch.randn_like(model(x))
+    result = add_error_bars(model, None, [(x, y)]).predict_distribution(x)
+    parts = result.aleatoric_variance.sqrt(), result.epistemic_variance.sqrt()
+    expected = result.mean, (y - result.mean).abs(), *parts
+    for panel, values in zip(plots.image(result, y, row=2, target=1), expected, strict=True):
+        own = values[2, ..., 1] if channels_last else values[2, 1]
+        assert panel.images[0].get_array().data == pytest.approx(own.numpy())
+    with pytest.raises(ValueError, match="no images"):
+        plots.image(HeteroscedasticPredictive(*[torch.ones(3, 1)] * 3))

@@ -2,13 +2,15 @@
 
 import math
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._math.coupling import bands_of, hartley, weighted_level
-from .._math.noise import NoiseFamily
+from .._math.coupling import Coupling, bands_of, hartley, weighted_level
+from .._math.predictive import HeteroscedasticPredictive
+from .._math.student_t import family_with
 from .._warnings import CalibrationWarning
 
 _LARGEST_RESIDUAL, _LEAST_EIGENVALUE = 4.0, 1e-4
@@ -16,7 +18,9 @@ _MOST_TARGETS = 2048
 # Each band is as large as makes intervals of this level right.
 _LEVEL = 0.9
 # Rows are read up to this many values, and a band keeps this many coefficients of each batch.
-_MOST_VALUES, _MOST_PER_BAND = 2**23, 2000
+_MOST_VALUES, _MOST_PER_BAND = 2**22, 2000
+# A band is damped if the errors there are under this share of those of so many draws.
+_MOST_DAMPING, _DRAWS = 0.75, 2
 
 
 def shrunk_correlation(z: Tensor, weight: Tensor) -> Tensor:
@@ -50,32 +54,74 @@ def correlation_of(z: Tensor, weight: Tensor) -> Tensor | None:
     return shrunk_correlation(z, weight) if 1 < z.shape[1] <= _MOST_TARGETS else None
 
 
-def fit_bands(
-    rows: Iterable[tuple[Tensor, Tensor, Tensor]], axes: int, family: NoiseFamily
-) -> Tensor | None:
-    """Return the ``bands`` of a ``Coupling``, from residuals, their predicted sizes and masks."""
-    kept, size = [], 0
-    for residuals, std, known in rows:
-        if residuals.ndim == axes + 2 and residuals.shape[-1] <= _MOST_TARGETS:
-            kept.append((residuals.double(), std.double(), known))
-            if (size := size + residuals.numel()) > _MOST_VALUES and sum(
-                len(r[0]) for r in kept
-            ) >= 50:
-                break
+class Labelled(NamedTuple):
+    """A prediction of whole rows. The labels and which of them count are ``(B, ..., K)``."""
+
+    prediction: HeteroscedasticPredictive
+    y: Tensor
+    known: Tensor
+
+    @property
+    def std(self) -> Tensor:
+        return self.prediction._layout.inward(self.prediction.stddev).double()
+
+    def errors(self, values: Tensor) -> Tensor:
+        return (values - self.prediction._layout.inward(self.prediction.mean)).double()
+
+
+def with_positions(coupling: Coupling, batches: Iterable[Labelled], axes: int) -> Coupling:
+    """Return the coupling with the ``bands`` and the ``damping`` that held-out rows show."""
+    kept: list[Labelled] = []
+    for batch in batches:
+        if batch.y.ndim == axes + 2 and batch.y.shape[-1] <= _MOST_TARGETS:
+            kept.append(batch)
+        if (
+            sum(own.y.numel() for own in kept) > _MOST_VALUES
+            and sum(len(own.y) for own in kept) >= 50
+        ):
+            break
     if not kept:
-        return None
-    sizes = zip(*(residuals.shape[1:-1] for residuals, _, _ in kept))
+        return coupling
+    sizes = zip(*(own.y.shape[1:-1] for own in kept))
     counts = torch.Size(max(2, 1 + int(math.log2(max(own)))) for own in sizes)
-    found: list[list[Tensor]] = [[] for _ in range(counts.numel())]
-    for residuals, std, known in kept:
-        for band, values in _coefficients(residuals, std, known, counts):
-            found[band].append(values)
-    # A band that no row had, as along an axis of one position, is like the one before it.
-    reach = float(family.icdf(torch.tensor((1 + _LEVEL) / 2, dtype=torch.float64, device="cpu")))
-    covariances: list[Tensor] = []
-    for parts in found:
-        covariances.append(_covariance(torch.cat(parts), reach) if parts else covariances[-1])
-    return torch.stack(covariances).unflatten(0, counts)
+
+    def by_band(fields: Iterable[tuple[Tensor, Tensor, Tensor]]) -> list[Tensor]:
+        found: list[list[Tensor]] = [[] for _ in range(counts.numel())]
+        for errors, std, known in fields:
+            for band, values in _coefficients(errors, std, known, counts):
+                found[band].append(values)
+        # A band that no row had, as along an axis of one position, is like the one before it.
+        joined: list[Tensor] = []
+        for parts in found:
+            joined.append(torch.cat(parts) if parts else joined[-1])
+        return joined
+
+    level = torch.tensor((1 + _LEVEL) / 2, dtype=torch.float64, device="cpu")
+    reach = float(family_with(kept[0].prediction.df).icdf(level))
+    bands = [
+        _covariance(own, reach) for own in by_band((b.errors(b.y), b.std, b.known) for b in kept)
+    ]
+    coupling = coupling._replace(bands=torch.stack(bands).unflatten(0, counts))
+
+    # The errors themselves, over one size for each row, are compared with those of draws.
+    generator, positions = (
+        torch.Generator(kept[0].y.device).manual_seed(0),
+        tuple(range(1, axes + 1)),
+    )
+
+    def fields(drawn: bool) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        for batch in kept:
+            size = batch.std.square().mean(positions, True).sqrt().expand_as(batch.y)
+            batch.prediction._coupling = coupling
+            values = batch.prediction.sample((_DRAWS,), generator) if drawn else None
+            for own in (
+                [batch.y] if values is None else map(batch.prediction._layout.inward, values)
+            ):
+                yield batch.errors(own), size, batch.known
+
+    seen, drawn = (torch.stack(list(map(_size, by_band(fields(own))))) for own in (False, True))
+    damping = (seen / drawn).where(seen < _MOST_DAMPING * drawn, 1)
+    return coupling._replace(damping=damping.unflatten(0, counts) if (damping < 1).any() else None)
 
 
 def _coefficients(
@@ -97,13 +143,13 @@ def _coefficients(
         yield index, own[:: 1 + len(own) // _MOST_PER_BAND]
 
 
-def _covariance(values: Tensor, reach: float) -> Tensor:
-    size = (
-        values.abs()
-        .nanquantile(_LEVEL, 0, interpolation="higher")
-        .nan_to_num(reach)
-        .clamp(min=1e-6)
-        / reach
+def _size(values: Tensor) -> Tensor:
+    return (
+        values.abs().nanquantile(_LEVEL, 0, interpolation="higher").nan_to_num(1.0).clamp(min=1e-6)
     )
+
+
+def _covariance(values: Tensor, reach: float) -> Tensor:
+    size = _size(values) / reach
     correlation = shrunk_correlation((values / size).nan_to_num(), values.isfinite().double())
     return size[:, None] * correlation * size

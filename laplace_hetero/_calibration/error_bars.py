@@ -14,12 +14,13 @@ from .._math.coupling import Coupling
 from .._math.predictive import HeteroscedasticPredictive
 from .._network.batches import Batch, observed, progress
 from .._network.calling import own_modes, refuse_tracing
-from .._network.inputs import Inputs
+from .._network.inputs import Inputs, map_inputs
 from .._storage import error_bars as storage
 from .freezing import freeze
 from .law import Law
 from .networks import Networks
 from .noise import NoiseModel
+from .novelty import Novelty
 from .screening import tame_values
 
 
@@ -35,11 +36,12 @@ class ErrorBars:
         Whether predictions are differentiable in the inputs.
     """
 
-    # The four parts. Without a noise model, the network gives its own noise.
+    # The parts. Without a noise model, the network gives its own noise.
     _networks: Networks
     _noise_model: NoiseModel | None = None
     _law: Law
     _coupling: Coupling
+    _novelty: Novelty | None = None
     # The least share of a loader's positions that the fit has read from memory.
     _sampled: float = 1.0
 
@@ -53,8 +55,8 @@ class ErrorBars:
         self._law = Law(fitted_model.fit.approximation.family.df)
         self.enable_backprop = bool(enable_backprop)
 
-    def with_parts(self, **parts: object) -> Self:
-        """Return a copy with other ``networks``, ``noise_model``, ``law`` or ``coupling``."""
+    def _with_parts(self, **parts: object) -> Self:
+        """Return a copy with other parts, named without their underscore."""
         twin = copy(self)
         vars(twin).update({f"_{name}": part for name, part in parts.items()})
         return twin
@@ -160,6 +162,27 @@ class ErrorBars:
         """Draw targets, ``(S, ...)``; the arguments are a Laplace object's."""
         return self.predict_distribution(x).rsample((n_samples,), generator)
 
+    def ood_p_value(self, x: object) -> Tensor:
+        """Return the conformal p-value of how unusual each row's input is, ``(N,)``.
+
+        Of rows like the validation rows, about 5% get under 0.05, and no more on average. The least
+        value is one over the number of those rows plus one.
+
+        Parameters
+        ----------
+        x : Tensor, mapping, graph or DataLoader
+            As for ``predict_distribution``.
+        """
+        if self._novelty is None or self._noise_model is None:
+            raise ValueError(
+                "This predictor holds no scores of validation rows: it comes from a Laplace object "
+                "or from an earlier release. Call `add_error_bars`."
+            )
+        network = self._networks.network
+        (rows,) = self.fitted_model.over(network.batches.read_inputs(x), "summaries", False)
+        with own_modes(network.device):
+            return self._novelty.p_values(rows, self._noise_model.average_log_variance(rows))
+
     def condition(self, x: Inputs, y: Tensor, weight: Tensor | None = None) -> "ErrorBars":
         """Return a predictor that has also seen these rows; as for a Laplace object."""
         networks, network = self.networks, self._networks.network
@@ -179,7 +202,7 @@ class ErrorBars:
                 fitted.condition(gradients, y - mean, precision)
                 for fitted, (mean, _, gradients) in zip(networks.members, each)
             )
-        return self.with_parts(networks=replace(networks, members=members))
+        return self._with_parts(networks=replace(networks, members=members))
 
     def freeze(self, quantiles: Any = None) -> nn.Module:
         """Return a plain module from ``x`` to ``(mean, aleatoric, epistemic)``, for serving.
@@ -203,14 +226,15 @@ class ErrorBars:
             return tensor.to(like.device, dtype if tensor.is_floating_point() else None)
 
         def moved(part: Any) -> Any:
-            return part._make(v.to(like.device) if isinstance(v, Tensor) else v for v in part)
+            return map_inputs(lambda v: v.to(like.device) if isinstance(v, Tensor) else v, part)
 
         members = tuple(fitted.converted(convert) for fitted in networks.members)
-        return self.with_parts(
+        return self._with_parts(
             networks=replace(networks, members=members),
             noise_model=self._noise_model and deepcopy(self._noise_model)._apply(convert),
             law=moved(self._law),
             coupling=moved(self._coupling),
+            novelty=moved(self._novelty),
         )
 
     def _state(self) -> dict[str, Any]:
@@ -222,6 +246,7 @@ class ErrorBars:
                 "noise": model and dict(model.named_buffers()),
                 "law": self._law._asdict(),
                 "coupling": self._coupling._asdict(),
+                "novelty": self._novelty and self._novelty._asdict(),
                 "sampled": self._sampled,
                 "enable_backprop": self.enable_backprop,
             }
@@ -231,6 +256,7 @@ class ErrorBars:
         self._networks = Networks(tuple(members), state["disagreement"])
         self._noise_model = state["noise"] and NoiseModel(**state["noise"])
         self._law, self._coupling = Law(**state["law"]), Coupling(**state["coupling"])
+        self._novelty = state["novelty"] and Novelty(**state["novelty"])
         self._sampled, self.enable_backprop = state["sampled"], state["enable_backprop"]
 
     def state_dict(self) -> dict[str, Any]:

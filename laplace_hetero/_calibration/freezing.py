@@ -146,7 +146,7 @@ def freeze(bars: "ErrorBars", noise: NoiseModel | None, law: Law, levels: Any) -
             with suppress(ValueError):  # The model cannot be recorded.
                 members = [fitted.freeze() for fitted in networks.members]
         if not members or (not network.is_natural and _takes_more(network, members[0])):
-            live = bars.with_parts()
+            live = bars._with_parts()
         return FrozenErrorBars(
             members, networks.disagreement, deepcopy(noise), network.layout, quantiles, live
         )

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu, softplus
 
+from .._math.linalg import leading_directions
 from .law import typical_square
 
 FOLDS = 5
@@ -75,6 +76,10 @@ class NoiseModel(nn.Module):
     def variance(self, covariates: Tensor) -> Tensor:
         return self.forward(covariates).exp()
 
+    def average_log_variance(self, summaries: Tensor) -> Tensor:
+        """Return one number for each row, from the mean of its covariates, which comes first."""
+        return self.forward(summaries[:, : len(self.center)]).mean(1)
+
     def finished(
         self, factor: Tensor, offset: Tensor, exact: Sequence[Tensor] | None
     ) -> "NoiseModel":
@@ -104,12 +109,7 @@ def _normal(generator: torch.Generator, *shape: int) -> Tensor:
 def _components(values: Tensor, whole: bool, generator: torch.Generator) -> Tensor:
     """Return columns that span about the leading principal components of one part of a readout."""
     width = values.shape[1]
-    if whole or width <= _COMPONENTS:
-        basis = torch.eye(width, dtype=values.dtype, device=values.device)
-    else:
-        basis = _normal(generator, width, _COMPONENTS).to(values)
-        for _ in range(2):
-            basis = torch.linalg.qr(values.T @ (values @ basis)).Q
+    basis = leading_directions(values, width if whole else _COMPONENTS, generator)
     total = (values @ basis).square().sum(1).mean()
     return basis * (min(_VARIANCE, width) / total.clamp(min=1e-6)).sqrt()
 

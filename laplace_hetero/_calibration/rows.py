@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._math.jacobian import Block, Jacobian
+from .._math.reservoir import Reservoir
 from .._network.batches import EMPTY_LOADER, Batch, BatchFormat, Loader, progress, repeatable
 from .._network.calling import accept_mappings
 from .._network.checks import open_loader
@@ -14,8 +15,12 @@ from .._network.copies import snapshot
 from .anchor import Anchor
 from .defaults import Request, choose_network
 from .folds import check_validation_rows, folds_of
+from .noise import NoiseModel
+from .novelty import Novelty, fit_novelty
 from .sample import Reader, Sample, draw_sample, join, merged
 from .screening import screen
+
+_MOST_SUMMARIES = 2000
 
 
 class Rows:
@@ -59,14 +64,19 @@ class Rows:
         self.anchor = (
             Anchor(self.networks[0], self.chosen[0].trained) if request.is_anchored else None
         )
+        self.summaries: list[Reservoir[Tensor]] = [
+            Reservoir(_MOST_SUMMARIES, 0, lambda parts: torch.cat(list(parts)), Tensor.__getitem__)
+            for _ in range(2)
+        ]
         first, share = draw_sample(
-            self.reader.stream(opened.batches, self.anchor), request.refit_mean
+            self.reader.stream(opened.batches, self.anchor, self.summaries[0]), request.refit_mean
         )
         self.shares, second = [share, share], first
         if train is None:
             first = first.take(first.row[:0])
         else:
-            second, self.shares[1] = draw_sample(self.stream(self.val_loader), request.refit_mean)
+            stream = self.reader.stream(self.batches(self.val_loader), None, self.summaries[1])
+            second, self.shares[1] = draw_sample(stream, request.refit_mean)
         check_validation_rows(first, second)
         self._keep(merged(first), merged(second))
 
@@ -109,6 +119,21 @@ class Rows:
             self.fold[own] = folds_of(self.covariates[own], sample.row[own])
         self.networks = [replace(network, layout=layout) for network in self.networks]
         self.networks[0] = replace(self.networks[0], readout=readout)
+
+    def novelty(self, noise: NoiseModel) -> Novelty:
+        """Return the score of unusual inputs. Without training rows, half the others stand in."""
+        network, first = self.networks[0], self.summaries[0].sample()
+        if self.train_loader is None:
+            train, valid = first[0::2], first[1::2]
+        else:
+            train, valid = first, self.summaries[1].sample()
+        halves = 2 if network.readout.axes else 1  # A mean and a spread.
+        columns = self.columns.repeat(halves)
+        index = torch.arange(int(columns.sum()), device=columns.device).view(halves, -1)
+        parts = index.split(network.readout.widths(network.layout), 1)
+        # The outputs count only if no layer could be read.
+        layers = [part.flatten() for part in parts[: max(1, len(network.readout.taps))]]
+        return fit_novelty(train[:, columns], valid[:, columns], layers, noise.average_log_variance)
 
     def held_out_values(self, function: Callable[[Sample], Tensor]) -> Tensor:
         """Return a function of the Jacobians, ``(N, K)``, at the validation positions.

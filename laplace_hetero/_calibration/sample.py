@@ -11,7 +11,7 @@ from torch import Tensor
 from .._math.jacobian import Jacobian, concatenate
 from .._math.reservoir import Reservoir
 from .._network.batches import EMPTY_LOADER, Batch, check_targets, labels_of, observed
-from .._network.readout import Readout, padding_mask
+from .._network.readout import Readout, padding_mask, summaries
 from .._network.tracer import Chunk, Tracer
 from .anchor import Anchor
 
@@ -79,7 +79,7 @@ class Reader:
                 # Sequences of changing length may be padded, which must not move the noise.
                 is_image = chunk.seen[tap.layer].ndim > 3
                 self.lengths[index].add(0 if is_image else chunk.seen[tap.layer].shape[1])
-        return network.readout.covariates(parts).flatten(0, -2)
+        return network.readout.covariates(parts)
 
     def reliable(self, with_gains: bool) -> tuple[Readout, Tensor]:
         """Return the readout without the taps that failed, and the columns that it keeps."""
@@ -107,9 +107,15 @@ class Reader:
         return (chunk, layout.mean(output), jacobian), [output]
 
     def stream(
-        self, batches: Iterable[tuple[int, Batch]], anchor: Anchor | None = None
+        self,
+        batches: Iterable[tuple[int, Batch]],
+        anchor: Anchor | None = None,
+        rows_of: Reservoir[Tensor] | None = None,
     ) -> Iterator[Sample]:
-        """Yield the labelled positions of parsed batches, a few at a time."""
+        """Yield the labelled positions of parsed batches, a few at a time.
+
+        The ``anchor`` is offered each row's input, and ``rows_of`` its summary.
+        """
         first, start = self.tracers[0], 0
         for index, raw in batches:
             rows = torch.arange(
@@ -126,8 +132,12 @@ class Reader:
                     y, weight = self._labels(batch, chunk.rows, means.mean(-1))
                     if anchor is not None:
                         anchor.offer(chunk.x, weight)
+                    covariates = self._features(chunk, jacobian)
+                    if rows_of is not None:
+                        own = summaries(covariates, chunk.x, self.network.readout.axes)
+                        rows_of.add(own := own[weight.flatten(1).any(1)], len(own))
                     sample = Sample(
-                        covariates=self._features(chunk, jacobian),
+                        covariates=covariates.flatten(0, -2),
                         y=y.flatten(0, -2),
                         weight=weight.flatten(0, -2),
                         means=means.flatten(0, -3),

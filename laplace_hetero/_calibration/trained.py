@@ -10,10 +10,9 @@ from torch import Tensor, nn
 from .._inference.fitted_model import FittedModel
 from .._math.coupling import Coupling
 from .._math.layout import SPREADS
-from .._math.student_t import family_with
 from .._network.batches import Loader, observed
 from .._network.calling import own_modes
-from .coupling import correlation_of, fit_bands
+from .coupling import Labelled, correlation_of, with_positions
 from .defaults import Request
 from .error_bars import ErrorBars, networks_in
 from .law import Law, checked_bounds
@@ -162,9 +161,11 @@ def _calibrated(
         held.residuals * calibration.variance(s, held.parts).rsqrt(),
     )
     bars = ErrorBars(members[0], None, rows.request.options.get("enable_backprop", False))
-    return bars.with_parts(
+    noise = noise.finished(variation, calibration.level - variation * level, rows.exact)
+    return bars._with_parts(
         networks=Networks(tuple(members), second[0] if len(members) > 1 else 0.0),
-        noise_model=noise.finished(variation, calibration.level - variation * level, rows.exact),
+        noise_model=noise,
+        novelty=rows.novelty(noise),
         law=Law(float(calibration.df), calibration.skew, bounds),
         coupling=Coupling(correlation_of(z, held.weight)),
         sampled=min(rows.shares),
@@ -175,14 +176,17 @@ def _coupled(bars: ErrorBars, rows: Rows) -> ErrorBars:
     """Return the error bars with a coupling of their positions, which takes whole rows."""
     network = rows.networks[0]
 
-    def errors() -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    def batches() -> Iterator[Labelled]:
         for _, batch in network.batches.trimmed(rows.batches(rows.val_loader)):
-            mean, noise, epistemic = bars.networks.over([batch.x], "marginals", False, bars.noise)
-            y, weight = observed(batch.y, batch.weight, mean, network.layout)
-            counts = (epistemic > 0) & (True if weight is None else weight > 0)
-            yield y - mean, (noise + epistemic).sqrt(), counts
+            prediction, inward = bars.predict_distribution(batch.x), network.layout.inward
+            y, weight = observed(batch.y, batch.weight, inward(prediction.mean), network.layout)
+            known = inward(prediction.epistemic_variance > 0) & (
+                True if weight is None else weight > 0
+            )
+            yield Labelled(prediction, y.clone(), known)
 
     if not network.readout.axes:
         return bars
-    bands = fit_bands(errors(), network.readout.axes, family_with(bars.df))
-    return bars.with_parts(coupling=bars._coupling._replace(bands=bands))
+    return bars._with_parts(
+        coupling=with_positions(bars._coupling, batches(), network.readout.axes)
+    )

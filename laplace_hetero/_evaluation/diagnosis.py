@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._math.memory import rows_per_chunk
-from .._math.predictive import HeteroscedasticPredictive, level_of
+from .._math.predictive import HeteroscedasticPredictive, is_exact, level_of
 from .._network.batches import Loader
 from .groups import By, groups_of
 from .predictors import held_out_predictions, predictor_of, was_calibrated
@@ -142,17 +142,13 @@ class _Values(NamedTuple):
 def _values(
     prediction: HeteroscedasticPredictive, y: Tensor, weight: Tensor, start: int
 ) -> _Values:
-    # What is predicted exactly lies in every interval, and says nothing of their levels.
-    exact = (
-        (y == prediction.mean) & (prediction.epistemic_variance == 0) & (prediction.df < math.inf)
-    )
     values = _Values(
         level=level_of(prediction, y),
         noise=prediction.aleatoric_variance,
         error=y - prediction.mean,
         log_likelihood=prediction.log_prob(y),
         crps=prediction.crps(y),
-        weight=weight * ~exact,
+        weight=weight * ~is_exact(prediction, y),
         owner=torch.arange(start, start + len(y), device=y.device)
         .view(-1, *[1] * (y.ndim - 1))
         .expand_as(y),

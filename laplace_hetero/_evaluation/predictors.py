@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from copy import copy, deepcopy
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -121,3 +122,11 @@ def in_order(values: Any, names: list[object] | None) -> Any:
             f"on {list(names)}. Pass those."
         )
     return values[list(names)].to_numpy(float, na_value=float("nan"))
+
+
+def labelled(y: Any) -> Any:
+    """Return where targets are not missing, in a form that can be their weight."""
+    if isinstance(y, Tensor):
+        return ~y.isnan()
+    y = as_pandas(y)
+    return y.notna() if hasattr(y, "notna") and y.ndim == 2 else ~np.isnan(np.asarray(y, float))

@@ -17,7 +17,7 @@ from .._network.network import Network
 from .predictor import Noise, Parts, require_result
 
 Covariance = Literal["none", "targets", "joint"]
-Method = Literal["marginals", "covariances", "whitened", "gradients"]
+Method = Literal["marginals", "covariances", "whitened", "gradients", "summaries"]
 
 
 def check_draws(n_samples: int) -> None:

@@ -22,6 +22,7 @@ from .._network.copies import replicate
 from .._network.head import HeadReader
 from .._network.inputs import Inputs, to_device
 from .._network.network import Network
+from .._network.readout import summaries
 from .._network.tracer import Chunk, Tracer
 from .._structures import Posterior, Root
 from .._structures.full import FullPosterior
@@ -134,10 +135,7 @@ class Predictor:
         elif self.noise is None:
             noise = torch.zeros_like(mean)
         else:
-            parts = network.readout.features(
-                chunk.seen, chunk.x, chunk.output, jacobian, network.names
-            )
-            noise = self.noise(network.readout.covariates(parts)).view_as(mean).to(mean.dtype)
+            noise = self.noise(self._covariates(chunk, jacobian)).view_as(mean).to(mean.dtype)
         if (shift := self.shift) is not None:
             moves = [
                 c.times(shift.unsqueeze(1))
@@ -146,6 +144,19 @@ class Predictor:
             mean = mean + torch.cat(moves).view_as(mean).to(mean.dtype)
         results = mean, noise, *reduce(jacobian)
         return tuple(part.reshape(*chunk.output.shape[:-1], *part.shape[1:]) for part in results)
+
+    def _covariates(self, chunk: Chunk, jacobian: Jacobian) -> Tensor:
+        readout, names = self.network.readout, self.network.names
+        return readout.covariates(
+            readout.features(chunk.seen, chunk.x, chunk.output, jacobian, names)
+        )
+
+    def summaries(self, chunk: Chunk) -> Parts:
+        """Return one vector of the readout for each row."""
+        network = self.network
+        direction = network.layout.mean_direction(chunk.output.flatten(0, -2).to(network.dtype))
+        covariates = self._covariates(chunk, chunk.jacobian(direction, False))
+        return (summaries(covariates, chunk.x, network.readout.axes),)
 
     def _reduce(self, reduce: Callable[[Root], Parts], jacobian: Jacobian) -> Parts:
         return join(map(reduce, self.posterior.roots(jacobian)))

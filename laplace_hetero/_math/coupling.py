@@ -40,10 +40,25 @@ def weighted_level(z: Tensor, std: Tensor, axes: int) -> Tensor:
 
 
 class Coupling(NamedTuple):
-    """The targets' ``correlation`` ``(K, K)``, and each band's covariance, ``(..., K, K)``."""
+    """The targets' ``correlation`` ``(K, K)``, and each band's covariance, ``(..., K, K)``.
+
+    Where errors cancel, uneven sizes and a skew would put back power that the field lacks. So each
+    band of the finished errors may be multiplied by a ``damping`` of at most 1, ``(..., K)``.
+    """
 
     correlation: Tensor | None = None
     bands: Tensor | None = None
+    damping: Tensor | None = None
+
+    def damped(self, errors: Tensor, std: Tensor) -> Tensor:
+        """Return drawn errors after the ``damping``. Exact positions stay as they are."""
+        if self.damping is None:
+            return errors
+        sizes = std.shape[-self.axes - 1 : -1]
+        band = bands_of(sizes, self.damping.shape[:-1], std.device)
+        factors = self.damping.to(errors).flatten(0, -2)[band].unflatten(0, sizes)
+        result = hartley(hartley(errors, self.axes) * factors, self.axes)
+        return result.where(std > 1e-3 * std.mean(tuple(range(-self.axes - 1, -1)), True), errors)
 
     @property
     def axes(self) -> int:

@@ -165,3 +165,16 @@ def shifted_cholesky(matrix: Tensor, scale: float, shift: Tensor) -> Tensor:
     shifted = scale * matrix
     shifted.diagonal(0, -2, -1).add_(shift)
     return cholesky(shifted.mT)  # The same matrix, in the memory order that LAPACK wants.
+
+
+def leading_directions(values: Tensor, count: int, generator: torch.Generator) -> Tensor:
+    """Return orthonormal columns that span about the leading principal components of the rows."""
+    width = values.shape[1]
+    if width <= count:
+        return torch.eye(width, dtype=values.dtype, device=values.device)
+    basis = torch.randn(width, count, generator=generator, dtype=torch.float32, device="cpu").to(
+        values
+    )
+    for _ in range(2):
+        basis = torch.linalg.qr(values.T @ (values @ basis)).Q
+    return basis

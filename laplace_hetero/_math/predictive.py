@@ -15,7 +15,7 @@ from .memory import require
 from .mixture import Mixture
 from .noise import GAUSSIAN, NoiseFamily
 from .student_t import family_with
-from .warped import Clip, Warped
+from .warped import Clip, Warped, skewed
 
 Law = Mixture | Warped
 
@@ -262,7 +262,10 @@ class HeteroscedasticPredictive(Distribution):
         # One factor for a whole row, so that its values are far out together.
         row = z.new_empty(*z.shape[: -coupling.axes - 1], *[1] * (coupling.axes + 1)).double()
         t = layout.outward(z * self._family.sample_scale(row, generator).to(z.dtype))
-        return law.at_finite(t) if isinstance(law, Warped) else self.mean + self.stddev * t
+        if not isinstance(law, Warped):
+            return self.mean + layout.outward(coupling.damped(layout.inward(self.stddev * t), std))
+        errors = layout.inward(law.locs - self.mean + law.scales * skewed(t, law.skews))
+        return law.warp(self.mean + layout.outward(coupling.damped(errors, std)))
 
     def expand(self, batch_shape: Sequence[int], _instance: Self | None = None) -> Self:
         """Return the same distribution with a larger batch shape, without copying its tensors.
@@ -313,15 +316,36 @@ def _warped(prediction: HeteroscedasticPredictive) -> Warped | None:
 def band_around(prediction: HeteroscedasticPredictive, multiplier: Tensor) -> tuple[Tensor, Tensor]:
     """Return ``mean +- multiplier * stddev``, or a warped law's interval of that normal score."""
     if (law := _warped(prediction)) is not None:
-        return law.interval(GAUSSIAN.cdf(-multiplier))
+        lower, upper = law.interval(GAUSSIAN.cdf(-multiplier.double()))
+        return lower.to(prediction.mean), upper.to(prediction.mean)
     half_width = multiplier * prediction.stddev
     return prediction.mean - half_width, prediction.mean + half_width
+
+
+def support_of(prediction: HeteroscedasticPredictive) -> tuple[Tensor, Tensor]:
+    """Return the least and the largest value that the prediction allows."""
+    if _warped(prediction) is None:
+        return prediction.mean.new_tensor(-math.inf), prediction.mean.new_tensor(math.inf)
+    return prediction.icdf(0.0), prediction.icdf(1.0)
+
+
+def median_of(prediction: HeteroscedasticPredictive) -> Tensor:
+    """Return the centre of ``band_around``."""
+    law = _warped(prediction)
+    return prediction.mean if law is None else law.at(law.locs.new_zeros(()))
+
+
+def is_exact(prediction: HeteroscedasticPredictive, y: Tensor) -> Tensor:
+    """Return where a prediction that the weights cannot move is right, and so in any interval."""
+    return (
+        (y == prediction.mean) & (prediction.epistemic_variance == 0) & (prediction.df < math.inf)
+    )
 
 
 def band_scores(prediction: HeteroscedasticPredictive, y: Tensor) -> Tensor:
     """Return the least multiplier for which ``band_around`` holds each target."""
     if (law := _warped(prediction)) is not None:
-        return law.normal_scores(y)
+        return law.normal_scores(y.double()).to(y)
     return (y - prediction.mean).abs() / prediction.stddev
 
 

@@ -1,6 +1,6 @@
 """A model's input: a tensor, or mappings, lists, tuples and records of them."""
 
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from copy import copy
 from dataclasses import is_dataclass
 from types import SimpleNamespace
@@ -24,11 +24,11 @@ HALF_PRECISION = (torch.float16, torch.bfloat16)
 
 def is_record(x: object) -> bool:
     """Return whether an input is an object with attributes, such as a batch of graphs."""
-    if isinstance(x, Tensor | Mapping | tuple | list) or hasattr(x, "__array__"):
+    if isinstance(x, Tensor | Mapping) or hasattr(x, "__array__"):
         return False
-    return (
-        isinstance(x, SimpleNamespace) or is_dataclass(x) or hasattr(x, "y") or hasattr(x, "stores")
-    )
+    if isinstance(x, Iterable):  # A loader, unless it is one of torch_geometric's graphs.
+        return hasattr(x, "stores")
+    return isinstance(x, SimpleNamespace) or is_dataclass(x) or hasattr(x, "y")
 
 
 def map_inputs(change: Callable[[Any], object], x: Any, rows: int | None = None) -> Any:

@@ -142,6 +142,12 @@ class Readout(NamedTuple):
         return torch.cat([part for part in parts if part is not None], -1)
 
 
+def summaries(covariates: Tensor, x: Inputs, axes: int) -> Tensor:
+    """Return each row's covariates, or their mean and then their spread over its positions."""
+    by_row = covariates.reshape(len(covariates), -1, covariates.shape[-1])
+    return _pooled(by_row, x) if axes else by_row.mean(1)
+
+
 def _coordinates(output: Tensor, axis: int) -> Tensor:
     """Return the logarithm of each position's distance from both ends of an axis.
 

@@ -44,7 +44,7 @@ def _restored(members: list[FittedModel], state: State) -> tuple[list[FittedMode
     ]
     if "members" not in state:
         members[0], state = error_bars_2.migrated(members[0], state)
-    keys = "disagreement", "noise", "law", "coupling", "sampled", "enable_backprop"
+    keys = "disagreement", "noise", "law", "coupling", "novelty", "sampled", "enable_backprop"
     return members, _own({key: state[key] for key in keys}, device)
 
 

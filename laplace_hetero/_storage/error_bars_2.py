@@ -55,6 +55,7 @@ def migrated(fitted: FittedModel, state: State) -> tuple[FittedModel, State]:
     parts = {
         "disagreement": 0.0,
         "noise": None,
+        "novelty": None,
         "sampled": 1.0,
         "law": {"df": fitted.fit.approximation.family.df},
         "coupling": {"correlation": state["correlation"]},

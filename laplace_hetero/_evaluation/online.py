@@ -1,0 +1,155 @@
+"""Conformal intervals that follow drift, as the labels arrive."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._math.predictive import HeteroscedasticPredictive, support_of
+from .._network.batches import Batch
+from .._storage.checkpoint import FORMAT_VERSION, check_version
+from .predictors import Predicts, held_out_predictions, labelled
+
+# For each label, the logarithm of the scale moves by this share of its error's relative excess,
+# and that of the correction by this much for a miss, less as much of the allowed misses.
+_SCALE_RATE, _CORRECTION_RATE = 0.03, 0.03
+# No error counts as more than this many usual ones, and no batch as more than this many labels.
+_LARGEST_ERROR, _LARGEST_BATCH = 4.0, 30
+# The bound on both logarithms, and the rows whose intervals are remembered for their labels.
+_MOST_LOG, _MOST_PENDING, _MOST_PENDING_VALUES = 12.0, 1024, 2**20
+
+# A prediction's centre, and its distances from there to the lower and the upper end.
+Band = Callable[[HeteroscedasticPredictive, Any], tuple[Tensor, Tensor, Tensor]]
+
+
+class _State(NamedTuple):
+    """The first four have one entry for each of a row's outputs.
+
+    ``keys`` and ``issued`` have the latest rows' fingerprints and log multipliers, last first.
+    """
+
+    log_scale: Tensor
+    correction: Tensor
+    covered: Tensor
+    seen: Tensor
+    keys: Tensor
+    issued: Tensor
+
+
+def _fingerprints(prediction: HeteroscedasticPredictive) -> Tensor:
+    """Return each row's summed mean and standard deviation, by which it is known again."""
+    parts = prediction.mean.detach(), prediction.stddev.detach()
+    return torch.stack([part.flatten(1).sum(1) for part in parts], 1).double()
+
+
+class OnlineIntervals:
+    """What ``ConformalIntervals.online`` returns. It changes with use, so give it one thread.
+
+    Each output's conformal interval is stretched about its median by a multiplier. One factor of
+    that follows the recent size of the errors. The other rises at each miss and falls otherwise,
+    which holds the long-run coverage at the ``level``.
+
+    Attributes
+    ----------
+    level : float
+        The coverage that it aims at.
+    """
+
+    def __init__(self, predictor: Predicts, band: Band, level: float, usual_error: Tensor) -> None:
+        self._predictor, self._band, self.level, self._usual = predictor, band, level, usual_error
+        zeros = torch.zeros_like(usual_error)
+        self._state = _State(zeros, zeros, zeros, zeros, zeros.new_zeros(0, 2), zeros[None][:0])
+
+    @property
+    def coverage(self) -> float:
+        """The share of all the labels so far that were inside their intervals; NaN before any."""
+        return float(self._state.covered.sum() / self._state.seen.sum())
+
+    @property
+    def multiplier(self) -> Tensor:
+        """The present width over the conformal one, for each of a row's outputs."""
+        return (self._state.log_scale + self._state.correction).exp()
+
+    def interval(self, x: object) -> tuple[Tensor, Tensor]:
+        """Return ``(lower, upper)`` for the input ``x``, as ``ConformalIntervals`` does."""
+        state, prediction = self._state, self._predictor.predict_distribution(x)
+        center, below, above = self._band(prediction, x)
+        now, multiplier = state.log_scale + state.correction, self.multiplier.to(center)
+        room = max(1, min(_MOST_PENDING, _MOST_PENDING_VALUES // now.numel()))
+        self._state = state._replace(
+            keys=torch.cat([_fingerprints(prediction)[-room:].flip(0), state.keys])[:room].clone(),
+            issued=torch.cat([now.expand(min(room, len(center)), *now.shape), state.issued])[
+                :room
+            ].clone(),
+        )
+        floor, ceiling = support_of(prediction)
+        return (center - multiplier * below).maximum(floor), (center + multiplier * above).minimum(
+            ceiling
+        )
+
+    def _issued(self, prediction: HeteroscedasticPredictive) -> Tensor:
+        """Return the log multiplier that each row last got, or the present one if it got none."""
+        state, keys = self._state, _fingerprints(prediction)
+        slack = 1e-4 * keys[:, 1:] + 4 * torch.finfo(prediction.mean.dtype).eps * keys.abs()
+        same = ((keys.unsqueeze(1) - state.keys).abs() <= slack.unsqueeze(1)).all(-1)
+        place = torch.cat([same, same.new_ones(len(same), 1)], 1).byte().argmax(1)
+        return torch.cat([state.issued, (state.log_scale + state.correction)[None]])[place]
+
+    def update(self, x: object, y: Any) -> None:
+        """Learn from labels, which may be late. After a failure the tracker is as it was.
+
+        Parameters
+        ----------
+        x
+            The inputs, as they went to ``interval``. Each label is judged by the interval that its
+            row got, if that is among the last thousand or so, and otherwise by the present one.
+        y : Tensor or array-like
+            Their labels, with NaN for those that are missing.
+        """
+        known = labelled(y)
+        if not (known.to_numpy() if hasattr(known, "to_numpy") else known).any():
+            return
+        ((prediction, y, weight, x),) = held_out_predictions(self._predictor, [Batch(x, y, known)])
+        state, (center, below, above) = self._state, self._band(prediction, x)
+        scores = torch.where(y < center, (center - y) / below, (y - center) / above).double()
+        inside = (scores <= self._issued(prediction).exp()) * (known := weight > 0)
+        # A label at the very centre, as an exact zero is, fits any width, and so says nothing.
+        telling = known & (scores > 0)
+        count, pull = telling.sum(0), telling.sum(0).clamp(max=_LARGEST_BATCH)
+        errors = (scores / (self._usual * state.log_scale.exp())).clamp(max=_LARGEST_ERROR)
+        excess = ((errors - 1) * telling).sum(0) / count.clamp(min=1)
+        misses = (telling * (self.level - inside.double())).sum(0) / count.clamp(min=1)
+        log_scale = (
+            state.log_scale + ((1 - (1 - _SCALE_RATE) ** count) * excess).clamp(min=-0.9).log1p()
+        )
+        correction = state.correction + _CORRECTION_RATE * pull * misses
+        self._state = state._replace(
+            log_scale=log_scale.clamp(-_MOST_LOG, _MOST_LOG),
+            correction=correction.clamp(-_MOST_LOG, _MOST_LOG),
+            covered=state.covered + inside.sum(0),
+            seen=state.seen + known.sum(0),
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what the tracker has learned, as tensors and plain values."""
+        tensors = {key: value.clone() for key, value in self._state._asdict().items()}
+        return {"format_version": FORMAT_VERSION, "level": self.level, **tensors}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Resume from a ``state_dict()`` of a tracker with the same level and outputs."""
+        check_version(state_dict)
+        shape = getattr(state_dict.get("log_scale"), "shape", None)
+        if not math.isclose(state_dict.get("level", 0), self.level) or shape != self._usual.shape:
+            raise ValueError(
+                "This is not the state of a tracker with the same level and outputs. Build the "
+                "tracker as the stored one was built."
+            )
+        self._state = _State._make(
+            state_dict[key].to(self._usual, copy=True) for key in _State._fields
+        )
+
+    def __repr__(self) -> str:
+        covered = f"{self.coverage:.1%} of {int(self._state.seen.sum()):,} labels"
+        return f"OnlineIntervals(level={self.level:g}, coverage={covered})"

@@ -1,0 +1,193 @@
+"""The level of the epistemic variance, noise from early layers, skew, bounds and joint draws."""
+
+import copy
+
+import pytest
+import reference
+import torch
+from helpers import close, coverage, mlp, trained
+from torch import nn
+
+from laplace_hetero import Batch, ErrorBars, add_error_bars, conformalize
+from laplace_hetero._calibration.anchor import extrapolated_variance
+from laplace_hetero._calibration.law import Law
+from laplace_hetero._math.coupling import Coupling
+from laplace_hetero._math.layout import Layout
+
+
+def moments(bars, x):
+    return bars(x, diagonal_output=True)
+
+
+def test_the_anchor_is_the_left_out_variance_along_a_power_law():
+    features, copies = torch.randn(24, 9).double(), torch.randint(1, 4, (24,))
+    kernel, total = features @ features.T, int(copies.sum())
+    whole = reference.left_out_variance(kernel.numpy(), copies.numpy())
+    parts = [
+        (kernel[own][:, own].numpy(), copies[own].numpy()) for own in torch.arange(24).chunk(4)
+    ]
+    fall = min(4, sum(reference.left_out_variance(*part) for part in parts) / 4 / whole)
+    actual = [extrapolated_variance(kernel, copies.double(), n * total) for n in (1, 16)]
+    assert actual == pytest.approx([whole, whole / fall**2])
+
+
+@pytest.mark.parametrize("rows", [200, 3200])
+def test_a_linear_models_epistemic_variance_is_that_of_least_squares(rows):
+    model, x = nn.Linear(10, 1), torch.randn(rows + 1000, 10)
+    y = model(x).detach() + 0.1 * torch.randn(len(x), 1)
+    bars = add_error_bars(model, [(x[:rows], y[:rows])], [(x[rows:], y[rows:])])
+    assert 0.75 < moments(bars, x)[2].mean() / (0.01 * 11 / rows) < 1.6
+
+
+def test_a_deep_networks_epistemic_variance_is_like_that_of_retraining():
+    def network(rows):
+        layers = nn.Conv1d(1, 8, 3), nn.Tanh(), nn.Conv1d(8, 8, 3), nn.Tanh(), nn.Flatten()
+        return trained(nn.Sequential(*layers, nn.Linear(32, 1)), x[:rows], y[:rows], 120)
+
+    x = torch.randn(1600, 1, 8)
+    y = (x[..., 1] * x[..., 2]).tanh() + x[..., 5].sin() + 0.3 * torch.randn(1600, 1)
+    networks, valid = [network(800) for _ in range(4)], [(x[800:1200], y[800:1200])]
+    between = torch.stack([own(x[1200:]) for own in networks]).var(0).mean()
+    bars = add_error_bars(networks[0], [(x[:800], y[:800])], valid)
+    _, noise, epistemic = (part.mean() for part in moments(bars, x[1200:]))
+    assert bars.subset_of_weights == "last_layer" and 0.7 < epistemic / between < 8
+    assert noise > 0.8 * 0.3**2
+    fewer = add_error_bars(network(200), [(x[:200], y[:200])], valid)
+    assert moments(fewer, x[1200:])[2].mean() > 1.5 * epistemic
+
+
+def test_a_cue_that_the_last_layer_has_lost_is_read_from_an_earlier_one():
+    model, x = nn.Sequential(nn.Linear(12, 1), nn.Tanh(), nn.Linear(1, 1)), torch.randn(1500, 12)
+    std = 0.1 * (x[:, 7:8] / 1.5).exp()
+    y = model(x).detach() + std * torch.randn_like(std)
+    bars = add_error_bars(model, [(x[:700], y[:700])], [(x[700:1000], y[700:1000])])
+    assert (moments(bars, x)[1].sqrt() / std).log().std() < 0.25
+
+
+@pytest.mark.parametrize("skew", [-0.8, 0.4])
+def test_a_skewed_law_has_its_moments_and_its_mode(skew):
+    mean, noise, epistemic = torch.tensor([2.0, 3.0, 1.0]).double().view(3, 1, 1)
+    law = Law(7.0, torch.tensor([skew]).double())
+    prediction = law.predictive((mean, noise, epistemic), Layout(), Coupling())
+    grid = torch.linspace(-400, 400, 200_001).double().view(-1, 1, 1)
+    density = prediction.log_prob(grid).exp() * 0.004
+    close((density.sum(0), (density * grid).sum(0)), (1 + 0 * mean, mean), 1e-4)
+    close((density * (grid - 2) ** 2).sum(0), noise + epistemic, 1e-3)
+    close(prediction.mode, grid[density.argmax()], 0.01)
+    assert skew * (prediction.mean - prediction.icdf(0.5)) > 0
+
+
+class Exponential(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).exp()
+
+
+@pytest.mark.parametrize("bounds", [None, (0, None)])
+def test_skewed_errors_are_missed_evenly_and_keep_to_their_bounds(bounds):
+    model, x = Exponential(1, 1), 2 * torch.rand(9000, 1) - 1
+    model.load_state_dict({"weight": torch.tensor([[1.5]]), "bias": torch.tensor([0.405])})
+    y = (1.5 * x).exp() * torch.distributions.Gamma(1.5, 1.0).sample(x.shape)
+    train, valid, calibration, (x, y) = zip(*(v.tensor_split([1000, 1600, 3000]) for v in (x, y)))
+    bars = add_error_bars(model, [train], [valid], bounds=bounds)
+    prediction = bars.predict_distribution(x)
+    close(prediction.mean, model(x).detach(), 1e-6)
+    loaded = ErrorBars.from_state_dict(model, bars.state_dict())
+    bands = (
+        prediction.interval(0.9),
+        loaded.freeze([0.05, 0.95])(x),
+        conformalize(bars, [calibration]).interval(x),
+    )
+    for lower, upper in bands:
+        assert (
+            0.025 < (y < lower).float().mean() < 0.075 and 0.03 < (y > upper).float().mean() < 0.07
+        )
+    if bounds:
+        later = copy.deepcopy(bars).condition(x[:5], y[:5]).predict_distribution(x)
+        assert later.icdf(1e-6).min() == later.sample((100,)).min() == 0
+
+
+def test_bounds_for_each_channel_and_mistakes():
+    model, x = nn.Conv1d(1, 2, 1), torch.randn(30, 1, 5)
+    y = (model(x).detach() + torch.randn(30, 2, 5)).clamp(-1, 1)
+    bars = add_error_bars(model, None, [(x, y)], bounds=([-1, None], 1))
+    draws = bars.predictive_samples(x)
+    assert draws.max() == 1 and draws[:, :, 0].min() == -1 > draws[:, :, 1].min()
+    for bounds, message in (
+        ((1, 0), "pair"),
+        (0, "pair"),
+        (([0] * 3, 9), "pair"),
+        ((0, 1), "outside"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            add_error_bars(model, None, [(x, y)], bounds=bounds)
+
+
+def test_coupled_draws_have_the_covariance_of_their_spectrum():
+    # Of eight frequencies, one is constant, and the octaves from the top hold 3, 2 and 2.
+    powers = torch.tensor([3.0, 0.4, 0.6, 1.3]).double()
+    between = torch.tensor([[1, 0.6], [0.6, 1]]).double()
+    coupling = Coupling(between, powers.view(4, 1, 1) * between)
+    draws = coupling.normal((200_000, 8, 2), torch.ones(8, 2).double(), torch.manual_seed(0))
+    series = reference.stationary_covariance(powers[[0, 3, 2, 1, 1, 1, 2, 3]].numpy())
+    assert (draws.flatten(1).T.cov() - torch.kron(torch.tensor(series), between)).abs().max() < 0.02
+
+
+def smooth(z):
+    return nn.functional.avg_pool2d(nn.functional.pad(z, [2] * 4, "circular"), 5, 1) * 5
+
+
+def blocks(z):
+    return nn.functional.interpolate(nn.functional.avg_pool2d(z, 2), scale_factor=2)
+
+
+ERRORS = {
+    "smooth": smooth,
+    "one offset": lambda z: 0.7 * z + 0.7 * torch.randn(len(z), 1, 1, 1),
+    "stripes": lambda z: 0.5 * z + torch.randn_like(z[..., :1]),
+    "cancelling": lambda z: z - 0.9 * z.roll(1, -1),
+    "cancelling in blocks": lambda z: z - 0.9 * blocks(z),
+}
+
+
+def covered(draws, y, part):
+    truth, sums = (values[part].flatten(2).sum(2) for values in (y[None], draws))
+    rank = (sums < truth).sum(0)
+    return ((rank >= 5) & (rank < 95)).float().mean()
+
+
+@pytest.mark.parametrize("kind", ERRORS)
+def test_sums_over_an_image_get_the_right_interval(kind):
+    model, x = nn.Conv2d(1, 2, 1), torch.randn(600, 1, 10, 10)
+    y = model(x).detach() + ERRORS[kind](torch.randn(600, 2, 10, 10) * (x / 3).exp())
+    bars = add_error_bars(model, [(x[:100], y[:100])], [(x[100:300], y[100:300])])
+    prediction, y = bars.predict_distribution(x[300:]), y[300:]
+    draws = prediction.sample((99,))
+    for part in (
+        [],
+        [slice(1), slice(None), slice(None)],
+        [slice(5), slice(2, 8)],
+        [slice(2), slice(None)],
+    ):
+        assert 0.83 < covered(draws, y, (..., *part)) < 0.97, part
+        if kind == "cancelling in blocks" and part:  # A stationary field knows no grid of blocks.
+            break
+    lower, upper = prediction.interval(0.9)
+    assert ((lower < draws) & (draws < upper)).float().mean() == pytest.approx(0.9, abs=0.012)
+
+
+@pytest.mark.parametrize("layout", ["targets", "reshaped", "positions", "squeezed", "padded"])
+def test_a_path_whose_noise_accumulates(layout):
+    x, walk = torch.randn(1200, 10, 1), torch.randn(1200, 10, 1).cumsum(1) / 5
+    model = {
+        "targets": nn.Sequential(nn.Flatten(), nn.Linear(10, 10)),
+        "reshaped": nn.Sequential(nn.Flatten(), nn.Linear(10, 10), nn.Unflatten(1, (10, 1))),
+        "squeezed": nn.Sequential(mlp(width=4), nn.Flatten()),
+    }.get(layout, mlp(width=4))
+    y = (mean := model(x).detach()) + walk.view_as(mean)
+    known = torch.arange(10) < torch.randint(8 if layout == "padded" else 10, 11, (1200, 1))
+    train, valid = ([Batch(x[r], y[r], known[r])] for r in (slice(300), slice(300, 600)))
+    bars, x, y = add_error_bars(model, train, valid), x[600:], y[600:]
+    draws = bars.predictive_samples(x, n_samples=99)
+    for steps in slice(None), slice(5), slice(1), slice(9, 10):
+        assert 0.83 < covered(draws, y, (slice(None), slice(None), steps)) < 0.97
+    assert 0.87 < coverage(bars, x, y) < 0.93
