@@ -29,3 +29,8 @@ floors:
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	touch $@
+
+# The patches for laplace-torch, applied and checked in build/upstream. See docs/upstream.md.
+.PHONY: upstream
+upstream: .venv/installed
+	$(BIN)/python contrib/upstream/check.py $(ARGS)
