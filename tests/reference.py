@@ -262,17 +262,12 @@ def mean_correction(rows, residuals, precision, weight, held_out):
     return shares @ [step(r, index) for r in ridges], np.tensordot(shares, left_out, 1)
 
 
-def left_out_variance(kernel, copies):
-    """The average variance at a value, given all the values in unit noise but one of its copies."""
-    index = np.repeat(np.arange(len(kernel)), copies)
-    variances = []
-    for place, own in enumerate(index):
-        rest = np.delete(index, place)
-        seen = kernel[np.ix_(rest, rest)] + np.eye(len(rest))
-        variances.append(
-            kernel[own, own] - kernel[own, rest] @ np.linalg.solve(seen, kernel[rest, own])
-        )
-    return np.mean(variances)
+def posterior_variance(seen, copies, query):
+    """The variance of a linear model under a standard normal prior, after rows in unit noise."""
+    rows = np.repeat(seen, copies, 0)
+    return np.einsum(
+        "ni,ij,nj->n", query, np.linalg.inv(np.eye(rows.shape[1]) + rows.T @ rows), query
+    )
 
 
 def stationary_covariance(spectrum):

@@ -1,9 +1,9 @@
 """The level of the epistemic variance, from all the weights that training moved.
 
 Held-out rows show only the total error, and a last layer sees little of a deep network's freedom.
-So a few hundred training values get their gradient in all the weights. Their kernel gives the
-linearized network's posterior variance at a value that is left out, for that many values and for a
-quarter as many. A power law through the two leads to the variance for all the training rows.
+So a few hundred training values, and some validation values, get their gradient in all the weights.
+Their kernel gives the linearized network's posterior variance at the latter, after that many
+training values and after a quarter as many. A power law through the two leads to all the rows.
 """
 
 import math
@@ -13,12 +13,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .._math.linalg import cholesky
 from .._network.copies import differentiable_copy
 from .._network.inputs import Inputs, copied, is_row_tensor, take, tensors
 from .._network.network import Network
 
-# The number of gradients, which is halved for a network beyond this size, and of whole batches.
-_VALUES, _MANY_WEIGHTS, _WHOLE_BATCHES = 256, 4_000_000, 32
+# The gradients of training and of validation values, of which a network beyond this size gets half.
+_VALUES, _MANY_WEIGHTS = (256, 96), 4_000_000
+_WHOLE_BATCHES = 32
 # Gradients are folded, under random signs, into this many numbers. A prime suits any layer's shape.
 _SKETCH = 8191
 # A row of `n` positions counts as `n` to this power: neighbours say much the same.
@@ -49,13 +51,11 @@ class _Row:
     weight: Tensor
 
 
-class Anchor:
-    """Keeps some training rows: the same ones in any order, and with a weight for copies."""
+class KeptRows:
+    """Some of a loader's rows: the same ones in any order, and with a weight for copies."""
 
-    def __init__(self, network: Network, names: list[str]) -> None:
-        self.network, self.names = network, names
-        size = sum(network.module.get_parameter(name).numel() for name in names)
-        self.count = _VALUES if size <= _MANY_WEIGHTS else _VALUES // 2
+    def __init__(self, network: Network, count: int) -> None:
+        self.network, self.count = network, count
         self.rows: dict[int, _Row] = {}
         self.n_rows = self.n_positions = 0.0
 
@@ -76,8 +76,25 @@ class Anchor:
             elif key in kept:
                 self.rows[key] = _Row(copied(take(x, rows, [index]) if sliced else x), own.clone())
 
-    def _gradients(self, std: Tensor) -> Iterator[tuple[Tensor, float]]:
-        """Yield sketched gradients over the noise, in the prior's units, each with its weight."""
+
+class Anchor:
+    """The ``kept`` training and validation rows, for the weights ``names`` of a network."""
+
+    def __init__(self, network: Network, names: list[str], last_layers: list[str]) -> None:
+        self.network, self.names = network, names
+        self.last = [
+            i
+            for i, name in enumerate(names)
+            if name.removesuffix("weight").rstrip(".") in last_layers
+        ]
+        large = sum(network.module.get_parameter(name).numel() for name in names) > _MANY_WEIGHTS
+        self.kept = [KeptRows(network, count // (1 + large)) for count in _VALUES]
+
+    def _gradients(self, kept: KeptRows, std: Tensor) -> Iterator[tuple[Tensor, float, float]]:
+        """Yield sketched gradients over the noise, in the prior's units.
+
+        Each comes with its weight, and with the part of its value that the last layers give.
+        """
         network, generator = self.network, torch.Generator().manual_seed(0)
         module, leaves = differentiable_copy(network.module, self.names)
         # Each tensor's prior variance is its own mean square, so that no unit matters.
@@ -86,58 +103,61 @@ class Anchor:
         padding = leaves[0].new_zeros(-size % _SKETCH)
         signs = torch.randint(2, (math.ceil(size / _SKETCH),), generator=generator, device="cpu")
         signs = (2 * signs - 1).to(padding)
-        for key in sorted(self.rows):
-            x, weight = self.rows[key].x, self.rows[key].weight * (std > 0)
+        for key in sorted(kept.rows):
+            x, weight = kept.rows[key].x, kept.rows[key].weight * (std > 0)
             labelled = weight.flatten().nonzero().squeeze(1)
             order = torch.randperm(len(labelled), generator=generator, device="cpu")
             with torch.enable_grad():
                 values = (
                     network.layout.mean(network.run(module, x)) / std.where(std > 0, 1)
                 ).flatten()
-                chosen = [(values[i], i) for i in labelled[order[: self.count // len(self.rows)]]]
+                chosen = [(values[i], i) for i in labelled[order[: kept.count // len(kept.rows)]]]
             for value, index in chosen:
                 grads = torch.autograd.grad(
                     value, leaves, retain_graph=True, materialize_grads=True
                 )
                 flat = torch.cat([*((g * s).flatten() for g, s in zip(grads, scales)), padding])
-                yield signs @ flat.view(-1, _SKETCH), float(weight.flatten()[index])
+                learned = sum(float((grads[i] * leaves[i]).sum()) for i in self.last)
+                yield signs @ flat.view(-1, _SKETCH), float(weight.flatten()[index]), learned
 
     def share(self, mean_square: Tensor) -> float | None:
         """Return the epistemic share of the held-out errors' ``mean_square`` ``(K,)``, if any.
 
         A target whose mean square is 0 is left out.
         """
-        pairs = list(self._gradients(mean_square.sqrt()))
-        if len(pairs) < 8:
+        drawn = [list(self._gradients(kept, mean_square.sqrt())) for kept in self.kept]
+        train, valid = ([value for value in own if value[0].any()] for own in drawn)
+        if len(train) < 8 or not valid:
             return None
-        gradients = torch.stack([gradient for gradient, _ in pairs]).double()
-        weight = gradients.new_tensor([weight for _, weight in pairs])
-        moving = gradients.any(1)
-        if moving.sum() < 8 or not gradients.isfinite().all():
+        sketches, weights, learned = zip(*train, *valid)
+        gradients, count, kept = torch.stack(sketches).double(), len(train), self.kept[0]
+        kernel, weight = gradients @ gradients.T, gradients.new_tensor(weights)
+        # Weights that stopped early are small. The prior must be wide enough for what they learned.
+        own = kernel[:count, :count]
+        kernel *= (
+            gradients.new_tensor(learned[:count]).var() / (own.diagonal().mean() - own.mean())
+        ).clamp(min=1)
+        if not kernel.isfinite().all():
             return None
-        rows = self.n_rows * (self.n_positions / self.n_rows) ** _POWER_OF_POSITIONS
-        rows *= float(weight[moving].sum() / weight.sum())
-        ratio = extrapolated_variance(gradients[moving] @ gradients[moving].T, weight[moving], rows)
+        rows = kept.n_rows * (kept.n_positions / kept.n_rows) ** _POWER_OF_POSITIONS
+        rows *= count / len(drawn[0])  # Exact values teach nothing.
+        ratio = extrapolated_variance(kernel, weight, count, rows)
         return ratio / (1 + ratio)
 
 
-def _left_out_variance(kernel: Tensor, weight: Tensor) -> float:
-    """Return the average posterior variance at a value without one of its copies, in unit noise."""
-    root = weight.sqrt()
-    values, vectors = torch.linalg.eigh(root[:, None] * kernel * root)
-    rest = vectors.square() @ (1 + values.clamp(min=0)).reciprocal()  # 1 - leverage
-    taken = weight.clamp(max=1) / weight
-    return float(((1 - rest) / (1 - taken + taken * rest)).sum() / weight.sum())
+def extrapolated_variance(kernel: Tensor, weight: Tensor, count: int, rows: float) -> float:
+    """Return the average posterior variance of the values after the first ``count``, in unit noise.
 
+    It is for so many ``rows`` like those first values, each of which counts by its ``weight``.
+    """
 
-def extrapolated_variance(kernel: Tensor, weight: Tensor, rows: float) -> float:
-    """Return the posterior variance at a new value, in unit noise, after so many ``rows``."""
-    whole, parts = (
-        _left_out_variance(kernel, weight),
-        torch.arange(len(kernel), device=kernel.device).chunk(4),
-    )
-    quarter = sum(_left_out_variance(kernel[own][:, own], weight[own]) for own in parts) / len(
-        parts
-    )
-    power = math.log(max(quarter, 1e-300) / max(whole, 1e-300), len(parts))
-    return whole * (float(weight.sum()) / rows) ** min(max(power, 0.0), 1.0)
+    def variance(seen: Tensor) -> float:
+        factor = cholesky(kernel[seen][:, seen] + weight[seen].reciprocal().diag())
+        explained = torch.linalg.solve_triangular(factor, kernel[seen, count:], upper=False)
+        left = (kernel.diagonal()[count:] - explained.square().sum(0)).clamp(min=1e-300)
+        return float(left @ weight[count:] / weight[count:].sum())
+
+    index = torch.arange(count, device=kernel.device)
+    whole, quarters = variance(index), list(map(variance, index.tensor_split(4)))
+    power = min(max(math.log(sum(quarters) / 4 / whole, 4), 0.0), 1.0)
+    return whole * (float(weight[:count].sum()) / rows) ** power

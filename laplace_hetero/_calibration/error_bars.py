@@ -19,7 +19,7 @@ from .._storage import error_bars as storage
 from .freezing import freeze
 from .law import Law
 from .networks import Networks
-from .noise import NoiseModel
+from .noise import restored
 from .novelty import Novelty
 from .screening import tame_values
 
@@ -38,7 +38,7 @@ class ErrorBars:
 
     # The parts. Without a noise model, the network gives its own noise.
     _networks: Networks
-    _noise_model: NoiseModel | None = None
+    _noise_model: Any = None
     _law: Law
     _coupling: Coupling
     _novelty: Novelty | None = None
@@ -254,7 +254,7 @@ class ErrorBars:
 
     def _restore(self, members: list[FittedModel], state: Mapping[str, Any]) -> None:
         self._networks = Networks(tuple(members), state["disagreement"])
-        self._noise_model = state["noise"] and NoiseModel(**state["noise"])
+        self._noise_model = state["noise"] and restored(state["noise"])
         self._law, self._coupling = Law(**state["law"]), Coupling(**state["coupling"])
         self._novelty = state["novelty"] and Novelty(**state["novelty"])
         self._sampled, self.enable_backprop = state["sampled"], state["enable_backprop"]

@@ -1,23 +1,25 @@
 """The noise model: a small network from a readout to each target's log-variance.
 
 Nothing outside this file depends on its form. The rest calls ``fit_noise`` and the model, and
-stores the model's buffers as the arguments of its constructor.
+stores the model's buffers as the arguments of its constructor. Stored models must keep opening, so
+a new form is a new class here, and ``restored`` tells the forms apart.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import gelu, softplus
+from torch.nn.functional import gelu, linear, softplus
 
 from .._math.linalg import leading_directions
+from .._storage.error_bars_2 import LinearNoise
 from .law import typical_square
 
 FOLDS = 5
-# Standardized covariates level off at this size, so that far rows get no extreme noise.
+# Standardized covariates are clipped at this size, so that far rows get no extreme noise.
 _CLIP = 4.0
 
 # Each part of the readout enters through this many principal components, with this total variance.
@@ -34,72 +36,59 @@ _STEPS_PER_CHECK, _PATIENCE, _LEAST_GAIN, _SHARPNESS = 15, 5, 3e-4, 0.3
 class NoiseModel(nn.Module):
     """Maps covariates ``(..., F)`` to log-variances ``(..., K)``.
 
-    It is linear in the standardized covariates, plus one layer of GELU units if there is a
-    ``hidden`` ``(F + 1, H)`` with its ``outer`` ``(H, K)``. Where one of the last ``K``
-    covariates is under the first row of ``exact`` ``(2, K)``, the second row holds instead.
+    They are clipped to ``ends`` ``(2, F)``. The ``weight`` and the ``bias`` then give ``H`` GELU
+    units, which ``outer`` ``(K, H)`` reads, and a linear term for each target. Where one of the
+    last ``K`` covariates is under the first row of ``exact`` ``(2, K)``, its second row holds.
     """
 
-    center: Tensor
-    scale: Tensor
-    slopes: Tensor
-    level: Tensor
-    hidden: Tensor | None
-    outer: Tensor | None
+    ends: Tensor
+    weight: Tensor
+    bias: Tensor
+    outer: Tensor
     exact: Tensor | None
 
     def __init__(
-        self,
-        center: Tensor,
-        scale: Tensor,
-        slopes: Tensor,
-        level: Tensor,
-        hidden: Tensor | None = None,
-        outer: Tensor | None = None,
-        exact: Tensor | None = None,
+        self, ends: Tensor, weight: Tensor, bias: Tensor, outer: Tensor, exact: Tensor | None = None
     ) -> None:
         super().__init__()
-        tensors = {"center": center, "scale": scale, "slopes": slopes, "level": level}
-        for name, value in (tensors | {"hidden": hidden, "outer": outer, "exact": exact}).items():
+        tensors = {"ends": ends, "weight": weight, "bias": bias, "outer": outer, "exact": exact}
+        for name, value in tensors.items():
             self.register_buffer(name, value)
 
     def forward(self, covariates: Tensor) -> Tensor:
-        z = _standardized(covariates, self.center, self.scale)
-        log_variance = z @ self.slopes + self.level
-        if self.hidden is not None and self.outer is not None:
-            log_variance = log_variance + gelu(z @ self.hidden[:-1] + self.hidden[-1]) @ self.outer
-        if self.exact is None:
+        outer, exact = self.outer, self.exact
+        values = linear(covariates.clamp(*self.ends), self.weight, self.bias)
+        units, direct = values.split([outer.shape[1], outer.shape[0]], -1)
+        log_variance = direct + linear(gelu(units), outer)
+        if exact is None:
             return log_variance
-        return torch.where(
-            covariates[..., -self.exact.shape[1] :] < self.exact[0], self.exact[1], log_variance
-        )
+        return torch.where(covariates[..., -exact.shape[1] :] < exact[0], exact[1], log_variance)
 
     def variance(self, covariates: Tensor) -> Tensor:
         return self.forward(covariates).exp()
 
     def average_log_variance(self, summaries: Tensor) -> Tensor:
         """Return one number for each row, from the mean of its covariates, which comes first."""
-        return self.forward(summaries[:, : len(self.center)]).mean(1)
+        return self.forward(summaries[:, : self.ends.shape[1]]).mean(1)
 
     def finished(
-        self, factor: Tensor, offset: Tensor, exact: Sequence[Tensor] | None
+        self, factor: float, offset: Tensor, exact: Sequence[Tensor] | None
     ) -> "NoiseModel":
         """Return the model of ``factor`` times the log-variance plus ``offset``, with ``exact``."""
-        assert self.outer is not None
-        factor, level = factor.to(self.level), (factor * self.level + offset).to(self.level)
-        return NoiseModel(
-            self.center,
-            self.scale,
-            slopes=factor * self.slopes,
-            level=level,
-            hidden=self.hidden,
-            outer=factor * self.outer,
-            exact=None if exact is None else torch.stack(list(exact)).to(level),
-        )
+        weight, bias, direct = self.weight.clone(), self.bias.clone(), slice(-len(self.outer), None)
+        weight[direct] *= factor
+        bias[direct] = factor * bias[direct] + offset.to(bias)
+        rule = None if exact is None else torch.stack(list(exact)).to(bias)
+        return NoiseModel(self.ends, weight, bias, factor * self.outer, rule)
+
+
+def restored(buffers: Mapping[str, Tensor]) -> NoiseModel | LinearNoise:
+    """Return the model that has these buffers."""
+    return LinearNoise(buffers) if "slopes" in buffers else NoiseModel(**buffers)
 
 
 def _standardized(covariates: Tensor, center: Tensor, scale: Tensor) -> Tensor:
-    z = (covariates - center) * scale
-    return z * (1 + (z / _CLIP).square()).rsqrt()
+    return ((covariates - center) * scale).clamp(-_CLIP, _CLIP)
 
 
 def _normal(generator: torch.Generator, *shape: int) -> Tensor:
@@ -287,13 +276,16 @@ def fit_noise(
         _train(rows.take(counted), 4 if epistemic is None else 40, generator),
         (typical / (_DF - 2)).log(),
     )
-    hidden = torch.cat([basis @ weights.hidden, weights.hidden_bias], 1)
+    first = torch.cat(
+        [weights.hidden.permute(1, 0, 2).flatten(1), _by_target(weights.slopes).mean(0)], 1
+    )
+    first = ((basis @ first).to(scale) * scale.unsqueeze(1)).T.contiguous()
+    bias = torch.cat([weights.hidden_bias.flatten(), weights.level.mean((0, 1)) + unit])
+    reach = _CLIP * std * (scale > 0)
     model = NoiseModel(
-        center,
-        scale,
-        slopes=(basis @ _by_target(weights.slopes).mean(0)).to(center),
-        level=(weights.level.mean((0, 1)) + unit).to(center),
-        hidden=hidden.permute(1, 0, 2).flatten(1).to(center),
-        outer=(_by_target(weights.outer).flatten(0, 1) / FOLDS).to(center),
+        ends=torch.stack([center - reach, center + reach]),
+        weight=first,
+        bias=(bias - first.double() @ center.double()).to(center),
+        outer=(_by_target(weights.outer).flatten(0, 1).T / FOLDS).to(center).contiguous(),
     )
     return model, weights.unseen(rows) + unit

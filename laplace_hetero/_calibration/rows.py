@@ -37,7 +37,7 @@ class Rows:
     fold : Tensor
         Each position's, and -1 for a training row.
     anchor : Anchor or None
-        The training rows that set the level of the epistemic variance.
+        The rows that set the level of the epistemic variance.
     """
 
     def __init__(
@@ -62,20 +62,23 @@ class Rows:
             )
         self.reader = Reader([choice.tracer for choice in self.chosen])
         self.anchor = (
-            Anchor(self.networks[0], self.chosen[0].trained) if request.is_anchored else None
+            Anchor(self.networks[0], self.chosen[0].trained, self.chosen[0].last_layers)
+            if request.is_anchored
+            else None
         )
         self.summaries: list[Reservoir[Tensor]] = [
             Reservoir(_MOST_SUMMARIES, 0, lambda parts: torch.cat(list(parts)), Tensor.__getitem__)
             for _ in range(2)
         ]
+        kept = [None, None] if self.anchor is None else self.anchor.kept
         first, share = draw_sample(
-            self.reader.stream(opened.batches, self.anchor, self.summaries[0]), request.refit_mean
+            self.reader.stream(opened.batches, kept[0], self.summaries[0]), request.refit_mean
         )
         self.shares, second = [share, share], first
         if train is None:
             first = first.take(first.row[:0])
         else:
-            stream = self.reader.stream(self.batches(self.val_loader), None, self.summaries[1])
+            stream = self.reader.stream(self.batches(self.val_loader), kept[1], self.summaries[1])
             second, self.shares[1] = draw_sample(stream, request.refit_mean)
         check_validation_rows(first, second)
         self._keep(merged(first), merged(second))

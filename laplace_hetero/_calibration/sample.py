@@ -13,7 +13,7 @@ from .._math.reservoir import Reservoir
 from .._network.batches import EMPTY_LOADER, Batch, check_targets, labels_of, observed
 from .._network.readout import Readout, padding_mask, summaries
 from .._network.tracer import Chunk, Tracer
-from .anchor import Anchor
+from .anchor import KeptRows
 
 # A sample holds at most this many numbers, and this many positions. It gives up its Jacobians
 # before it has fewer than the last number of positions.
@@ -109,12 +109,12 @@ class Reader:
     def stream(
         self,
         batches: Iterable[tuple[int, Batch]],
-        anchor: Anchor | None = None,
+        kept: KeptRows | None = None,
         rows_of: Reservoir[Tensor] | None = None,
     ) -> Iterator[Sample]:
         """Yield the labelled positions of parsed batches, a few at a time.
 
-        The ``anchor`` is offered each row's input, and ``rows_of`` its summary.
+        ``kept`` is offered each row's input, and ``rows_of`` its summary.
         """
         first, start = self.tracers[0], 0
         for index, raw in batches:
@@ -130,8 +130,8 @@ class Reader:
                 ):
                     means, jacobians = self._all_members(chunk, mean, jacobian, index)
                     y, weight = self._labels(batch, chunk.rows, means.mean(-1))
-                    if anchor is not None:
-                        anchor.offer(chunk.x, weight)
+                    if kept is not None:
+                        kept.offer(chunk.x, weight)
                     covariates = self._features(chunk, jacobian)
                     if rows_of is not None:
                         own = summaries(covariates, chunk.x, self.network.readout.axes)

@@ -161,7 +161,7 @@ def _calibrated(
         held.residuals * calibration.variance(s, held.parts).rsqrt(),
     )
     bars = ErrorBars(members[0], None, rows.request.options.get("enable_backprop", False))
-    noise = noise.finished(variation, calibration.level - variation * level, rows.exact)
+    noise = noise.finished(float(variation), calibration.level - variation * level, rows.exact)
     return bars._with_parts(
         networks=Networks(tuple(members), second[0] if len(members) > 1 else 0.0),
         noise_model=noise,

@@ -29,6 +29,8 @@ from .._structures.full import FullPosterior
 from .._structures.head_variance import HeadMoments
 
 _DRAWS_PER_PASS = 32
+# The noise model takes so many positions at a time, whose work then stays in the cache.
+_NOISE_POSITIONS = 2048
 # From this many feature values on, a triangular solve beats the head's dense root.
 _LEAST_FOR_A_SOLVE = 2**16
 _NO_HEAD = (
@@ -135,7 +137,8 @@ class Predictor:
         elif self.noise is None:
             noise = torch.zeros_like(mean)
         else:
-            noise = self.noise(self._covariates(chunk, jacobian)).view_as(mean).to(mean.dtype)
+            pieces = self._covariates(chunk, jacobian).flatten(0, -2).split(_NOISE_POSITIONS)
+            noise = torch.cat([self.noise(piece) for piece in pieces]).to(mean.dtype)
         if (shift := self.shift) is not None:
             moves = [
                 c.times(shift.unsqueeze(1))

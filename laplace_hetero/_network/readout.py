@@ -14,6 +14,9 @@ from .inputs import Inputs
 from .layers import Call, feature_axis
 
 _MOST_LAYERS = 8
+# Behind an image, each pixel pays for every feature. So fewer layers are read, and of those only
+# some evenly spaced channels: this many of the first and last layer, and of the others.
+_MOST_IMAGE_LAYERS, _LAST_CHANNELS, _CHANNELS = 5, 24, 12
 # The most positions that get an indicator: of any kind, and where they are likely to be series.
 _MOST_SLOTS = {False: 32, True: 1024}
 
@@ -105,6 +108,8 @@ class Readout(NamedTuple):
             values = seen.get(tap.layer)
             if values is None or values.ndim < 2 or values.shape[0] != shape[0]:
                 return None
+            if tap.how != "pooled" and values.shape[-1] > tap.width:
+                values = values[..., :: values.shape[-1] // tap.width][..., : tap.width]
             if tap.how == "stretched":
                 return interpolate(values.movedim(-1, 1), shape[1:]).movedim(1, -1)
             if tap.how == "pooled":
@@ -176,8 +181,16 @@ def choose_readout(
             taps[own.name] = Tap(own.name, "stretched", values.shape[-1])
         else:
             taps[own.name] = Tap(own.name, "pooled", 2 * values.shape[-1])
-    listed, count = list(taps.values()), min(len(taps), _MOST_LAYERS)
+    is_image = len(shape) > 2 and any(feature_axis(own.layer) == 1 for own in calls)
+    listed, count = (
+        list(taps.values()),
+        min(len(taps), _MOST_IMAGE_LAYERS if is_image else _MOST_LAYERS),
+    )
     chosen = [listed[round(i * (len(listed) - 1) / max(1, count - 1))] for i in range(count)]
+    for index, tap in enumerate(chosen if is_image else ()):
+        if tap.how != "pooled":
+            most = _LAST_CHANNELS if index in (0, count - 1) else _CHANNELS
+            chosen[index] = tap._replace(width=min(tap.width, most))
     chosen += {Tap(c.name, "gradient", c.layer.weight[0].numel()): 0 for c in by_gradient}  # type: ignore[index]
     slots = shape[1] if len(shape) == 2 and shape[1] <= _MOST_SLOTS[are_series] else 0
     return Readout(tuple(chosen), len(shape) - 1, gains=True, slots=slots)

@@ -14,8 +14,25 @@ from . import checkpoint, identity
 from .checkpoint import State
 
 
-class NoiseModel(nn.Module):
-    """Holds the buffers of a linear noise model."""
+class LinearNoise(nn.Module):
+    """A noise model that is linear in softly clipped covariates, in float64."""
+
+    center: Tensor
+    scale: Tensor
+    slopes: Tensor
+    level: Tensor
+
+    def __init__(self, buffers: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        for name, value in buffers.items():
+            self.register_buffer(name, value)
+
+    def variance(self, covariates: Tensor) -> Tensor:
+        z = (covariates - self.center) * self.scale
+        return (z * (1 + (z / 4).square()).rsqrt() @ self.slopes + self.level).exp()
+
+
+NoiseModel = LinearNoise  # Its name in pickles.
 
 
 class WithLearnedNoise(nn.Module):
@@ -39,10 +56,11 @@ def load(state: State, model: nn.Module) -> FittedModel:
     if (noise := state["noise"]) is None:
         return checkpoint.load(fit, model, approximation)
     wrapper = WithLearnedNoise()
-    wrapper.model, wrapper.noise = model, NoiseModel()
+    wrapper.model, wrapper.noise = (
+        model,
+        LinearNoise(noise["tensors"]).to(next(model.parameters()).device),
+    )
     wrapper.spread, wrapper.layers = noise["spread"], dict(noise["layers"])
-    for name, value in noise["tensors"].items():
-        wrapper.noise.register_buffer(name, value.to(next(model.parameters()).device))
     return checkpoint.load({**fit, "outputs": None}, wrapper, approximation)
 
 

@@ -103,10 +103,10 @@ def test_the_predictor_has_the_variances_that_were_calibrated(refit_mean, monkey
     calls = []
 
     def known_noise(covariates, *_):
-        zeros, slopes = covariates.new_zeros(covariates.shape[1]), normal(covariates.shape[1], 2)
-        slopes = torch.ones_like(slopes) * torch.tensor([0.1, -0.1])
+        ones = torch.ones_like(covariates[0])
+        weight = torch.stack([0 * ones, 0.1 * ones, -0.1 * ones])
         noise = NoiseModel(
-            zeros, 1 + zeros, slopes, zeros[:2] - 2, 0 * normal(len(zeros) + 1, 1), normal(1, 2)
+            torch.stack([-9 * ones, 9 * ones]), weight, -2 * ones[:3], ones[:2, None]
         )
         return noise, noise(covariates)
 

@@ -19,16 +19,18 @@ def moments(bars, x):
     return bars(x, diagonal_output=True)
 
 
-def test_the_anchor_is_the_left_out_variance_along_a_power_law():
-    features, copies = torch.randn(24, 9).double(), torch.randint(1, 4, (24,))
-    kernel, total = features @ features.T, int(copies.sum())
-    whole = reference.left_out_variance(kernel.numpy(), copies.numpy())
-    parts = [
-        (kernel[own][:, own].numpy(), copies[own].numpy()) for own in torch.arange(24).chunk(4)
-    ]
-    fall = min(4, sum(reference.left_out_variance(*part) for part in parts) / 4 / whole)
-    actual = [extrapolated_variance(kernel, copies.double(), n * total) for n in (1, 16)]
-    assert actual == pytest.approx([whole, whole / fall**2])
+def test_the_anchor_is_the_posterior_variance_along_a_power_law():
+    features, copies = torch.randn(30, 40).double(), torch.randint(1, 4, (30,))
+
+    def average(own):
+        arrays = features[own].numpy(), copies[own].numpy(), features[24:].numpy()
+        return reference.posterior_variance(*arrays).repeat(copies[24:].numpy()).mean()
+
+    whole, total = average(slice(24)), int(copies[:24].sum())
+    fall = sum(map(average, torch.arange(24).chunk(4))) / 4 / whole
+    for times, expected in (1, whole), (16, whole / fall**2):
+        actual = extrapolated_variance(features @ features.T, copies.double(), 24, times * total)
+        assert actual == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("rows", [200, 3200])
