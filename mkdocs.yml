@@ -6,6 +6,11 @@ theme:
 nav:
   - index.md
   - trained.md
+  - images.md
+  - graphs.md
+  - sequences.md
+  - text.md
+  - deployment.md
   - choosing.md
   - models.md
   - tables.md

@@ -31,6 +31,8 @@ USES = {
     "frozen": lambda module, x, y: module(x),
     "predictive": lambda p, x, y: (p.log_prob(y), p.interval(0.8), p.covariance_matrix),
     "conformal": lambda band, x, y: (band.interval(x, 0.8), band.interval(x, 0.8, joint=True)),
+    "tracker": lambda tracker, x, y: (tracker.interval(x), tracker.coverage),
+    "novelty": lambda bars, x, y: bars.ood_p_value(x),
     "text": lambda report, x, y: torch.tensor(list(str(report).encode())),
     "botorch": lambda model, x, y: (model.posterior(x).mean, model.posterior(x).variance),
     "paths": lambda paths, x, y: paths(x),
@@ -64,6 +66,25 @@ def error_bars():
             yield name, add_error_bars(model, *loaders, spread=spread, **options), x[:12], y[:12]
 
 
+def deployed():
+    """Yield two networks' bounded error bars, conformal intervals by group, and a tracker."""
+    networks, x = plain_networks(), torch.randn(120, 3).double()
+    models = [networks[name][0] for name in ("mlp", "sequence")]
+    y = (models[0](x).detach() + torch.randn(120, 2).exp()).clamp(min=0)
+    bars = add_error_bars(models, [(x[:60], y[:60])], [(x[60:], y[60:])], bounds=(0, None))
+    yield "predictor", bars, x[:12], y[:12]
+    conformal = conformalize(bars, [(x, y)], by=site)
+    yield "conformal", conformal, x[:12], y[:12]
+    tracker = conformal.online(0.8)
+    tracker.interval(x[:5])
+    tracker.update(x[:3], y[:3])
+    yield "tracker", tracker, x[:12], y[:12]
+
+
+def site(x):
+    return x[:, 0] > 0
+
+
 def results():
     """Yield `(use, object, x, y)`."""
     from botorch.sampling.pathwise import draw_matheron_paths
@@ -87,14 +108,16 @@ def results():
     for name, bars, rows, labels in error_bars():
         for use in "predictor", "conditioned":
             yield use, bars, rows, labels
-        if name != "image":  # Format 2 could not freeze it.
-            yield "frozen", bars.freeze(), rows, labels
+        yield "frozen", bars.freeze(), rows, labels
+        yield "frozen", bars.freeze(quantiles=[0.1, 0.9]), rows, labels
+        yield "novelty", bars, rows, labels
         yield "predictive", bars.predict_distribution(rows), rows, labels
         yield "conformal", conformalize(bars, [(rows, labels)]), rows, labels
         if name == "mlp":
             seen = HeteroscedasticLaplaceModel(bars).condition_on_observations(x[:2], y[:2])
             yield "botorch", seen, rows, labels
             yield "paths", draw_matheron_paths(seen, torch.Size([3])), rows, labels
+    yield from deployed()
     X, target = x.numpy(), np.exp(y.numpy()).clip(1)
     estimator = HeteroscedasticMLPRegressor([(2,)], max_rounds=2, random_state=0)
     pipeline = make_pipeline(StandardScaler(), estimator).fit(X, target)
@@ -118,4 +141,6 @@ def write(folder):
 
 
 if __name__ == "__main__":
-    write(Path(sys.argv[1]))
+    import stored_results  # Pickles then name `site` by this module.
+
+    stored_results.write(Path(sys.argv[1]))

@@ -26,14 +26,25 @@ def scratch(tmp_path, monkeypatch):
     plt.close("all")
 
 
+def assert_same_text(printed, shown):
+    """Another CPU rounds otherwise, so a percentage or a decimal may be off in its last digit."""
+    printed, shown = (re.split(r"(\d+(?=%)|\d+\.\d+)", text) for text in (printed, shown))
+    assert printed[::2] == shown[::2]
+    for found, expected in zip(printed[1::2], shown[1::2]):
+        assert abs(int(found.replace(".", "")) - int(expected.replace(".", ""))) <= 2, printed
+
+
 @pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
-def test_every_code_block_runs(page):
+def test_every_code_block_runs_and_prints_what_is_shown(page, capsys):
     if page.name == "upstream.md" and version("laplace-torch") != "0.5.1":
         pytest.skip("the page shows faults of laplace-torch 0.5.1, which later releases may fix")
     blocks, names = re.findall(r"```(\w*)\n(.*?)```", page.read_text("utf-8"), re.S), {}
     for language, code in blocks:
         if language == "python":
+            capsys.readouterr()
             exec(compile(code, page.name, "exec"), names)
+        elif language == "text":
+            assert_same_text(capsys.readouterr().out, code)
         else:  # `make` installs and runs these very tests, so it only plans here.
             assert language == "sh"
             assert all(line.startswith("make ") for line in code.splitlines())
@@ -76,6 +87,10 @@ def test_the_distributed_example():
 def test_the_manual_has_every_public_name():
     page = (ROOT / "docs" / "api.md").read_text("utf-8")
     assert [name for name in laplace_hetero.__all__ if name not in page] == []
+
+
+def test_the_citation_names_this_version():
+    assert f"version: {laplace_hetero.__version__}\n" in (ROOT / "CITATION.cff").read_text("utf-8")
 
 
 def test_imports_point_one_way():
