@@ -28,7 +28,7 @@ from ._network.batches import Batch
 from ._storage.estimator_1 import GaussianMixture
 from ._tables.columns import Columns, as_table
 from ._tables.ensemble import Ensemble
-from ._tables.exact import without_exact
+from ._tables.exact import with_true_zeros, without_exact
 from ._tables.modes import own_settings
 from ._tables.preparation import prepare
 from ._tables.targets import support_of, without_wild
@@ -165,7 +165,7 @@ class HeteroscedasticMLPRegressor(MultiOutputMixin, RegressorMixin, BaseEstimato
         _check_targets(targets[weight > 0], names)
         labels = y.index if isinstance(y, pd.Series | pd.DataFrame) else pd.RangeIndex(len(table))
         targets = np.where(weight[:, None] > 0, targets, np.nan)
-        targets = without_wild(targets, weight, names, labels, repeated=False)
+        targets = with_true_zeros(without_wild(targets, weight, names, labels, repeated=False))
         if not (kept := ~np.isnan(targets).all(1)).all():
             table, targets, weight, labels = table[kept], targets[kept], weight[kept], labels[kept]
 

@@ -9,7 +9,7 @@ from .._warnings import DataWarning
 from .noise import FOLDS
 from .sample import Sample, first_copies, join
 
-_LEAST_ROWS = 20
+LEAST_ROWS = 20
 _CELLS = 8 * FOLDS
 
 
@@ -19,14 +19,14 @@ def _warn(message: str) -> None:
 
 def check_validation_rows(train: Sample, valid: Sample) -> None:
     """Refuse too few labels, and warn of rows that say less than their number suggests."""
-    if (count := int((valid.weight > 0).sum(0).min())) < _LEAST_ROWS:
+    if (count := int((valid.weight > 0).sum(0).min())) < LEAST_ROWS:
         raise ValueError(
-            f"Calibration needs at least {_LEAST_ROWS} validation rows with a label for "
+            f"Calibration needs at least {LEAST_ROWS} validation rows with a label for "
             f"each target, but `val_loader` has {count}. Hold out more rows from training."
         )
     size = len(train.y)
     firsts = first_copies(join([part._replace(jacobians=[]) for part in (train, valid)]))
-    if (distinct := len(valid.row[first_copies(valid)].unique())) < _LEAST_ROWS:
+    if (distinct := len(valid.row[first_copies(valid)].unique())) < LEAST_ROWS:
         _warn(
             f"`val_loader` has only {distinct} distinct rows. Copies say nothing new, and a row's "
             "positions may share their noise, so the error bars may be far off. Hold out more rows "
@@ -34,7 +34,7 @@ def check_validation_rows(train: Sample, valid: Sample) -> None:
         )
     total = valid.weight.sum(0)
     effective = float(total.minimum(total.square() / valid.weight.square().sum(0)).min())
-    if round(effective) < _LEAST_ROWS:
+    if round(effective) < LEAST_ROWS:
         _warn(
             f"With their weights, the validation rows count as only {effective:.2g} rows, so the "
             "error bars may be far off. A weight counts repeats: scale the weights of both loaders "

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._math.outliers import wild_errors
 from .._warnings import DataWarning
+from .folds import LEAST_ROWS
 from .sample import Sample
 
 # A value is flat if the weights move it by less than this share of what they do for others, as
@@ -42,22 +43,36 @@ def screen(rows: Sample, held_out: Tensor) -> tuple[Tensor, Tensor, Exact | None
     flat = known & (gains < threshold)
     wild = wild_errors(errors * (errors.abs() > _EPS * rows.y.abs()))
     known = known & ~wild
-    apart = _quantile(errors.abs(), flat, 0.5) < _SMALL * _quantile(
-        errors.abs(), known & ~flat, 0.5
-    )
+    usual = _quantile(errors.abs(), known & ~flat, 0.5)
+    apart = _quantile(errors.abs(), flat, 0.5) < _SMALL * usual
     threshold = threshold.where(apart & (flat.sum(0) >= _LEAST_FLAT), -torch.inf)
     constant = rows.y.where(known, -torch.inf).amax(0) == rows.y.where(known, torch.inf).amin(0)
     threshold[constant | ((errors.abs() <= 2 * _EPS * rows.y.abs()) | ~known).all(0)] = torch.inf
     exact = known & (gains < threshold)
+    # Among exact values, an error that is merely large for the others is wild.
+    wild |= wild_errors((errors * exact / usual).where(apart & threshold.isfinite(), 0), 0.5)
+    exact &= ~wild
+    _warn_of_few((known & ~exact & held_out.unsqueeze(1)).sum(0)[threshold.isfinite()])
     _warn_of_wild(rows, wild, held_out)
     if not exact.any():
         return wild, exact, None
     # The network may have been trained into its exact values, so held-out ones come first.
-    judged = exact & (held_out.unsqueeze(1) | ((exact & held_out.unsqueeze(1)).sum(0) < 20))
+    judged = exact & (held_out.unsqueeze(1) | ((exact & held_out.unsqueeze(1)).sum(0) < LEAST_ROWS))
     weight = rows.weight * judged
     variance = (weight * errors.square()).sum(0) / weight.sum(0).clamp(min=1e-300)
     size = rows.y.where(known, 0).abs().amax(0)
     return wild, exact, Exact(threshold, (variance + (_EPS * size.where(size > 0, 1)) ** 2).log())
+
+
+def _warn_of_few(counts: Tensor) -> None:
+    if (counts < LEAST_ROWS).any():
+        warnings.warn(
+            "The network predicts most labels of `val_loader` exactly, and only "
+            f"{int(counts.min())} are left to show the noise, so the error bars may be far off. "
+            "Hold out more rows of the noisy kind.",
+            DataWarning,
+            stacklevel=3,
+        )
 
 
 def _warn_of_wild(rows: Sample, wild: Tensor, held_out: Tensor) -> None:

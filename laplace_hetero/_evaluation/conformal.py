@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._math.outliers import wild_errors
 from .._math.predictive import (
     HeteroscedasticPredictive,
     band_around,
@@ -181,6 +182,19 @@ def _warn_of_multiplier(scores: Tensor, expected: float) -> None:
         )
 
 
+def _warn_of_wild(errors: Tensor) -> None:
+    """Name the rows whose largest standardized error ``(N, 1)`` is wild."""
+    rows = wild_errors(errors, 3.0).any(1).nonzero().flatten().tolist()
+    if rows:
+        warnings.warn(
+            f"The labels of the calibration rows {rows[:5]} lie far beyond all other errors. They "
+            "are kept, and each moves the intervals by one rank, which matters with few rows or a "
+            "high level. If they are wrong, correct them or give them weight 0.",
+            DataWarning,
+            stacklevel=3,
+        )
+
+
 def _check_same_outputs(first: Tensor, other: Tensor) -> None:
     if first.shape[1:] != other.shape[1:]:
         raise ValueError(
@@ -214,11 +228,14 @@ def conformalize(la: object, calibration_loader: Loader, *, by: By = None) -> Co
     """
     predictor = copy(predictor_of(la))
     scores: list[Tensor] = []
+    errors: list[Tensor] = []
     weights: set[float] = set()
     groups: list[Hashable] = []
     for prediction, y, weight, x in held_out_predictions(predictor, calibration_loader):
         own = band_scores(prediction, y).masked_fill(is_exact(prediction, y), -1)
         scores.append(torch.where(weight > 0, own, math.nan))
+        z = ((y - prediction.mean).abs() / prediction.stddev).nan_to_num().where(weight > 0, 0)
+        errors.append(z.flatten(1).amax(1, keepdim=True))
         groups += [] if by is None else groups_of(by, x, len(y))
         _check_same_outputs(scores[0], scores[-1])
         weights.update(weight[weight > 0].unique()[:2].tolist())
@@ -230,6 +247,7 @@ def conformalize(la: object, calibration_loader: Loader, *, by: By = None) -> Co
             DataWarning,
             stacklevel=2,
         )
+    _warn_of_wild(torch.cat(errors))
     joined = torch.cat(scores)
     _warn_of_multiplier(joined, own_multiplier(prediction, 0.9))
     result = ConformalIntervals(predictor, joined)

@@ -23,6 +23,8 @@ _MOST = 0.9
 _ROWS_TO_JUDGE = 20
 # So many different words among numbers or dates can be marks for a gap, however common they are.
 _MOST_MARKS = 3
+# The category of a gap, and what a gap turns into when a column is cast to text.
+_MISSING, _GAPS = "(missing)", ("", "nan", "none", "<na>")
 
 
 class _Column(NamedTuple):
@@ -160,7 +162,7 @@ def _classify(name: object, values: pd.Series) -> _Column:
 
 def _labels(values: pd.Series) -> np.ndarray:
     """Return the categories, among which every kind of gap is one more."""
-    return np.where(values.isna(), "(missing)", values.to_numpy(object))
+    return np.where(values.isna(), _MISSING, values.to_numpy(object))
 
 
 def _codes(name: object, levels: pd.Index, values: pd.Series, lenient: bool) -> np.ndarray:
@@ -168,8 +170,13 @@ def _codes(name: object, levels: pd.Index, values: pd.Series, lenient: bool) -> 
     if lenient and (new := codes < 0).any():
         keys, (places, distinct) = plain(levels), labels[new].factorize()
         clear = np.flatnonzero(~keys.duplicated(keep=False))
-        codes[new] = np.append(clear, -1)[keys[clear].get_indexer(plain(distinct))][places]
-    if len(codes) >= _ROWS_TO_JUDGE and (codes < 0).all():
+        found = np.append(clear, -1)[keys[clear].get_indexer(plain(distinct))]
+        found[(found < 0) & plain(distinct).isin(_GAPS)] = levels.get_indexer([_MISSING])[0]
+        codes[new] = found[places]
+    are_codes = values.dtype.kind in "iuf" and values.notna().any() and (codes < 0).all()
+    if (len(codes) >= _ROWS_TO_JUDGE and (codes < 0).all()) or (
+        are_codes and np.isnan(_numbers(levels.to_series())).all()
+    ):
         _warn(name, f"holds none of its categories, such as {levels[-1]!r}. Check its `dtype=`.")
     return np.where(codes < 0, np.nan, codes)
 
@@ -200,7 +207,7 @@ def _parsed(name: object, known: pd.Index | None, values: pd.Series) -> np.ndarr
     return numbers
 
 
-def _calendar(zone: tzinfo | None, values: pd.Series) -> list[np.ndarray]:
+def _calendar(name: object, zone: tzinfo | None, values: pd.Series) -> list[np.ndarray]:
     """Return the time, the weekday, and the place in the day and the year, by the zone's clock."""
     if isinstance(values.dtype, pd.PeriodDtype):
         values = values.dt.to_timestamp()
@@ -214,19 +221,26 @@ def _calendar(zone: tzinfo | None, values: pd.Series) -> list[np.ndarray]:
     times = _times(values).dt.tz_convert(zone or "UTC").dt.tz_localize(None)
     # In NumPy, which keeps the unit. In nanoseconds, dates before 1677 or after 2262 would wrap.
     days = (times.to_numpy() - np.datetime64(0, "s")) / _DAY
+    if ((days > 0) & (days < 1 / 24) & (times.dt.microsecond > 0)).any():
+        _warn(
+            name, "seems to hold numbers that were read as nanoseconds. Set `unit=` or `format=`."
+        )
     year = 2 * np.pi * days / 365.2425
     return [days, (np.floor(days) + 3) % 7, np.round(days % 1, 8), np.sin(year), np.cos(year)]
 
 
-def _spells_dates(integers: pd.Series) -> bool:
-    if not integers.between(19e6, 22e6).all() or integers.nunique() < MANY_VALUES:
+def _spells_dates(numbers: pd.Series) -> bool:
+    if not numbers.between(19e6, 22e6).all() or numbers.nunique() < MANY_VALUES:
         return False
-    return pd.to_datetime(integers.astype(str), errors="coerce", format="%Y%m%d").notna().all()
+    text = numbers.astype(str).str.removesuffix(".0")  # A gap turns integers into floats.
+    return pd.to_datetime(text, errors="coerce", format="%Y%m%d").notna().all()
 
 
 def _warn_of_integers(table: pd.DataFrame) -> None:
-    for name, values in table.select_dtypes("integer", exclude="timedelta").items():
-        dense = values.is_unique and values.count() >= 5 * _ROWS_TO_JUDGE
+    for name, values in table.select_dtypes(["integer", "floating"], exclude="timedelta").items():
+        dense = (
+            values.dtype.kind != "f" and values.is_unique and values.count() >= 5 * _ROWS_TO_JUDGE
+        )
         if dense and int(values.max()) - int(values.min()) < 2 * len(values):
             _warn(name, "counts the rows, like an identifier. Drop it unless its order matters.")
         elif _spells_dates(values.dropna()):
@@ -271,12 +285,13 @@ class Columns:
         if column.content != "number" and values.isna().all():
             return [np.full(len(values), np.nan)] * column.width
         try:
-            if column.content != "number" and values.dtype.kind in "biuf":
+            unitless = column.content == "duration" and not np.isnan(_numbers(values)).all()
+            if unitless or (column.content != "number" and values.dtype.kind in "biuf"):
                 raise ValueError("it holds numbers. Use `pd.to_datetime` or `pd.to_timedelta`")
             if column.content == "duration":
                 return [pd.to_timedelta(values).to_numpy() / _DAY]
             if column.content == "date":
-                return _calendar(column.zone, values)
+                return _calendar(name, column.zone, values)
             return [_parsed(name, column.levels, values)]
         except (ValueError, TypeError) as error:
             raise ValueError(
@@ -286,7 +301,9 @@ class Columns:
     def learn(self, table: Table) -> np.ndarray:
         """Read the training rows, and remember the ranges of their numbers."""
         values, columns = self.read(table), self.columns or [_Column("number")] * len(self.names)
-        numbers = [column.content == "number" for column in columns for _ in range(column.width)]
+        numbers = [
+            own.content in ("number", "duration") for own in columns for _ in range(own.width)
+        ]
         self.ranges = Ranges(values, np.array(numbers))
         return values
 

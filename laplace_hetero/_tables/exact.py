@@ -22,6 +22,7 @@ _MOST_ROWS = 20_000
 _INSIDE, _OUTSIDE, _NEIGHBOURS = 0.97, 0.6, 30
 # A value stands apart if the gap around it is this many times the range of the nearest quarter.
 _GAP = 2.0
+_ROUNDING = 1e-8
 
 
 class Gate(NamedTuple):
@@ -86,6 +87,16 @@ def _next_gate(
         if (rule := _rule(x, y[:, 0], weight, value)) is not None:
             return Gate(target, float(value), features, rule)
     return None
+
+
+def with_true_zeros(y: np.ndarray) -> np.ndarray:
+    """Return the targets ``(N, K)`` with 0 for what is zero but for rounding.
+
+    Those values are tiny beside the largest, and a wide gap parts them from all the others.
+    """
+    share = np.abs(y) / np.nanmax(np.abs(y), 0).clip(min=np.finfo(float).tiny)
+    tiny = share < _ROUNDING
+    return np.where(tiny & ~(~tiny & (share < 1000 * _ROUNDING)).any(0), 0.0, y)
 
 
 def without_exact(

@@ -12,6 +12,8 @@ _SPELLINGS = (
         rf"(?:{_DATE})(?:[\sT,].*)?",
         "`pd.to_datetime` with `format=` or `dayfirst=`, and `errors='coerce'` for other text",
     ),
+    ("weeks or quarters", r"\d{4}[- ]?[wq]\d\d?|q\d[- /]\d{4}", "`pd.PeriodIndex` or `format=`"),
+    ("durations", r"-?\d+ days?,? \+?\d+:\d\d:[\d.]+", "`pd.to_timedelta`"),
     ("times", r"\d+:\d\d(?::[\d.]+)?\s*(?:[ap]m)?", "`pd.to_datetime(..., format='%H:%M')`"),
     (
         "numbers with other separators or signs",

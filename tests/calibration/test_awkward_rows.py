@@ -227,3 +227,33 @@ def test_nothing_depends_on_the_default_device():
     with torch.device("meta"):
         results = run()
     close(results, run(), 0)
+
+
+def day_and_night(share):
+    x = torch.cat([torch.randn(600, 3), 1.0 * (torch.rand(600, 1) < share)], 1)
+    model = Switched(nn.Linear(3, 1))
+    return model, x, model(x).detach() + 0.3 * x[:, 3:] * torch.randn(600, 1)
+
+
+def test_one_wrong_label_among_exact_rows_is_named_and_leaves_them_exact():
+    model, x, y = day_and_night(0.5)
+    row = int(x[:, 3].argmin())
+    y[row] += 2
+    with pytest.warns(DataWarning, match=f"in row {row}\\."):
+        bars = add_error_bars(model, None, [(x, y)])
+    assert widths(bars, x)[x[:, 3] == 0].max() < 1e-4
+
+
+def test_too_few_rows_beside_the_exact_ones_get_a_warning():
+    model, x, y = day_and_night(0.025)
+    x[:, 3] *= x[:, 3].cumsum(0) <= 15
+    with pytest.warns(DataWarning, match="left to show the noise"):
+        add_error_bars(model, None, [(x, y.where(x[:, 3:] > 0, x[:, :1]))])
+
+
+def test_conformalize_names_a_wild_label():
+    model, x, y = day_and_night(1.0)
+    bars = add_error_bars(model, None, [(x[100:], y[100:])])
+    y[7] = 999
+    with pytest.warns(DataWarning, match=r"rows \[7\]"):
+        conformalize(bars, [(x[:30], y[:30])])

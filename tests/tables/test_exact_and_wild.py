@@ -12,7 +12,7 @@ from scipy import stats
 from laplace_hetero import DataWarning, conformalize
 from laplace_hetero._math.noise import GAUSSIAN
 from laplace_hetero._math.warped import Clip, Warped
-from laplace_hetero._tables.exact import without_exact
+from laplace_hetero._tables.exact import with_true_zeros, without_exact
 from laplace_hetero._tables.narrow import NarrowTrainer
 from laplace_hetero._tables.rows import Rows
 from laplace_hetero._tables.spiked import Spikes, spiked
@@ -173,3 +173,11 @@ def test_the_roots_of_many_targets_are_those_of_the_laplace_object(gaps):
     wide = train_wide(Rows(x, y, weight, 0 * y), 2, 1, 0, False).kind
     features = wide.stack.features(wide.ramps(x.double()))
     close(wide(x.double()).laplace[0], wide.members[0](features[0], diagonal_output=True)[2], 1e-6)
+
+
+def test_zeros_up_to_rounding_are_zeros_but_a_wide_range_is_kept():
+    X, y, is_open = shops(200)
+    rounded = y + ~is_open * np.random.default_rng(0).normal(0, 1e-9, 200)
+    close(fit(X, rounded).predict_interval(X), fit(X, y).predict_interval(X))
+    decades = np.logspace(-12, 0, 50)[:, None]
+    assert (with_true_zeros(decades) == decades).all()

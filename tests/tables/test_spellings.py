@@ -54,6 +54,10 @@ def fitted():
             for form in ("%d/%m/%Y", "%d.%m.%y", "%b %d, %Y", "%d-%b-%Y", "%m/%d/%Y 10:15")
         ),
         (DAYS.dt.strftime("%Y%m%d").astype(int), "dates.*format="),
+        (DAYS.dt.strftime("%Y%m%d").astype(float).mask(NUMBERS < 10), "dates.*format="),
+        (DAYS.dt.strftime("2023-W%d"), "weeks"),
+        (DAYS.dt.strftime("20%dQ1"), "quarters"),
+        ((DAYS - DAYS.min()).map(str), "durations.*to_timedelta"),
         (DAYS.dt.strftime("08:%d"), "times.*format="),
         (NUMBERS.astype(str).str.replace(".", ","), "separators.*decimal="),
         (NUMBERS.map("1.2{:05.2f}".format).str.replace(r"\.(..)$", r",\1", regex=True), "decimal="),
@@ -170,3 +174,21 @@ def test_the_scorer_gets_its_weights_under_metadata_routing():
 def test_a_target_that_is_text_is_named():
     with pytest.raises(ValueError, match=r"'a' holds '1,5' in row 3.*decimal="):
         small().fit(TABLE, Y.a.astype(str).mask(Y.index == 3, "1,5"))
+
+
+def test_durations_and_dates_in_other_units_are_noticed():
+    minutes = pd.to_timedelta(NUMBERS, "m")
+    with pytest.raises(ValueError, match=r"'it'.*to_timedelta"):
+        read(minutes, NUMBERS.astype(str))
+    with pytest.warns(DataWarning, match="'it' seems to be on another scale"):
+        read(minutes, 60 * minutes)
+    with pytest.warns(DataWarning, match=r"'it'.*nanoseconds"):
+        read(DAYS, pd.to_datetime(DAYS.dt.strftime("%Y%m%d").astype(int)))
+
+
+def test_gaps_as_text_are_gaps_and_codes_for_labels_are_noticed():
+    towns = TOWNS.mask(NUMBERS < 10)
+    for mark in "", "nan":
+        assert (read(towns, towns.fillna(mark)) == read(towns)).all()
+    with pytest.warns(DataWarning, match="none of its categories"):
+        read(towns, [3])
