@@ -1,22 +1,28 @@
 """Conformal intervals that follow drift, as the labels arrive."""
 
 import math
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .._math.predictive import HeteroscedasticPredictive, support_of
 from .._network.batches import Batch
 from .._storage.checkpoint import FORMAT_VERSION, check_version
+from .._warnings import DataWarning
 from .predictors import Predicts, held_out_predictions, labelled
 
 # For each label, the logarithm of the scale moves by this share of its error's relative excess,
 # and that of the correction by this much for a miss, less as much of the allowed misses.
 _SCALE_RATE, _CORRECTION_RATE = 0.03, 0.03
-# No error counts as more than this many usual ones, and no batch as more than this many labels.
-_LARGEST_ERROR, _LARGEST_BATCH = 4.0, 30
+# The rates of all the rows that await their labels add up to at most this. With more, the
+# correction would overshoot before its effect is seen, and swing.
+_RATE_IN_FLIGHT = 0.6
+# No error counts as more than this many usual ones.
+_LARGEST_ERROR = 4.0
 # The bound on both logarithms, and the rows whose intervals are remembered for their labels.
 _MOST_LOG, _MOST_PENDING, _MOST_PENDING_VALUES = 12.0, 1024, 2**20
 
@@ -77,7 +83,7 @@ class OnlineIntervals:
         state, prediction = self._state, self._predictor.predict_distribution(x)
         center, below, above = self._band(prediction, x)
         now, multiplier = state.log_scale + state.correction, self.multiplier.to(center)
-        room = max(1, min(_MOST_PENDING, _MOST_PENDING_VALUES // now.numel()))
+        room = self._room
         self._state = state._replace(
             keys=torch.cat([_fingerprints(prediction)[-room:].flip(0), state.keys])[:room].clone(),
             issued=torch.cat([now.expand(min(room, len(center)), *now.shape), state.issued])[
@@ -89,13 +95,30 @@ class OnlineIntervals:
             ceiling
         )
 
-    def _issued(self, prediction: HeteroscedasticPredictive) -> Tensor:
-        """Return the log multiplier that each row last got, or the present one if it got none."""
+    def _issued(self, prediction: HeteroscedasticPredictive) -> tuple[Tensor, int]:
+        """Return the log multiplier that each row last got, or the present one if it got none.
+
+        With it comes the number of rows that have had an interval since the earliest of these.
+        """
         state, keys = self._state, _fingerprints(prediction)
         slack = 1e-4 * keys[:, 1:] + 4 * torch.finfo(prediction.mean.dtype).eps * keys.abs()
         same = ((keys.unsqueeze(1) - state.keys).abs() <= slack.unsqueeze(1)).all(-1)
         place = torch.cat([same, same.new_ones(len(same), 1)], 1).byte().argmax(1)
-        return torch.cat([state.issued, (state.log_scale + state.correction)[None]])[place]
+        found = place < len(state.keys)
+        if len(state.keys) == self._room and not found.all():
+            warnings.warn(
+                f"Some rows are not among the last {self._room:,} that got an interval, so the "
+                "present one judges their labels. The tracker still follows drift, but its "
+                "`coverage` is not that of the intervals that it gave. Count those yourself.",
+                DataWarning,
+                stacklevel=3,
+            )
+        issued = torch.cat([state.issued, (state.log_scale + state.correction)[None]])[place]
+        return issued, max(len(keys), int((place * found).max()) + 1)
+
+    @property
+    def _room(self) -> int:
+        return max(1, min(_MOST_PENDING, _MOST_PENDING_VALUES // self._usual.numel()))
 
     def update(self, x: object, y: Any) -> None:
         """Learn from labels, which may be late. After a failure the tracker is as it was.
@@ -108,23 +131,26 @@ class OnlineIntervals:
         y : Tensor or array-like
             Their labels, with NaN for those that are missing.
         """
+        if isinstance(x, Tensor) and isinstance(y, list | np.ndarray):
+            y = torch.as_tensor(np.array(y, float))
         known = labelled(y)
         if not (known.to_numpy() if hasattr(known, "to_numpy") else known).any():
             return
         ((prediction, y, weight, x),) = held_out_predictions(self._predictor, [Batch(x, y, known)])
         state, (center, below, above) = self._state, self._band(prediction, x)
         scores = torch.where(y < center, (center - y) / below, (y - center) / above).double()
-        inside = (scores <= self._issued(prediction).exp()) * (known := weight > 0)
+        issued, in_flight = self._issued(prediction)
+        inside = (scores <= issued.exp()) * (known := weight > 0)
         # A label at the very centre, as an exact zero is, fits any width, and so says nothing.
         telling = known & (scores > 0)
-        count, pull = telling.sum(0), telling.sum(0).clamp(max=_LARGEST_BATCH)
+        count = telling.sum(0)
         errors = (scores / (self._usual * state.log_scale.exp())).clamp(max=_LARGEST_ERROR)
         excess = ((errors - 1) * telling).sum(0) / count.clamp(min=1)
-        misses = (telling * (self.level - inside.double())).sum(0) / count.clamp(min=1)
+        misses = (telling * (self.level - inside.double())).sum(0)
         log_scale = (
             state.log_scale + ((1 - (1 - _SCALE_RATE) ** count) * excess).clamp(min=-0.9).log1p()
         )
-        correction = state.correction + _CORRECTION_RATE * pull * misses
+        correction = state.correction + min(_CORRECTION_RATE, _RATE_IN_FLIGHT / in_flight) * misses
         self._state = state._replace(
             log_scale=log_scale.clamp(-_MOST_LOG, _MOST_LOG),
             correction=correction.clamp(-_MOST_LOG, _MOST_LOG),

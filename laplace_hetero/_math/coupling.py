@@ -6,11 +6,13 @@ share a covariance between the targets. The constant coefficient stands for the 
 """
 
 import math
+import warnings
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._warnings import CalibrationWarning
 from .layout import Layout
 from .linalg import cholesky
 
@@ -89,6 +91,14 @@ class Coupling(NamedTuple):
             z = std.new_empty(shape, dtype=torch.float64).normal_(generator=generator)
             return (z @ cholesky(self.correlation.to(z)).T).to(std.dtype)
         sizes = std.shape[-axes - 1 : -1]
+        if any(size.bit_length() > count for size, count in zip(sizes, self.bands.shape)):
+            warnings.warn(
+                f"Outputs of {tuple(sizes)} positions are larger than the validation rows, which "
+                "cannot show how errors move together over such distances. Sums of these draws may "
+                "vary too little. Validate on rows of this size.",
+                CalibrationWarning,
+                stacklevel=2,
+            )
         band = bands_of(sizes, self.bands.shape[:-2], std.device)
         covariances = self.bands.to(std.device).flatten(0, -3)
         # At any size, each position's variance is 1. The total keeps its own as far as it can.

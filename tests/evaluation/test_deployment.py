@@ -11,6 +11,7 @@ from helpers import close, fitted, mlp, problem
 from torch import nn
 
 from laplace_hetero import (
+    CalibrationWarning,
     DataWarning,
     ErrorBars,
     HeteroscedasticPredictive,
@@ -190,3 +191,35 @@ def test_the_p_value_keeps_no_row_and_needs_validation_rows():
     model, x, y = problem()
     with pytest.raises(ValueError, match="add_error_bars"):
         fitted(model, x, y).condition(x, y).ood_p_value(x)
+
+
+@pytest.mark.parametrize("delay", [10, 30])
+def test_very_late_labels_do_not_make_the_tracker_swing(delay):
+    x, y = rows(torch.tensor([1.0, 3.0]).repeat_interleave(6000))
+    inside = followed(tracker := tracker_for(), x, y, delay, 30)
+    windows = inside.view(-1, 300).mean(1)
+    assert (windows[:20] - 0.9).abs().max() < 0.1 and windows[24:].min() > 0.8
+    assert 2.2 < tracker.multiplier < 4.5
+
+
+def test_labels_of_forgotten_rows_get_a_warning():
+    (x, y), tracker = rows(torch.ones(1100)), tracker_for()
+    tracker.interval(x)
+    with pytest.warns(DataWarning, match="not among the last 1,024"):
+        tracker.update(x[:5], y[:5])
+
+
+def test_labels_may_be_lists():
+    x, y = torch.randn(100, 1), torch.randn(100, 1)
+    conformal = conformalize(add_error_bars(nn.Linear(1, 1), None, [(x, y)]), [(x, y)])
+    first, second = conformal.online(), conformal.online()
+    first.update(x, y)
+    second.update(x, y.tolist())
+    close(first.multiplier, second.multiplier, 1e-6)
+
+
+def test_draws_of_larger_images_than_seen_get_a_warning():
+    x, model = torch.randn(30, 1, 4, 4), nn.Conv2d(1, 1, 1)
+    bars = add_error_bars(model, None, [(x, torch.randn_like(x))])
+    with pytest.warns(CalibrationWarning, match="larger than the validation rows"):
+        bars.predict_distribution(torch.randn(1, 1, 8, 8)).sample()
