@@ -143,3 +143,23 @@ def test_a_shared_scale_makes_gaussian_draws_student_t():
     expected = reference.student_t(eta, 5).sample((len(z),))
     levels = torch.tensor([0.5, 0.9, 0.99], dtype=torch.float64)
     close(draws.abs().quantile(levels), expected.abs().quantile(levels), 0.03)
+
+
+@pytest.mark.parametrize(
+    ("width", "gaps", "structure"), [(8, False, "full"), (300, False, "kron"), (300, True, "diag")]
+)
+def test_the_default_structure(width, gaps, structure):
+    model = nn.Sequential(nn.Linear(3, width), nn.Tanh(), nn.Linear(width, 2))
+    x, y = torch.randn(2, 60, 3), torch.randn(2, 60, 2)
+    weight = torch.rand(2, 60, 2) > 0.2 * gaps
+    bars = add_error_bars(model, *([Batch(*own)] for own in zip(x, y, weight)))
+    assert (bars.subset_of_weights, bars.hessian_structure) == ("all", structure)
+
+
+def test_the_disagreement_of_several_networks_is_their_unbiased_variance():
+    residuals = torch.randn(50, 1).double()
+    held = scales.HeldOut(
+        residuals, torch.ones_like(residuals), residuals.new_full((50, 1, 2), 1e-3), None
+    )
+    factors, _ = scales.first_factors(held, None, 3, 0 * residuals)
+    assert factors.tolist() == [1, 1.5]

@@ -9,10 +9,14 @@ from helpers import close
 from scipy import stats
 
 from laplace_hetero._calibration.pooling import Opinion
+from laplace_hetero._tables.counts import Rate
+from laplace_hetero._tables.linear import train_linear
+from laplace_hetero._tables.ramps import ramps_of
 from laplace_hetero._tables.rows import Rows
 from laplace_hetero._tables.scaling import Scaling
 from laplace_hetero._tables.targets import encode_targets, least_noise, support_of
 from laplace_hetero._tables.weighing import _peak, weigh
+from laplace_hetero.estimator import HeteroscedasticMLPRegressor
 
 
 def rows_of(y):
@@ -71,3 +75,28 @@ def test_members_are_weighed_apart_for_their_locations_and_their_noise():
     weights, noise_weights = weigh(Opinion(locations, noises, zeros, zeros, zeros), rows_of(y))
     assert weights.tolist() == pytest.approx([0.8, 0.2], abs=0.06)
     assert noise_weights.tolist() == pytest.approx([0.3, 0.7], abs=0.06)
+
+
+def test_ramps_are_centred_and_a_rate_is_linear_in_them():
+    x = 3 + torch.randn(200, 2)
+    ramps = ramps_of(x)
+    assert len(ramps.columns) == 12 and ramps(x)[:, 2:].mean(0).abs().max() < 1e-6
+    rate = Rate(0, ramps, np.eye(14)[1], power=0.0, intercept=0.0, most=100.0)
+    close(rate.linear(x), x[:, 1].double().numpy())
+
+
+def test_the_linear_member_has_the_noise_of_its_residuals():
+    x = torch.randn(400, 1).double()
+    rows = rows_of(x + 0.2 * torch.randn_like(x))._replace(x=x)
+    (opinion,) = train_linear(rows, 1).held_out
+    assert opinion.log_noise.exp().mean() == pytest.approx(0.04, rel=0.25)
+
+
+@pytest.mark.filterwarnings("ignore:The evidence had not settled")
+def test_the_two_variances_add_up_to_that_of_the_draws():
+    X = np.random.default_rng(0).normal(size=(60, 2))
+    estimator = HeteroscedasticMLPRegressor([(4,)], max_rounds=2, random_state=0)
+    prediction = estimator.fit(X[:, :1], X.sum(1)).predict_distribution(np.array([[30.0]]))
+    assert prediction.epistemic_variance > 0.2 * prediction.aleatoric_variance
+    total = prediction.aleatoric_variance + prediction.epistemic_variance
+    close(prediction.sample((200_000,)).var(0), total, 0.1)
