@@ -275,3 +275,9 @@ def stationary_covariance(spectrum):
     steps = np.arange(len(spectrum))
     angles = 2 * np.pi * np.subtract.outer(steps, steps)[..., None] * steps / len(steps)
     return np.cos(angles) @ spectrum / len(steps)
+
+
+def mahalanobis(known, query):
+    """The squared distance of each query from the Gaussian of the known rows."""
+    centred = query - known.mean(0)
+    return np.einsum("ni,ij,nj->n", centred, np.linalg.inv(np.cov(known.T, bias=True)), centred)

@@ -257,3 +257,13 @@ def test_conformalize_names_a_wild_label():
     y[7] = 999
     with pytest.warns(DataWarning, match=r"rows \[7\]"):
         conformalize(bars, [(x[:30], y[:30])])
+
+
+def test_a_second_pass_leaves_the_exact_rows_out_and_the_others_in(monkeypatch):
+    model, x, y = day_and_night(0.5)
+    loaders, day = ([(x[:400], y[:400])], [(x[400:], y[400:])]), x[x[:, 3] > 0]
+    whole = add_error_bars(model, *loaders, subset_of_weights="all")
+    monkeypatch.setattr("laplace_hetero._calibration.sample._MOST_POSITIONS", 300)
+    sampled = add_error_bars(model, *loaders, subset_of_weights="all")
+    assert sampled.fitted_model.fit.totals.n_obs == whole.fitted_model.fit.totals.n_obs < 250
+    assert moved(widths(sampled, day), widths(whole, day)) < 0.1

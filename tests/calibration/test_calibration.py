@@ -11,6 +11,8 @@ from laplace_hetero._calibration import correction, scales, trained
 from laplace_hetero._calibration.coupling import shrunk_correlation
 from laplace_hetero._calibration.law import Shape, calibrate, fit_law
 from laplace_hetero._calibration.noise import NoiseModel, fit_noise
+from laplace_hetero._calibration.novelty import fit_novelty
+from laplace_hetero._calibration.pooling import Opinion, pooled_alike
 from laplace_hetero._math.jacobian import Block, Jacobian
 from laplace_hetero._math.student_t import StudentT
 
@@ -163,3 +165,22 @@ def test_the_disagreement_of_several_networks_is_their_unbiased_variance():
     )
     factors, _ = scales.first_factors(held, None, 3, 0 * residuals)
     assert factors.tolist() == [1, 1.5]
+
+
+def test_members_of_one_kind_disagree_by_the_predictive_variance_of_another():
+    locations, zeros = normal(5, 3, 1), torch.zeros(5, 3, 1).double()
+    found = pooled_alike(Opinion(locations, *[zeros] * 4), torch.ones(5).double() / 5)
+    close(found.disagreement, (1 + 1 / 5) * locations.var(0))
+
+
+def test_novelty_is_the_mahalanobis_distance_and_its_p_values_are_ranks():
+    train, valid = 3 + normal(2, 400, 3) @ (torch.eye(3) + 0.2).double()
+
+    def log_noise(rows):
+        return 0 * rows[:, 0]
+
+    novelty = fit_novelty(train, valid, [torch.arange(3)], log_noise)
+    logs = torch.tensor(reference.mahalanobis(train.numpy(), valid.numpy())).log1p()
+    close((novelty.center[0], 1 / novelty.scale[0]), (logs.mean(), logs.std()), 0.03)
+    ranks = 401 * novelty.p_values(valid, log_noise(valid))
+    assert (ranks - 2 - logs.argsort(descending=True).argsort()).abs().mean() < 3

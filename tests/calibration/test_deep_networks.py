@@ -193,3 +193,9 @@ def test_a_path_whose_noise_accumulates(layout):
     for steps in slice(None), slice(5), slice(1), slice(9, 10):
         assert 0.83 < covered(draws, y, (slice(None), slice(None), steps)) < 0.97
     assert 0.87 < coverage(bars, x, y) < 0.93
+
+
+def test_damping_is_found_only_where_errors_cancel():
+    model, x = nn.Conv1d(1, 1, 1), torch.randn(200, 1, 32)
+    bars = add_error_bars(model, None, [(x, model(x).detach() + torch.randn_like(x))])
+    assert bars._coupling.damping is None

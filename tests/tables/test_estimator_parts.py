@@ -9,7 +9,7 @@ from helpers import close
 from scipy import stats
 
 from laplace_hetero._calibration.pooling import Opinion
-from laplace_hetero._tables.counts import Rate
+from laplace_hetero._tables.counts import Rate, counts_of
 from laplace_hetero._tables.linear import train_linear
 from laplace_hetero._tables.ramps import ramps_of
 from laplace_hetero._tables.rows import Rows
@@ -100,3 +100,13 @@ def test_the_two_variances_add_up_to_that_of_the_draws():
     assert prediction.epistemic_variance > 0.2 * prediction.aleatoric_variance
     total = prediction.aleatoric_variance + prediction.epistemic_variance
     close(prediction.sample((200_000,)).var(0), total, 0.1)
+
+
+@pytest.mark.parametrize(("rate", "found"), [(0.1, [0]), (6.0, [])])
+def test_only_counts_with_many_zeros_get_a_rate(rate, found):
+    y = np.random.default_rng(0).poisson(rate, (300, 1)).astype(float)
+    scaling = Scaling(y)
+    scaling.orient(y)
+    ends = support_of(y, (0, None))
+    targets, z, _, _ = encode_targets(torch.randn(300, 1).double(), y, np.ones(300), scaling, ends)
+    assert list(counts_of(targets, rows_of(z))) == found

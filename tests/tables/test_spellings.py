@@ -192,3 +192,7 @@ def test_gaps_as_text_are_gaps_and_codes_for_labels_are_noticed():
         assert (read(towns, towns.fillna(mark)) == read(towns)).all()
     with pytest.warns(DataWarning, match="none of its categories"):
         read(towns, [3])
+
+
+def test_the_weekday_is_that_of_the_calendar():
+    assert (read(DAYS)[:, 1] == DAYS.dt.weekday).all()
