@@ -15,6 +15,6 @@ _CPU = torch.device("cpu")
 def own_settings() -> Iterator[None]:
     """Work on the CPU, without gradients, and with arrays from scikit-learn's transformers."""
     # A device context slows every operation, so it is entered only where it changes something.
-    device = nullcontext() if torch.get_default_device() == _CPU else _CPU
+    device = nullcontext() if torch.empty(0).device == _CPU else _CPU
     with device, own_modes(_CPU), config_context(transform_output="default"):
         yield

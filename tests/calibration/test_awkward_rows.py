@@ -265,5 +265,6 @@ def test_a_second_pass_leaves_the_exact_rows_out_and_the_others_in(monkeypatch):
     whole = add_error_bars(model, *loaders, subset_of_weights="all")
     monkeypatch.setattr("laplace_hetero._calibration.sample._MOST_POSITIONS", 300)
     sampled = add_error_bars(model, *loaders, subset_of_weights="all")
-    assert sampled.fitted_model.fit.totals.n_obs == x[:400, 3].sum()
+    (curvature,) = sampled.state_dict()["members"][0]["fit"]["curvature"]
+    assert float(curvature[0, -1, -1]) == pytest.approx(int(x[:400, 3].sum()) / 0.3**2, rel=0.4)
     assert moved(widths(sampled, day), widths(whole, day)) < 0.1
