@@ -64,7 +64,10 @@ def _rule(x: np.ndarray, y: np.ndarray, weight: np.ndarray, value: float) -> Rul
     rule = learn_rule(x, y == value, weight)
     if _stands_apart(y, weight, value):
         return rule
-    rule = rule._replace(chances=rule.chances * (rule.chances >= _INSIDE))
+    # A leaf of a few rows may be pure by chance, and would still claim all that lies beyond them.
+    sizes = np.bincount(rule.leaves(x), weight, len(rule.chances))
+    sure = (rule.chances >= _INSIDE) & (sizes.round() >= LEAST_EXACT)
+    rule = rule._replace(chances=rule.chances * sure)
     return rule if _has_edge(rule.inputs(x), rule(x) > 0, y == value) else None
 
 

@@ -29,14 +29,18 @@ class Rule(NamedTuple):
         """Return the columns that the tree reads."""
         return _extended(x, self.slopes)[:, np.unique(self.columns[self.columns >= 0])]
 
-    def __call__(self, features: np.ndarray) -> np.ndarray:
+    def leaves(self, features: np.ndarray) -> np.ndarray:
+        """Return the node in which each row ends."""
         x = _extended(features, self.slopes)
         nodes = np.zeros(len(x), int)
         while len(rows := np.flatnonzero(self.columns[nodes] >= 0)):
             own = nodes[rows]
             above = x[rows, self.columns[own]] > self.thresholds[own]
             nodes[rows] = self.children[above.astype(int), own]
-        return self.chances[nodes]
+        return nodes
+
+    def __call__(self, features: np.ndarray) -> np.ndarray:
+        return self.chances[self.leaves(features)]
 
 
 def _extended(x: np.ndarray, slopes: np.ndarray) -> np.ndarray:

@@ -181,3 +181,10 @@ def test_zeros_up_to_rounding_are_zeros_but_a_wide_range_is_kept():
     close(fit(X, rounded).predict_interval(X), fit(X, y).predict_interval(X))
     decades = np.logspace(-12, 0, 50)[:, None]
     assert (with_true_zeros(decades) == decades).all()
+
+
+def test_a_few_rows_that_share_a_value_make_no_exact_region():
+    random = np.random.default_rng(0)
+    x, y = random.normal(size=(3000, 1)), 1.0 * random.integers(50, size=(3000, 1))
+    y[:60], y[x[:, 0].argsort()[-4:]] = 7, 7
+    assert without_exact(x, np.zeros(1, bool), y, np.ones(3000))[0] == []
