@@ -7,13 +7,14 @@ import sys
 from pathlib import Path
 
 import pytest
+import stored_shapes
 import torch
 from helpers import EVERY, batches, build, close, every, fitted, problem
 from stored import SOURCES, checkpoint_model, kernel, messy_table, regressor
 from stored_results import USES, plain_networks
 from torch import nn
 
-from laplace_hetero import ErrorBars, HeteroEF, NaturalHeteroscedasticHead
+from laplace_hetero import ErrorBars, HeteroEF, NaturalHeteroscedasticHead, conformalize
 from laplace_hetero._structures import lowrank
 
 FOLDERS = sorted((Path(__file__).parents[1] / "checkpoints").iterdir())
@@ -241,10 +242,34 @@ def test_a_regressor_refuses_another_link_and_stays_as_it_was():
     close((target(x), target.laplace(x)), before, 0)
 
 
-def test_a_stored_ensemble_opens():
-    path = Path(__file__).parents[1] / "checkpoints" / "format_2" / "ensemble.pickle"
-    estimator, quantiles = torch.load(path, weights_only=False)
-    close(estimator.predict_quantiles(messy_table()[0][:5]), quantiles)
+@pytest.mark.parametrize("folder", FOLDERS[1:], ids=lambda folder: folder.name)
+def test_a_stored_ensemble_opens(folder):
+    estimator, quantiles = torch.load(folder / "ensemble.pickle", weights_only=False)
+    for twin in estimator, pickle.loads(pickle.dumps(estimator)):
+        close(twin.predict_quantiles(messy_table()[0][:5]), quantiles)
+
+
+@pytest.mark.filterwarnings("ignore:The groups", "ignore:Trying to unpickle estimator")
+@pytest.mark.parametrize("folder", FOLDERS[2:], ids=lambda folder: folder.name)
+def test_pickles_with_bounds_exact_values_and_counts_open(folder):
+    for use, kept, x, y, expected in torch.load(folder / "shapes.pickle", weights_only=False):
+        for twin in pickle.loads(pickle.dumps(kept)), kept:
+            close(stored_shapes.USES[use](twin, stored_shapes.as_given(x), y), expected, 1e-6)
+
+
+@pytest.mark.parametrize("folder", FOLDERS[2:], ids=lambda folder: folder.name)
+def test_checkpoints_with_bounds_and_exact_values_open(folder):
+    networks = stored_shapes.networks()
+    for name, states, x, y, expected in torch.load(folder / "shapes.pt"):
+        model = networks[name][0]
+        model.load_state_dict(states["weights"])
+        loaded = ErrorBars.from_state_dict(model, states["bars"])
+        bars = ErrorBars.from_state_dict(model, loaded.state_dict())
+        frozen, tracker = bars.freeze([0.1, 0.9]), conformalize(bars, [(x, y)]).online(0.8)
+        frozen.load_state_dict(states["frozen"])
+        tracker.load_state_dict(states["tracker"])
+        actual = stored_shapes.USES["predictor"](bars, x, y), frozen(x), tracker.multiplier
+        close(actual, expected, 1e-6)
 
 
 @pytest.mark.filterwarnings("ignore:Trying to unpickle estimator")
