@@ -5,7 +5,7 @@ observing ``M`` values of it takes one ``M x M`` factor. Leading axes are batche
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from ._calibration.error_bars import ErrorBars
 from ._inference.linearized import Method
 from ._math.linalg import cholesky
 from ._math.memory import require
+from ._pickles import Stored, opened
 
 # The least noise variance of an observation, as a share of its epistemic variance. It keeps what
 # exact or repeated observations leave of a covariance above the rounding errors.
@@ -44,7 +45,7 @@ class _Update(NamedTuple):
 
 def _at(source: ErrorBars, x: Tensor, method: Method) -> Sequence[Tensor]:
     rows = x.flatten(0, -2).to(source.networks.network.dtype)
-    return source.networks.over([rows], method, x.requires_grad, source.noise)
+    return source.networks.over([rows], method, x.requires_grad)
 
 
 def whitened(source: ErrorBars, x: Tensor, targets: list[int]) -> tuple[Tensor, Tensor, Tensor]:
@@ -66,7 +67,7 @@ def _join(parts: Sequence[Tensor], axis: int) -> Tensor:
     return torch.cat([part.expand(*batch, *part.shape[axis:]) for part in parts], axis)
 
 
-class Belief:
+class Belief(Stored):
     """One fitted model, after any number of ``Observations``. It never changes."""
 
     def __init__(self, source: ErrorBars, seen: tuple[Observations, ...] = ()) -> None:
@@ -75,9 +76,12 @@ class Belief:
         filled = [rows for rows in seen if rows.y.shape[-2]]
         self._update = self._factor(filled) if filled else None
 
-    def __reduce__(self) -> tuple[type["Belief"], tuple[ErrorBars, tuple[Observations, ...]]]:
+    def __getstate__(self) -> dict[str, Any]:
         # Another machine may find another root of the posterior, so the update is not stored.
-        return Belief, (self.source, self.seen)
+        return {"source": self.source, "seen": self.seen}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Belief.__init__(self, **opened(state))
 
     def _factor(self, seen: list[Observations]) -> _Update:
         roots, residuals, noises = [], [], []

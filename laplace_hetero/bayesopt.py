@@ -17,10 +17,12 @@ from linear_operator.operators import CholLinearOperator, TriangularLinearOperat
 from torch import Tensor
 
 from ._calibration.error_bars import ErrorBars
+from ._calibration.networks import Networks
 from ._evaluation.predictors import predictor_of
 from ._host.base import HeteroLaplace
 from ._lookahead import Belief, Observations, linearized, whitened
 from ._math.linalg import cholesky
+from ._pickles import Stored
 
 __all__ = ["HeteroscedasticLaplaceModel"]
 
@@ -60,7 +62,7 @@ def _variances(name: str, noise: Tensor, shape: torch.Size) -> Tensor:
     return noise.expand(*noise.shape[:-2], *shape[-2:])
 
 
-class HeteroscedasticLaplaceModel(Model, FantasizeMixin):
+class HeteroscedasticLaplaceModel(Stored, Model, FantasizeMixin):
     """The linearized posterior over the mean function, for BoTorch's acquisition functions.
 
     BoTorch's ``draw_matheron_paths``, ``get_matheron_path_model`` and ``PathwiseThompsonSampling``
@@ -95,7 +97,7 @@ class HeteroscedasticLaplaceModel(Model, FantasizeMixin):
     def _bars(self) -> ErrorBars:
         predictor = predictor_of(self._source)
         if isinstance(predictor, HeteroLaplace):
-            return ErrorBars(predictor.fitted_model)
+            return ErrorBars(Networks((predictor.fitted_model,)))
         if not isinstance(predictor, ErrorBars):
             raise ValueError(
                 f"A {type(predictor).__name__} has no joint Gaussian posterior. Pass a Laplace "
@@ -281,7 +283,7 @@ class HeteroscedasticLaplaceModel(Model, FantasizeMixin):
             return self.condition_on_observations(X, Y, noise)
 
 
-class _Paths(SamplePath):
+class _Paths(Stored, SamplePath):
     """Fixed draws of a model's mean function, with the axes of BoTorch's paths for its own GPs."""
 
     steps: Tensor

@@ -1,6 +1,7 @@
 """A scikit-learn estimator for tables. It needs the ``sklearn`` extra."""
 
 from copy import copy
+from functools import partial
 from numbers import Integral
 from typing import Any, Self
 
@@ -25,14 +26,19 @@ from ._evaluation.predictors import as_pandas, held_out_predictions, in_order, p
 from ._math.memory import advising
 from ._math.predictive import HeteroscedasticPredictive
 from ._network.batches import Batch
+from ._pickles import Stored, opened
 from ._storage.estimator_1 import GaussianMixture
+from ._storage.estimator_3 import Ensemble
 from ._tables.columns import Columns, as_table
-from ._tables.ensemble import Ensemble
-from ._tables.exact import with_true_zeros, without_exact
+from ._tables.exact_values import fit_exact_values, with_true_zeros
+from ._tables.members import Members
+from ._tables.model import TableModel, fit_errors, with_zero_as_end
 from ._tables.modes import own_settings
 from ._tables.preparation import prepare
-from ._tables.targets import support_of, without_wild
-from ._tables.training import Plan, train_ensemble
+from ._tables.rows import merged
+from ._tables.targets import support_of
+from ._tables.training import Plan, train_members
+from ._tables.wild import without_wild
 
 __all__ = ["HeteroscedasticMLPRegressor", "crps_scorer"]
 
@@ -40,7 +46,7 @@ _ARCHITECTURES = (24,), (16, 16), (10, 10, 10), (12, 12, 12)
 _FEWER = "Use fewer features, such as `TruncatedSVD` gives, or narrower `architectures`."
 
 
-class HeteroscedasticMLPRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
+class HeteroscedasticMLPRegressor(Stored, MultiOutputMixin, RegressorMixin, BaseEstimator):
     """An ensemble of networks that takes a table as it comes, and gives calibrated error bars.
 
     Columns may hold numbers, text, categories, booleans, dates and gaps. Targets may be skewed,
@@ -61,7 +67,7 @@ class HeteroscedasticMLPRegressor(MultiOutputMixin, RegressorMixin, BaseEstimato
         Whether to show progress.
     support : "auto", pair or sequence of pairs
         The targets' ``(lower, upper)`` ends, with None for an open one. "auto" takes an extreme
-        value at which rows pile up, or else zero if the targets come near it from one side.
+        value at which rows pile up, or else zero if the data show that the targets stop there.
     extra_members : "auto" or bool
         Whether eight wide networks and a linear model compete with the narrow networks, which are
         then trained only where they help. "auto" is True for the default ``architectures``.
@@ -110,7 +116,7 @@ class HeteroscedasticMLPRegressor(MultiOutputMixin, RegressorMixin, BaseEstimato
         return tags
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = {"support": "auto", "extra_members": "auto", "n_jobs": None} | state
+        state = {"support": "auto", "extra_members": "auto", "n_jobs": None} | opened(state)
         if "_x_units" in state:  # Format 1.
             x_units, y_units = state.pop("_x_units"), state.pop("_y_units")
             state["_model"] = GaussianMixture(
@@ -164,33 +170,40 @@ class HeteroscedasticMLPRegressor(MultiOutputMixin, RegressorMixin, BaseEstimato
         names = names if len(names) == targets.shape[1] else list(range(targets.shape[1]))
         _check_targets(targets[weight > 0], names)
         labels = y.index if isinstance(y, pd.Series | pd.DataFrame) else pd.RangeIndex(len(table))
-        targets = np.where(weight[:, None] > 0, targets, np.nan)
-        targets = with_true_zeros(without_wild(targets, weight, names, labels, repeated=False))
-        if not (kept := ~np.isnan(targets).all(1)).all():
+        if not (kept := (weight > 0) & ~np.isnan(targets).all(1)).all():
             table, targets, weight, labels = table[kept], targets[kept], weight[kept], labels[kept]
 
         self._columns = Columns(table)
         x, categorical = self._columns.learn(table), self._columns.categorical
-        ends = support_of(targets, self.support)
-        gates, others = without_exact(x, categorical, targets, weight)
-        others = without_wild(others, weight, names, labels, repeated=True)
+        targets = with_true_zeros(without_wild(x, targets, names, labels))
+        distinct = merged(x, targets, weight, warn=False)[0]
+        ends = support_of(targets[distinct], self.support)
+        exact, others = fit_exact_values(x, categorical, targets, weight)
 
         state = self.random_state
         state = np.random.RandomState() if state is None else check_random_state(state)
         random = np.random.default_rng(state.randint(2**31))
-        features, encoding, rows = prepare(x, categorical, others, weight, self.support, random)
-        model, self.hessian_structure_ = train_ensemble(plan, features, encoding, rows, random)
-        model = model.behind(gates, ends)
-        self._model: Ensemble | GaussianMixture = model
-        self.members_, self.weights_ = model.members, model.member_weights
-        self.support_ = model.support
+        features, encoding, rows = prepare(x, categorical, others, weight, ends, random)
+        members, held_out, route = train_members(plan, rows, features.n_numbers, random)
+        mixture, factors = (None, None) if held_out is None else fit_errors(members, held_out, rows)
+        model = TableModel(features, encoding, members, mixture, factors, exact)
+        if isinstance(self.support, str):
+            model = with_zero_as_end(model, x[distinct], targets[distinct])
+        self._model: TableModel | Ensemble | GaussianMixture = model
+        self.members_, self.weights_ = members.laplace_objects, members.member_weights.numpy()
+        warp = model.targets.warp
+        self.support_, self.hessian_structure_ = np.stack([warp.floor, warp.ceiling], 1), route
 
     def _predict(self, X: ArrayLike, apart: bool) -> list[HeteroscedasticPredictive]:
         check_is_fitted(self)
         with own_settings(), advising("Predict fewer rows at a time."):
             table = as_table(X := as_pandas(X))
             validate_data(self, X, reset=False, skip_check_array=True)
-            return self._model.predict(self._columns.read(table), apart)
+            model, x = self._model, self._columns.read(table)
+            if isinstance(model, Ensemble):  # Formats 2 and 3.
+                members = Members(model.kinds, model.weights, model.noise_weights)
+                return model.predict(x, partial(members.opinions, apart=apart), apart)
+            return model.predict(x, apart)
 
     def predict_members(self, X: ArrayLike) -> list[HeteroscedasticPredictive]:
         """Return each member's own predictive, with batch shape ``(N, K)``."""

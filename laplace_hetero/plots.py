@@ -11,7 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
 from ._evaluation.report import COLUMNS, Comparison
-from ._math.predictive import HeteroscedasticPredictive, as_like, check_level, smallest_level
+from ._math.predictive import HeteroscedasticPredictive, as_like, check_level
+from ._math.scores import has_two_sides, smallest_level
 
 __all__ = ["calibration", "comparison", "image", "prediction"]
 
@@ -67,7 +68,7 @@ def prediction(
     """Draw the mean along one feature, the noise band, and what the epistemic variance adds to it.
 
     The outer band is the central interval, and the inner one is narrower by the ratio of the
-    standard deviations. A mixture of Gaussians is drawn as one Gaussian.
+    standard deviations. A Laplace object's mixture of Gaussians is drawn as one Gaussian.
 
     Parameters
     ----------
@@ -90,7 +91,8 @@ def prediction(
         raise ValueError(f"`x` has {len(x)} rows, but the prediction has {len(predictive.mean)}.")
     order = x.argsort()
     moments = predictive.mean, predictive.aleatoric_variance, predictive.epistemic_variance
-    law = HeteroscedasticPredictive(*moments) if predictive.df == math.inf else predictive
+    is_sampled = predictive.df == math.inf and not has_two_sides(predictive)
+    law = HeteroscedasticPredictive(*moments) if is_sampled else predictive
     parts = law.mean, law.icdf(0.5), *law.interval(level), law.aleatoric_variance / law.variance
     mean, median, lower, upper, share = (_column(part, target)[order] for part in parts)
     ax = _axes(ax)

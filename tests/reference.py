@@ -151,36 +151,46 @@ def exact(f, rows, covariance, link, floor):
     return mean, variances.squeeze(-1) @ weights, spread @ weights
 
 
-class WarpedReference:
-    """Skewed Student-t noise behind an exponential that goes on straight, defined by quantiles."""
+class MixtureReference:
+    """Gaussians behind an exponential that goes on straight and is clipped, beside point masses.
 
-    def __init__(self, loc, scale, skew, df, center, slope, bend, low, high, floor):
-        noise, angle = stats.t(df, scale=(1 - 2 / df) ** 0.5), math.atanh(skew)
+    Its sums run over a fine grid of the Gaussians' own axis.
+    """
 
-        def rate(z):
-            return slope * math.exp(bend * min(max(z, low), high))
+    def __init__(self, weights, locs, scales, points, center, slope, bend, low, high, ends):
+        self.points, self.ends, self.rest = points, ends, 1 - sum(points.values())
+        z = np.linspace(-20, 20, 400_001)
+        curve = integrate.cumulative_trapezoid(np.exp(bend * z.clip(low, high)), z, initial=0)
+        self.unclipped = center + slope * (curve - curve[200_000])
+        self.below = stats.norm.cdf(z[:, None], locs, scales) @ weights
+        masses = stats.norm.pdf(z[:, None], locs, scales) @ weights * 1e-4
+        values = np.r_[self.unclipped.clip(*ends), list(points)]
+        order = values.argsort(kind="stable")
+        self.values = values[order]
+        self.masses = np.r_[self.rest * masses, list(points.values())][order]
 
-        def unclipped(t):
-            z = loc + scale * (math.sinh(math.asinh(t) + angle) - math.sinh(angle)) / math.cosh(
-                angle
-            )
-            return center + integrate.quad(rate, 0, z, points=[low, high])[0]
+    def cdf(self, y):
+        own = 1.0 if y >= self.ends[1] else np.interp(y, self.unclipped, self.below)
+        on_points = sum(chance for value, chance in self.points.items() if value <= y)
+        return self.rest * own * (y >= self.ends[0]) + on_points
 
-        self.quantile = lambda level: max(floor, unclipped(noise.ppf(level)))
-        self.cdf = lambda y: noise.cdf(optimize.brentq(lambda t: unclipped(t) - y, -1e3, 1e3))
-        t = torch.linspace(-7, 7, 1401, dtype=torch.float64).sinh().numpy()
-        self.values = torch.tensor(
-            [max(floor, unclipped(value)) for value in t], dtype=torch.float64
-        )
-        self.masses = torch.tensor(noise.pdf(t) * (1 + t**2) ** 0.5 / 100)
+    def quantile(self, level):
+        return self.values[self.masses.cumsum().searchsorted(level)]
 
     def moments(self):
         mean = self.masses @ self.values
-        return [float(mean), float(self.masses @ (self.values - mean) ** 2)]
+        return [mean, self.masses @ (self.values - mean) ** 2]
 
     def crps(self, y):
-        pairs = self.masses @ (self.values - self.values[:, None]).abs() @ self.masses
-        return float(self.masses @ (self.values - y).abs() - pairs / 2)
+        before = self.masses.cumsum() - self.masses / 2
+        return self.masses @ (np.abs(self.values - y) - self.values * (2 * before - 1))
+
+    def covariance(self, correlation):
+        """That of two such values whose normal scores have this correlation."""
+        z = np.linspace(-5, 5, 1001)
+        values = self.quantile(stats.norm.cdf(z)) - self.moments()[0]
+        law = stats.multivariate_normal([0, 0], [[1, correlation], [correlation, 1]])
+        return values @ law.pdf(np.stack(np.meshgrid(z, z), -1)) @ values * 1e-4
 
 
 def integrated_walk_variance(distance, steps=2000):
@@ -190,54 +200,54 @@ def integrated_walk_variance(distance, steps=2000):
     return pairs * (distance / steps) ** 2
 
 
-def skewed_log_likelihood(residual, variance, skew, df, side):
-    """Of sinh-arcsinh Student-t noise; where ``side`` is -1 or 1, of its lower or upper tail."""
-    law, angle = stats.t(df, scale=(1 - 2 / df) ** 0.5), np.arctanh(skew)
-    u = residual / np.sqrt(variance) * np.cosh(angle) + np.sinh(angle)
-    t = np.sinh(np.arcsinh(u) - angle)
-    density = law.logpdf(t) + np.log((1 + t**2) / (1 + u**2) * np.cosh(angle) ** 2 / variance) / 2
-    return np.select([side < 0, side > 0], [law.logcdf(t), law.logsf(t)], density)
+def mixture_log_likelihood(parameters, residual, side, rounding, posterior):
+    """For parameters ``(15, ...)``; where ``side`` is -1 or 1, of the lower or upper tail."""
+    log_scale, shift, spread = parameters[:3]
+    logits, offsets, log_widths = np.split(parameters[3:], 3)
+    weights = np.exp(logits) / np.exp(logits).sum(0)
+    shares = np.reshape([0.7, 0.7, 1.5, 4.0], (4, *[1] * residual.ndim)) ** 2
+    epistemic = posterior * shares / (weights * shares).sum(0)
+    mean = np.exp(log_scale) * (np.sinh(shift) + (1 + spread) * np.sinh(offsets))
+    std = np.sqrt(np.exp(2 * (log_scale + log_widths)) + rounding + epistemic)
+    z = (residual - mean) / std
+    density = np.exp(-(z**2) / 2) / std  # Without its constant.
+    each = np.select([side < 0, side > 0], [special.ndtr(z), special.ndtr(-z)], density)
+    return np.log((weights * each).sum(0))
 
 
-def calibration(residuals, weight, level, s, parts, lean, side, least_noise, least_df):
-    """The calibration of highest posterior density, by finite differences on NumPy arrays.
+def calibration(labels, weight, variation, center):
+    """The calibration of highest posterior density for one target, by finite differences.
 
-    Returns its noise, total variance, shift, skew, degrees of freedom and loss.
+    Returns its parameters, the factors on their variation, and those on the epistemic parts.
     """
-    targets, shapes = len(level), 0 if lean is None else 3 * len(level)
-    sizes = [targets, 1, parts.shape[-1], 1, shapes]
-    centers = np.r_[level, 1, np.zeros(parts.shape[-1]), math.log(6 - least_df), np.zeros(shapes)]
-    widths = np.repeat([1, 0.3, 1, 1.2, 0.4], sizes)
+    law = stats.t(2, scale=0.3 / 2**0.5)
 
-    def law(numbers):
-        own, variation, factors, tail, asymmetry = np.split(numbers, np.cumsum(sizes[:-1]))
-        noise = np.exp(own + variation * s) + least_noise
-        total, shift, skew = noise + (parts * np.exp(factors)).sum(-1), 0 * s, 0 * s
-        if shapes:
-            move, offset, factor = asymmetry.reshape(3, targets)
-            shift = move * noise**0.5
-            skew = 0.9 * np.tanh(lean + factor * lean + offset) * noise / total
-        return noise, total, shift, skew, least_df + math.exp(tail[0])
+    def unpack(numbers):
+        change, slopes, logs = np.split(numbers, [15, 19])
+        return center + change, 1 + slopes[[0, 1, 2, 3, 3, 3, 3]], np.exp(logs)
 
     def loss(numbers):
-        _, total, shift, skew, df = law(numbers)
-        fit = skewed_log_likelihood(residuals - shift, total, skew, df, side)
-        fit = fit + (side == 0) * level / 2  # The density is in units of the first level.
-        return (((numbers - centers) / widths) ** 2).sum() / 2 - (weight * fit).sum()
+        bias, factors, scales = unpack(numbers)
+        parameters = bias[:, None] + np.pad(factors[:, None] * variation, ((0, 8), (0, 0)))
+        fit = mixture_log_likelihood(parameters, *labels[:, :3].T, labels[:, 3:] @ scales)
+        return (numbers[19:] ** 2).sum() / 2 - (weight * fit).sum() - law.logpdf(numbers[:19]).sum()
 
-    best = optimize.minimize(loss, centers, method="BFGS")
-    return *law(best.x), best.fun
+    return unpack(optimize.minimize(loss, np.zeros(16 + labels.shape[1]), method="L-BFGS-B").x)
 
 
 def shrunk_correlation(z, weight):
-    """Pair by pair, with residuals clipped at 4, and shrunk by its share of sampling error."""
-    z, estimate, error = z.clip(-4, 4), np.zeros((z.shape[1],) * 2), 0.0
-    for i, j in itertools.permutations(range(len(estimate)), 2):
+    """Pair by pair, with residuals clipped at 4, and shrunk to the mean by the sampling error."""
+    z, pairs, error = z.clip(-4, 4), {}, 0.0
+    for i, j in itertools.permutations(range(z.shape[1]), 2):
         both = np.sqrt(weight[:, i] * weight[:, j])
         products = z[:, [i, j]].T * both @ z[:, [i, j]]
-        estimate[i, j] = products[0, 1] / math.sqrt(products[0, 0] * products[1, 1])
-        error += (1 - estimate[i, j] ** 2) ** 2 / np.count_nonzero(both)
-    return estimate * max(0, 1 - error / (estimate**2).sum()) + np.eye(len(estimate))
+        pairs[i, j] = products[0, 1] / math.sqrt(products[0, 0] * products[1, 1])
+        error += (1 - pairs[i, j] ** 2) ** 2 / np.count_nonzero(both)
+    values, result = np.array(list(pairs.values())), np.eye(z.shape[1])
+    kept = max(0, 1 - error / (len(values) * values.var()))
+    for pair, value in pairs.items():
+        result[pair] = values.mean() + kept * (value - values.mean())
+    return result
 
 
 def mean_correction(rows, residuals, precision, weight, held_out):

@@ -10,7 +10,7 @@ from helpers import EVERY, fitted, problem
 from laplace import Laplace
 
 from laplace_hetero import HeteroscedasticLaplaceRegressor, StudentTLikelihood, add_error_bars
-from laplace_hetero._storage.checkpoint import FORMAT_VERSION
+from laplace_hetero._pickles import FORMAT_VERSION
 
 SOURCES = ["last_layer", "subnetwork", "lowrank", "regressor", "estimator"]
 

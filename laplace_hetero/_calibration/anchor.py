@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from .._math.linalg import cholesky
+from .._math.subsample import subsample
 from .._network.copies import differentiable_copy
 from .._network.inputs import Inputs, copied, is_row_tensor, take, tensors
 from .._network.network import Network
@@ -33,9 +34,8 @@ def _hashes(x: Inputs, rows: int) -> list[int]:
     for part in tensors(x):
         if is_row_tensor(part, rows) and not part.is_sparse:
             flat = part.detach().real.reshape(rows, -1)
-            bits = (
-                flat[:, :: 1 + flat.shape[1] // 1021].float().contiguous().view(torch.int32).cpu()
-            )
+            columns = subsample(torch.arange(flat.shape[1], device=flat.device), 1024)
+            bits = flat[:, columns].float().contiguous().view(torch.int32).cpu()
             factors = torch.arange(1, bits.shape[1] + 1, device="cpu") ** 3 * 2654435761 | 1
             total = total * 1_000_003 + (bits * factors).sum(1)
     for _ in range(2):
@@ -54,8 +54,8 @@ class _Row:
 class KeptRows:
     """Some of a loader's rows: the same ones in any order, and with a weight for copies."""
 
-    def __init__(self, network: Network, count: int) -> None:
-        self.network, self.count = network, count
+    def __init__(self, network: Network, names: list[str], count: int) -> None:
+        self.network, self.names, self.count = network, names, count
         self.rows: dict[int, _Row] = {}
         self.n_rows = self.n_positions = 0.0
 
@@ -77,72 +77,68 @@ class KeptRows:
                 self.rows[key] = _Row(copied(take(x, rows, [index]) if sliced else x), own.clone())
 
 
-class Anchor:
-    """The ``kept`` training and validation rows, for the weights ``names`` of a network."""
+def kept_rows(network: Network, names: list[str]) -> list[KeptRows]:
+    """Return empty stores for training and validation rows, for the trained weights ``names``."""
+    large = sum(network.module.get_parameter(name).numel() for name in names) > _MANY_WEIGHTS
+    return [KeptRows(network, names, count // (1 + large)) for count in _VALUES]
 
-    def __init__(self, network: Network, names: list[str], last_layers: list[str]) -> None:
-        self.network, self.names = network, names
-        self.last = [
-            i
-            for i, name in enumerate(names)
-            if name.removesuffix("weight").rstrip(".") in last_layers
-        ]
-        large = sum(network.module.get_parameter(name).numel() for name in names) > _MANY_WEIGHTS
-        self.kept = [KeptRows(network, count // (1 + large)) for count in _VALUES]
 
-    def _gradients(self, kept: KeptRows, std: Tensor) -> Iterator[tuple[Tensor, float, float]]:
-        """Yield sketched gradients over the noise, in the prior's units.
+def _gradients(
+    kept: KeptRows, last_layers: list[str], std: Tensor
+) -> Iterator[tuple[Tensor, float, float]]:
+    """Yield sketched gradients over the noise, in the prior's units.
 
-        Each comes with its weight, and with the part of its value that the last layers give.
-        """
-        network, generator = self.network, torch.Generator().manual_seed(0)
-        module, leaves = differentiable_copy(network.module, self.names)
-        # Each tensor's prior variance is its own mean square, so that no unit matters.
-        scales = [leaf.detach().double().square().mean().sqrt().item() for leaf in leaves]
-        size = sum(leaf.numel() for leaf in leaves)
-        padding = leaves[0].new_zeros(-size % _SKETCH)
-        signs = torch.randint(2, (math.ceil(size / _SKETCH),), generator=generator, device="cpu")
-        signs = (2 * signs - 1).to(padding)
-        for key in sorted(kept.rows):
-            x, weight = kept.rows[key].x, kept.rows[key].weight * (std > 0)
-            labelled = weight.flatten().nonzero().squeeze(1)
-            order = torch.randperm(len(labelled), generator=generator, device="cpu")
-            with torch.enable_grad():
-                values = (
-                    network.layout.mean(network.run(module, x)) / std.where(std > 0, 1)
-                ).flatten()
-                chosen = [(values[i], i) for i in labelled[order[: kept.count // len(kept.rows)]]]
-            for value, index in chosen:
-                grads = torch.autograd.grad(
-                    value, leaves, retain_graph=True, materialize_grads=True
-                )
-                flat = torch.cat([*((g * s).flatten() for g, s in zip(grads, scales)), padding])
-                learned = sum(float((grads[i] * leaves[i]).sum()) for i in self.last)
-                yield signs @ flat.view(-1, _SKETCH), float(weight.flatten()[index]), learned
+    Each comes with its weight, and with the part of its value that the last layers give.
+    """
+    network, generator = kept.network, torch.Generator().manual_seed(0)
+    layers = [name.removesuffix("weight").rstrip(".") for name in kept.names]
+    last = [index for index, layer in enumerate(layers) if layer in last_layers]
+    module, leaves = differentiable_copy(network.module, kept.names)
+    # Each tensor's prior variance is its own mean square, so that no unit matters.
+    scales = [leaf.detach().double().square().mean().sqrt().item() for leaf in leaves]
+    size = sum(leaf.numel() for leaf in leaves)
+    padding = leaves[0].new_zeros(-size % _SKETCH)
+    signs = torch.randint(2, (math.ceil(size / _SKETCH),), generator=generator, device="cpu")
+    signs = (2 * signs - 1).to(padding)
+    for key in sorted(kept.rows):
+        x, weight = kept.rows[key].x, kept.rows[key].weight * (std > 0)
+        labelled = weight.flatten().nonzero().squeeze(1)
+        order = torch.randperm(len(labelled), generator=generator, device="cpu")
+        with torch.enable_grad():
+            mean = network.layout.mean(network.run(module, x))
+            values = (mean / std.where(std > 0, 1)).flatten()
+            chosen = [(values[i], i) for i in labelled[order[: kept.count // len(kept.rows)]]]
+        for value, index in chosen:
+            grads = torch.autograd.grad(value, leaves, retain_graph=True, materialize_grads=True)
+            flat = torch.cat([*((g * s).flatten() for g, s in zip(grads, scales)), padding])
+            learned = sum(float((grads[i] * leaves[i]).sum()) for i in last)
+            yield signs @ flat.view(-1, _SKETCH), float(weight.flatten()[index]), learned
 
-    def share(self, mean_square: Tensor) -> float | None:
-        """Return the epistemic share of the held-out errors' ``mean_square`` ``(K,)``, if any.
 
-        A target whose mean square is 0 is left out.
-        """
-        drawn = [list(self._gradients(kept, mean_square.sqrt())) for kept in self.kept]
-        train, valid = ([value for value in own if value[0].any()] for own in drawn)
-        if len(train) < 8 or not valid:
-            return None
-        sketches, weights, learned = zip(*train, *valid)
-        gradients, count, kept = torch.stack(sketches).double(), len(train), self.kept[0]
-        kernel, weight = gradients @ gradients.T, gradients.new_tensor(weights)
-        # Weights that stopped early are small. The prior must be wide enough for what they learned.
-        own = kernel[:count, :count]
-        kernel *= (
-            gradients.new_tensor(learned[:count]).var() / (own.diagonal().mean() - own.mean())
-        ).clamp(min=1)
-        if not kernel.isfinite().all():
-            return None
-        rows = kept.n_rows * (kept.n_positions / kept.n_rows) ** _POWER_OF_POSITIONS
-        rows *= count / len(drawn[0])  # Exact values teach nothing.
-        ratio = extrapolated_variance(kernel, weight, count, rows)
-        return ratio / (1 + ratio)
+def epistemic_share(
+    kept: list[KeptRows], last_layers: list[str], mean_square: Tensor
+) -> float | None:
+    """Return the epistemic share of the held-out errors' ``mean_square`` ``(K,)``, if any.
+
+    A target whose mean square is 0 is left out.
+    """
+    drawn = [list(_gradients(own, last_layers, mean_square.sqrt())) for own in kept]
+    train, valid = ([value for value in own if value[0].any()] for own in drawn)
+    if len(train) < 8 or not valid:
+        return None
+    sketches, weights, learned = zip(*train, *valid)
+    gradients, count = torch.stack(sketches).double(), len(train)
+    kernel, weight = gradients @ gradients.T, gradients.new_tensor(weights)
+    # Weights that stopped early are small. The prior must be wide enough for what they learned.
+    own = kernel[:count, :count]
+    widening = gradients.new_tensor(learned[:count]).var() / (own.diagonal().mean() - own.mean())
+    kernel *= widening.clamp(min=1)
+    if not kernel.isfinite().all():
+        return None
+    rows = kept[0].n_rows * (kept[0].n_positions / kept[0].n_rows) ** _POWER_OF_POSITIONS
+    rows *= count / len(drawn[0])  # Exact values teach nothing.
+    ratio = extrapolated_variance(kernel, weight, count, rows)
+    return ratio / (1 + ratio)
 
 
 def extrapolated_variance(kernel: Tensor, weight: Tensor, count: int, rows: float) -> float:

@@ -9,14 +9,14 @@ from torch import Tensor
 from .._math.jacobian import Jacobian
 from .._math.linalg import cholesky
 from .._math.ridge import RidgePath
-from .law import typical_square
+from .._math.subsample import subsample
+from .folds import SHARPNESS
+from .scale import typical_square
 
 # The regression's features and rows are bounded by this many numbers.
 _MOST_ELEMENTS = 2**24
 # The ridges that are tried, as powers of ten of the largest eigenvalue.
 _RIDGES = torch.arange(-11, 1.1, 0.5, dtype=torch.float64, device="cpu")
-# Held-out scores are noisy, so the ridges are averaged, with `softmax(_SHARPNESS * score)`.
-_SHARPNESS = 0.5
 
 
 class Correction(NamedTuple):
@@ -30,12 +30,6 @@ class Correction(NamedTuple):
     residuals: Tensor
 
 
-def _spread_out(count: int, most: int, device: torch.device) -> Tensor:
-    """Return the indices of at most ``most`` of ``count`` positions, at random."""
-    order = torch.randperm(count, generator=torch.Generator().manual_seed(0), device="cpu")
-    return order[: max(1, most)].to(device)
-
-
 def _coordinates(
     jacobian: Jacobian, size: int
 ) -> tuple[Callable[[Jacobian], Tensor], Callable[[Tensor], Tensor]]:
@@ -46,7 +40,8 @@ def _coordinates(
     (positions, _, targets), device = jacobian.shape, jacobian.blocks[0].grads.device
     if jacobian.width * jacobian.groups <= min(size, positions * targets):
         return (lambda chunk: chunk.expanded().dense()), (lambda coordinates: coordinates)
-    anchors = jacobian.take(_spread_out(positions, size // targets, device)).double()
+    some = subsample(torch.arange(positions, device=device), size // targets)
+    anchors = jacobian.take(some).double()
     gram = anchors.gram(anchors).flatten(0, 2)
     factor = cholesky(gram + 1e-10 * gram.diagonal().diag())
 
@@ -114,5 +109,5 @@ def correct_mean(
     relative = squares / (4 * typical_square(standardized, counts).nan_to_num(1.0).unsqueeze(1))
     # The log-likelihood under a Student-t with 4 degrees of freedom.
     scores = -2.5 * (counts.unsqueeze(-1) * relative.log1p()).sum((0, 1))
-    shares = (_SHARPNESS * scores).softmax(0)
+    shares = (SHARPNESS * scores).softmax(0)
     return Correction(to_weights(vectors @ (steps @ shares)), candidates @ shares)

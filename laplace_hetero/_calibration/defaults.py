@@ -22,8 +22,15 @@ from .._network.synthetic import layout_of
 from .._network.tracer import Tracer
 
 SET_BY_CALIBRATION = ("likelihood", "sigma_noise", "temperature", "backend")
-_KEYS = ("dict_key_x", "dict_key_y", "dict_key_weight")
-_FOR_ANY = (*_KEYS, "prior_precision", "prior_mean", "enable_backprop", "asdl_fisher_kwargs")
+_FOR_ANY = (
+    "dict_key_x",
+    "dict_key_y",
+    "dict_key_weight",
+    "prior_precision",
+    "prior_mean",
+    "enable_backprop",
+    "asdl_fisher_kwargs",
+)
 # All the Linear layers are covered up to these numbers of weights and targets. The curvature is
 # full up to this many weights in a block and numbers in all, and Kronecker factors have at most
 # this many rows.
@@ -160,7 +167,9 @@ def _with_readout(network: Network, x: Inputs, seen: Survey, output: Tensor) -> 
     series = network.layout.target_axis not in (-1, None) and any(
         feature_axis(own.layer) == -1 for own in seen.calls[-1:]
     )
-    return replace(network, readout=choose_readout(calls, output, ends, series))
+    # A subnetwork's gradients have other columns once they are frozen.
+    readout = choose_readout(calls, output, ends, series)._replace(gains=network.columns is None)
+    return replace(network, readout=readout)
 
 
 def choose_approximation(

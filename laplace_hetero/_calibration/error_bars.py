@@ -1,30 +1,29 @@
 """A finished predictor: what ``add_error_bars`` and ``condition`` return."""
 
 from collections.abc import Mapping
-from copy import copy, deepcopy
-from dataclasses import replace
+from copy import deepcopy
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from .._inference.fitted_model import FittedModel
-from .._inference.predictor import Noise
 from .._math.coupling import Coupling
 from .._math.predictive import HeteroscedasticPredictive
-from .._network.batches import Batch, observed, progress
+from .._network.batches import Batch, progress
 from .._network.calling import own_modes, refuse_tracing
 from .._network.inputs import Inputs, map_inputs
+from .._pickles import Stored, opened
 from .._storage import error_bars as storage
-from .freezing import freeze
-from .law import Law
+from .._storage.error_bars_3 import StudentTNoise
+from .conditioning import conditioned
+from .frozen import freeze
 from .networks import Networks
-from .noise import restored
+from .noise_model import NoiseModel
 from .novelty import Novelty
-from .screening import tame_values
 
 
-class ErrorBars:
+class ErrorBars(Stored):
     """The predictive of one or more networks, split into aleatoric and epistemic variance.
 
     It holds its own copy of each network and never changes. Print it to see how it was made.
@@ -36,39 +35,22 @@ class ErrorBars:
         Whether predictions are differentiable in the inputs.
     """
 
-    # The parts. Without a noise model, the network gives its own noise.
-    _networks: Networks
-    _noise_model: Any = None
-    _law: Law
-    _coupling: Coupling
-    _novelty: Novelty | None = None
-    # The least share of a loader's positions that the fit has read from memory.
-    _sampled: float = 1.0
-
     def __init__(
         self,
-        fitted_model: FittedModel,
-        correlation: Tensor | None = None,
+        networks: Networks,
+        coupling: Coupling = Coupling(),  # noqa: B008
+        novelty: Novelty | None = None,
+        sampled: float = 1.0,
         enable_backprop: bool = False,
     ) -> None:
-        self._networks, self._coupling = Networks((fitted_model,)), Coupling(correlation)
-        self._law = Law(fitted_model.fit.approximation.family.df)
+        self._networks, self._coupling, self._novelty = networks, coupling, novelty
+        self._sampled = sampled  # The least share of a loader's positions that the fit has seen.
         self.enable_backprop = bool(enable_backprop)
-
-    def _with_parts(self, **parts: object) -> Self:
-        """Return a copy with other parts, named without their underscore."""
-        twin = copy(self)
-        vars(twin).update({f"_{name}": part for name, part in parts.items()})
-        return twin
 
     @property
     def networks(self) -> Networks:
         refuse_tracing()
         return self._networks
-
-    @property
-    def noise(self) -> Noise:
-        return None if (model := self._noise_model) is None else model.variance
 
     @property
     def fitted_model(self) -> FittedModel:
@@ -86,12 +68,12 @@ class ErrorBars:
 
     @property
     def df(self) -> float:
-        """The predictive's degrees of freedom; ``math.inf`` if it is Gaussian."""
-        return self._law.df
+        """The degrees of freedom of the predictive's components; ``math.inf`` for Gaussians."""
+        return self._networks.df
 
     @property
     def correlation(self) -> Tensor | None:
-        """That of the targets' errors, ``(K, K)``, where it was estimated."""
+        """That of the normal scores of the targets' errors, ``(K, K)``, where it was estimated."""
         return self._coupling.along_last_axis(self._networks.network.layout)
 
     @correlation.setter
@@ -113,8 +95,7 @@ class ErrorBars:
         batches = progress(
             self._networks.network.batches.read_inputs(x), progress_bar, "Predicting"
         )
-        moments = self.networks.over(batches, "marginals", self.enable_backprop, self.noise)
-        return self._law.predictive(moments, self._networks.network.layout, self._coupling)
+        return self.networks.predictive(batches, self._coupling, self.enable_backprop)
 
     def __call__(
         self, x: object, *, joint: bool = False, diagonal_output: bool = False
@@ -126,16 +107,13 @@ class ErrorBars:
         networks, layout = self.networks, self._networks.network.layout
         if not (joint or diagonal_output) and layout.target_axis is None:
             batches = self._networks.network.batches.read_inputs(x)
-            mean, noise, roots = networks.over(
-                batches, "whitened", self.enable_backprop, self.noise
-            )
+            mean, noise, roots = networks.over(batches, "whitened", self.enable_backprop)
             roots = roots.squeeze(-2)  # Without an axis of targets, the last one stands in.
             return layout.outward(mean), layout.outward(noise), roots @ roots.mT
         mean, noise, epistemic = networks.moments(
             x,
             "joint" if joint else "none" if diagonal_output else "targets",
             self.enable_backprop,
-            self.noise,
         )
         if joint:
             return mean, noise, epistemic
@@ -173,36 +151,25 @@ class ErrorBars:
         x : Tensor, mapping, graph or DataLoader
             As for ``predict_distribution``.
         """
-        if self._novelty is None or self._noise_model is None:
+        network, noise = self._networks.network, self._networks.noise
+        if self._novelty is None or noise is None:
             raise ValueError(
                 "This predictor holds no scores of validation rows: it comes from a Laplace object "
                 "or from an earlier release. Call `add_error_bars`."
             )
-        network = self._networks.network
         (rows,) = self.fitted_model.over(network.batches.read_inputs(x), "summaries", False)
         with own_modes(network.device):
-            return self._novelty.p_values(rows, self._noise_model.average_log_variance(rows))
+            return self._novelty.p_values(rows, noise.average_log_variance(rows))
 
     def condition(self, x: Inputs, y: Tensor, weight: Tensor | None = None) -> "ErrorBars":
         """Return a predictor that has also seen these rows; as for a Laplace object."""
-        networks, network = self.networks, self._networks.network
+        network = self._networks.network
         (batch,) = network.batches.read_checked([Batch(x, y, weight)])
         with own_modes(network.device):
-            each = [
-                fitted.gradients(batch.x, None if i else self.noise)
-                for i, fitted in enumerate(networks.members)
-            ]
-            y, weight = observed(batch.y, batch.weight, each[0][0].double(), network.layout)
-            (mean, noise, gradients), first = each[0], networks.members[0]
-            z = (y - mean) / noise.double().sqrt()
-            if (z.abs() > 8).any():  # Only then is the epistemic variance worth its cost.
-                z = z / (1 + first.unconditioned.whiten(gradients).square().sum(-1) / noise).sqrt()
-            precision = (1 if weight is None else weight) * tame_values(z, y) / noise.double()
-            members = tuple(
-                fitted.condition(gradients, y - mean, precision)
-                for fitted, (mean, _, gradients) in zip(networks.members, each)
-            )
-        return self._with_parts(networks=replace(networks, members=members))
+            networks = conditioned(self.networks, batch)
+        return type(self)(
+            networks, self._coupling, self._novelty, self._sampled, self.enable_backprop
+        )
 
     def freeze(self, quantiles: Any = None) -> nn.Module:
         """Return a plain module from ``x`` to ``(mean, aleatoric, epistemic)``, for serving.
@@ -212,56 +179,50 @@ class ErrorBars:
         quantiles : sequence of float, optional
             With these, the module returns the predictive's quantiles, on a new first axis.
         """
-        return freeze(self, self._noise_model, self._law, quantiles)
+        return freeze(self, quantiles)
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """Return a copy on another device or of another dtype, as ``Tensor.to`` does."""
-        networks, network = self.networks, self._networks.network
+        network = self.networks.network
         like = torch.empty(0, dtype=network.dtype, device=network.device).to(*args, **kwargs)
         if not like.is_floating_point():
             raise TypeError(f"`ErrorBars.to` takes a floating-point dtype, not {like.dtype}.")
-        dtype = torch.promote_types(like.dtype, torch.float32)
-
-        def convert(tensor: Tensor) -> Tensor:
-            return tensor.to(like.device, dtype if tensor.is_floating_point() else None)
-
-        def moved(part: Any) -> Any:
-            return map_inputs(lambda v: v.to(like.device) if isinstance(v, Tensor) else v, part)
-
-        members = tuple(fitted.converted(convert) for fitted in networks.members)
-        return self._with_parts(
-            networks=replace(networks, members=members),
-            noise_model=self._noise_model and deepcopy(self._noise_model)._apply(convert),
-            law=moved(self._law),
-            coupling=moved(self._coupling),
-            novelty=moved(self._novelty),
+        coupling, novelty = map_inputs(
+            lambda value: value.to(like.device) if isinstance(value, Tensor) else value,
+            (self._coupling, self._novelty),
         )
+        networks = self.networks.to(like)
+        return type(self)(networks, coupling, novelty, self._sampled, self.enable_backprop)
 
-    def _state(self) -> dict[str, Any]:
-        """Return everything but the fits, in the form that ``_storage/error_bars.py`` describes."""
-        model = self._noise_model
-        return deepcopy(
-            {
-                "disagreement": self._networks.disagreement,
-                "noise": model and dict(model.named_buffers()),
-                "law": self._law._asdict(),
-                "coupling": self._coupling._asdict(),
-                "novelty": self._novelty and self._novelty._asdict(),
-                "sampled": self._sampled,
-                "enable_backprop": self.enable_backprop,
-            }
+    def _parts(self) -> dict[str, Any]:
+        """Return everything but the fits, as tensors and plain values."""
+        networks, novelty = self._networks, self._novelty
+        parts = {
+            "disagreement": networks.disagreement,
+            "noise": networks.noise and networks.noise.state(),
+            "coupling": dict(zip(storage.COUPLING, self._coupling)),
+            "novelty": novelty and dict(zip(storage.NOVELTY, novelty)),
+            "sampled": self._sampled,
+            "enable_backprop": self.enable_backprop,
+        }
+        return deepcopy(parts)
+
+    @classmethod
+    def _from_parts(cls, members: list[FittedModel], parts: Mapping[str, Any]) -> Self:
+        noise, novelty = parts["noise"], parts["novelty"]
+        if noise is not None:
+            noise = (NoiseModel if "mixture" in noise else StudentTNoise).from_state(noise)
+        return cls(
+            Networks(tuple(members), parts["disagreement"], noise),
+            Coupling._make(map(parts["coupling"].get, storage.COUPLING)),
+            novelty and Novelty._make(novelty[key] for key in storage.NOVELTY),
+            parts["sampled"],
+            parts["enable_backprop"],
         )
-
-    def _restore(self, members: list[FittedModel], state: Mapping[str, Any]) -> None:
-        self._networks = Networks(tuple(members), state["disagreement"])
-        self._noise_model = state["noise"] and restored(state["noise"])
-        self._law, self._coupling = Law(**state["law"]), Coupling(**state["coupling"])
-        self._novelty = state["novelty"] and Novelty(**state["novelty"])
-        self._sampled, self.enable_backprop = state["sampled"], state["enable_backprop"]
 
     def state_dict(self) -> dict[str, Any]:
         """Return everything but the model, as tensors and plain values, for ``from_state_dict``."""
-        return storage.save(self._networks.members, self._state())
+        return storage.save(self._networks.members, self._parts())
 
     @classmethod
     def from_state_dict(
@@ -276,23 +237,20 @@ class ErrorBars:
         state_dict : mapping
             What ``state_dict()`` gave.
         """
-        result = object.__new__(cls)
-        result._restore(*storage.load(networks_in(model), state_dict))
-        return result
-
-    def __copy__(self) -> Self:
-        vars(twin := object.__new__(type(self))).update(vars(self))
-        return twin
+        return cls._from_parts(*storage.load(networks_in(model), state_dict))
 
     def __getstate__(self) -> dict[str, Any]:
-        return storage.pack(self._networks.members, self._state())
+        return storage.pack(self._networks.members, self._parts())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._restore(*storage.unpack(state))
+        vars(self).update(vars(self._from_parts(*storage.unpack(opened(state)))))
 
     def __repr__(self) -> str:
         fitted, count = self.fitted_model, len(self._networks.members)
         mean = "the network's own" if count == 1 else f"that of {count} networks"
+        noise = self._networks.noise
+        if isinstance(noise, NoiseModel) and not noise.keeps_mean:
+            mean = "that of the bounded distribution"
         mean = mean if fitted.shift is None else "refitted"
         if fitted.observations is not None:
             mean += f", conditioned on {len(fitted.observations)} new values"
@@ -301,7 +259,7 @@ class ErrorBars:
         subset = f"{self.subset_of_weights!r} ({fitted.network.size:,} weights)"
         return (
             f"ErrorBars(subset_of_weights={subset}, hessian_structure={self.hessian_structure!r}, "
-            f"df={self.df:.3g}, mean: {mean})"
+            f"noise: {noise.description if noise else f'df={self.df:.3g}'}, mean: {mean})"
         )
 
 

@@ -6,18 +6,18 @@ import torch
 from torch import Tensor
 
 from .._warnings import DataWarning
-from .noise import FOLDS
-from .sample import Sample, first_copies, join
+from .positions import Positions, first_copies, join
 
-LEAST_ROWS = 20
-_CELLS = 8 * FOLDS
+FOLDS, LEAST_ROWS = 5, 20
+# Held-out scores are noisy, so candidates are averaged, with `softmax(SHARPNESS * log-likelihood)`.
+SHARPNESS = 0.5
 
 
 def _warn(message: str) -> None:
     warnings.warn(message, DataWarning, stacklevel=4)
 
 
-def check_validation_rows(train: Sample, valid: Sample) -> None:
+def check_validation_rows(train: Positions, valid: Positions) -> None:
     """Refuse too few labels, and warn of rows that say less than their number suggests."""
     if (count := int((valid.weight > 0).sum(0).min())) < LEAST_ROWS:
         raise ValueError(
@@ -63,9 +63,9 @@ def folds_of(values: Tensor, row: Tensor) -> Tensor:
     centres = values.new_zeros(len(rows), values.shape[1]).index_add_(0, owner, values)
     centres /= owner.bincount().unsqueeze(1)
     std, mean = torch.std_mean(centres, 0)
-    z = ((centres - mean) / (std + 1e-4 * mean.abs() + 1e-30)).clamp(-3, 3)
+    z = ((centres - mean) / std).clamp(-3, 3).where(std > 1e-4 * mean.abs(), 0)
     order = torch.randperm(len(z), generator=torch.Generator().manual_seed(0), device="cpu")
-    cell = torch.cdist(z, z[order[:_CELLS]]).argmin(1)
+    cell = torch.cdist(z, z[order[: 8 * FOLDS]]).argmin(1)
     # The largest cell first, each goes to the fold that has the fewest rows.
     sizes, loads = cell.bincount(), [0] * FOLDS
     fold = torch.zeros_like(sizes)

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from .._math.linalg import leading_directions
+from .noise_model import NoiseModel
+from .sample import Sample
 
 # Each layer's Gaussian has this many directions of its own, and one variance for the others.
 _DIRECTIONS = 64
@@ -76,7 +78,7 @@ def _gaussian(columns: Tensor, summaries: Tensor, generator: torch.Generator) ->
     return parts | {"columns": columns, "precisions": precisions}
 
 
-def fit_novelty(
+def novelty_of(
     train: Tensor, valid: Tensor, columns: list[Tensor], log_noise: Callable[[Tensor], Tensor]
 ) -> Novelty:
     """Fit each layer's ``columns`` on the training rows' summaries, and score the others."""
@@ -87,3 +89,15 @@ def fit_novelty(
     # Noise that is nearly constant says little, however its small changes rank the rows.
     scale = 1 / std.clamp(min=0.1)
     return Novelty(layers, center, scale, _score((signals - center) * scale).sort().values)
+
+
+def fit_novelty(sample: Sample, noise: NoiseModel) -> Novelty:
+    """Return the score of unusual inputs. Without training rows, half the others stand in."""
+    readout, first = sample.network.readout, sample.summaries[0]
+    train, valid = sample.summaries if len(sample.summaries) > 1 else (first[0::2], first[1::2])
+    halves = 2 if readout.axes else 1  # A mean and a spread.
+    index = torch.arange(first.shape[1], device=first.device).view(halves, -1)
+    parts = index.split(readout.widths(sample.network.layout), 1)
+    # The outputs count only if no layer could be read.
+    layers = [part.flatten() for part in parts[: max(1, len(readout.taps))]]
+    return novelty_of(train, valid, layers, noise.average_log_variance)

@@ -11,13 +11,14 @@ from .._inference.fit import Fit, Totals
 from .._inference.fitted_model import FittedModel
 from .._inference.prior import Prior
 from .._inference.prior_search import maximize_evidence
-from .._math.jacobian import Jacobian
+from .._math.jacobian import Block, Jacobian
 from .._warnings import CalibrationWarning, DataWarning
-from .correction import correct_mean
+from .correction import Correction, correct_mean
 from .defaults import choose_approximation
-from .noise import NoiseModel
-from .rows import Rows
-from .sample import Sample
+from .positions import Positions, draw_positions, merged
+from .sample import Sample, Source
+from .scale import Scale
+from .screening import screened
 from .weight_units import WeightUnits, weight_units
 
 # The dimensions in which the mean is corrected: to estimate its error, and to refit it.
@@ -26,85 +27,87 @@ _CORRECTION_SIZE = {False: 800, True: 2500}
 _FAR = 6.0
 
 
-def _units(rows: Rows) -> list[WeightUnits]:
-    return [weight_units(n, choice.last_layers) for n, choice in zip(rows.networks, rows.chosen)]
+def _units(source: Source) -> list[WeightUnits]:
+    pairs = zip(source.networks, source.choices)
+    return [weight_units(network, choice.last_layers) for network, choice in pairs]
 
 
-def corrected_means(rows: Rows, log_variance: Tensor) -> tuple[list[Tensor], Tensor | None]:
-    """Return each network's step to its linearized optimum, and the residuals after it.
+def _precision(scale: Scale, positions: Positions) -> Tensor:
+    return scale(positions.covariates) ** -2
+
+
+def fit_corrections(source: Source, sample: Sample, scale: Scale) -> list[Correction]:
+    """Return each network's step to its linearized optimum, with the residuals after it.
 
     That is done where it was asked for, or is cheap and says much: for one network's many layers.
     """
-    sample, refit = rows.sample, rows.request.refit_mean
-    wanted = refit or (len(rows.networks) == 1 and not rows.networks[0].last_layer)
-    if not (wanted and sample.jacobians and rows.weight[~rows.held_out].any()):
-        return [], None
-    if refit and rows.shares[0] < 1:
+    positions, weight, refit = sample.positions, sample.errors.weight, source.request.refit_mean
+    wanted = refit or (len(source.networks) == 1 and not sample.network.last_layer)
+    if not (wanted and positions.jacobians and weight[~sample.held_out].any()):
+        return []
+    if refit and sample.shares[0] < 1:
         warnings.warn(
-            f"The mean is refitted on a random {rows.shares[0]:.0%} of the training values, which "
-            "is as many as are kept in memory.",
+            f"The mean is refitted on a random {sample.shares[0]:.0%} of the training values, "
+            "which is as many as are kept in memory.",
             DataWarning,
             stacklevel=3,
         )
-    precision, steps, residuals = (-log_variance).exp(), [], []
-    precision /= (precision * sample.residuals.square() / _FAR**2).clamp(min=1)
-    each = zip(rows.networks, _units(rows), sample.jacobians, sample.means.unbind(-1))
+    precision, corrections = _precision(scale, positions), []
+    spread = precision.rsqrt()
+    precision /= (precision * positions.residuals.square() / _FAR**2).clamp(min=1)
+    pull = weight * precision * spread * ~sample.held_out.unsqueeze(1)
+    each = zip(source.networks, _units(source), positions.jacobians, positions.means.unbind(-1))
     for network, units, jacobian, mean in each:
-        errors = sample.y - mean
-        step, after = correct_mean(
-            units.scaled(jacobian),
-            errors,
-            precision,
-            rows.weight,
-            rows.held_out,
-            _CORRECTION_SIZE[refit],
+        scaled, size = units.scaled(jacobian), _CORRECTION_SIZE[refit]
+        # Skewed errors have a robust centre off their mean. That is the noise model's to learn.
+        center = (
+            spread * (pull * (positions.y - mean)).sum(0) / (pull * spread).sum(0).clamp(min=1e-300)
         )
-        steps.append(step if units.uniform else units.restored(step, network.sizes))
-        residuals.append(after)
-    return steps, torch.stack(residuals, -1)
+        errors = positions.y - mean - center
+        found = correct_mean(scaled, errors, precision, weight, sample.held_out, size)
+        step = found.step if units.uniform else units.restored(found.step, network.sizes)
+        corrections.append(Correction(step, found.residuals + center))
+    return corrections
 
 
-def _training_rows(
-    rows: Rows, noise: NoiseModel, log_variance: Tensor
-) -> Iterator[tuple[list[Jacobian], Tensor, Tensor]]:
-    """Yield Jacobians, weights and the noise's log-variance. A sample will do for a last layer."""
-    alone, share = rows.train_loader is None, rows.shares[0]
-    if rows.sample.jacobians and (share == 1 or rows.networks[0].last_layer):
-        own = (rows.held_out if alone else ~rows.held_out).nonzero().squeeze(1)
-        yield rows.sample.take(own).jacobians, rows.weight[own] / share, log_variance[own]
+def _training_rows(source: Source, sample: Sample) -> Iterator[Positions]:
+    """Yield the positions whose curvature is summed. The sample will do for a last layer."""
+    alone, share = source.train_loader is None, sample.shares[0]
+    if sample.positions.jacobians and (share == 1 or sample.network.last_layer):
+        own = sample.positions.take((sample.held_out == alone).nonzero().squeeze(1))
+        yield own._replace(weight=own.weight / share)
         return
-    if isinstance(rows.train_loader, Iterator):
+    if isinstance(source.train_loader, Iterator):
         raise ValueError(
             "`train_loader` has too many rows to keep, and is used up after one pass. Pass a "
             "DataLoader."
         )
-    for part in rows.stream(rows.val_loader if rows.train_loader is None else rows.train_loader):
-        gains = part.covariates[:, -part.y.shape[1] :]
-        weight = part.weight * (True if rows.exact is None else gains >= rows.exact.threshold)
-        yield part.jacobians, weight, noise(part.covariates[:, rows.columns]).double()
+    loader = source.val_loader if source.train_loader is None else source.train_loader
+    yield from source.stream(loader)
 
 
-def fit_posteriors(rows: Rows, noise: NoiseModel, log_variance: Tensor) -> list[FittedModel]:
+def fit_posteriors(source: Source, sample: Sample, scale: Scale) -> list[FittedModel]:
     """Sum the Fisher of each network's mean, in the passes that its structure takes."""
-    fits, targets = [], rows.weight.shape[1]
-    for choice, network in zip(rows.chosen, rows.networks):
-        groups = min(
-            [targets if choice.tracer.by_target else 1, *(j.groups for j in rows.sample.jacobians)]
-        )
-        approximation = choose_approximation(rows.request, choice, rows.sample.weight, groups)
+    fits, labelled = [], sample.positions.weight
+    targets = labelled.shape[1]
+    for choice, network in zip(source.choices, source.networks):
+        most = targets if choice.tracer.by_target else 1
+        groups = min([most, *(jacobian.groups for jacobian in sample.positions.jacobians)])
+        approximation = choose_approximation(source.request, choice, labelled, groups)
         curvature = approximation.empty_curvature(network, groups)
         fits.append(Fit(approximation, network, curvature, targets, Totals()))
     waiting = list(enumerate(fit.curvature for fit in fits))
     while waiting:
-        for jacobians, weight, s in _training_rows(rows, noise, log_variance):
+        for positions in _training_rows(source, sample):
+            weight = sample.noisy_weight(positions)
+            root = (weight * _precision(scale, positions)).sqrt()
             for index, curvature in waiting:
-                curvature.add(
-                    jacobians[index].scaled(weight.sqrt() * (-s / 2).exp()), weight.amax(1)
-                )
+                curvature.add(positions.jacobians[index].scaled(root), weight.amax(1))
         waiting = [pair for pair in waiting if pair[1].wants_second_pass()]
     for fit in fits:
         fit.curvature.finish()
-    return [_with_prior(fit, units, rows.request.options) for fit, units in zip(fits, _units(rows))]
+    options = source.request.options
+    return [_with_prior(fit, units, options) for fit, units in zip(fits, _units(source))]
 
 
 def _with_prior(fit: Fit, units: WeightUnits, options: Mapping[str, Any]) -> FittedModel:
@@ -133,24 +136,36 @@ def _with_prior(fit: Fit, units: WeightUnits, options: Mapping[str, Any]) -> Fit
     return maximize_evidence(FittedModel(fit, prior), together=True)
 
 
-def laplace_variance(rows: Rows, members: list[FittedModel], noise: NoiseModel) -> Tensor:
-    """Return the members' average posterior variance at the validation positions, ``(N, K)``."""
+def posterior_variance(
+    source: Source, sample: Sample, scale: Scale, members: list[FittedModel]
+) -> tuple[Sample, Tensor]:
+    """Return the members' average posterior variance ``(N, K)``, or 0 at a training position.
 
-    def average(sample: Sample) -> Tensor:
-        total = torch.zeros_like(sample.y)
-        for fitted, jacobian in zip(members, sample.jacobians):
+    If the Jacobians were too large to keep, the validation rows are read again. So the sample that
+    the variance belongs to is returned with it.
+    """
+
+    def average(positions: Positions) -> Tensor:
+        total = torch.zeros_like(positions.y)
+        for fitted, jacobian in zip(members, positions.jacobians):
             roots = fitted.posterior.roots(jacobian)
             total += torch.cat([root.values.double().square().sum(-1).squeeze(1) for root in roots])
         return total / len(members)
 
-    variance, held_out = rows.held_out_values(average), rows.held_out
-    if rows.train_loader is not None:
-        return variance
-    # The posterior has seen these rows, so each is left out.
-    leverage = (
-        rows.weight[held_out]
-        / rows.shares[0]
-        * variance
-        / noise.variance(rows.covariates[held_out])
-    )
-    return variance / (1 - leverage).clamp(min=0.01)
+    def with_variance(positions: Positions) -> Positions:
+        return positions._replace(jacobians=[Jacobian([Block(average(positions).unsqueeze(1))])])
+
+    if sample.positions.jacobians:
+        held = average(sample.positions.take(sample.held_out.nonzero().squeeze(1)))
+    else:
+        stream = map(with_variance, source.stream(source.val_loader))
+        valid = merged(draw_positions(stream, needs_jacobians=True)[0])
+        held = valid.jacobians[0].blocks[0].grads.squeeze(1)
+        sample = screened(sample.with_validation(valid), scale)
+    variance = torch.zeros_like(sample.positions.y)
+    variance[sample.held_out] = held
+    if source.train_loader is None:  # The posterior has seen these rows, so each is left out.
+        counts = sample.errors.weight / sample.shares[0]
+        leverage = counts * variance * _precision(scale, sample.positions)
+        variance = variance / (1 - leverage).clamp(min=0.01)
+    return sample, variance

@@ -1,223 +1,189 @@
-"""A bounded sample of a loader's output positions, with their features, residuals and Jacobians."""
+"""What ``add_error_bars`` reads from its loaders. Every later step works on this one sample."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from .._math.jacobian import Jacobian, concatenate
 from .._math.reservoir import Reservoir
-from .._network.batches import EMPTY_LOADER, Batch, check_targets, labels_of, observed
-from .._network.readout import Readout, padding_mask, summaries
-from .._network.tracer import Chunk, Tracer
-from .anchor import KeptRows
+from .._network.batches import EMPTY_LOADER, Batch, BatchFormat, Loader, progress, repeatable
+from .._network.calling import accept_mappings
+from .._network.checks import Opened, open_loader
+from .._network.copies import snapshot
+from .._network.network import Network
+from .anchor import KeptRows, kept_rows
+from .defaults import Choice, Request, choose_network
+from .exact import is_rounding, predicted_exactly
+from .features import Covariates
+from .folds import check_validation_rows, folds_of
+from .positions import Positions, draw_positions, join, merged
+from .reader import Reader
+from .scale import Errors
 
-# A sample holds at most this many numbers, and this many positions. It gives up its Jacobians
-# before it has fewer than the last number of positions.
-_MOST_ELEMENTS, _MOST_POSITIONS, _LEAST_POSITIONS = 2**25, 200_000, 4096
 
-
-class Sample(NamedTuple):
-    """``N`` output positions, of the average of ``M`` networks.
+@dataclass(frozen=True, eq=False)
+class Source:
+    """The loaders and the networks, for the few steps that need another pass.
 
     Attributes
     ----------
-    covariates : Tensor
-        The first network's readout, ``(N, F)``.
-    y, weight : Tensor
-        ``(N, K)`` in float64. A missing label is the mean, with weight 0.
-    means : Tensor
-        ``(N, K, M)`` in float64.
-    row : Tensor
-        The number of each position's row in the loader, ``(N,)``.
-    jacobians : list of Jacobian
-        Of each network's mean; empty if they were too large to keep.
+    choices : list of Choice
+        For each network, the weights that its posterior is to cover.
+    networks : list of Network
+        The first has the readout, without the layers that proved unreliable.
+    columns : Tensor
+        Which of the reader's covariates that readout has.
     """
 
-    covariates: Tensor
-    y: Tensor
-    weight: Tensor
-    means: Tensor
-    row: Tensor
-    jacobians: list[Jacobian]
+    request: Request
+    train_loader: Loader | None
+    val_loader: Loader
+    choices: list[Choice]
+    networks: list[Network]
+    reader: Reader
+    columns: Tensor
+
+    def batches(self, loader: Loader) -> Iterator[tuple[int, Batch]]:
+        return self.networks[0].batches.parsed(_shown(loader, self.request))
+
+    def stream(self, loader: Loader) -> Iterator[Positions]:
+        """Yield all of a loader's positions."""
+        for part in self.reader.stream(self.batches(loader)):
+            yield part._replace(covariates=part.covariates[:, self.columns])
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """A random sample of the training rows' positions, and then one of the validation rows'.
+
+    Attributes
+    ----------
+    held_out : Tensor
+        ``(N,)``, true for the latter.
+    shares : tuple of float
+        How much of each loader it holds.
+    kept : list of KeptRows
+        A few whole rows of each loader, for the gradients in all the weights.
+    summaries : list of Tensor
+        The readout of some rows of each loader, for the score of unusual inputs.
+    """
+
+    network: Network
+    positions: Positions
+    held_out: Tensor
+    shares: tuple[float, float]
+    kept: list[KeptRows]
+    summaries: list[Tensor]
+
+    @cached_property
+    def covariates(self) -> Covariates:
+        readout, layout = self.network.readout, self.network.layout
+        columns = readout.size_columns(layout)
+        return Covariates(self.positions.covariates, readout.widths(layout), columns)
+
+    @cached_property
+    def fold(self) -> Tensor:
+        """Each position's fold. Training and validation rows are dealt out apart."""
+        covariates, row = self.positions.covariates, self.positions.row
+        sides = (~self.held_out, self.held_out)
+        return torch.cat([folds_of(covariates[own], row[own]) for own in sides if own.any()])
+
+    @cached_property
+    def is_exact(self) -> Tensor:
+        """Where the networks predict the label exactly, as behind a closed ReLU, ``(N, K)``."""
+        positions = self.positions
+        return predicted_exactly(positions.residuals, positions.y, positions.weight, self.eps)
 
     @property
-    def residuals(self) -> Tensor:
-        return self.y - self.means.mean(-1)
+    def eps(self) -> float:
+        return torch.finfo(self.network.dtype).eps
 
-    def take(self, positions: Tensor) -> "Sample":
-        positions = positions.to(self.weight.device)
-        tensors = (part[positions] for part in self[:5])
-        return Sample._make([*tensors, [jacobian.take(positions) for jacobian in self.jacobians]])
+    @cached_property
+    def varies(self) -> Tensor:
+        """Which targets are not constant, ``(K,)``."""
+        y, known = self.positions.y, self.positions.weight > 0
+        return y.where(known, -torch.inf).amax(0) > y.where(known, torch.inf).amin(0)
 
+    def noisy_weight(self, positions: Positions) -> Tensor:
+        """Return the weights of these or other positions, but 0 for the values without noise."""
+        is_exact = self.is_exact.any(0) & is_rounding(positions.residuals, positions.y, self.eps)
+        return positions.weight * (self.varies & ~is_exact)
 
-def join(samples: Sequence[Sample]) -> Sample:
-    """Return the positions of all the samples, in order."""
-    *tensors, jacobians = zip(*samples)
-    return Sample._make([*map(torch.cat, tensors), list(map(concatenate, zip(*jacobians)))])
+    @cached_property
+    def errors(self) -> Errors:
+        """The errors of the networks' mean, where it has any."""
+        residuals, weight = self.positions.residuals, self.noisy_weight(self.positions)
+        return Errors(self.covariates, residuals, weight, self.fold, self.held_out)
 
-
-class Reader:
-    """Runs the networks over loaders, and notes which of the readout's taps cannot be relied on."""
-
-    def __init__(self, tracers: list[Tracer]) -> None:
-        self.tracers, self.network = tracers, tracers[0].network
-        self.failed: set[int] = set()
-        self.lengths: dict[int, set[int]] = defaultdict(set)
-
-    def _features(self, chunk: Chunk, jacobian: Jacobian) -> Tensor:
-        network, shape = self.network, chunk.output.shape[:-1]
-        parts = network.readout.features(chunk.seen, chunk.x, chunk.output, jacobian, network.names)
-        for index, tap in enumerate(network.readout.taps):
-            if parts[index] is None:
-                self.failed.add(index)
-                parts[index] = chunk.output.new_zeros(*shape, tap.width)
-            elif tap.how == "pooled" and padding_mask(chunk.x, chunk.seen[tap.layer]) is None:
-                # Sequences of changing length may be padded, which must not move the noise.
-                is_image = chunk.seen[tap.layer].ndim > 3
-                self.lengths[index].add(0 if is_image else chunk.seen[tap.layer].shape[1])
-        return network.readout.covariates(parts)
-
-    def reliable(self, with_gains: bool) -> tuple[Readout, Tensor]:
-        """Return the readout without the taps that failed, and the columns that it keeps."""
-        readout, layout = self.network.readout, self.network.layout
-        failed = self.failed | {index for index, seen in self.lengths.items() if len(seen) > 1}
-        widths = readout.widths(layout)
-        keeps = [*(index not in failed for index in range(len(widths) - 1)), with_gains]
-        columns = [keep for keep, width in zip(keeps, widths) for _ in range(width)]
-        taps = tuple(tap for tap, keep in zip(readout.taps, keeps) if keep)
-        return readout._replace(taps=taps, gains=with_gains), torch.tensor(
-            columns, device=self.network.device
-        )
-
-    def _linearize(
-        self, tracer: Tracer, chunk: Chunk
-    ) -> tuple[tuple[Chunk, Tensor, Jacobian], list[Tensor]]:
-        layout, output = tracer.network.layout, chunk.output.to(tracer.network.dtype)
-        if output.shape[-1] != layout.width:
-            raise ValueError(
-                f"The first batch had {layout.width} outputs on the targets' axis, and a later one "
-                f"has {output.shape[-1]}. Give the output an axis for the targets, even for one, "
-                "and name it with `target_axis`."
-            )
-        jacobian = chunk.jacobian(layout.mean_direction(output.flatten(0, -2)), False)
-        return (chunk, layout.mean(output), jacobian), [output]
-
-    def stream(
-        self,
-        batches: Iterable[tuple[int, Batch]],
-        kept: KeptRows | None = None,
-        rows_of: Reservoir[Tensor] | None = None,
-    ) -> Iterator[Sample]:
-        """Yield the labelled positions of parsed batches, a few at a time.
-
-        ``kept`` is offered each row's input, and ``rows_of`` its summary.
-        """
-        first, start = self.tracers[0], 0
-        for index, raw in batches:
-            rows = torch.arange(
-                start, start := start + len(torch.atleast_1d(raw.y)), device=self.network.device
-            )
-            for _, batch in self.network.batches.trimmed([(index, raw)]):
-                check_targets(batch.y, batch.weight, index)
-                if raw.weight is not None and len(batch.y) < len(raw.y):
-                    rows = rows[raw.weight.reshape(len(rows), -1).any(1).to(rows.device)]
-                for (chunk, mean, jacobian), _ in first.map(
-                    partial(self._linearize, first), batch.x, index
-                ):
-                    means, jacobians = self._all_members(chunk, mean, jacobian, index)
-                    y, weight = self._labels(batch, chunk.rows, means.mean(-1))
-                    if kept is not None:
-                        kept.offer(chunk.x, weight)
-                    covariates = self._features(chunk, jacobian)
-                    if rows_of is not None:
-                        own = summaries(covariates, chunk.x, self.network.readout.axes)
-                        rows_of.add(own := own[weight.flatten(1).any(1)], len(own))
-                    sample = Sample(
-                        covariates=covariates.flatten(0, -2),
-                        y=y.flatten(0, -2),
-                        weight=weight.flatten(0, -2),
-                        means=means.flatten(0, -3),
-                        row=rows[chunk.rows].repeat_interleave(y.shape[1:-1].numel()),
-                        jacobians=jacobians,
-                    )
-                    # The copy outlives a loader that refills its tensors.
-                    if weight.any():
-                        yield sample.take(sample.weight.any(1).nonzero().squeeze(1))
-
-    def _all_members(
-        self, chunk: Chunk, mean: Tensor, jacobian: Jacobian, index: int
-    ) -> tuple[Tensor, list[Jacobian]]:
-        means, jacobians = [mean], [jacobian]
-        for tracer in self.tracers[1:]:
-            parts = [p for p, _ in tracer.map(partial(self._linearize, tracer), chunk.x, index)]
-            means.append(torch.cat([part[1] for part in parts]))
-            jacobians.append(concatenate([part[2] for part in parts]))
-        return torch.stack(means, -1).double(), jacobians
-
-    def _labels(self, batch: Batch, rows: slice, mean: Tensor) -> tuple[Tensor, Tensor]:
-        layout = self.network.layout
-        try:
-            y, weight = observed(*labels_of(batch, rows), mean, layout)
-        except ValueError as error:
-            hint = f" With spread={layout.spread!r} the model has {mean.shape[-1]} means per row."
-            raise ValueError(f"{error}{hint} If that is wrong, set `spread`.") from None
-        return y, torch.ones_like(y) if weight is None else weight
+    def with_validation(self, valid: Positions) -> "Sample":
+        """Return the sample with other positions of the validation rows, and no Jacobians."""
+        train = self.positions.take((~self.held_out).nonzero().squeeze(1))
+        positions, held_out = _stacked(train, valid._replace(jacobians=[]))
+        return replace(self, positions=positions, held_out=held_out)
 
 
-def draw_sample(samples: Iterable[Sample], needs_jacobians: bool) -> tuple[Sample, float]:
-    """Return a uniform sample of bounded size, and the share of the positions that it holds."""
-    reservoir: Reservoir[Sample] = Reservoir(_MOST_POSITIONS, 0, join, Sample.take)
-    too_wide = False
-    for sample in samples:
-        count = len(sample.y)
-        plain = sum(part.numel() for part in sample[:5]) // count
-        blocks = {id(t): t for j in sample.jacobians for b in j.blocks for t in b if t is not None}
-        room = _MOST_ELEMENTS // (plain + sum(part.numel() for part in blocks.values()) // count)
-        too_wide |= room < min(_LEAST_POSITIONS, reservoir.seen + count) and not needs_jacobians
-        if too_wide:
-            sample, room = sample._replace(jacobians=[]), _MOST_ELEMENTS // plain
-            reservoir.parts = [part._replace(jacobians=[]) for part in reservoir.parts]
-        reservoir.capacity = max(1, min(reservoir.capacity, room))
-        reservoir.add(sample, count)
-    if not reservoir.seen:
+def _shown(loader: Loader, request: Request) -> Loader:
+    return progress(loader, request.progress_bar, "Reading rows")
+
+
+def _stacked(train: Positions, valid: Positions) -> tuple[Positions, Tensor]:
+    both = join([train, valid])
+    return both, torch.arange(len(both.y), device=both.y.device) >= len(train.y)
+
+
+def _opened(
+    models: list[nn.Module], loader: Loader, request: Request
+) -> tuple[Opened, list[Choice]]:
+    """Start to read a loader, and choose from its first batch what to cover in each model."""
+    modules = list(map(snapshot, models))
+    opened = open_loader(modules[0], _shown(loader, request), BatchFormat.of(request.options))
+    if opened is None:
         raise ValueError(EMPTY_LOADER)
-    return reservoir.sample(), min(1.0, reservoir.capacity / reservoir.seen)
+    for module in modules[1:]:
+        accept_mappings(module, opened.form, opened.few)
+    choices = [
+        choose_network(model, module, opened, request, module is modules[0])
+        for model, module in zip(models, modules)
+    ]
+    if len({choice.tracer.network.layout for choice in choices}) > 1:
+        raise ValueError(
+            "The networks' outputs differ in shape. Pass networks for the same targets."
+        )
+    return opened, choices
 
 
-def first_copies(sample: Sample) -> Tensor:
-    """Return, for each position, the first one with the same labels, mean and features.
+def draw_sample(
+    models: list[nn.Module], train_loader: Loader | None, val_loader: Loader, request: Request
+) -> tuple[Source, Sample]:
+    """Run the networks once over each loader."""
+    val_loader = repeatable(val_loader)
+    opened, choices = _opened(models, val_loader if train_loader is None else train_loader, request)
+    reader = Reader([choice.tracer for choice in choices])
+    passes = [opened.batches]
+    if train_loader is not None:
+        passes.append(opened.form.parsed(_shown(val_loader, request)))
+    kept = kept_rows(reader.network, choices[0].trained) if request.is_anchored else []
+    drawn, shares, summaries = [], [], []
+    for index, batches in enumerate(passes):
+        rows: Reservoir[Tensor] = Reservoir(2000, 0, torch.cat, Tensor.__getitem__)  # type: ignore[arg-type]
+        stream = reader.stream(batches, kept[index] if kept else None, rows)
+        positions, share = draw_positions(stream, request.refit_mean)
+        drawn.append(positions)
+        shares.append(share)
+        summaries.append(rows.sample())
+    valid = drawn[-1]
+    train = valid.take(valid.row[:0]) if train_loader is None else drawn[0]
+    check_validation_rows(train, valid)
 
-    The same row may come out a little differently in another batch, so that allows for rounding.
-    """
-
-    def mixed(values: Tensor) -> Tensor:
-        return values @ (2 + torch.arange(values.shape[1], device=values.device).to(values).sin())
-
-    known = sample.weight > 0
-    labels = (sample.y.where(known, 0.1).contiguous().view(torch.long) * _odd(known)).sum(1)
-    inputs = mixed(sample.covariates / sample.covariates.abs().amax(0).clamp(min=1e-30))
-    order = inputs.argsort(stable=True)
-    order = order[labels[order].argsort(stable=True)]
-    slack = 16 * torch.finfo(inputs.dtype).eps * sample.covariates.shape[1] ** 0.5
-    starts = (labels[order].diff() != 0) | (inputs[order].diff().abs() > slack)
-    group = torch.cat([starts.new_zeros(1), starts]).cumsum(0)
-    firsts = order.scatter_reduce(0, group, order, "amin", include_self=False)
-    return firsts[group][order.argsort()]
-
-
-def _odd(like: Tensor) -> Tensor:
-    return torch.arange(1, like.shape[1] + 1, device=like.device) ** 3 * 2654435761 | 1
-
-
-def merged(sample: Sample) -> Sample:
-    """Return the sample with the copies of a position as its weight."""
-    if not len(sample.y):
-        return sample
-    firsts = first_copies(sample)
-    weight = torch.zeros_like(sample.weight).index_add_(0, firsts, sample.weight)
-    kept = firsts.unique()
-    return sample if len(kept) == len(firsts) else sample._replace(weight=weight).take(kept)
+    readout, columns = reader.reliable()
+    networks = [replace(reader.network, readout=readout)]
+    networks += [choice.tracer.network for choice in choices[1:]]
+    positions, held_out = _stacked(merged(train), merged(valid))
+    positions = positions._replace(covariates=positions.covariates[:, columns])
+    summaries = [own[:, columns.repeat(own.shape[1] // len(columns))] for own in summaries]
+    source = Source(request, train_loader, val_loader, choices, networks, reader, columns)
+    return source, Sample(
+        networks[0], positions, held_out, (shares[0], shares[-1]), kept, summaries
+    )

@@ -1,6 +1,6 @@
 """Error bars for a network that was trained without them in mind: the steps, in order."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,19 +8,23 @@ import torch
 from torch import Tensor, nn
 
 from .._inference.fitted_model import FittedModel
-from .._math.coupling import Coupling
 from .._math.layout import SPREADS
-from .._network.batches import Loader, observed
+from .._network.batches import Loader
 from .._network.calling import own_modes
-from .coupling import Labelled, correlation_of, with_positions
+from .correction import Correction
+from .coupling import fit_coupling
 from .defaults import Request
 from .error_bars import ErrorBars, networks_in
-from .law import Law, checked_bounds
+from .level import fit_level, warn_of_factor
+from .mixture import Epistemic
 from .networks import Networks
-from .noise import NoiseModel, fit_noise
-from .posteriors import corrected_means, fit_posteriors, laplace_variance
-from .rows import Rows
-from .scales import HeldOut, calibrated, first_factors, warn_of_factor
+from .noise_fit import fit_noise
+from .noise_model import NoiseModel
+from .novelty import fit_novelty
+from .posteriors import fit_corrections, fit_posteriors, posterior_variance
+from .sample import Sample, draw_sample
+from .scale import fit_scale
+from .screening import check_errors, checked_bounds, screened
 
 
 def add_error_bars(
@@ -40,8 +44,8 @@ def add_error_bars(
     """Give a trained network calibrated, input-dependent error bars, and leave it unchanged.
 
     The epistemic variance is a Laplace posterior's, at the level that all the weights give. The
-    noise is learned from the residuals and calibrated on the validation rows, as are the tails and
-    the skew. Print the result to see what was chosen.
+    labels' distribution around the mean is a mixture that is learned from the residuals and
+    calibrated on the validation rows. Print the result to see what was chosen.
 
     Parameters
     ----------
@@ -61,10 +65,10 @@ def add_error_bars(
         features, wherever the model has moved them.
     bounds : (low, high), optional
         The targets' support, which no quantile or draw leaves. Each end is a number, one number for
-        each target, or None if it is open.
+        each target, or None if it is open. The mean is then that of the fitted distribution.
     refit_mean : bool
-        Whether to move the linearized network to its optimum on the training rows. If not, the
-        mean is the model's own, exactly.
+        Whether to move the linearized network to its optimum on the training rows. Without
+        this and ``bounds``, the mean is the model's own, exactly.
     subset_of_weights, hessian_structure : str, optional
         As in ``Laplace(...)``. By default they are chosen from the model's layers and their sizes.
         With the last layer or a subnetwork, the validation rows set the epistemic level.
@@ -93,100 +97,56 @@ def add_error_bars(
         progress_bar=progress_bar,
     ).checked()
     with own_modes(next(models[0].parameters()).device):
-        rows = Rows(models, train_loader, val_loader, request)
-        ends = checked_bounds(bounds, rows.sample.y, rows.sample.weight * ~rows.wild)
-        noise, log_variance = _noise(rows, rows.sample.residuals)
-        steps, corrected = corrected_means(rows, log_variance)
-        members = fit_posteriors(rows, noise, log_variance)
-        return _coupled(_calibrated(rows, members, steps, corrected, noise, ends), rows)
+        source, sample = draw_sample(models, train_loader, val_loader, request)
+        scale = fit_scale(sample.errors)
+        sample = screened(sample, scale)
+        check_errors(sample)
+        ends = checked_bounds(bounds, sample.positions.y, sample.positions.weight)
+        corrections = fit_corrections(source, sample, scale)
+        members = fit_posteriors(source, sample, scale)
+        sample, variance = posterior_variance(source, sample, scale, members)
+        residuals, parts, step = _epistemic_parts(sample, variance, corrections, request.refit_mean)
+        levels, is_free = fit_level(source, sample, residuals, parts)
+        epistemic = Epistemic(parts * levels, is_free, step)
+        noise, factors = fit_noise(sample, residuals, epistemic, ends, request.refit_mean)
+        networks = _networks(members, corrections, levels * factors, noise, request.refit_mean)
+        coupling = fit_coupling(source, sample, networks, residuals, epistemic.parts @ factors)
+        novelty = fit_novelty(sample, noise)
+    enable_backprop = laplace_options.get("enable_backprop", False)
+    return ErrorBars(networks, coupling, novelty, min(sample.shares), enable_backprop)
 
 
-def _noise(
-    rows: Rows, residuals: Tensor, epistemic: Tensor | None = None
-) -> tuple[NoiseModel, Tensor]:
-    network = rows.networks[0]
-    widths = network.readout.widths(network.layout)
-    return fit_noise(rows.covariates, widths, residuals, rows.weight, rows.fold, epistemic)
-
-
-def _calibrated(
-    rows: Rows,
-    members: list[FittedModel],
-    steps: list[Tensor],
-    corrected: Tensor | None,
-    noise: NoiseModel,
-    bounds: Tensor | None,
-) -> ErrorBars:
-    """Return the error bars, with their noise and their law from the validation rows.
-
-    ``corrected`` has each network's residuals after its step, ``(N, K, M)``, and ``noise`` is a
-    rough model.
-    """
-    laplace = laplace_variance(rows, members, noise)
-    sample, held_out, refit = rows.sample, rows.held_out, rows.request.refit_mean
-    errors = sample.y.unsqueeze(-1) - sample.means
-    corrected = errors if corrected is None else corrected
-    errors, parts = (corrected if refit else errors)[held_out], [laplace]
-    if len(members) > 1:
+def _epistemic_parts(
+    sample: Sample, variance: Tensor, corrections: list[Correction], refit: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Return the final mean's residuals, the parts of its variance, and any step not taken."""
+    errors = sample.positions.y.unsqueeze(-1) - sample.positions.means
+    parts, step = [variance], None
+    if corrections and refit:
+        errors = torch.stack([own.residuals for own in corrections], -1)
+    elif corrections:  # The mean stays, so it is known to be off by as much as the step.
+        step = errors.squeeze(-1) - corrections[0].residuals
+        parts.append(step.square())
+    if errors.shape[-1] > 1:
         parts.append(errors.var(-1, correction=0))
-    elif steps and not refit:  # The step is not taken, so the mean is known to be off by as much.
-        parts.append((errors - corrected[held_out]).squeeze(-1).square())
-    y = sample.y[held_out].float()
-    side = (
-        None
-        if bounds is None
-        else (y >= bounds[1].float()).double() - (y <= bounds[0].float()).double()
-    )
-    held = HeldOut(errors.mean(-1), rows.weight[held_out], torch.stack(parts, -1), side)
-    factors, anchored = first_factors(
-        held, rows.anchor, len(members), noise(rows.covariates[held_out]).double()
-    )
-    held = held._replace(parts=held.parts * factors)
+    return errors.mean(-1), torch.stack(parts, -1) * sample.held_out.view(-1, 1, 1), step
 
-    known = held.parts[..., : len(members)].sum(-1)  # The corrected residuals lack the step's part.
-    noise, log_variance = _noise(rows, corrected.mean(-1), known)
-    level = (held.weight * log_variance[held_out]).sum(0) / held.weight.sum(0).clamp(min=1e-300)
-    s = log_variance[held_out] - level
-    calibration = calibrated(held, level, s, anchored)
-    warn_of_factor(float(calibration.factors[0]))
-    factor, *second = (factors * calibration.factors).tolist()
 
-    members = [replace(fitted, scale=factor) for fitted in members]
+def _networks(
+    members: list[FittedModel],
+    corrections: list[Correction],
+    factors: Tensor,
+    noise: NoiseModel,
+    refit: bool,
+) -> Networks:
+    """Return the networks with their steps, and with each epistemic part at its level."""
+    scale, *second = factors.tolist()
+    warn_of_factor(scale)
+    members = [replace(fitted, scale=scale) for fitted in members]
     if refit:
-        members = [replace(fitted, shift=step) for fitted, step in zip(members, steps)]
-    elif steps:
-        members = [replace(members[0], bias=second[0] ** 0.5 * steps[0])]
-    variation, z = (
-        calibration.variation,
-        held.residuals * calibration.variance(s, held.parts).rsqrt(),
-    )
-    bars = ErrorBars(members[0], None, rows.request.options.get("enable_backprop", False))
-    noise = noise.finished(float(variation), calibration.level - variation * level, rows.exact)
-    return bars._with_parts(
-        networks=Networks(tuple(members), second[0] if len(members) > 1 else 0.0),
-        noise_model=noise,
-        novelty=rows.novelty(noise),
-        law=Law(float(calibration.df), calibration.skew, bounds),
-        coupling=Coupling(correlation_of(z, held.weight)),
-        sampled=min(rows.shares),
-    )
-
-
-def _coupled(bars: ErrorBars, rows: Rows) -> ErrorBars:
-    """Return the error bars with a coupling of their positions, which takes whole rows."""
-    network = rows.networks[0]
-
-    def batches() -> Iterator[Labelled]:
-        for _, batch in network.batches.trimmed(rows.batches(rows.val_loader)):
-            prediction, inward = bars.predict_distribution(batch.x), network.layout.inward
-            y, weight = observed(batch.y, batch.weight, inward(prediction.mean), network.layout)
-            known = inward(prediction.epistemic_variance > 0) & (
-                True if weight is None else weight > 0
-            )
-            yield Labelled(prediction, y.clone(), known)
-
-    if not network.readout.axes:
-        return bars
-    return bars._with_parts(
-        coupling=with_positions(bars._coupling, batches(), network.readout.axes)
-    )
+        members = [
+            replace(fitted, shift=own.step) for fitted, own in zip(members, corrections)
+        ] or members
+    elif corrections:
+        members = [replace(members[0], bias=second[0] ** 0.5 * corrections[0].step)]
+    return Networks(tuple(members), second[0] if len(members) > 1 else 0.0, noise)

@@ -6,24 +6,17 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from copy import copy
-from functools import partial
 from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._math.outliers import wild_errors
-from .._math.predictive import (
-    HeteroscedasticPredictive,
-    band_around,
-    band_scores,
-    check_level,
-    is_exact,
-    median_of,
-    own_multiplier,
-)
+from .._math.outliers import NORMAL_SPREAD, wild_labels
+from .._math.predictive import HeteroscedasticPredictive, check_level
+from .._math.scores import at_score, has_two_sides, is_exact, own_multiplier, side_scores
 from .._network.batches import Loader
+from .._pickles import Stored
 from .._warnings import CalibrationWarning, DataWarning
 from .groups import By, groups_of
 from .online import OnlineIntervals
@@ -34,52 +27,62 @@ _SLACK = 1e-9
 _FAR_OFF, _ROWS_TO_JUDGE = 1.5, 20
 
 
-class ConformalIntervals:
+class ConformalIntervals(Stored):
     """What ``conformalize`` returns.
 
     Attributes
     ----------
     scores : Tensor
         The calibration rows' ``|y - mean| / stddev``, sorted along axis 0: ``(N, ..., K)``.
-        For a skewed or bounded predictive they are normal scores, ``|Phi^-1(cdf(y))|``.
+        For error bars and the estimator they are normal scores, ``|Phi^-1(cdf(y))|``.
         Missing labels are NaN, and come last.
     """
 
     # Each row's largest score, sorted. Intervals that an earlier release pickled have none.
     _largest: Tensor | None = None
+    # The sorted scores of the lower and of the upper end, if each is calibrated on its own.
+    _sides: Tensor | None = None
     # With groups, each one's own intervals.
     _by: By = None
     _groups: Mapping[Hashable, "ConformalIntervals"] = MappingProxyType({})
 
-    def __init__(self, predictor: Predicts, scores: Tensor) -> None:
+    def __init__(self, predictor: Predicts, sides: Tensor, exact: Tensor, apart: bool) -> None:
         self._predictor = predictor
+        scores = sides.amax(0).clamp(min=0).masked_fill(exact, 0)
         self._largest = _largest_scores(scores.flatten(1)).sort().values
-        # Exact values have the score -1. They are always inside, and must not narrow others.
-        others = (scores >= 0).sum(0) >= _ROWS_TO_JUDGE
-        self.scores = (
-            scores.masked_fill((scores < 0) & others, math.nan).clamp(min=0).sort(0).values
-        )
+        # Exact values are inside any interval, and must not narrow the others'.
+        left_out = exact & ((~exact & ~scores.isnan()).sum(0) >= _ROWS_TO_JUDGE)
+        self.scores = scores.masked_fill(left_out, math.nan).sort(0).values
+        if apart:
+            self._sides = sides.masked_fill(exact, 0).masked_fill(left_out, math.nan).sort(1).values
 
     def _multiplier(self, level: float, joint: bool) -> Tensor:
+        """Return the scores of the lower and the upper end, ``(2, ..., K)``."""
         scores = self._largest if joint else self.scores
         if scores is None:
             raise ValueError(
                 "These intervals were stored without joint scores. Conformalize again."
             )
-        return _conformal_quantile(scores, level).expand(self.scores.shape[1:])
+        counts, misses = _allowed_misses(scores, level)
+        both = scores.gather(0, counts - misses).expand(2, *self.scores.shape[1:])
+        if joint or self._sides is None:
+            return both
+        # The ends share the misses. One miss cannot be shared, so both ends then have one score.
+        shares = torch.stack([misses // 2, misses - misses // 2]).clamp(min=1)
+        apart = self._sides.gather(1, counts - shares).squeeze(1)
+        return torch.where(misses > 1, apart, both)
 
-    def _ends(
-        self, prediction: HeteroscedasticPredictive, x: Any, level: float, joint: bool
-    ) -> tuple[Tensor, Tensor]:
+    def _multipliers(self, x: Any, mean: Tensor, level: float, joint: bool) -> Tensor:
+        """Return the ``_multiplier`` of each row's group, ``(2, N, ..., K)``."""
         pooled = self._multiplier(level, joint)
-        _check_same_outputs(self.scores, prediction.mean)
+        _check_same_outputs(self.scores, mean)
         if self._by is None:
-            return band_around(prediction, pooled)
+            return pooled.unsqueeze(1)
         own = {}
         for name, group in self._groups.items():
             with suppress(ValueError):  # It has too few rows for this level.
                 own[name] = group._multiplier(level, joint)
-        names = groups_of(self._by, x, len(prediction.mean))
+        names = groups_of(self._by, x, len(mean))
         if lacking := [name for name in dict.fromkeys(names) if name not in own]:
             warnings.warn(
                 f"The groups {lacking[:5]} are new, or have too few calibration rows for a level "
@@ -89,7 +92,7 @@ class ConformalIntervals:
                 stacklevel=3,
             )
         widest = torch.stack([pooled, *own.values()]).amax(0)
-        return band_around(prediction, torch.stack([own.get(name, widest) for name in names]))
+        return torch.stack([own.get(name, widest) for name in names], 1)
 
     def interval(
         self, x: object, level: float = 0.9, *, joint: bool = False
@@ -106,15 +109,20 @@ class ConformalIntervals:
         joint : bool
             Whether that is to hold for all of a row's targets and positions at once.
         """
-        return self._ends(self._predictor.predict_distribution(x), x, level, joint)
+        prediction = self._predictor.predict_distribution(x)
+        lower, upper = self._multipliers(x, prediction.mean, level, joint)
+        return at_score(prediction, -lower), at_score(prediction, upper)
 
     def _band(
         self, level: float, prediction: HeteroscedasticPredictive, x: Any
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the median, and positive, finite distances from it to the interval's ends."""
-        center, std = median_of(prediction), prediction.stddev
+        """Return the interval's middle, and positive, finite distances from it to its ends."""
+        lower, upper = self._multipliers(x, prediction.mean, level, False)
+        # That is the median, unless the calibration has moved an end past it.
+        center = at_score(prediction, upper.clamp(max=0) - lower.clamp(max=0))
+        std = prediction.stddev
         least = 1e-3 * std + torch.finfo(std.dtype).eps * center.abs()
-        below, above = ((end - center).abs() for end in self._ends(prediction, x, level, False))
+        below, above = ((at_score(prediction, score) - center).abs() for score in (-lower, upper))
         return center, below.clamp(least, least + 1e3 * std), above.clamp(least, least + 1e3 * std)
 
     def online(self, level: float = 0.9) -> OnlineIntervals:
@@ -125,13 +133,13 @@ class ConformalIntervals:
         level : float
             The share of each target's labels that its intervals are to hold.
         """
-        relative = (self.scores / self._multiplier(level, False)).double().clamp(max=2)
+        relative = (self.scores / self._multiplier(level, False).mean(0)).double().clamp(max=2)
         usual = relative.where(relative > 0, math.nan).nanmean(0).nan_to_num(0.5)
-        return OnlineIntervals(self._predictor, partial(self._band, level), level, usual)
+        return OnlineIntervals(self, level, usual)
 
 
-def _conformal_quantile(scores: Tensor, level: float) -> Tensor:
-    """Return the ``ceil((n + 1) level)``-th of each output's ``n`` sorted scores."""
+def _allowed_misses(scores: Tensor, level: float) -> tuple[Tensor, Tensor]:
+    """Return each output's number ``n`` of scores, and how many of ``n + 1`` may lie outside."""
     check_level(level)
     counts = (~scores.isnan()).sum(0, keepdim=True)
     ranks = ((counts + 1).double() * level - _SLACK).ceil().clamp(min=1).long()
@@ -141,7 +149,7 @@ def _conformal_quantile(scores: Tensor, level: float) -> Tensor:
             f"calibration rows with a label for each target, but there are {int(counts.min())}. "
             "Add rows, or lower `level`."
         )
-    return scores.gather(0, ranks - 1).squeeze(0)
+    return counts, counts + 1 - ranks
 
 
 def _largest_scores(scores: Tensor) -> Tensor:
@@ -182,9 +190,10 @@ def _warn_of_multiplier(scores: Tensor, expected: float) -> None:
         )
 
 
-def _warn_of_wild(errors: Tensor) -> None:
-    """Name the rows whose largest standardized error ``(N, 1)`` is wild."""
-    rows = wild_errors(errors, 3.0).any(1).nonzero().flatten().tolist()
+def _warn_of_wild(errors: Tensor, y: Tensor) -> None:
+    """Name the rows that have a wild label, given standardized errors ``(N, ..., K)``."""
+    wild = wild_labels(errors.flatten(1), y.flatten(1), spread=NORMAL_SPREAD)
+    rows = wild.any(1).nonzero().flatten().tolist()
     if rows:
         warnings.warn(
             f"The labels of the calibration rows {rows[:5]} lie far beyond all other errors. They "
@@ -209,7 +218,8 @@ def conformalize(la: object, calibration_loader: Loader, *, by: By = None) -> Co
 
     They keep their input-dependent width, and gain coverage in finite samples whatever the
     noise's shape. Each target, and each position of a sequence or an image, gets its own ``q``.
-    A skewed or bounded predictive's intervals lie between its own quantiles instead.
+    For error bars and the estimator, the ends are the predictive's own quantiles instead, and each
+    side is calibrated on its own, so that as many labels lie below as above.
     A warning says when ``q`` is so far from the model's own that the model needs repair.
     The result holds its own copy of the fit, so a later ``fit`` or prior does not reach it.
 
@@ -227,17 +237,16 @@ def conformalize(la: object, calibration_loader: Loader, *, by: By = None) -> Co
         of any, and a warning.
     """
     predictor = copy(predictor_of(la))
-    scores: list[Tensor] = []
-    errors: list[Tensor] = []
+    parts: list[tuple[Tensor, Tensor, Tensor, Tensor]] = []
     weights: set[float] = set()
     groups: list[Hashable] = []
     for prediction, y, weight, x in held_out_predictions(predictor, calibration_loader):
-        own = band_scores(prediction, y).masked_fill(is_exact(prediction, y), -1)
-        scores.append(torch.where(weight > 0, own, math.nan))
-        z = ((y - prediction.mean).abs() / prediction.stddev).nan_to_num().where(weight > 0, 0)
-        errors.append(z.flatten(1).amax(1, keepdim=True))
+        known = weight > 0
+        scores = side_scores(prediction, y).where(known, math.nan).movedim(0, 1)
+        z = ((y - prediction.mean) / prediction.stddev).nan_to_num().where(known, 0)
+        parts.append((y.clone(), z, scores, known & is_exact(prediction, y)))
         groups += [] if by is None else groups_of(by, x, len(y))
-        _check_same_outputs(scores[0], scores[-1])
+        _check_same_outputs(parts[0][0], y)
         weights.update(weight[weight > 0].unique()[:2].tolist())
     if len(weights) > 1:
         warnings.warn(
@@ -247,16 +256,20 @@ def conformalize(la: object, calibration_loader: Loader, *, by: By = None) -> Co
             DataWarning,
             stacklevel=2,
         )
-    _warn_of_wild(torch.cat(errors))
-    joined = torch.cat(scores)
-    _warn_of_multiplier(joined, own_multiplier(prediction, 0.9))
-    result = ConformalIntervals(predictor, joined)
+    y, z, scores, exact = map(torch.cat, zip(*parts))
+    sides, apart = scores.movedim(1, 0), has_two_sides(prediction)
+    _warn_of_wild(z, y)
+    _warn_of_multiplier(
+        sides.amax(0).clamp(min=0).masked_fill(exact, -1), own_multiplier(prediction, 0.9)
+    )
+    result = ConformalIntervals(predictor, sides, exact, apart)
     if by is not None:
         members = defaultdict(list)
         for row, name in enumerate(groups):
             members[name].append(row)
         result._by = by
         result._groups = {
-            name: ConformalIntervals(predictor, joined[rows]) for name, rows in members.items()
+            name: ConformalIntervals(predictor, sides[:, rows], exact[rows], apart)
+            for name, rows in members.items()
         }
     return result

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from .._math.memory import rows_per_chunk
-from .._math.predictive import HeteroscedasticPredictive, is_exact, level_of
+from .._math.predictive import HeteroscedasticPredictive
+from .._math.scores import is_exact, level_of
 from .._network.batches import Loader
+from .._pickles import Stored
 from .groups import By, groups_of
 from .predictors import held_out_predictions, predictor_of, was_calibrated
 from .report import Row
@@ -30,7 +32,7 @@ _CONFORMALIZE = "`conformalize` on held-out rows like these"
 _ADD_ERROR_BARS = "`add_error_bars(model, train_loader, val_loader)` on held-out rows like these"
 
 
-class CalibrationReport:
+class CalibrationReport(Stored):
     """What ``check_calibration`` returns. Print it, or call ``to_dataframe()``.
 
     Attributes

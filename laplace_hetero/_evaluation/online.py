@@ -2,16 +2,17 @@
 
 import math
 import warnings
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._math.predictive import HeteroscedasticPredictive, support_of
+from .._math.predictive import HeteroscedasticPredictive
+from .._math.scores import support_of
 from .._network.batches import Batch
-from .._storage.checkpoint import FORMAT_VERSION, check_version
+from .._pickles import FORMAT_VERSION, Stored, check_version, opened
 from .._warnings import DataWarning
 from .predictors import Predicts, held_out_predictions, labelled
 
@@ -26,8 +27,16 @@ _LARGEST_ERROR = 4.0
 # The bound on both logarithms, and the rows whose intervals are remembered for their labels.
 _MOST_LOG, _MOST_PENDING, _MOST_PENDING_VALUES = 12.0, 1024, 2**20
 
-# A prediction's centre, and its distances from there to the lower and the upper end.
-Band = Callable[[HeteroscedasticPredictive, Any], tuple[Tensor, Tensor, Tensor]]
+
+class Intervals(Protocol):
+    """The conformal intervals that a tracker starts from."""
+
+    _predictor: Predicts
+
+    def _band(
+        self, level: float, prediction: HeteroscedasticPredictive, x: Any
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return a centre, and the distances from there to the lower and the upper end."""
 
 
 class _State(NamedTuple):
@@ -50,7 +59,7 @@ def _fingerprints(prediction: HeteroscedasticPredictive) -> Tensor:
     return torch.stack([part.flatten(1).sum(1) for part in parts], 1).double()
 
 
-class OnlineIntervals:
+class OnlineIntervals(Stored):
     """What ``ConformalIntervals.online`` returns. It changes with use, so give it one thread.
 
     Each output's conformal interval is stretched about its median by a multiplier. One factor of
@@ -63,10 +72,17 @@ class OnlineIntervals:
         The coverage that it aims at.
     """
 
-    def __init__(self, predictor: Predicts, band: Band, level: float, usual_error: Tensor) -> None:
-        self._predictor, self._band, self.level, self._usual = predictor, band, level, usual_error
+    def __init__(self, intervals: Intervals, level: float, usual_error: Tensor) -> None:
+        self._intervals, self.level, self._usual = intervals, level, usual_error
         zeros = torch.zeros_like(usual_error)
         self._state = _State(zeros, zeros, zeros, zeros, zeros.new_zeros(0, 2), zeros[None][:0])
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(opened(state))
+        if "_band" in state:  # Format 3 held the intervals' method.
+            state["_intervals"] = state.pop("_band").func.__self__
+            del state["_predictor"]
+        vars(self).update(state)
 
     @property
     def coverage(self) -> float:
@@ -80,8 +96,8 @@ class OnlineIntervals:
 
     def interval(self, x: object) -> tuple[Tensor, Tensor]:
         """Return ``(lower, upper)`` for the input ``x``, as ``ConformalIntervals`` does."""
-        state, prediction = self._state, self._predictor.predict_distribution(x)
-        center, below, above = self._band(prediction, x)
+        state, prediction = self._state, self._intervals._predictor.predict_distribution(x)
+        center, below, above = self._intervals._band(self.level, prediction, x)
         now, multiplier = state.log_scale + state.correction, self.multiplier.to(center)
         room = self._room
         self._state = state._replace(
@@ -136,8 +152,13 @@ class OnlineIntervals:
         known = labelled(y)
         if not (known.to_numpy() if hasattr(known, "to_numpy") else known).any():
             return
-        ((prediction, y, weight, x),) = held_out_predictions(self._predictor, [Batch(x, y, known)])
-        state, (center, below, above) = self._state, self._band(prediction, x)
+        ((prediction, y, weight, x),) = held_out_predictions(
+            self._intervals._predictor, [Batch(x, y, known)]
+        )
+        state, (center, below, above) = (
+            self._state,
+            self._intervals._band(self.level, prediction, x),
+        )
         scores = torch.where(y < center, (center - y) / below, (y - center) / above).double()
         issued, in_flight = self._issued(prediction)
         inside = (scores <= issued.exp()) * (known := weight > 0)

@@ -49,7 +49,7 @@ def predictor_of(source: Any) -> Predicts:
 def was_calibrated(predictor: Predicts) -> bool:
     """Return whether held-out rows have already set the predictor's scale and tails."""
     if isinstance(predictor, ErrorBars):
-        return predictor.noise is not None
+        return predictor.networks.noise is not None
     return isinstance(predictor, Preprocessed) or hasattr(predictor, "members_")
 
 

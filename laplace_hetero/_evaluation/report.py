@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
+from .._pickles import Stored
+
 if TYPE_CHECKING:
     import pandas
 
@@ -26,7 +28,7 @@ COLUMNS = {
 }
 
 
-class Comparison:
+class Comparison(Stored):
     """Scores by posterior. Print it, read ``rows``, or call ``to_dataframe()``.
 
     Attributes

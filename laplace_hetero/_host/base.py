@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from .._calibration.error_bars import ErrorBars
+from .._calibration.networks import Networks
 from .._inference import distributed, prior_search
 from .._inference.choices import options_for
 from .._inference.fit import Approximation, Totals
@@ -26,6 +27,7 @@ from .._network.copies import replicate
 from .._network.inputs import Inputs, WithKeywords
 from .._network.network import working_dtype
 from .._network.subsets import AllWeights, Subset
+from .._pickles import Stored, opened
 from .._storage import checkpoint
 from .._structures import FullCurvature
 from . import backends, matrices
@@ -34,7 +36,7 @@ from .likelihood import NAME, as_likelihood
 Number = Tensor | float
 
 
-class HeteroLaplace(ParametricLaplace):
+class HeteroLaplace(Stored, ParametricLaplace):
     """A Laplace approximation for a network that predicts its own noise.
 
     ``fit`` takes a private copy of the model in evaluation mode. Predictions use that copy, so
@@ -562,7 +564,8 @@ class HeteroLaplace(ParametricLaplace):
         x, y, weight
             The new rows, as in ``Batch``. They are taken to have the network's own noise.
         """
-        return ErrorBars(self.fitted_model, None, self.enable_backprop).condition(x, y, weight)
+        bars = ErrorBars(Networks((self.fitted_model,)), enable_backprop=self.enable_backprop)
+        return bars.condition(x, y, weight)
 
     def freeze(self) -> nn.Module:
         """Return a plain module from ``x`` to ``(mean, aleatoric, epistemic)``, each ``(..., K)``.
@@ -661,6 +664,7 @@ class HeteroLaplace(ParametricLaplace):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Earlier releases also stored what is now derived, or a cache.
+        state = opened(state)
         derived = {"_fit", "_cache", "_sizes", "params", "loss"}
         derived |= {"n_params", "n_layers", "n_outputs", "n_data", "n_obs"}
         vars(self).update({key: value for key, value in state.items() if key not in derived})

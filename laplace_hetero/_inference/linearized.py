@@ -14,7 +14,7 @@ from .._network.batches import repeatable
 from .._network.calling import own_modes
 from .._network.inputs import Inputs
 from .._network.network import Network
-from .predictor import Noise, Parts, require_result
+from .predictor import Parts, require_result
 
 Covariance = Literal["none", "targets", "joint"]
 Method = Literal["marginals", "covariances", "whitened", "gradients", "summaries"]
@@ -30,7 +30,7 @@ class Linearized(ABC):
     """Results are in the package's layout.
 
     Wherever a method takes ``x``, that is one input or a loader. ``differentiable`` keeps the graph
-    from the results to the inputs, and ``noise`` serves a network that has none of its own.
+    from the results to the inputs.
     """
 
     @property
@@ -39,14 +39,10 @@ class Linearized(ABC):
         """The network that says how inputs and outputs are read."""
 
     @abstractmethod
-    def over(
-        self, batches: Iterable[Inputs], method: Method, differentiable: bool, noise: Noise = None
-    ) -> Parts:
+    def over(self, batches: Iterable[Inputs], method: Method, differentiable: bool) -> Parts:
         """Return the mean, the noise variance, and what a ``Predictor``'s ``method`` gives last."""
 
-    def moments(
-        self, x: object, covariance: Covariance, differentiable: bool = False, noise: Noise = None
-    ) -> Parts:
+    def moments(self, x: object, covariance: Covariance, differentiable: bool = False) -> Parts:
         """Return the linearized mean, the noise variance, and the epistemic (co)variance.
 
         The last is ``(..., K)`` for ``"none"`` and ``(..., K, K)`` for ``"targets"``. With
@@ -56,11 +52,11 @@ class Linearized(ABC):
         batches = network.batches.read_inputs(x)
         if covariance != "joint":
             method: Method = "marginals" if covariance == "none" else "covariances"
-            return self.over(batches, method, differentiable, noise)
+            return self.over(batches, method, differentiable)
         listed, outward = repeatable(batches), network.layout.outward
         rows = sum(map(network.batches.rows, listed))
         require_result(network, rows * max(rows, network.size), "The joint covariance")
-        mean, variance, vectors = self.over(listed, "whitened", differentiable, noise)
+        mean, variance, vectors = self.over(listed, "whitened", differentiable)
         require_result(network, mean.numel() ** 2, "The joint covariance")
         with own_modes(network.device, mean.requires_grad or vectors.requires_grad):
             vectors = outward(vectors.movedim(-1, 0)).flatten(1)

@@ -38,7 +38,8 @@ _NO_HEAD = (
     'Use method="linearized" or "sampling".'
 )
 Parts = tuple[Tensor, ...]
-# Maps the readout of a network that has no noise of its own to the noise variance.
+# Maps the readout of a network that has no noise of its own to the noise's parameters, which
+# then stand in the place of its variance.
 Noise = Callable[[Tensor], Tensor] | None
 
 

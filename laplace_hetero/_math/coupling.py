@@ -46,11 +46,23 @@ class Coupling(NamedTuple):
 
     Where errors cancel, uneven sizes and a skew would put back power that the field lacks. So each
     band of the finished errors may be multiplied by a ``damping`` of at most 1, ``(..., K)``.
+
+    For many targets, ``factors`` ``(K, R)`` stand for the correlation: off its diagonal, that is
+    their product with themselves. All of these describe normal scores, which each value's quantile
+    function turns into draws.
     """
 
     correlation: Tensor | None = None
     bands: Tensor | None = None
     damping: Tensor | None = None
+    factors: Tensor | None = None
+
+    @property
+    def matrix(self) -> Tensor | None:
+        """The targets' correlation ``(K, K)``, however it is kept."""
+        if self.factors is None:
+            return self.correlation
+        return (self.factors @ self.factors.T).fill_diagonal_(1)
 
     def damped(self, errors: Tensor, std: Tensor) -> Tensor:
         """Return drawn errors after the ``damping``. Exact positions stay as they are."""
@@ -76,9 +88,9 @@ class Coupling(NamedTuple):
 
     def along_last_axis(self, layout: Layout) -> Tensor | None:
         """Return the correlation, averaged over any other axes of the targets."""
-        if self.correlation is None:
+        if (matrix := self.matrix) is None:
             return None
-        blocks = layout.along_last_axis(self.correlation)
+        blocks = layout.along_last_axis(matrix)
         return blocks if blocks.ndim == 2 else blocks.flatten(0, -3).mean(0)
 
     def normal(
@@ -86,6 +98,11 @@ class Coupling(NamedTuple):
     ) -> Tensor:
         """Return coupled standard normal draws, for errors whose sizes ``std`` are ``(..., K)``."""
         axes = self.axes
+        if self.factors is not None:
+            factors = self.factors.to(std)
+            shared = std.new_empty(*shape[:-1], factors.shape[1]).normal_(generator=generator)
+            own = std.new_empty(shape).normal_(generator=generator)
+            return shared @ factors.T + own * (1 - factors.square().sum(1)).clamp(min=0).sqrt()
         if self.bands is None:
             assert self.correlation is not None
             z = std.new_empty(shape, dtype=torch.float64).normal_(generator=generator)

@@ -16,7 +16,8 @@ class Mixture(NamedTuple):
     """``M`` components per element. Methods take values that broadcast with ``(...)``.
 
     They have probabilities ``weights`` ``(M,)``, and means ``locs`` and standard deviations
-    ``scales``, each ``(..., M)``.
+    ``scales``, each ``(..., M)``. For the density, the CDF and the quantiles, the weights may be
+    ``(..., M)`` too.
     """
 
     weights: Tensor
@@ -27,7 +28,7 @@ class Mixture(NamedTuple):
     @property
     def is_single(self) -> bool:
         """Whether there is one component."""
-        return len(self.weights) == 1
+        return self.weights.shape[-1] == 1
 
     def log_prob(self, value: Tensor) -> Tensor:
         """Return the log density at ``value``."""
@@ -44,7 +45,7 @@ class Mixture(NamedTuple):
         sign = 1 - 2 * upper.to(level.dtype)
         tail = torch.where(extreme, 0.25, torch.where(upper, 1 - level, level))
         # A CDF near 1 has lost the digits of its tail, so upper quantiles are reflected.
-        quantile = self._reflected(sign)._lower_quantile(tail)
+        quantile = self.reflected(sign)._lower_quantile(tail)
         return sign * torch.where(extreme, -math.inf, quantile)
 
     def interval(self, tail: Tensor) -> tuple[Tensor, Tensor]:
@@ -52,7 +53,7 @@ class Mixture(NamedTuple):
         # `1 - tail` would round a small tail away.
         return self._lower_quantile(tail), -self._replace(locs=-self.locs)._lower_quantile(tail)
 
-    def _reflected(self, sign: Tensor) -> "Mixture":
+    def reflected(self, sign: Tensor) -> "Mixture":
         """Return the distribution of ``sign * X``, where each ``sign`` is 1 or -1."""
         locs, scales = torch.broadcast_tensors(sign.unsqueeze(-1) * self.locs, self.scales)
         return self._replace(locs=locs, scales=scales)
@@ -124,7 +125,7 @@ class Mixture(NamedTuple):
 
     def _in_float64(self) -> "Mixture":
         weights, locs, scales = (part.double() for part in self[:3])
-        return Mixture(weights / weights.sum(), locs, scales, self.family)
+        return Mixture(weights / weights.sum(-1, keepdim=True), locs, scales, self.family)
 
     def _detached(self) -> "Mixture":
         return Mixture(self.weights.detach(), self.locs.detach(), self.scales.detach(), self.family)
@@ -167,7 +168,7 @@ class Mixture(NamedTuple):
 
     def _difference_integrand(self, nodes: Tensor) -> Tensor:
         """Return ``2 F (1 - F)``, from the nearer tail."""
-        tail = self._reflected(-torch.ones_like(nodes).copysign(nodes))._mass_below(-nodes.abs())
+        tail = self.reflected(-torch.ones_like(nodes).copysign(nodes))._mass_below(-nodes.abs())
         return 2 * tail * (1 - tail)
 
     def _integrate(self, integrand: Callable[["Mixture", Tensor], Tensor]) -> tuple[Tensor, Tensor]:

@@ -1,23 +1,57 @@
-"""Telling a wrong label from a large error."""
+"""Telling a label that is plainly an error from a large but real one."""
 
 import torch
 from torch import Tensor
 
-# An error is wild if it is this many times the next smaller one, and at most this share are.
-_RATIO, _MOST_SHARE = 8.0, 0.05
+# A wild label lies this many spreads off, and at least this many times as far as any other.
+_SPREADS, _GAP = 100.0, 4.0
+# Of a target's labels, at most this share is wild, with at most this many different values.
+MOST_WILD, _MOST_CODES = 0.05, 2
+# The median size of a standard normal error.
+NORMAL_SPREAD = 0.6745
 
 
-def wild_errors(errors: Tensor, least: float = 0.0) -> Tensor:
-    """Return which of each target's errors ``(N, K)`` lie far beyond all the others.
+def _is_explained(rows: Tensor, inputs: Tensor) -> bool:
+    """Return whether some input confines the rows more narrowly than chance would, at 1%."""
+    low, high = inputs[rows].aminmax(dim=0)
+    share = float(((low <= inputs) & (inputs <= high)).double().mean(0).min())
+    count = int(rows.sum())
+    return inputs.shape[1] * count * share ** (count - 1) < 0.01
 
-    An error of 0 counts as none. There is taken to be one more, of the size ``least``.
+
+def _wild_column(sizes: Tensor, y: Tensor, inputs: Tensor | None) -> Tensor:
+    """Return the wild labels of one target, whose errors have these sizes in spreads."""
+    wild, others = torch.zeros_like(sizes, dtype=torch.bool), sizes > 0
+    codes: list[Tensor] = []
+    most = max(1, MOST_WILD * int(others.sum()))
+    while len(codes) < _MOST_CODES and others.any():
+        codes.append(others & (y == y[sizes.where(others, 0).argmax()]))
+        others = others & ~codes[-1]
+        far = (sizes > 0) & ~others
+        rest = torch.cat([sizes[others], sizes.new_ones(1)]).sort().values
+        # Under a power law, a last step of twice the tail's own logarithmic length is very rare.
+        gap = (rest[-1] / rest[9 * len(rest) // 10]).square().clamp(min=_GAP)
+        if far.sum() <= most and sizes[far].min() > (gap * rest[-1]).clamp(min=_SPREADS):
+            wild = far
+    for code in codes:
+        if inputs is not None and inputs.shape[1] and _is_explained(code, inputs):
+            wild = wild & ~code
+    return wild
+
+
+def wild_labels(
+    errors: Tensor, y: Tensor, inputs: Tensor | None = None, spread: float | None = None
+) -> Tensor:
+    """Return which labels ``(N, K)`` are plainly errors, such as a code of 9999.
+
+    Such a label is lone or repeats one code, lies at least a hundred spreads off and far beyond
+    all others, and is not explained by the ``inputs`` ``(N, F)``. An error of 0 does not count. The
+    ``spread`` is by default the median size of a target's errors.
     """
-    sizes = torch.cat([errors.abs(), errors.new_zeros(1, errors.shape[1])])
-    most = (_MOST_SHARE * (sizes > 0).sum(0)).ceil()
-    top = sizes.topk(min(len(sizes), int(most.max()) + 1), 0).values
-    below = top[1:].clamp(min=least)
-    rank = torch.arange(len(below), device=errors.device).unsqueeze(1)
-    jumps = (top[:-1] > _RATIO * below) & (below > 0) & (rank < most)
-    return errors.abs() >= torch.cat([top[:-1].where(jumps, torch.inf), top[:1] + torch.inf]).amin(
-        0
-    )
+    sizes = errors.abs()
+    unit = sizes.where(sizes > 0, torch.nan).nanmedian(0).values if spread is None else spread
+    sizes = (sizes / unit).nan_to_num()
+    wild = torch.zeros_like(sizes, dtype=torch.bool)
+    for target in (sizes > _SPREADS).any(0).nonzero().flatten().tolist():
+        wild[:, target] = _wild_column(sizes[:, target], y[:, target], inputs)
+    return wild

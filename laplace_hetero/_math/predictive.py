@@ -2,31 +2,33 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, Normal, constraints, kl_divergence, register_kl
 
+from .._pickles import Stored, opened
+from .clipped import ClippedMixture
 from .coupling import Coupling
 from .layout import NATURAL, Layout
 from .memory import require
 from .mixture import Mixture
 from .noise import GAUSSIAN, NoiseFamily
 from .student_t import family_with
-from .warped import Clip, Warped, skewed
 
-Law = Mixture | Warped
+# Stored predictions of earlier formats have another law, with the methods of `ClippedMixture`.
+Law = Mixture | ClippedMixture
 
 
-class HeteroscedasticPredictive(Distribution):
+class HeteroscedasticPredictive(Stored, Distribution):
     """The predictive distribution of each target, with batch shape ``(..., K)``.
 
     It is a Gaussian or a Student-t, or a mixture of these where it comes from sampling or
-    quadrature. The estimator's may also be skewed, and clipped to the target's support; on an end
-    of that, ``log_prob`` is a log probability. Densities and quantiles describe one target at a
-    time.
+    quadrature. That of ``add_error_bars`` and the estimator is a fitted mixture of Gaussians, which
+    may be clipped to bounds and have point masses; on those, ``log_prob`` is a log probability.
+    Densities and quantiles describe one target at a time.
 
     Values broadcast as in ``torch.distributions``, except that they may not enlarge the target
     axis, and that ``(N,)`` stands for a column where the batch shape is ``(N, 1)``.
@@ -57,6 +59,8 @@ class HeteroscedasticPredictive(Distribution):
     _layout: Layout = NATURAL
     _coupling: Coupling = Coupling()
     _family: NoiseFamily = GAUSSIAN
+    # Any law but the plain one of the three moments, and a function that builds it when needed.
+    _mixture: Law | None = None
     _components: Callable[[], Law] | None = None
 
     def __init__(
@@ -81,8 +85,12 @@ class HeteroscedasticPredictive(Distribution):
             self._coupling = Coupling(correlation.to(mean.device))
         super().__init__(shape, validate_args=False)
 
+    def __getstate__(self) -> dict[str, Any]:
+        law = self._mixture if self._components is None else self._law
+        return vars(self) | {"_mixture": law, "_components": None}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(opened(state))
         if "correlation" in state:
             self.correlation = vars(self).pop("correlation")
 
@@ -95,16 +103,13 @@ class HeteroscedasticPredictive(Distribution):
     def correlation(self, matrix: Tensor | None) -> None:
         self._coupling = Coupling.of(matrix, self._layout)
 
-    @cached_property
-    def _mixture(self) -> Law:
-        assert self._components is not None
-        # The first use may come under `no_grad`, and a later one may need gradients.
-        with torch.inference_mode(False), torch.enable_grad():
-            return self._components()
-
     @property
     def _law(self) -> Law:
-        if self._components is not None:
+        if self._mixture is None and self._components is not None:
+            # The first use may come under `no_grad`, and a later one may need gradients.
+            with torch.inference_mode(False), torch.enable_grad():
+                self._mixture = self._components()
+        if self._mixture is not None:
             return self._mixture
         locs, scales = self.mean.unsqueeze(-1), self.stddev.unsqueeze(-1)
         return Mixture(locs.new_ones(1), locs, scales, self._family)
@@ -127,23 +132,27 @@ class HeteroscedasticPredictive(Distribution):
     @property
     def covariance_matrix(self) -> Tensor:
         """The covariance of the targets' draws under the ``correlation``, ``(..., K, K)``."""
-        std = self._layout.inward(self.stddev)
-        if (correlation := self._coupling.correlation) is None:
-            return self._layout.along_last_axis(
-                torch.diag_embed(self._layout.inward(self.variance))
+        layout, correlation = self._layout, self._coupling.matrix
+        if correlation is None:
+            return layout.along_last_axis(torch.diag_embed(layout.inward(self.variance)))
+        law, terms = self._law, self.stddev[None]
+        if isinstance(law, ClippedMixture):
+            terms = law.hermite(self.variance)
+        covariance = terms.new_zeros(())
+        for term in map(layout.inward, terms.flip(0)):
+            covariance = correlation.to(term) * (
+                covariance + term.unsqueeze(-1) * term.unsqueeze(-2)
             )
-        return self._layout.along_last_axis(
-            std.unsqueeze(-1) * correlation.to(std) * std.unsqueeze(-2)
-        )
+        return layout.along_last_axis(covariance)
 
     @property
     def mode(self) -> Tensor:
-        """The most probable value, ``(..., K)``, of any predictive but a mixture."""
-        if isinstance(law := self._law, Warped) and isinstance(law.warp, Clip):
-            return law.mode()
+        """The most probable value, ``(..., K)``, unless it comes from sampling or quadrature."""
+        if not isinstance(self._law, Mixture):
+            return self._law.mode()
         if not self._law.is_single:
             raise NotImplementedError(
-                "This predictive is a mixture or skewed, so its mode is unknown. Use `mean` or "
+                "This predictive is a mixture, so its mode is unknown. Use `mean` or "
                 'the median `icdf(0.5)`, or predict with method="linearized".'
             )
         return self.mean
@@ -255,17 +264,21 @@ class HeteroscedasticPredictive(Distribution):
         coupling, layout = self._coupling, self._layout
         std = layout.inward(self.stddev)
         if std.ndim < coupling.axes + 2:  # These rows have no such positions.
-            coupling = Coupling(coupling.correlation)
+            coupling = coupling._replace(bands=None, damping=None)
         if all(part is None for part in coupling):
             return law.sample(count, generator).reshape((*sample_shape, *self.batch_shape))
         z = coupling.normal((*sample_shape, *std.shape), std.detach(), generator)
-        # One factor for a whole row, so that its values are far out together.
-        row = z.new_empty(*z.shape[: -coupling.axes - 1], *[1] * (coupling.axes + 1)).double()
-        t = layout.outward(z * self._family.sample_scale(row, generator).to(z.dtype))
-        if not isinstance(law, Warped):
-            return self.mean + layout.outward(coupling.damped(layout.inward(self.stddev * t), std))
-        errors = layout.inward(law.locs - self.mean + law.scales * skewed(t, law.skews))
-        return law.warp(self.mean + layout.outward(coupling.damped(errors, std)))
+        if isinstance(law, ClippedMixture):
+            draws = law.from_normal(layout.outward(z))
+        else:  # One factor for a whole row, so that its values are far out together.
+            row = z.new_empty(*z.shape[: -coupling.axes - 1], *[1] * (coupling.axes + 1)).double()
+            t = layout.outward(z * self._family.sample_scale(row, generator).to(z.dtype))
+            draws = self.mean + self.stddev * t if isinstance(law, Mixture) else law.at_finite(t)
+        if coupling.damping is None:
+            return draws
+        errors = coupling.damped(layout.inward(draws - self.mean), std)
+        damped = self.mean + layout.outward(errors)
+        return damped if isinstance(law, Mixture) else law.moved(draws, damped)
 
     def expand(self, batch_shape: Sequence[int], _instance: Self | None = None) -> Self:
         """Return the same distribution with a larger batch shape, without copying its tensors.
@@ -280,8 +293,8 @@ class HeteroscedasticPredictive(Distribution):
         expanded = (moment.expand(tuple(batch_shape)) for moment in moments)
         HeteroscedasticPredictive.__init__(new, *expanded, df=self.df)
         new._layout, new._coupling = self._layout, self._coupling
-        if self._components is not None:
-            new._components = partial(self._mixture.expand, new.batch_shape)
+        if self._mixture is not None or self._components is not None:
+            new._mixture = self._law.expand(new.batch_shape)
         return new
 
     def __repr__(self) -> str:
@@ -308,72 +321,6 @@ def _as_normal(distribution: Distribution) -> Distribution:
     return Normal(distribution.mean, distribution.stddev, validate_args=False)
 
 
-def _warped(prediction: HeteroscedasticPredictive) -> Warped | None:
-    law = None if prediction._components is None else prediction._law
-    return law if isinstance(law, Warped) else None
-
-
-def band_around(prediction: HeteroscedasticPredictive, multiplier: Tensor) -> tuple[Tensor, Tensor]:
-    """Return ``mean +- multiplier * stddev``, or a warped law's interval of that normal score."""
-    if (law := _warped(prediction)) is not None:
-        lower, upper = law.interval(GAUSSIAN.cdf(-multiplier.double()))
-        return lower.to(prediction.mean), upper.to(prediction.mean)
-    half_width = multiplier * prediction.stddev
-    return prediction.mean - half_width, prediction.mean + half_width
-
-
-def support_of(prediction: HeteroscedasticPredictive) -> tuple[Tensor, Tensor]:
-    """Return the least and the largest value that the prediction allows."""
-    if _warped(prediction) is None:
-        return prediction.mean.new_tensor(-math.inf), prediction.mean.new_tensor(math.inf)
-    return prediction.icdf(0.0), prediction.icdf(1.0)
-
-
-def median_of(prediction: HeteroscedasticPredictive) -> Tensor:
-    """Return the centre of ``band_around``."""
-    law = _warped(prediction)
-    return prediction.mean if law is None else law.at(law.locs.new_zeros(()))
-
-
-def is_exact(prediction: HeteroscedasticPredictive, y: Tensor) -> Tensor:
-    """Return where a prediction that the weights cannot move is right, and so in any interval."""
-    return (
-        (y == prediction.mean) & (prediction.epistemic_variance == 0) & (prediction.df < math.inf)
-    )
-
-
-def band_scores(prediction: HeteroscedasticPredictive, y: Tensor) -> Tensor:
-    """Return the least multiplier for which ``band_around`` holds each target."""
-    if (law := _warped(prediction)) is not None:
-        return law.normal_scores(y.double()).to(y)
-    return (y - prediction.mean).abs() / prediction.stddev
-
-
-def own_multiplier(prediction: HeteroscedasticPredictive, level: float) -> float:
-    """Return about the multiplier that the prediction itself gives an interval at this level."""
-    family = GAUSSIAN if _warped(prediction) else prediction._family
-    return float(family.icdf(prediction.mean.new_tensor((1 + level) / 2)))
-
-
-def level_of(prediction: HeteroscedasticPredictive, y: Tensor) -> Tensor:
-    """Return the probability below each target, which is uniform if calibrated.
-
-    A target on an end of the support gets a seeded random place within that end's probability.
-    """
-    if (law := _warped(prediction)) is None:
-        return prediction.cdf(y)
-    below, including = law.levels(prediction._align(y))
-    place = torch.rand(
-        below.shape, generator=torch.Generator().manual_seed(0), dtype=below.dtype, device="cpu"
-    )
-    return below.lerp(including, place.to(below.device))
-
-
-def smallest_level(prediction: HeteroscedasticPredictive, y: Tensor) -> Tensor:
-    """Return the level of the central interval that ends on each target."""
-    return (2 * level_of(prediction, y) - 1).abs()
-
-
 def as_like(values: object, other: Tensor) -> Tensor:
     """Return numbers, an array, a Series or a DataFrame as a tensor like ``other``."""
     if hasattr(values, "__array__") and not isinstance(values, Tensor):
@@ -387,20 +334,33 @@ def check_level(level: float) -> None:
         raise ValueError(f"`level` must lie strictly between 0 and 1, such as 0.9, not {level}.")
 
 
+def arranged(
+    moments: Sequence[Tensor], law: Law | None, df: float, layout: Layout, coupling: Coupling
+) -> HeteroscedasticPredictive:
+    """Return a predictive in a model's own layout, which the ``law`` already has."""
+    result = HeteroscedasticPredictive(*map(layout.outward, moments), df=df)
+    result._layout, result._coupling, result._mixture = layout, coupling, law
+    return result
+
+
+def from_law(moments: Sequence[Tensor], law: Law) -> HeteroscedasticPredictive:
+    """Return the predictive ``(..., K)`` that has this law, and its three moments."""
+    return arranged(moments, law, math.inf, NATURAL, Coupling())
+
+
 def from_components(
     moments: tuple[Tensor, Tensor, Tensor],
     components: Callable[[NoiseFamily], Law],
     family: NoiseFamily = GAUSSIAN,
 ) -> HeteroscedasticPredictive:
-    """Return a predictive ``(..., K)`` whose density is a mixture or a warped law.
+    """Return a predictive ``(..., K)`` whose density is a mixture.
 
     Parameters
     ----------
     moments : tuple of Tensor
         The mean, the aleatoric and the epistemic variance, each ``(..., K)``.
     components : callable
-        Builds the law of a family when the density is first needed. It is pickled with the
-        predictive.
+        Builds the law of a family when the density is first needed.
     family : NoiseFamily
         The components' standardized distribution.
     """

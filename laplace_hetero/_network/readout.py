@@ -61,19 +61,33 @@ class Readout(NamedTuple):
     """The ``taps``, then the model's own outputs, then coordinates along ``axes`` of positions.
 
     The first ``slots`` positions of a single such axis also get an indicator each, as they may be
-    different series. With ``gains``, it ends with the logarithm of the norm of each
-    target's gradient.
+    different series. Then come the logarithms of two sizes that the noise may be proportional to:
+    with ``gains`` the norm of each target's gradient, and with ``magnitudes`` each output's.
     """
 
     taps: tuple[Tap, ...] = ()
     axes: int = 0
     gains: bool = False
     slots: int = 0
+    magnitudes: bool = False
 
     def widths(self, layout: Layout) -> list[int]:
-        """Return the width of each tap, of the outputs, the coordinates, slots and gains."""
-        gains = self.gains * layout.width // layout.parts
-        return [*(tap.width for tap in self.taps), layout.width, 2 * self.axes, self.slots, gains]
+        """Return the width of each tap, and then those of the other parts."""
+        taps = [tap.width for tap in self.taps]
+        sizes = self.gains * layout.width // layout.parts + self.magnitudes * layout.width
+        return [*taps, layout.width, 2 * self.axes, self.slots, sizes]
+
+    def size_columns(self, layout: Layout) -> Tensor:
+        """Return the columns ``(K, H)`` of each target's logarithms of sizes.
+
+        Those are its gain, its magnitude, and the log-precision of a model that gives one.
+        """
+        *taps, outputs, coordinates, slots, _ = self.widths(layout)
+        targets = layout.width // layout.parts
+        gains = sum(taps) + outputs + coordinates + slots
+        starts = [gains + step * targets for step in range(self.gains + self.magnitudes)]
+        starts += [sum(taps) + targets] * (layout.parts - 1)
+        return torch.arange(targets, device="cpu").unsqueeze(1) + torch.tensor(starts, device="cpu")
 
     def watch(self, module: nn.Module) -> dict[str, Tensor]:
         """Hook a disposable copy, and return where its passes leave each tap's features."""
@@ -135,6 +149,8 @@ class Readout(NamedTuple):
                 for grads, inputs in jacobian.blocks
             ]
             parts.append((torch.stack(squares).sum(0) + 1e-37).log().reshape(*shape, -1) / 2)
+        if self.magnitudes:
+            parts.append((output.to(jacobian.blocks[0].grads.dtype).abs() + 1e-30).log())
         return parts
 
     def covariates(self, parts: list[Tensor | None]) -> Tensor:
@@ -193,4 +209,4 @@ def choose_readout(
             chosen[index] = tap._replace(width=min(tap.width, most))
     chosen += {Tap(c.name, "gradient", c.layer.weight[0].numel()): 0 for c in by_gradient}  # type: ignore[index]
     slots = shape[1] if len(shape) == 2 and shape[1] <= _MOST_SLOTS[are_series] else 0
-    return Readout(tuple(chosen), len(shape) - 1, gains=True, slots=slots)
+    return Readout(tuple(chosen), len(shape) - 1, gains=True, slots=slots, magnitudes=True)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._network.copies import replicate, widened
+from .._pickles import Stored
 
 Inputs = Tensor | Mapping[str, object]
 Moments = tuple[Tensor, Tensor, Tensor]
@@ -18,7 +19,7 @@ USE_THE_LAST_LAYER = (
 )
 
 
-class FrozenModule(nn.Module):
+class FrozenModule(Stored, nn.Module):
     """Maps ``x`` to the mean, aleatoric variance and epistemic variance, each ``(..., K)``."""
 
     def __init__(self) -> None:

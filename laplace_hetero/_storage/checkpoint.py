@@ -24,23 +24,10 @@ from .._network.copies import snapshot
 from .._network.network import Network
 from .._network.readout import Readout, Tap
 from .._network.subsets import AllWeights, LastLayer, Subnetwork, Subset
+from .._pickles import FORMAT_VERSION, check_version
 from . import identity
 
-FORMAT_VERSION = 3
 State = Mapping[str, Any]
-
-
-def check_version(state: object) -> int:
-    """Return a stored state's format, or raise if this release cannot read it."""
-    version = state.get("format_version") if isinstance(state, Mapping) else None
-    if not isinstance(version, int) or version < 1:
-        raise ValueError("This is no laplace_hetero checkpoint. Pass what `la.state_dict()` gave.")
-    if version > FORMAT_VERSION:
-        raise ValueError(
-            f"The checkpoint has format {version}, and this release reads up to "
-            f"{FORMAT_VERSION}. Upgrade laplace_hetero."
-        )
-    return version
 
 
 def migrated(state: State) -> State:

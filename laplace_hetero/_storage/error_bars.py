@@ -13,9 +13,13 @@ from torch import Tensor, nn
 from .._inference.fitted_model import FittedModel
 from .._inference.prior import Prior
 from .._network.inputs import map_inputs
+from .._pickles import FORMAT_VERSION, check_version
 from . import checkpoint, error_bars_2
 from .checkpoint import State
 
+# The keys under which the coupling and the score of unusual inputs store their fields, in order.
+COUPLING = ("correlation", "bands", "damping", "factors")
+NOVELTY = ("layers", "center", "scale", "scores")
 _STEPS = ("shift", "bias", "observations")
 
 
@@ -30,7 +34,7 @@ def _stored(members: Sequence[FittedModel], fits: list[State], parts: State) -> 
         | _own({key: getattr(fitted, key) for key in _STEPS}, fitted.network.device)
         for fitted, fit in zip(members, fits)
     ]
-    return {"format_version": checkpoint.FORMAT_VERSION, "members": listed, **parts}
+    return {"format_version": FORMAT_VERSION, "members": listed, **parts}
 
 
 def _restored(members: list[FittedModel], state: State) -> tuple[list[FittedModel], State]:
@@ -44,7 +48,9 @@ def _restored(members: list[FittedModel], state: State) -> tuple[list[FittedMode
     ]
     if "members" not in state:
         members[0], state = error_bars_2.migrated(members[0], state)
-    keys = "disagreement", "noise", "law", "coupling", "novelty", "sampled", "enable_backprop"
+    if "law" in state and state["noise"] is not None:  # Up to format 3.
+        state = {**state, "noise": {"buffers": state["noise"], "law": state["law"]}}
+    keys = "disagreement", "noise", "coupling", "novelty", "sampled", "enable_backprop"
     return members, _own({key: state[key] for key in keys}, device)
 
 
@@ -56,7 +62,7 @@ def save(members: Sequence[FittedModel], parts: State) -> dict[str, Any]:
 def load(models: list[nn.Module], state: State) -> tuple[list[FittedModel], State]:
     """Return what ``save`` got, or raise if the checkpoint is about other models."""
     try:
-        stored = [state] if checkpoint.check_version(state) < 3 else state["members"]
+        stored = [state] if check_version(state) < 3 else state["members"]
         if len(models) != len(stored):
             raise ValueError(
                 f"The checkpoint is of {len(stored)} network(s), not {len(models)}. Pass them all, "

@@ -12,27 +12,9 @@ from .._network.readout import Readout, Tap
 from .._network.subsets import AllWeights, LastLayer
 from . import checkpoint, identity
 from .checkpoint import State
+from .error_bars_3 import StudentTNoise
 
-
-class LinearNoise(nn.Module):
-    """A noise model that is linear in softly clipped covariates, in float64."""
-
-    center: Tensor
-    scale: Tensor
-    slopes: Tensor
-    level: Tensor
-
-    def __init__(self, buffers: Mapping[str, Tensor]) -> None:
-        super().__init__()
-        for name, value in buffers.items():
-            self.register_buffer(name, value)
-
-    def variance(self, covariates: Tensor) -> Tensor:
-        z = (covariates - self.center) * self.scale
-        return (z * (1 + (z / 4).square()).rsqrt() @ self.slopes + self.level).exp()
-
-
-NoiseModel = LinearNoise  # Its name in pickles.
+LinearNoise = StudentTNoise  # Its name in pickles that format 3 wrote of such a fit.
 
 
 class WithLearnedNoise(nn.Module):
@@ -58,7 +40,7 @@ def load(state: State, model: nn.Module) -> FittedModel:
     wrapper = WithLearnedNoise()
     wrapper.model, wrapper.noise = (
         model,
-        LinearNoise(noise["tensors"]).to(next(model.parameters()).device),
+        StudentTNoise(noise["tensors"]).to(next(model.parameters()).device),
     )
     wrapper.spread, wrapper.layers = noise["spread"], dict(noise["layers"])
     return checkpoint.load({**fit, "outputs": None}, wrapper, approximation)

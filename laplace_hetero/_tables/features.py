@@ -109,6 +109,12 @@ class Features:
         means = [by_category[codes[:, index]] for index, by_category in self.means]
         return self._assemble(self.scaling(table[:, ~self.categorical]), codes, means, np.float64)
 
+    def beyond(self, table: np.ndarray) -> np.ndarray:
+        """Return how far each number lies outside its training range, in standard deviations."""
+        z, result = snapped(self.scaling(table[:, ~self.categorical])), np.zeros(table.shape)
+        result[:, ~self.categorical] = np.nan_to_num(np.abs(z - z.clip(self.low, self.high)))
+        return result
+
     def _versions_kept(self, table: np.ndarray) -> np.ndarray:
         kept = np.where(np.isnan(table) & self.fills, 0, FILLINGS)
         for index, counts in zip(np.flatnonzero(self.categorical), self.kept_in):
@@ -125,16 +131,27 @@ class Features:
         own = np.arange(FILLINGS)[:, None] < self._versions_kept(table)[:, None]
         return np.where(own, table[:, None], self.fillings).reshape(-1, table.shape[1])
 
-    def average(self, function: Callable[[Tensor], np.ndarray], table: np.ndarray) -> np.ndarray:
-        """Return a function of each row's features, averaged over its versions if it needs any."""
-        table, result = self.recoded(table), np.empty(len(table))
-        step = rows_per_chunk(FILLINGS * (table.shape[1] + _MOST_LEVELS * len(self.one_hot)))
+    def over_versions(
+        self, function: Callable[[Tensor], Tensor], table: np.ndarray
+    ) -> tuple[Tensor, Tensor]:
+        """Return the mean and the variance of a function of the features, over each row's versions.
+
+        A familiar row has one version.
+        """
+        table, means, variances = self.recoded(table), [], []
+        step = rows_per_chunk(FILLINGS * (FILLINGS + table.shape[1]))
         for start in range(0, len(table), step):
-            rows, own = table[start : start + step], result[start : start + step]
+            rows = table[start : start + step]
             new = self.unfamiliar(rows)
-            own[~new] = function(self(rows[~new]))
-            own[new] = function(self(self.versions(rows[new]))).reshape(-1, FILLINGS).mean(1)
-        return result
+            values = function(self(np.concatenate([rows[~new], self.versions(rows[new])])))
+            familiar, versions = values.tensor_split([int((~new).sum())])
+            versions = versions.unflatten(0, (int(new.sum()), FILLINGS))
+            mean = versions.mean(1)
+            variance = (versions - mean.unsqueeze(1)).square().sum(1) / (FILLINGS - 1)
+            places = torch.from_numpy(new.argsort(kind="stable").argsort())
+            means.append(torch.cat([familiar, mean])[places])
+            variances.append(torch.cat([torch.zeros_like(familiar), variance])[places])
+        return torch.cat(means), torch.cat(variances)
 
 
 def _one_hot(codes: np.ndarray, least: int) -> np.ndarray:

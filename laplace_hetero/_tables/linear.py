@@ -3,15 +3,16 @@
 import torch
 
 from .._host.base import HeteroLaplace
+from .._math.memory import rows_per_chunk
 from .._math.ridge import ridge
 from .members import Networks, Trained, linear_posterior, opinion_of
 from .rows import Rows
 
-_MOST_FOR_FULL, _MOST_VALUES = 400, 2**22
+_MOST_FOR_FULL = 400
 
 
 def _fit(rows: Rows) -> HeteroLaplace:
-    rows = rows.take(slice(max(1000, _MOST_VALUES // rows.x.shape[1])))
+    rows = rows.take(slice(max(1000, 2 * rows_per_chunk(rows.x.shape[1]))))
     line = ridge(rows.x.double(), rows.y, rows.weight)
     slopes, intercept, penalty = line.slopes, line.intercept, line.penalty
     full = slopes.numel() + len(intercept) <= _MOST_FOR_FULL

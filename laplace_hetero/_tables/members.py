@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from .._calibration.pooling import Opinion, stacked
+from .._calibration.pooling import Opinion, joined, pooled, pooled_alike, stacked
 from .._host.base import HeteroLaplace
 from .._host.registration import our_class
 from .._inference.fitted_model import FittedModel
@@ -34,6 +34,34 @@ class Trained(NamedTuple):
 
     kind: Kind
     held_out: list[Opinion]
+
+
+class Members(NamedTuple):
+    """The kinds, with their weights in the location and in the noise, each ``(J,)``."""
+
+    kinds: list[Kind]
+    weights: Tensor
+    noise_weights: Tensor
+
+    @property
+    def laplace_objects(self) -> list[HeteroLaplace]:
+        return [la for kind in self.kinds for la in kind.members]
+
+    @property
+    def member_weights(self) -> Tensor:
+        parts = (weight * kind.weights for weight, kind in zip(self.weights, self.kinds))
+        return torch.cat([self.weights[:0], *parts])
+
+    def together(self, x: Tensor) -> Opinion:
+        kinds = stacked([pooled_alike(kind(x), kind.weights) for kind in self.kinds])
+        return pooled(kinds, self.weights, self.noise_weights)
+
+    def apart(self, x: Tensor) -> list[Opinion]:
+        each = joined([kind(x) for kind in self.kinds])
+        return [each.take(index) for index in range(len(each.location))]
+
+    def opinions(self, x: Tensor, apart: bool) -> list[Opinion]:
+        return self.apart(x) if apart else [self.together(x)]
 
 
 def opinion_of(la: HeteroLaplace, x: Tensor) -> Opinion:

@@ -8,13 +8,12 @@ from sklearn import config_context
 
 from .._network.calling import own_modes
 
-_CPU = torch.device("cpu")
-
 
 @contextmanager
 def own_settings() -> Iterator[None]:
     """Work on the CPU, without gradients, and with arrays from scikit-learn's transformers."""
+    cpu = torch.device("cpu")
     # A device context slows every operation, so it is entered only where it changes something.
-    device = nullcontext() if torch.empty(0).device == _CPU else _CPU
-    with device, own_modes(_CPU), config_context(transform_output="default"):
+    device = nullcontext() if torch.empty(0).device == cpu else cpu
+    with device, own_modes(cpu), config_context(transform_output="default"):
         yield

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._calibration.mixture import rounding_variance
 from .._calibration.pooling import Opinion, pooled_alike, stacked
 from .._host.base import HeteroLaplace
 from .._host.likelihood import StudentTLikelihood
@@ -15,7 +16,7 @@ from .._training.evidence import choose_structure, continue_training, train_by_e
 from .members import Networks, Trained, opinion_of
 from .network import Batches, TableNetwork
 from .rows import PARTS, Rows
-from .targets import least_noise
+from .wide import FOLDS
 
 # Networks are weighted by `softmax(_SHARPNESS * log evidence per target value)`. Exact Bayesian
 # weights would pick a single one, and the approximate evidence is too rough for that.
@@ -26,8 +27,8 @@ _LATER_ROUNDS = 4
 _MOST_INPUTS = 36
 # Beside other members they are tried only up to this `rows * (targets * weights)^2`.
 _MOST_WORK = 1e10
-# Alone, networks with more weights than rows are calibrated on this many rows or folds.
-_ROWS_TO_CALIBRATE, _MOST_FOLDS = 90, 3
+# Alone, networks with more weights than rows are calibrated on about this many rows.
+_ROWS_TO_CALIBRATE = 120
 
 
 class Draft(NamedTuple):
@@ -62,7 +63,7 @@ class NarrowTrainer:
     suitable : bool
         Whether they are worth trying beside other members.
     spare_folds : range
-        Further folds for which networks should be trained, only to calibrate on.
+        Further folds for which networks are trained, so that enough rows calibrate them.
     """
 
     def __init__(
@@ -74,8 +75,7 @@ class NarrowTrainer:
         alone: bool,
     ) -> None:
         self.architectures, self.max_rounds = list(architectures), max_rounds
-        # Their likelihood takes a target on an end of the support for an exact value.
-        floor = least_noise(rows, torch.zeros_like(rows.side, dtype=torch.bool))
+        floor = rounding_variance(rows.y, rows.y, rows.weight)
         self.least_noise, self.rows = floor if floor.any() else None, rows
         inputs = rows.x.shape[1] if alone else min(rows.x.shape[1], _MOST_INPUTS)
         targets = rows.y.shape[1]
@@ -87,7 +87,7 @@ class NarrowTrainer:
         needed = math.ceil(_ROWS_TO_CALIBRATE / max(1, rows.span(0).stop))
         erratic = alone and size > len(rows.x) >= _ROWS_TO_CALIBRATE
         used = math.ceil(len(self.architectures) / 2)
-        self.spare_folds = range(used, min(needed, _MOST_FOLDS) if erratic else 0)
+        self.spare_folds = range(used, min(needed, FOLDS) if erratic else 0)
         affordable = len(rows.x) * (targets * size) ** 2 <= _MOST_WORK
         self.suitable, self.projection = alone or (affordable and not rows.mostly_censored), None
         if self.suitable and inputs < rows.x.shape[1]:
@@ -103,10 +103,10 @@ class NarrowTrainer:
     def draft(self, index: int, seed: int) -> Draft:
         return self._draft(self.architectures[index], index // 2 % PARTS, seed)
 
-    def spare_opinion(self, fold: int, seed: int) -> Opinion:
-        """Return the opinion of a fold from networks like the first fold's, which are not kept."""
+    def spare_drafts(self, fold: int, seed: int) -> list[Draft]:
+        """Return networks like the first fold's, for another fold."""
         pair = enumerate(self.architectures[:2])
-        return self.held_out([self._draft(widths, fold, seed + i) for i, widths in pair])[0]
+        return [self._draft(widths, fold, seed + i) for i, widths in pair]
 
     def _draft(self, widths: Sequence[int], fold: int, seed: int) -> Draft:
         rows, generator = self.rows, torch.Generator().manual_seed(seed)

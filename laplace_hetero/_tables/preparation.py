@@ -5,7 +5,7 @@ import numpy as np
 from .features import SPAN, WILD_RATIO, Features
 from .rows import Rows, merged, row_hashes
 from .scaling import Scaling, snapped
-from .targets import Targets, encode_targets, support_of
+from .targets import Targets, encode_targets
 
 
 def canonical(
@@ -38,7 +38,7 @@ def prepare(
     categorical: np.ndarray,
     y: np.ndarray,
     weight: np.ndarray,
-    support: object,
+    ends: np.ndarray,
     random: np.random.Generator,
 ) -> tuple[Features, Targets, Rows]:
     """Return the encodings and the encoded rows.
@@ -58,5 +58,5 @@ def prepare(
     )
     features = Features(categorical, x_scaling)
     x = features.fit(table, snapped(y_scaling(y))[:, y_scaling.varies], random)
-    targets, z, weights, side = encode_targets(x, y, weight, y_scaling, support_of(y, support))
+    targets, z, weights, side = encode_targets(x, y, weight, y_scaling, ends)
     return features, targets, Rows(x, z, weights, side)

@@ -14,7 +14,7 @@ from .._warnings import DataWarning
 
 # Each fold is this part of the rows.
 PARTS = 8
-_MOST_HELD_OUT = 5000
+MOST_HELD_OUT = 5000
 # A row is one observation however heavy, so it may outweigh the next `sqrt(N)` only this far.
 _MOST_RATIO = 5
 _NOTABLE = 0.1
@@ -85,7 +85,7 @@ class Rows(NamedTuple):
 
     def span(self, fold: int) -> slice:
         """Return the rows of a fold. It is empty for a tiny table."""
-        size = min(len(self.x) // PARTS, _MOST_HELD_OUT)
+        size = min(len(self.x) // PARTS, MOST_HELD_OUT)
         return slice(fold * size, (fold + 1) * size)
 
     def without(self, fold: int) -> "Rows":

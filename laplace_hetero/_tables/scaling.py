@@ -4,7 +4,7 @@ import numpy as np
 
 # Training amplifies rounding, so its data snap to a grid: other units then give the same bits.
 _GRID = 2.0**-24
-_EPS, _EPS32 = np.finfo(np.float64).eps, np.finfo(np.float32).eps
+_EPS = np.finfo(np.float64).eps
 _LEAST_DISTINCT = 5
 
 
@@ -13,10 +13,10 @@ def snapped(values: np.ndarray) -> np.ndarray:
     return np.round(values / _GRID) * _GRID + 0.0
 
 
-def wild(column: np.ndarray, ratio: float, least_distinct: int = _LEAST_DISTINCT) -> np.ndarray:
+def wild(column: np.ndarray, ratio: float) -> np.ndarray:
     """Return which values lie ``ratio`` times as far from the middle as nearly all the others."""
     distinct = np.unique(column[~np.isnan(column)])
-    if len(distinct) < least_distinct:
+    if len(distinct) < _LEAST_DISTINCT:
         return np.zeros(len(column), bool)
     middle = np.median(distinct)
     farthest = np.sort(np.abs(distinct - middle))[-max(1, len(distinct) // 10) - 1 :]
@@ -31,7 +31,7 @@ def _statistics(column: np.ndarray, ratio: float, span: float) -> tuple[float, f
         return 0.0, 0.0
     extent, size = np.ptp(values), np.abs(values).max()
     single = size < 1e38 and (values.astype(np.float32) == values).all()
-    if extent <= (2 * _EPS32 if single else 4 * _EPS) * size:
+    if extent <= (2 * np.finfo(np.float32).eps if single else 4 * _EPS) * size:
         return values[0], 0.0
     center = np.median(values)
     return center, extent * max(((values - center) / extent).std(), 1 / span)

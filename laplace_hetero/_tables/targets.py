@@ -1,103 +1,41 @@
-"""What a table's targets are like: wild values, their support, repeated values, and skew."""
+"""What a table's targets are like: their support and their skew."""
 
 import math
-import warnings
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
 
+from .._calibration.exact import LEAST_PILE
 from .._math.ridge import ridge
-from .._math.warped import Warp, pinball
-from .._warnings import DataWarning
-from .rows import Rows
-from .scaling import Scaling, snapped, wild
+from .._math.warp import Warp
+from .scaling import Scaling, snapped
 
-_WILD_RATIO, _MOST_WILD = 20.0, 0.05
-_LONE_RATIO, _VALUES_FOR_TAIL = 4.0, 50
-# The inputs may explain a value that this many rows share.
-LEAST_EXACT = 8
-# A value is repeated if it has this share of the rows, and this many.
-_REPEATED_SHARE, _REPEATED_ROWS = 0.05, 10
+# The share of the rows that makes an extreme value an end of the support.
+_PILE_SHARE = 0.05
 # A logarithm's origin is tried at these distances from an end of the data, in standard deviations.
 _ORIGINS = 3.0, 1.0, 0.3, 0.1, 0.03, 0.01
 # A bend must cut a linear model's quantile score by this share, plus its sampling error.
-_LEAST_GAIN, _PILOT_ROWS = 0.02, 4000
-# Noise leans far if its 5% and 95% tails differ in length by this share of their sum.
-_FAR_LEAN = 0.2
-_LEVELS = torch.arange(0.05, 1, 0.1, dtype=torch.float64, device="cpu")
+_LEAST_GAIN, PILOT_ROWS = 0.02, 4000
+LEVELS = torch.arange(0.05, 1, 0.1, dtype=torch.float64, device="cpu")
 
 
-def _lone(column: np.ndarray) -> np.ndarray:
-    """Return whether each value is a single one beyond what the others' tail could bring forth."""
-    distinct, counts = np.unique(column[~np.isnan(column)], return_counts=True)
-    if len(distinct) == 2 and counts.min() == 1 and counts.max() >= _VALUES_FOR_TAIL:
-        return column == distinct[counts.argmin()]  # A constant has no tail.
-    if len(distinct) < _VALUES_FOR_TAIL:
-        return np.zeros(len(column), bool)
-    middle = np.median(distinct)
-    distances = np.sort(np.abs(distinct - middle))
-    second, shoulder = distances[-2], distances[-len(distances) // 10]
-    # Under a power law, a last step of twice the tail's own logarithmic length is very rare.
-    return np.abs(column - middle) > second * max(_LONE_RATIO, (second / shoulder) ** 2)
-
-
-def wild_targets(column: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    """Return which of a target's values are a few that lie far beyond all others."""
-    for far in wild(column, _WILD_RATIO, least_distinct=3), _lone(column):
-        if far.any() and (far.sum() == 1 or weight[far].sum() <= _MOST_WILD * weight.sum()):
-            return far
-    return np.zeros(len(column), bool)
-
-
-def without_wild(
-    y: np.ndarray, weight: np.ndarray, names: Sequence[object], rows: pd.Index, repeated: bool
-) -> np.ndarray:
-    """Return targets ``(N, K)`` with NaN for wild values, and warn with the labels of their rows.
-
-    Wild values that many rows share are taken only if ``repeated``.
-    """
-    y = y.copy()
-    for name, column in zip(names, y.T):
-        far = wild_targets(column, weight)
-        if far.any() and not repeated:
-            _, inverse, counts = np.unique(column[far], return_inverse=True, return_counts=True)
-            far[far.copy()] = counts[inverse] < LEAST_EXACT
-        if far.any():
-            listed = ", ".join(map(repr, rows[far][:10].tolist()))
-            warnings.warn(
-                f"Target {name!r} has {far.sum()} wild value(s), such as {column[far][0]:g}, in "
-                f"row {listed}{' and more' * int(far.sum() > 10)}, many times as far out as any "
-                "other. They are left out. If they are real, fit a transformed target, such as "
-                "its logarithm.",
-                DataWarning,
-                stacklevel=2,
-            )
-            column[far] = np.nan
-    return y
-
-
-def _repeated(column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return a column's distinct values, and the share of the rows of each that is repeated."""
-    values, counts = np.unique(column[~np.isnan(column)], return_counts=True)
-    shares = counts / counts.sum()
-    return values, np.where((shares >= _REPEATED_SHARE) & (counts >= _REPEATED_ROWS), shares, 0)
+def pinball(error: Tensor) -> Tensor:
+    """Return the pinball loss of quantiles at the ``LEVELS``, for ``error = y - quantile``."""
+    return error * (LEVELS.to(error.dtype) - (error < 0).to(error.dtype))
 
 
 def _inferred_support(column: np.ndarray) -> tuple[float, float]:
-    """Return an extreme where rows pile up, or else zero if they come near it from one side."""
-    values, shares = _repeated(column)
-    low, high = values[0], values[-1]
-    if low == high:
+    """Return each extreme at which rows pile up."""
+    values, counts = np.unique(column[~np.isnan(column)], return_counts=True)
+    if len(values) == 1:
         return -math.inf, math.inf
+    least = max(LEAST_PILE, _PILE_SHARE * counts.sum())
     # The last value of a rounded tail is repeated too, but far less than its neighbour.
-    return (
-        low if 2 * shares[0] > shares[1] else 0.0 if 0 <= low <= high - low else -math.inf,
-        high if 2 * shares[-1] > shares[-2] else 0.0 if low - high <= high <= 0 else math.inf,
-    )
+    low = values[0] if counts[0] >= max(least, counts[1] // 2 + 1) else -math.inf
+    high = values[-1] if counts[-1] >= max(least, counts[-2] // 2 + 1) else math.inf
+    return low, high
 
 
 def support_of(y: np.ndarray, support: object) -> np.ndarray:
@@ -141,45 +79,17 @@ def _best_warp(x: Tensor, u: Tensor, weight: Tensor) -> Warp:
         nearest = 3 * float((u == end).double().mean())
         origins += [end + side * distance for distance in _ORIGINS if distance > nearest]
     warps = [_logarithm(u, origin) for origin in origins]
-    x, u, weight = x[:_PILOT_ROWS].double(), u[:_PILOT_ROWS, None], weight[:_PILOT_ROWS]
+    x, u, weight = x[:PILOT_ROWS].double(), u[:PILOT_ROWS, None], weight[:PILOT_ROWS]
     z = torch.cat([warp.inverse(u) for warp in warps], 1)
     residuals = ridge(x, z, weight.unsqueeze(1).expand_as(z)).residuals
-    quantiles = (z - residuals).T.unsqueeze(-1) + residuals.quantile(_LEVELS, 0).T.unsqueeze(1)
+    quantiles = (z - residuals).T.unsqueeze(-1) + residuals.quantile(LEVELS, 0).T.unsqueeze(1)
     losses = torch.stack(
-        [pinball(u - w(q).clamp(low, high), _LEVELS).mean(1) for w, q in zip(warps, quantiles)]
+        [pinball(u - w(q).clamp(low, high)).mean(1) for w, q in zip(warps, quantiles)]
     )
     gains = weight * (losses[0] - losses)
     margins = gains.mean(1) - gains.std(1, correction=0) / len(u) ** 0.5
     enough = margins.max() > _LEAST_GAIN * (weight * losses[0]).mean()
-    if enough:
-        return warps[int(margins.argmax())]
-    # Where the inputs explain little, no warp improves those quantiles. But noise that leans far
-    # is more than the members' skew can follow, so a warp that costs nothing should even it out.
-    lower, middle, upper = residuals.quantile(u.new_tensor([0.05, 0.5, 0.95]), 0)
-    leans = ((upper + lower - 2 * middle) / (upper - lower)).abs().nan_to_num()
-    free = gains.mean(1) > -_LEAST_GAIN / 2 * (weight * losses[0]).mean()
-    best = int(leans.where(free, math.inf).argmin())
-    evened = leans[0] > _FAR_LEAN + len(u) ** -0.5 and leans[best] < leans[0] / 3
-    return warps[best if evened and not _repeated(u.numpy())[1].any() else 0]
-
-
-def _rounding_variance(z: np.ndarray, censored: np.ndarray) -> float:
-    values, shares = _repeated(z)
-    if not shares.any():
-        return 0.0
-    top = shares.argmax()
-    step = np.abs(np.delete(values, top) - values[top]).min()
-    return max(step, shares[~np.isin(values, z[censored])].max(initial=0)) ** 2 / 12
-
-
-def least_noise(rows: Rows, censored: Tensor) -> Tensor:
-    """Return a floor under each target's noise variance, so that it cannot collapse onto a value.
-
-    It is that of rounding to the most repeated value. A value that is not ``censored`` also stands
-    for a cell as wide as its share of the rows.
-    """
-    columns = zip(rows.y.where(rows.weight > 0, math.nan).numpy().T, censored.numpy().T)
-    return rows.y.new_tensor([_rounding_variance(z, on_end) for z, on_end in columns])
+    return warps[int(margins.argmax()) if enough else 0]
 
 
 class Targets(NamedTuple):

@@ -11,17 +11,12 @@ from tqdm import tqdm
 
 from .._calibration.pooling import Opinion, joined, pooled, stacked
 from .._warnings import DataWarning
-from .counts import Rate, counts_of, fit_rate
-from .ensemble import Ensemble
-from .features import Features
 from .linear import train_linear
-from .members import Trained
+from .members import Members, Trained
 from .modes import own_settings
 from .narrow import Draft, NarrowTrainer
-from .ramps import ramps_of
 from .rows import Rows
-from .targets import Targets
-from .weighing import fit_calibration, weigh
+from .weighing import weigh
 from .wide import FOLDS, train_wide
 
 T = TypeVar("T")
@@ -29,7 +24,6 @@ _LEAST_ROWS_FOR_WIDE = 48
 # Narrow networks are kept only if they would get this weight. Beyond these rows they are slow, so
 # the first decides for all.
 _PROMISING, _MOST_ROWS_FOR_ALL = 0.2, 2000
-_MOST_ROWS_FOR_RATES = 20_000
 
 
 class Plan(NamedTuple):
@@ -81,36 +75,24 @@ def _kinds(
         if not done or weigh(_common_folds(held_out), rows)[0][0] < _PROMISING:
             return others
     done += _run(plan, "Narrow networks", drafts[len(done) :])
-    spare = (
-        partial(narrow.spare_opinion, fold, seeds[0] + 2 * fold) for fold in narrow.spare_folds
-    )
-    held = narrow.held_out(done) + _run(plan, "Further folds", spare)
+    spare = (partial(narrow.spare_drafts, fold, seeds[0] + 2 * fold) for fold in narrow.spare_folds)
+    held = narrow.held_out(done)
+    for pair in _run(plan, "Further folds", spare):
+        held += narrow.held_out(pair)
+        done += pair
     members = _run(plan, "Last rounds, on all rows", (partial(narrow.finish, d) for d in done))
     return [narrow.trained(members, held), *others]
 
 
-def _rates(ensemble: Ensemble, rows: Rows, held_out: Opinion) -> tuple[Rate, ...]:
-    rows = rows.take(slice(_MOST_ROWS_FOR_RATES))
-    if not (counts := counts_of(ensemble.targets, rows)):
-        return ()
-    x, columns = rows.x.double(), ensemble.targets.varies.cumsum(0) - 1
-    means, held = ensemble.means(ensemble.together(x)[0]), ensemble.means(held_out)[: len(x)]
-    ramps, weight = ramps_of(rows.x[:, : ensemble.features.n_numbers]), rows.weight.numpy()
-    return tuple(
-        fit_rate(k, x, ramps, y, weight[:, int(columns[k])], means[:, k], held[:, k])
-        for k, y in counts.items()
-    )
-
-
-def train_ensemble(
-    plan: Plan, features: Features, targets: Targets, rows: Rows, random: np.random.Generator
-) -> tuple[Ensemble, str]:
-    """Return the ensemble, and the route of its narrow networks."""
+def train_members(
+    plan: Plan, rows: Rows, n_numbers: int, random: np.random.Generator
+) -> tuple[Members, Opinion | None, str]:
+    """Return the members, their opinion of the held-out rows, and the narrow networks' route."""
     alone = not plan.extra_members
     narrow = NarrowTrainer(rows, plan.architectures, plan.hessian_structure, plan.max_rounds, alone)
     if not rows.y.shape[1]:
         none = rows.y.new_zeros(0)
-        return Ensemble(features, targets, [], none, none, None), narrow.route
+        return Members([], none, none), None, narrow.route
     if not rows.span(0).stop:
         warnings.warn(
             f"With {len(rows.x)} distinct rows none can be held out, so the band is not "
@@ -119,12 +101,11 @@ def train_ensemble(
             stacklevel=2,
         )
     seeds = random.integers(2**31, size=1 + len(plan.architectures)).tolist()
-    trained = _kinds(plan, narrow, rows, features.n_numbers, seeds)
+    trained = _kinds(plan, narrow, rows, n_numbers, seeds)
     weights, noise_weights = weigh(_common_folds([kind.held_out for kind in trained]), rows)
     used = (weights + noise_weights).nonzero().flatten().tolist()
     weights, noise_weights = weights[used], noise_weights[used]
     opinions = _common_folds([trained[index].held_out for index in used])
     held_out = pooled(opinions, weights, noise_weights)
-    kinds, calibration = [trained[index].kind for index in used], fit_calibration(held_out, rows)
-    ensemble = Ensemble(features, targets, kinds, weights, noise_weights, calibration)
-    return ensemble._replace(rates=_rates(ensemble, rows, held_out)), narrow.route
+    members = Members([trained[index].kind for index in used], weights, noise_weights)
+    return members, held_out, narrow.route

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +12,6 @@ from torch.nn.functional import gelu, pad
 from .._calibration.pooling import Opinion, pooled_alike
 from .._host.base import HeteroLaplace
 from .._math.student_t import StudentT
-from .._math.warped import MOST_SKEW, pinball
 from .._network.batches import progress
 from .._structures.kron import KronPosterior
 from .members import Trained, linear_posterior
@@ -20,13 +19,13 @@ from .modes import own_settings
 from .network import bounded_precision
 from .ramps import Ramps, ramps_of
 from .rows import Rows
+from .targets import LEVELS, pinball
 
 FOLDS, _PER_FOLD, _WIDTH = 4, 2, 96
 _COUNT = FOLDS * _PER_FOLD
 # The quantiles of the loss: those of a Student-t, and how a skew moves them.
-_LEVELS = torch.linspace(0.05, 0.95, 10, dtype=torch.float32, device="cpu")
-_NOISE = StudentT(6.0).icdf(_LEVELS)
-_STRETCH = (1 + _NOISE.square()).sqrt() - 1
+_NOISE = StudentT(6.0).icdf(LEVELS).float()
+_STRETCH = 0.9 * ((1 + _NOISE.square()).sqrt() - 1)
 # The gates learn fast and do not decay, so that they pick the inputs while the weights stay small.
 _RATE, _GATE_RATE, _DECAY = 3e-3, 3.6e-2, 0.2
 _AVERAGING, _STEPS_PER_ROUND = 0.02, 64
@@ -63,10 +62,10 @@ class Stack(NamedTuple):
     def losses(self, x: Tensor, y: Tensor, side: Tensor) -> tuple[Tensor, Tensor]:
         """Return the pinball loss and the log-precision of each network, row and target."""
         median, log_precision, lean = (p.unsqueeze(-1) for p in self.outputs(self.features(x)))
-        shape = torch.addcmul(_NOISE, lean.tanh(), _STRETCH, value=MOST_SKEW)
+        shape = torch.addcmul(_NOISE, lean.tanh(), _STRETCH)
         error = y.unsqueeze(-1) - torch.addcmul(median, (-0.5 * log_precision).exp(), shape)
         # A quantile beyond the end of the support is right about a target on that end.
-        losses = pinball(error, _LEVELS).masked_fill(side.unsqueeze(-1) * error < 0, 0)
+        losses = pinball(error).masked_fill(side.unsqueeze(-1) * error < 0, 0)
         return losses.mean(-1), log_precision.detach().squeeze(-1)
 
 
@@ -153,9 +152,12 @@ class Wide:
         strengths = (self.stack.gate.mT * self.stack.first).square().sum((0, 2))
         self.relevance = ramps.by_number(strengths / strengths.sum())
 
-    def __reduce__(self) -> tuple[type["Wide"], tuple[Ramps, Stack, list[HeteroLaplace]]]:
+    def __getstate__(self) -> dict[str, Any]:
         """Store the weights in the precision they were trained in."""
-        return Wide, (self.ramps, self.stack.map(Tensor.float), self.members)
+        return {"ramps": self.ramps, "stack": self.stack.map(Tensor.float), "members": self.members}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Wide.__init__(self, **state)
 
     def __call__(self, x: Tensor, some: slice = slice(None)) -> Opinion:
         stack = self.stack.map(itemgetter(some))

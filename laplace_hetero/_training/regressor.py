@@ -19,6 +19,7 @@ from .._math.predictive import HeteroscedasticPredictive
 from .._network.batches import Loader, check_finite, progress, repeatable
 from .._network.calling import own_modes, run
 from .._network.inputs import to_device
+from .._pickles import Stored
 from .._storage import checkpoint, identity
 from .loop import restored_on_failure, start_training, training_copy
 
@@ -40,7 +41,7 @@ class _RegressorPredictive(HeteroscedasticPredictive):
         }
 
 
-class HeteroscedasticLaplaceRegressor(nn.Module):
+class HeteroscedasticLaplaceRegressor(Stored, nn.Module):
     """Train a backbone and a head, then fit a Laplace posterior; the interface of torchregress.
 
     The default posterior covers the head, with variance

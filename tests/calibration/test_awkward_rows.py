@@ -87,7 +87,10 @@ def test_a_constant_target_does_not_move_the_others(seed, size):
     assert moved(widths(bars, x)[:, :2], widths(alone, x)) < 0.1
     epistemic = [b(x, diagonal_output=True)[2] for b in (bars, alone)]
     assert moved(epistemic[0][:, :2].sqrt(), epistemic[1].sqrt()) < 0.15
-    assert widths(bars, x)[:, 2].max() < 1e-6 + 4 * size and not epistemic[0][:, 2].any()
+    assert widths(bars, x)[:, 2].max() < 1e-6 + 4 * size
+    # Its labels have no noise, and the network's error is known.
+    assert bars(x)[1][:, 2].max() < 1e-12
+    assert (epistemic[0][:, 2].sqrt() - wider(x)[:, 2].abs()).abs().max() < 1e-9
     close(bars.freeze()(x), bars(x, diagonal_output=True), 1e-2)
     assert bars.condition(x[:2], wider(x[:2]).detach()).predictive_samples(x).isfinite().all()
 
@@ -199,9 +202,8 @@ def test_uneven_weights_of_conformalize_are_said_to_be_a_mask():
 def test_the_range_of_float32():
     model, train, valid, (x, _) = task()
     prediction = add_error_bars(model, [train], [valid]).predict_distribution(x)
-    close(
-        prediction.icdf(1 - 1e-9) - prediction.mean, prediction.mean - prediction.icdf(1e-9), 1e-3
-    )
+    close((prediction.icdf(1e-9), prediction.icdf(1 - 1e-9)), prediction.interval(1 - 2e-9), 1e-3)
+    assert prediction.icdf(1 - 1e-9).isfinite().all()
     for unit in 1e-22, 1e22:
         scaled = nn.Sequential(model, Lambda(lambda mean, unit=unit: unit * mean))
         with pytest.raises(ValueError, match=r"float32.*Rescale"):
@@ -235,13 +237,13 @@ def day_and_night(share):
     return model, x, model(x).detach() + 0.3 * x[:, 3:] * torch.randn(600, 1)
 
 
-def test_one_wrong_label_among_exact_rows_is_named_and_leaves_them_exact():
+def test_one_wrong_label_among_exact_rows_leaves_them_exact():
     model, x, y = day_and_night(0.5)
     row = int(x[:, 3].argmin())
     y[row] += 2
-    with pytest.warns(DataWarning, match=f"in row {row}\\."):
-        bars = add_error_bars(model, None, [(x, y)])
+    bars = add_error_bars(model, None, [(x, y)])
     assert widths(bars, x)[x[:, 3] == 0].max() < 1e-4
+    assert widths(bars, x)[x[:, 3] == 1].median() == pytest.approx(0.99, rel=0.15)
 
 
 def test_too_few_rows_beside_the_exact_ones_get_a_warning():
@@ -263,7 +265,7 @@ def test_a_second_pass_leaves_the_exact_rows_out_and_the_others_in(monkeypatch):
     model, x, y = day_and_night(0.5)
     loaders, day = ([(x[:400], y[:400])], [(x[400:], y[400:])]), x[x[:, 3] > 0]
     whole = add_error_bars(model, *loaders, subset_of_weights="all")
-    monkeypatch.setattr("laplace_hetero._calibration.sample._MOST_POSITIONS", 300)
+    monkeypatch.setattr("laplace_hetero._calibration.positions._MOST_POSITIONS", 300)
     sampled = add_error_bars(model, *loaders, subset_of_weights="all")
     (curvature,) = sampled.state_dict()["members"][0]["fit"]["curvature"]
     assert float(curvature[0, -1, -1]) == pytest.approx(int(x[:400, 3].sum()) / 0.3**2, rel=0.4)

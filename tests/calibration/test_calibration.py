@@ -7,14 +7,19 @@ from helpers import close
 from torch import nn
 
 from laplace_hetero import Batch, ToNatural, add_error_bars
-from laplace_hetero._calibration import correction, scales, trained
-from laplace_hetero._calibration.coupling import shrunk_correlation
-from laplace_hetero._calibration.law import Shape, calibrate, fit_law
-from laplace_hetero._calibration.noise import NoiseModel, fit_noise
-from laplace_hetero._calibration.novelty import fit_novelty
+from laplace_hetero._calibration import correction, noise_fit
+from laplace_hetero._calibration.features import Covariates
+from laplace_hetero._calibration.fold_networks import Examples, untrained
+from laplace_hetero._calibration.mixture import Epistemic, calibrate, fit_mixture
+from laplace_hetero._calibration.novelty import novelty_of
 from laplace_hetero._calibration.pooling import Opinion, pooled_alike
+from laplace_hetero._calibration.scale import Errors
+from laplace_hetero._math.correlation import shrunk_correlation
 from laplace_hetero._math.jacobian import Block, Jacobian
+from laplace_hetero._math.mixture_shape import with_shape
+from laplace_hetero._math.split import split
 from laplace_hetero._math.student_t import StudentT
+from laplace_hetero._math.subsample import subsample
 
 
 def normal(*shape):
@@ -29,20 +34,16 @@ def arrays(*tensors):
     return [None if tensor is None else tensor.numpy() for tensor in tensors]
 
 
-@pytest.mark.parametrize("skewed", [False, True])
-def test_the_calibration_has_the_highest_posterior_density(skewed):
-    level, s, parts = normal(2), normal(80, 2), positive(80, 2, 2) ** 3 / 4
-    residuals = (normal(80, 2) / 2).expm1() * 3 * ((level + 0.6 * s) / 2).exp()
-    data = residuals, positive(80, 2), level, s, parts
-    lean = normal(80, 2) if skewed else None
-    side = skewed * residuals.sign() * (torch.rand(80, 2) < 0.15)
-    result = calibrate(*data, Shape(lean, side if skewed else None, 0.05, 3.0))
-    noise, total = result.noise(s) + 0.05, result.variance(s, parts) + 0.05
-    actual = noise, total, *result.shift_and_skew(lean, noise, total), result.df
-    *expected, loss = reference.calibration(*arrays(*data, lean, side), 0.05, 3.0)
-    for own, other in zip(actual, expected):
-        assert own.numpy() == pytest.approx(other, rel=1e-3, abs=1e-3)
-    assert result.loss == pytest.approx(loss, abs=1e-4)
+def test_the_calibration_has_the_highest_posterior_density():
+    variation, residuals = 0.3 * normal(7, 80, 1), 2 * (normal(80, 1) / 2).expm1()
+    side, parts = residuals.sign() * (torch.rand(80, 1) < 0.15), positive(80, 1, 2) ** 3 / 8
+    labels = torch.cat([torch.stack([residuals, side, 0.05 + 0 * side], -1), parts], -1)
+    rows = Examples(None, None, labels, positive(80, 1), None, None)
+    center = with_shape(torch.zeros(1).double())
+    result = calibrate(rows, variation, center, center, is_free=True, steps=200)
+    data = labels[:, 0], rows.weight[:, 0], variation[..., 0], center[:, 0]
+    for own, other in zip(result, reference.calibration(*arrays(*data))):
+        assert own.flatten().numpy() == pytest.approx(other, abs=0.05)
 
 
 @pytest.mark.parametrize("common", [0.0, 0.7, 3.0])
@@ -65,34 +66,58 @@ def test_the_correction_of_the_mean_equals_refits(inputs, monkeypatch):
         assert actual.numpy() == pytest.approx(expected, abs=1e-4)
 
 
-def folds(train, held_out):
-    return torch.cat([torch.full((train,), -1), torch.arange(held_out) % 5])
+def errors_of(covariates, widths, residuals, trained_on):
+    index = torch.arange(len(residuals))
+    inputs = Covariates(covariates, widths, torch.zeros(residuals.shape[1], 0, dtype=torch.long))
+    return Errors(inputs, residuals, residuals**0, index % 5, index >= trained_on)
+
+
+def learned_noise(errors, epistemic):
+    """Return the fitted noise's log-variance at each row."""
+    y, known = errors.residuals, Epistemic(epistemic.unsqueeze(-1), is_free=False)
+    model, _ = fit_mixture(errors, known, y, 0 * y)
+    return split(model.components(model(errors.covariates.values), 0 * y), None, None)[1].log()
 
 
 def test_the_noise_is_found_among_many_features_and_has_the_held_out_level():
     causes = normal(3000, 5)
-    covariates = causes @ normal(5, 200) + 0.1 * normal(3000, 200)
-    truth, fold = causes[:, :1].abs() * 1.5, folds(2000, 1000)
-    errors = StudentT(5).sample(truth) * torch.where(fold < 0, 0.3, 1.0).unsqueeze(1)
-    residuals = errors * (truth / 2).exp()
-    noise, _ = fit_noise(covariates, [199, 1], residuals, 1 + 0 * truth, fold, 0 * truth[2000:])
-    error = noise(covariates) - truth
+    covariates, truth = causes @ normal(5, 200) + 0.1 * normal(3000, 200), causes[:, :1].abs() * 1.5
+    residuals = StudentT(5).sample(truth) * (truth / 2).exp()
+    residuals[:2000] *= 0.3
+    error = learned_noise(errors_of(covariates, [199, 1], residuals, 2000), 0 * truth) - truth
     assert error.std() < 0.35 and error.mean().abs() < 0.15
 
 
 def test_the_noise_leaves_out_what_is_epistemic():
-    covariates, fold = normal(4000, 1), folds(0, 4000)
+    covariates = normal(4000, 1)
     epistemic = 2.0 * (covariates > 0).double()
     residuals = StudentT(5).sample(covariates) * (1 + epistemic).sqrt()
-    noise, _ = fit_noise(covariates, [1], residuals, 1 + 0 * residuals, fold, epistemic)
-    assert noise(covariates).abs().mean() < 0.2
+    assert learned_noise(errors_of(covariates, [1], residuals, 0), epistemic).abs().mean() < 0.2
 
 
-def test_no_held_out_row_is_scored_by_a_model_that_saw_it():
-    # Five copies of each row share their noise, which a model that saw one would know.
+def test_noise_that_copies_of_a_row_share_is_not_learned():
+    # Five copies of each row are in one fold. A model that was scored on one it saw would learn it.
     covariates, residuals = normal(400, 30).repeat(5, 1), normal(400, 1).repeat(5, 1)
-    _, s = fit_noise(covariates, [30], residuals, 1 + 0 * residuals, folds(0, 2000), 0 * residuals)
-    assert torch.cat([s, residuals.abs().log()], 1).T.corrcoef()[0, 1] < 0.2
+    assert learned_noise(errors_of(covariates, [30], residuals, 0), 0 * residuals).std() < 0.25
+
+
+@pytest.mark.parametrize("width", [5, 200], ids=["one matrix", "two matrices"])
+def test_the_regressor_is_the_average_of_the_folds_networks(width):
+    covariates = Covariates(normal(50, width), [width], torch.randint(width, (3, 2)))
+    errors = errors_of(None, None, normal(50, 3), 0)._replace(covariates=covariates)
+    features, rows = errors.examples(errors.residuals.unsqueeze(-1))
+    networks = untrained(rows, normal(1, 3)).widened(normal(4, 3), [1, 0.5, 2], 2)
+    networks, factors = networks._make(torch.randn_like(part) for part in networks), normal(3, 3)
+    regressor = networks.regressor(features, torch.full((1, 5), 0.2), factors)
+    expected = networks.variation(rows).mean(1) * factors.unsqueeze(1)
+    assert (regressor.basis is None) == (width == 5)
+    assert (regressor(covariates.values).movedim(-1, 0) - expected).abs().max() < 1e-3
+
+
+def test_a_subsample_falls_in_step_with_no_period():
+    for period in range(2, 9):
+        some = subsample(torch.arange(12_000), 12_000 // period)
+        assert (some % period).bincount(minlength=period).min() > 0.8 * len(some) / period
 
 
 class UnitNoise(nn.Sequential):
@@ -104,31 +129,25 @@ class UnitNoise(nn.Sequential):
 def test_the_predictor_has_the_variances_that_were_calibrated(refit_mean, monkeypatch):
     calls = []
 
-    def known_noise(covariates, *_):
-        ones = torch.ones_like(covariates[0])
-        weight = torch.stack([0 * ones, 0.1 * ones, -0.1 * ones])
-        noise = NoiseModel(
-            torch.stack([-9 * ones, 9 * ones]), weight, -2 * ones[:3], ones[:2, None]
-        )
-        return noise, noise(covariates)
+    def known_scale(covariates):
+        return 0.3 * (covariates[:, :2] / 4).exp()
 
     def recorded(*data):
-        calls.append((data, result := fit_law(*data)))
+        calls.append((data, result := fit_mixture(*data)))
         return result
 
-    monkeypatch.setattr(scales, "fit_law", recorded)
-    monkeypatch.setattr(trained, "fit_noise", known_noise)
+    monkeypatch.setattr(noise_fit, "fit_mixture", recorded)
+    monkeypatch.setattr("laplace_hetero._calibration.trained.fit_scale", lambda _: known_scale)
     model, x = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2)).double(), normal(150, 3)
     y, weight = x[:, :2].sin() + 0.2 * x[:, 2:].exp() * normal(150, 2), positive(100, 2)
     loaders = [Batch(x[:100], y[:100], weight)], [(x[100:], y[100:])]
     bars = add_error_bars(model, *loaders, refit_mean=refit_mean, prior_precision=2.0)
-    [((residuals, _, level, s, parts, _), calibration)] = calls
-    mean, noise, epistemic = bars(x, diagonal_output=True)
-    close(y[100:] - mean[100:], residuals)
-    close(noise[100:], calibration.noise(s))
-    close(epistemic[100:], parts @ calibration.factors)
+    [((errors, (parts, _, _), _, _), (_, factors))] = calls
+    mean, _, variance = bars.networks.marginals([x[100:]], False)
+    close(y[100:] - mean, errors.residuals[100:])
+    close(variance, (parts := parts[100:]) @ factors)
 
-    learned = (level + (noise.log() - calibration.level) / calibration.variation).exp()
+    learned = known_scale(x) ** 2
     dense = reference.Reference(nn.Sequential(UnitNoise(*model), ToNatural("variance")))
     kernel = dense.linearized(x, torch.eye(26).double() / 2)[2]
     seen = kernel[:200, :200] + (learned[:100] / weight).flatten().diag()
@@ -159,12 +178,10 @@ def test_the_default_structure(width, gaps, structure):
 
 
 def test_the_disagreement_of_several_networks_is_their_unbiased_variance():
-    residuals = torch.randn(50, 1).double()
-    held = scales.HeldOut(
-        residuals, torch.ones_like(residuals), residuals.new_full((50, 1, 2), 1e-3), None
-    )
-    factors, _ = scales.first_factors(held, None, 3, 0 * residuals)
-    assert factors.tolist() == [1, 1.5]
+    models, x = [nn.Linear(2, 1) for _ in range(3)], torch.randn(120, 2)
+    y = 30 * torch.randn(120, 1)  # So much noise says nothing of the disagreement.
+    bars = add_error_bars(models, [(x[:60], y[:60])], [(x[60:], y[60:])])
+    assert bars.networks.disagreement == pytest.approx(1.5, rel=0.01)
 
 
 def test_members_of_one_kind_disagree_by_the_predictive_variance_of_another():
@@ -179,7 +196,7 @@ def test_novelty_is_the_mahalanobis_distance_and_its_p_values_are_ranks():
     def log_noise(rows):
         return 0 * rows[:, 0]
 
-    novelty = fit_novelty(train, valid, [torch.arange(3)], log_noise)
+    novelty = novelty_of(train, valid, [torch.arange(3)], log_noise)
     logs = torch.tensor(reference.mahalanobis(train.numpy(), valid.numpy())).log1p()
     close((novelty.center[0], 1 / novelty.scale[0]), (logs.mean(), logs.std()), 0.03)
     ranks = 401 * novelty.p_values(valid, log_noise(valid))

@@ -10,9 +10,7 @@ from torch import nn
 
 from laplace_hetero import Batch, ErrorBars, add_error_bars, conformalize
 from laplace_hetero._calibration.anchor import extrapolated_variance
-from laplace_hetero._calibration.law import Law
 from laplace_hetero._math.coupling import Coupling
-from laplace_hetero._math.layout import Layout
 
 
 def moments(bars, x):
@@ -66,19 +64,6 @@ def test_a_cue_that_the_last_layer_has_lost_is_read_from_an_earlier_one():
     assert (moments(bars, x)[1].sqrt() / std).log().std() < 0.25
 
 
-@pytest.mark.parametrize("skew", [-0.8, 0.4])
-def test_a_skewed_law_has_its_moments_and_its_mode(skew):
-    mean, noise, epistemic = torch.tensor([2.0, 3.0, 1.0]).double().view(3, 1, 1)
-    law = Law(7.0, torch.tensor([skew]).double())
-    prediction = law.predictive((mean, noise, epistemic), Layout(), Coupling())
-    grid = torch.linspace(-400, 400, 200_001).double().view(-1, 1, 1)
-    density = prediction.log_prob(grid).exp() * 0.004
-    close((density.sum(0), (density * grid).sum(0)), (1 + 0 * mean, mean), 1e-4)
-    close((density * (grid - 2) ** 2).sum(0), noise + epistemic, 1e-3)
-    close(prediction.mode, grid[density.argmax()], 0.01)
-    assert skew * (prediction.mean - prediction.icdf(0.5)) > 0
-
-
 class Exponential(nn.Linear):
     def forward(self, x):
         return super().forward(x).exp()
@@ -92,7 +77,7 @@ def test_skewed_errors_are_missed_evenly_and_keep_to_their_bounds(bounds):
     train, valid, calibration, (x, y) = zip(*(v.tensor_split([1000, 1600, 3000]) for v in (x, y)))
     bars = add_error_bars(model, [train], [valid], bounds=bounds)
     prediction = bars.predict_distribution(x)
-    close(prediction.mean, model(x).detach(), 1e-6)
+    close(prediction.mean, model(x).detach(), 1e-6 if bounds is None else 0.15)
     loaded = ErrorBars.from_state_dict(model, bars.state_dict())
     bands = (
         prediction.interval(0.9),

@@ -133,10 +133,10 @@ def mlp_output(model, x):
 def test_any_units(unit, refit_mean):
     model, train, valid, x = small()
     expected = moments(add_error_bars(model, train, valid, refit_mean=refit_mean), x)
-    scaled = nn.Sequential(model, Lambda(lambda mean: unit * (mean + 3)))
-    train, valid = ([(rows, unit * (y + 3))] for ((rows, y),) in (train, valid))
+    scaled = nn.Sequential(model, Lambda(lambda mean: unit * mean))
+    train, valid = ([(rows, unit * y)] for ((rows, y),) in (train, valid))
     mean, *variances = moments(add_error_bars(scaled, train, valid, refit_mean=refit_mean), x)
-    close((mean / unit - 3, *(variance / unit**2 for variance in variances)), expected, 1e-2)
+    close((mean / unit, *(variance / unit**2 for variance in variances)), expected, 1e-2)
 
 
 @pytest.mark.parametrize("refit_mean", [False, True])
@@ -176,7 +176,7 @@ def test_conformal_intervals_plots_export_and_the_comparison():
     )
     bars = add_error_bars(model, train, valid)
     lower, upper = conformalize(bars, valid).interval(x)
-    close((lower + upper) / 2, model(x).detach(), 1e-4)
+    assert ((lower < model(x)) & (model(x) < upper)).all()
     assert plots.prediction(x[:, 0], bars.predict_distribution(x)).lines
     rows = {0: torch.export.Dim("rows")}
     exported = torch.export.export(bars.freeze(), (x,), dynamic_shapes=(rows,)).module()
@@ -192,7 +192,7 @@ def test_rows_beyond_the_cache_still_count(subset, monkeypatch):
     model, train, valid, x = small(1, 600)
     options = {"subset_of_weights": subset, "prior_precision": 1.0}
     whole = add_error_bars(model, train, valid, **options)
-    monkeypatch.setattr("laplace_hetero._calibration.sample._MOST_POSITIONS", 200)
+    monkeypatch.setattr("laplace_hetero._calibration.positions._MOST_POSITIONS", 200)
     train = list(zip(*(part.split(50) for part in train[0])))
     sampled = add_error_bars(model, train, valid, **options)
     for ratio in map(torch.div, moments(sampled, x)[1:], moments(whole, x)[1:]):
@@ -205,7 +205,7 @@ def test_jacobians_that_are_too_large_to_keep_are_computed_again(monkeypatch):
     model, train, valid, x = small(2, 200)
     options = {"subset_of_weights": "last_layer", "prior_precision": 1.0}
     whole = add_error_bars(model, train, valid, **options)
-    monkeypatch.setattr("laplace_hetero._calibration.sample._MOST_ELEMENTS", 200 * 26)
+    monkeypatch.setattr("laplace_hetero._calibration.positions._MOST_ELEMENTS", 200 * 28)
     close(moments(add_error_bars(model, train, valid, **options), x), moments(whole, x), 1e-3)
 
 

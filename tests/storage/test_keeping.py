@@ -118,7 +118,7 @@ def test_what_is_stored_is_plain_and_holds_no_rows(subset, structure):
     many.fit([(x[:13], y[:13]), (x[13:], y[13:])])
     many(x)
     state = many.state_dict()
-    assert state["format_version"] == 3
+    assert state["format_version"] == 4
     assert {type(leaf) for leaf in leaves(state)} <= {
         torch.Tensor,
         int,

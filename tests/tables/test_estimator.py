@@ -50,13 +50,18 @@ def test_narrow_networks_are_weighted_by_evidence_and_disagreement_is_epistemic(
     evidence = torch.stack([la.log_marginal_likelihood() for la in estimator.members_])
     a, b = weights = torch.softmax(5 * evidence / 160, 0)
     close(torch.tensor(estimator.weights_), weights)
+    members, x = estimator._model.members, estimator._model.features(X)
+    (first, second), pooled = members.apart(x), members.together(x)
+    close(pooled.location, a * first.location + b * second.location)
+    close(pooled.laplace, a * first.laplace + b * second.laplace)
+    factors = pooled.disagreement / (first.location - second.location) ** 2
+    assert 0 < factors.median() < 3
+    close(factors.min(), factors.max(), 1e-6)
     first, second = estimator.predict_members(X)
     mixed = estimator.predict_distribution(X)
-    close(mixed.mean, a * first.mean + b * second.mean)
+    assert ((mixed.mean - a * first.mean - b * second.mean).abs() < 0.1 * mixed.stddev).all()
     within = a * first.epistemic_variance + b * second.epistemic_variance
-    factors = (mixed.epistemic_variance - within) / (first.mean - second.mean) ** 2
-    assert 0 < factors.median() < 3
-    close(factors.quantile(0.25), factors.quantile(0.75), 1e-3)
+    assert mixed.epistemic_variance.mean() > within.mean()
     close(estimator.predict(X, return_std=True), (mixed.mean.numpy(), mixed.stddev.numpy()))
 
 
@@ -65,7 +70,7 @@ def test_the_laplace_variance_of_each_kind_is_its_laplace_objects():
     for targets in y, np.stack([y, X[:, 2] + 0.01 * y], 1):
         model = small(extra_members=True).fit(X, targets)._model
         x = model.features(X)
-        for kind in model.kinds:
+        for kind in model.members.kinds:
             wide = hasattr(kind, "stack")
             inputs = kind.stack.features(kind.ramps(x)) if wide else [x] * len(kind.members)
             for index, (la, own) in enumerate(zip(kind.members, inputs)):

@@ -8,14 +8,14 @@ import torch
 from helpers import close
 from scipy import stats
 
+from laplace_hetero._calibration.mixture import rounding_variance
 from laplace_hetero._calibration.pooling import Opinion
-from laplace_hetero._tables.counts import Rate, counts_of
 from laplace_hetero._tables.linear import train_linear
 from laplace_hetero._tables.ramps import ramps_of
 from laplace_hetero._tables.rows import Rows
 from laplace_hetero._tables.scaling import Scaling
-from laplace_hetero._tables.targets import encode_targets, least_noise, support_of
-from laplace_hetero._tables.weighing import _peak, weigh
+from laplace_hetero._tables.targets import encode_targets, support_of
+from laplace_hetero._tables.weighing import weigh
 from laplace_hetero.estimator import HeteroscedasticMLPRegressor
 
 
@@ -42,10 +42,8 @@ def test_a_skewed_target_gets_a_logarithm_which_the_warp_undoes(unit):
 @pytest.mark.parametrize(
     ("values", "ends"),
     [
-        (np.linspace(1, 10, 50), [0, math.inf]),
-        (np.linspace(6, 10, 50), [-math.inf, math.inf]),
-        (np.linspace(-10, -1, 50), [-math.inf, 0]),
-        (np.linspace(-10, -6, 50), [-math.inf, math.inf]),
+        (np.linspace(1, 10, 50), [-math.inf, math.inf]),
+        (np.linspace(-5, 10, 50).clip(0), [0, math.inf]),
         (np.repeat([7.0, 8, 9], [30, 50, 20]), [7, math.inf]),
         (np.repeat([7.0, 8, 9], [20, 50, 30]), [-math.inf, 9]),
     ],
@@ -54,15 +52,11 @@ def test_the_inferred_support(values, ends):
     assert support_of(values[:, None], "auto")[:, 0].tolist() == ends
 
 
-def test_the_least_noise_is_that_of_a_uniform_rounding_error():
-    rows = rows_of(np.repeat([3.0, 5, 8], [30, 50, 20]))
-    assert float(least_noise(rows, rows.side != 0)) == pytest.approx(stats.uniform(0, 2).var())
-
-
-def test_the_peak_of_a_parabola_is_exact():
-    grid = torch.arange(4.0).double().unsqueeze(1)
-    peaks = _peak(5 - 3 * (grid - torch.tensor([0.3, 1.4, 2.8])) ** 2)
-    assert peaks.tolist() == pytest.approx([5, 5, 5])
+def test_repeated_labels_have_the_noise_of_a_uniform_rounding_error():
+    y = torch.tensor(np.repeat([3.0, 5, 7], [30, 50, 20])).unsqueeze(1)
+    for residuals, expected in (y, stats.uniform(0, 2).var()), (0 * y + 0.1, 0.01):
+        assert float(rounding_variance(y, residuals, y**0)) == pytest.approx(expected)
+    assert rounding_variance(y + torch.randn_like(y), y, y**0) == 0
 
 
 def test_members_are_weighed_apart_for_their_locations_and_their_noise():
@@ -77,12 +71,10 @@ def test_members_are_weighed_apart_for_their_locations_and_their_noise():
     assert noise_weights.tolist() == pytest.approx([0.3, 0.7], abs=0.06)
 
 
-def test_ramps_are_centred_and_a_rate_is_linear_in_them():
+def test_ramps_are_centred():
     x = 3 + torch.randn(200, 2)
     ramps = ramps_of(x)
     assert len(ramps.columns) == 12 and ramps(x)[:, 2:].mean(0).abs().max() < 1e-6
-    rate = Rate(0, ramps, np.eye(14)[1], power=0.0, intercept=0.0, most=100.0)
-    close(rate.linear(x), x[:, 1].double().numpy())
 
 
 def test_the_linear_member_has_the_noise_of_its_residuals():
@@ -100,13 +92,3 @@ def test_the_two_variances_add_up_to_that_of_the_draws():
     assert prediction.epistemic_variance > 0.2 * prediction.aleatoric_variance
     total = prediction.aleatoric_variance + prediction.epistemic_variance
     close(prediction.sample((200_000,)).var(0), total, 0.1)
-
-
-@pytest.mark.parametrize(("rate", "found"), [(0.1, [0]), (6.0, [])])
-def test_only_counts_with_many_zeros_get_a_rate(rate, found):
-    y = np.random.default_rng(0).poisson(rate, (300, 1)).astype(float)
-    scaling = Scaling(y)
-    scaling.orient(y)
-    ends = support_of(y, (0, None))
-    targets, z, _, _ = encode_targets(torch.randn(300, 1).double(), y, np.ones(300), scaling, ends)
-    assert list(counts_of(targets, rows_of(z))) == found

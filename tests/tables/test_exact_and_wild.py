@@ -7,17 +7,14 @@ import pandas as pd
 import pytest
 import torch
 from helpers import close
-from scipy import stats
 
 from laplace_hetero import DataWarning, conformalize
-from laplace_hetero._math.noise import GAUSSIAN
-from laplace_hetero._math.warped import Clip, Warped
-from laplace_hetero._tables.exact import with_true_zeros, without_exact
+from laplace_hetero._calibration.exact import exact_values
+from laplace_hetero._tables.exact_values import with_true_zeros
 from laplace_hetero._tables.narrow import NarrowTrainer
 from laplace_hetero._tables.rows import Rows
-from laplace_hetero._tables.spiked import Spikes, spiked
-from laplace_hetero._tables.targets import wild_targets
 from laplace_hetero._tables.wide import train_wide
+from laplace_hetero._tables.wild import wild_targets
 from laplace_hetero.estimator import HeteroscedasticMLPRegressor, crps_scorer
 
 pytestmark = pytest.mark.filterwarnings("ignore:The evidence had not settled")
@@ -91,48 +88,27 @@ def test_a_weight_equals_repeats_in_any_order():
 
 
 def test_heavy_tails_are_not_wild_but_a_code_among_few_values_is():
-    random, ones = np.random.default_rng(0), np.ones(400)
+    random, ones = np.random.default_rng(0), np.ones((400, 1))
     tails = [*random.lognormal(0, 1.5, (50, 400)), *random.standard_t(3, (50, 400))]
-    assert not any(wild_targets(y, ones).any() for y in tails)
+    assert not any(wild_targets(ones, y).any() for y in tails)
     for kinds in 1, 2:
         y = np.append(np.arange(399) % kinds, -9999.0)
-        assert wild_targets(y, ones).nonzero()[0].tolist() == [399]
+        assert wild_targets(ones, y).nonzero()[0].tolist() == [399]
 
 
 def test_which_values_count_as_exact():
     random = np.random.default_rng(0)
-    X, e = random.normal(size=(500, 3)), random.normal(size=500)
-    a, b, c = X.T
-    counts, far, never = random.poisson(3, 500), 100 + e, a > 9
-    for exact, y in (
-        (a > 1, np.where(a > 1, 0.25, e)),
-        (a + b > 1.4, np.where(a + b > 1.4, 0, far)),
-        ((a > 0) & (b > 0), np.where((a > 0) & (b > 0), 0, counts)),
-        (a > 1.8, np.where(a > 1.8, -999, e)),
-        (abs(c) > 1, np.select([c > 1, c < -1], [0, 50], far)),
-        (a < -1, (a + 1).clip(0) * (1 + 0.2 * e)),
-        (never, random.poisson(np.exp(2 * a - 1))),
-        (never, (a + e).clip(0)),
-        (never, (a + e).round()),
+    a, b, e = random.normal(size=(3, 500))
+    for expected, y in (
+        ([0.25], np.where(a > 1, 0.25, e)),
+        ([-999], np.where(a > 1.8, -999, e)),
+        ([0, 50], np.select([b > 0.8, b < -1], [0, 50], 100 + e)),
+        ([0], (a + e).clip(0)),
+        ([], random.poisson(3, 500)),
+        ([], (a + e).round()),
+        ([], np.where(a > 1.7, 0.0, e)),  # A round number that is a little more common.
     ):
-        _, others = without_exact(X, np.zeros(3, bool), 1.0 * y[:, None], np.ones(500))
-        assert (np.isnan(others[:, 0]) == exact).all()
-
-
-def test_a_law_with_exact_values_is_their_mixture_with_the_rest():
-    one, values, chances = torch.ones(1, 1).double(), [-0.5, 3.0], [0.2, 0.1]
-    spikes = Spikes.of(one.new_tensor([[values]]), one.new_tensor([[chances]]))
-    law = spiked(Warped(one, 2 * one, 0 * one, Clip(-np.inf * one, np.inf * one)), spikes, GAUSSIAN)
-    grid, normal = np.linspace(-15, 15, 300_001), stats.norm(1, 2)
-    cdf = 0.7 * normal.cdf(grid) + (grid[:, None] >= values) @ chances
-    levels = np.linspace(0.01, 0.99, 50)
-    quantiles = law.icdf(torch.tensor(levels).view(-1, 1, 1)).flatten()
-    assert quantiles.numpy() == pytest.approx(grid[cdf.searchsorted(levels)], abs=2e-4)
-    assert list(map(float, law.moments())) == pytest.approx([0.9, 3.5 + 0.05 + 0.9 - 0.81])
-    for y, density in (3.0, 0.1), (0.7, 0.7 * normal.pdf(0.7)):
-        assert float(law.log_prob(y * one).exp()) == pytest.approx(density)
-        crps = 1e-4 * ((cdf - (grid >= y)) ** 2).sum()
-        assert float(law.crps(y * one)) == pytest.approx(crps, rel=5e-3)
+        assert exact_values(torch.tensor(1.0 * y)[:, None]).flatten().tolist() == expected
 
 
 def test_means_of_counts_add_up_also_where_the_rate_is_small():
@@ -161,7 +137,7 @@ def test_skewed_prices_that_the_inputs_hardly_explain_are_missed_evenly():
 def test_one_network_with_more_weights_than_rows_is_calibrated_on_more_folds():
     ones = torch.ones(250, 1).double()
     rows = Rows(torch.randn(250, 8), torch.randn(250, 1).double(), ones, 0 * ones)
-    for widths, alone, folds in ((100,), True, [1, 2]), ((100,), False, []), ((4,), True, []):
+    for widths, alone, folds in ((100,), True, [1, 2, 3]), ((100,), False, []), ((4,), True, []):
         assert list(NarrowTrainer(rows, [widths], "auto", 1, alone).spare_folds) == folds
 
 
@@ -185,6 +161,7 @@ def test_zeros_up_to_rounding_are_zeros_but_a_wide_range_is_kept():
 
 def test_a_few_rows_that_share_a_value_make_no_exact_region():
     random = np.random.default_rng(0)
-    x, y = random.normal(size=(3000, 1)), 1.0 * random.integers(50, size=(3000, 1))
-    y[:60], y[x[:, 0].argsort()[-4:]] = 7, 7
-    assert without_exact(x, np.zeros(1, bool), y, np.ones(3000))[0] == []
+    x, y = random.normal(size=(600, 1)), 1.0 * random.integers(50, size=600)
+    y[:150], y[x[:, 0].argsort()[-4:]] = 7, 7
+    lower, upper = fit(x, y).predict_interval(x)
+    assert (upper - lower).min() > 20

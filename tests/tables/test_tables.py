@@ -164,7 +164,7 @@ def test_intervals_keep_to_the_support(random):
     X = random.normal(size=(600, 1))
     y = random.gamma(2 * random.poisson(np.exp(0.9 + X[:, 0])))
     assert fit(X, y).predict_interval(X, 0.99)[0].min() == 0
-    assert fit(X, y, support=(None, None), max_rounds=1).predict_interval(X, 0.99)[0].min() < 0
+    assert fit(X, y, support=(None, None), max_rounds=1).predict_quantiles(X, 1e-9).min() < 0
     shares = fit(X, y / (1 + y), support=(0, 1), max_rounds=1).predict_distribution(5 * X)
     assert [float(end) for end in shares.sample((100,)).aminmax()] == [0, 1]
 

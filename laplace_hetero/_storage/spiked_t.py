@@ -1,12 +1,12 @@
-"""A warped law beside a few exact values, each with a probability of its own."""
+"""The estimator's distribution in format 3: a skewed Student-t beside a few exact values."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._math.noise import GAUSSIAN, NoiseFamily
-from .._math.warped import Warped
+from .._math.noise import NoiseFamily
+from .skewed_t import Warped
 
 # The continuous part keeps this probability at least, so that every score stays finite.
 _LEAST_REST = 1e-12
@@ -81,13 +81,6 @@ class Spiked(Warped):
         below, including = self.levels(value)
         density = self.spikes.rest.log() + self._continuous.log_prob(value)
         return torch.where(self.spikes.at(value) > 0, (including - below).log(), density)
-
-    def normal_scores(self, value: Tensor) -> Tensor:
-        """Return NaN for a point that is right, lest it narrow others' conformal intervals."""
-        below, including = self.levels(value)
-        scores = GAUSSIAN.icdf(torch.minimum(including, 1 - below).clamp(0, 0.5)).abs()
-        right = (self.spikes.rest <= _LEAST_REST) & (scores == 0)
-        return scores if right.all() else scores.masked_fill(right, torch.nan)
 
     def expand(self, shape: torch.Size) -> "Spiked":
         values, chances, rest = self.spikes

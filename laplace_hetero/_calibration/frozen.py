@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from copy import deepcopy
-from typing import TYPE_CHECKING, Any, Self
+from copy import copy, deepcopy
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor, nn
@@ -15,46 +15,20 @@ from .._network.copies import replicate
 from .._network.inputs import Inputs, map_inputs, tensors
 from .._network.network import Network
 from .._serving.frozen import FrozenModule
+from .._serving.quantiles import SymmetricQuantiles
 from .._serving.traced import TracedModule
 from .._storage import error_bars_2
-from .law import Law, skewed_law
-from .noise import NoiseModel
+from .networks import Networks
 from .pooling import pooled_moments
 
-if TYPE_CHECKING:
-    from .error_bars import ErrorBars
 
+class Live(Protocol):
+    """The ``ErrorBars`` itself, which runs the model's own code."""
 
-class Quantiles(nn.Module):
-    """Maps the three moments ``(..., K)`` to quantiles ``(Q, ..., K)``."""
+    @property
+    def networks(self) -> Networks: ...
 
-    noise: Tensor
-    skew: Tensor | None
-    bounds: Tensor | None
-
-    def __init__(self, law: Law, levels: Any, network: Network) -> None:
-        super().__init__()
-        levels = torch.as_tensor(levels, dtype=torch.float64, device=network.device).reshape(-1)
-        if not (len(levels) and ((levels > 0) & (levels < 1)).all()):
-            raise ValueError("`quantiles` must lie strictly between 0 and 1, such as [0.05, 0.95].")
-        tensors = {
-            "noise": family_with(law.df).icdf(levels),
-            "skew": law.skew,
-            "bounds": law.bounds,
-        }
-        for name, value in tensors.items():
-            self.register_buffer(
-                name, None if value is None else value.to(network.dtype, copy=True)
-            )
-        self.df, self.stretch = law.df, law.stretch
-
-    def forward(self, mean: Tensor, noise: Tensor, epistemic: Tensor) -> Tensor:
-        t = self.noise.reshape(-1, *[1] * mean.ndim)
-        if self.skew is None and self.bounds is None:
-            return mean + (noise + epistemic).sqrt() * t
-        return skewed_law((mean, noise, epistemic), self.skew, self.bounds, self.stretch).at_finite(
-            t
-        )
+    def to(self, like: Tensor, /) -> Self: ...
 
 
 class FrozenErrorBars(FrozenModule):
@@ -67,35 +41,38 @@ class FrozenErrorBars(FrozenModule):
         self,
         members: list[nn.Module],
         disagreement: float,
-        noise: NoiseModel | None,
+        noise: Any,
         layout: Layout,
-        quantiles: Quantiles | None,
-        live: "ErrorBars | None",
+        quantiles: nn.Module | None,
+        live: Live | None,
     ) -> None:
         super().__init__()
         self.members, self.disagreement = nn.ModuleList(members), disagreement
         self.noise, self.layout, self.quantiles, self.live = noise, layout, quantiles, live
 
     def _recorded(self, x: Inputs) -> tuple[Tensor, ...]:
-        (mean, noise, epistemic), *others = each = [m.moments_of(x) for m in self.members]  # type: ignore[operator]
-        if others:
+        each = [member.moments_of(x) for member in self.members]  # type: ignore[operator]
+        mean, noise, variance = each[0]
+        if len(each) > 1:
             means, variances = (torch.stack([own[index] for own in each]) for index in (0, 2))
-            mean, epistemic = pooled_moments(means, variances, self.disagreement)
+            mean, variance = pooled_moments(means, variances, self.disagreement)
         return (
             mean,
-            noise if self.noise is None else self.noise.variance(noise).to(mean.dtype),
-            epistemic,
+            noise if self.noise is None else self.noise.read(noise).to(mean.dtype),
+            variance,
         )
 
     def moments_of(self, x: Inputs) -> Any:
         if self.live is None or (self.members and all(m.takes(x) for m in self.members)):  # type: ignore[operator]
-            moments = self._recorded(x)
+            parts = self._recorded(x)
         else:
+            networks = self.live.networks
             differentiable = any(value.requires_grad for value in tensors(x))
-            moments = self.live.networks.moments(x, "none", differentiable, self.live.noise)
-        if self.quantiles is None:
-            return tuple(self.layout.outward(moment) for moment in moments)
-        return self.layout.outward(self.quantiles.forward(*moments))
+            parts = networks.marginals(networks.network.batches.read_inputs(x), differentiable)
+        if self.quantiles is not None:
+            return self.layout.outward(self.quantiles.forward(*parts, self.noise))
+        moments = parts if self.noise is None else self.noise.split(*parts)[:3]
+        return tuple(self.layout.outward(moment) for moment in moments)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         own = self.state_dict(prefix=prefix)
@@ -134,19 +111,30 @@ def _takes_more(network: Network, member: nn.Module) -> bool:
     return False
 
 
-def freeze(bars: "ErrorBars", noise: NoiseModel | None, law: Law, levels: Any) -> nn.Module:
+def _quantiles(networks: Networks, levels: Any) -> nn.Module:
+    network = networks.network
+    levels = torch.as_tensor(levels, dtype=torch.float64, device=network.device).reshape(-1)
+    if not (len(levels) and ((levels > 0) & (levels < 1)).all()):
+        raise ValueError("`quantiles` must lie strictly between 0 and 1, such as [0.05, 0.95].")
+    if networks.noise is None:
+        return SymmetricQuantiles(family_with(networks.df).icdf(levels).to(network.dtype))
+    return networks.noise.quantiles(levels, network.dtype)
+
+
+def freeze(bars: Live, levels: Any) -> nn.Module:
     """Return the module of ``ErrorBars.freeze``."""
     networks, network = bars.networks, bars.networks.network
     with own_modes(network.device):
-        quantiles = None if levels is None else Quantiles(law, levels, network)
+        quantiles = None if levels is None else _quantiles(networks, levels)
         members, live = [], None
         if network.is_natural:
-            members = [bars.fitted_model.freeze()]
+            members = [networks.members[0].freeze()]
         elif not (network.batches.whole or network.layout.is_gradient):
             with suppress(ValueError):  # The model cannot be recorded.
                 members = [fitted.freeze() for fitted in networks.members]
         if not members or (not network.is_natural and _takes_more(network, members[0])):
-            live = bars._with_parts()
+            live = copy(bars)
+        noise = deepcopy(networks.noise)
         return FrozenErrorBars(
-            members, networks.disagreement, deepcopy(noise), network.layout, quantiles, live
+            members, networks.disagreement, noise, network.layout, quantiles, live
         )

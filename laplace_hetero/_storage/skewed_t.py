@@ -1,4 +1,4 @@
-"""An asymmetric law: symmetric noise that is skewed, scaled, bent, and clipped to a support."""
+"""The distribution of formats 2 and 3: a Student-t that is skewed, scaled, bent and clipped."""
 
 import math
 from functools import lru_cache
@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .memory import rows_per_chunk
-from .noise import GAUSSIAN, NoiseFamily
+from .._math.memory import rows_per_chunk
+from .._math.noise import GAUSSIAN, NoiseFamily
+from .._math.warp import Clip, Warp
 
 MOST_SKEW = 0.9
 _NODES, _REACH = 129, 200.0
@@ -27,56 +28,6 @@ def unskewed(z: Tensor, skew: Tensor) -> tuple[Tensor, Tensor]:
     v, rest = z + skew, 1 - skew * skew
     t = (v - skew * (v * v + rest).sqrt()) / rest
     return t, (skew * t * (1 + t * t).rsqrt()).log1p()
-
-
-class Warp(NamedTuple):
-    """The increasing map ``center + slope * expm1(bend * z) / bend`` for each target, ``(K,)``.
-
-    It goes on straight where ``z`` leaves ``[low, high]``, so that nothing explodes far from the
-    data, and its result is clipped to ``[floor, ceiling]``.
-    """
-
-    center: Tensor
-    slope: Tensor
-    bend: Tensor
-    low: Tensor
-    high: Tensor
-    floor: Tensor
-    ceiling: Tensor
-
-    def _curve(self, z: Tensor) -> Tensor:
-        return torch.where(self.bend == 0, z, (self.bend * z).expm1() / self.bend)
-
-    def __call__(self, z: Tensor) -> Tensor:
-        inside = z.clamp(self.low, self.high)
-        curve = self._curve(inside) + (z - inside) * (self.bend * inside).exp()
-        return (self.center + self.slope * curve).clamp(self.floor, self.ceiling)
-
-    def inverse(self, y: Tensor) -> Tensor:
-        """Return the ``z`` that gives ``y`` before the clipping."""
-        curve = (y - self.center) / self.slope
-        inside = curve.clamp(self._curve(self.low), self._curve(self.high))
-        z = torch.where(self.bend == 0, inside, (self.bend * inside).log1p() / self.bend)
-        return z + (curve - inside) / (1 + self.bend * inside)
-
-    def log_slope(self, z: Tensor) -> Tensor:
-        return self.slope.log() + self.bend * z.clamp(self.low, self.high)
-
-
-class Clip(NamedTuple):
-    """A warp that only clips."""
-
-    floor: Tensor
-    ceiling: Tensor
-
-    def __call__(self, z: Tensor) -> Tensor:
-        return z.clamp(self.floor, self.ceiling)
-
-    def inverse(self, y: Tensor) -> Tensor:
-        return y
-
-    def log_slope(self, z: Tensor) -> float:
-        return 0.0
 
 
 @lru_cache(maxsize=16)
@@ -158,13 +109,15 @@ class Warped(NamedTuple):
         t = self.family.icdf(tail)
         return self.at(t), self.at(-t)
 
-    def normal_scores(self, value: Tensor) -> Tensor:
-        """Return the least ``q`` for which ``interval(Phi(-q))`` holds ``value``."""
-        t = self._noise(value)[0]
-        t = torch.where(value == self.warp.floor, t.clamp(max=0), t)
-        t = torch.where(value == self.warp.ceiling, t.clamp(min=0), t)
-        scores = GAUSSIAN.icdf(self.family.cdf(-t.abs())).abs()
-        return scores.masked_fill((value < self.warp.floor) | (value > self.warp.ceiling), math.inf)
+    def masses(self, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        below, including = self.levels(value)
+        return below, including - below, 1 - including
+
+    def at_score(self, score: Tensor) -> Tensor:
+        return self.at(-score.sign() * self.family.icdf(GAUSSIAN.cdf(-score.abs())))
+
+    def moved(self, draws: Tensor, to: Tensor) -> Tensor:
+        return to.clamp(self.warp.floor, self.warp.ceiling)
 
     def expand(self, shape: torch.Size) -> "Warped":
         locs, scales, skews = (part.expand(shape) for part in self[:3])
@@ -192,6 +145,8 @@ class Warped(NamedTuple):
 
     def mode(self) -> Tensor:
         """Return the most probable value before the clipping, by a search in the noise."""
+        if not isinstance(self.warp, Clip):
+            raise NotImplementedError("The mode of this predictive is unknown. Use `icdf(0.5)`.")
         t, grid = torch.zeros_like(self.locs), torch.linspace(-1, 1, 9).to(self.locs)
         for step in 2.0 * 0.25 ** torch.arange(6.0, device="cpu"):
             tries = t + float(step) * grid.view(-1, *[1] * t.ndim)
@@ -211,10 +166,6 @@ class Warped(NamedTuple):
         value = value.expand(torch.broadcast_shapes(value.shape, self.locs.shape))
         total = torch.zeros_like(value)
         for t, weights, levels in self._nodes(value):
-            total = total + (weights * pinball(value - self.at(t), levels)).sum(0)
+            error = value - self.at(t)
+            total = total + (weights * error * (levels - (error < 0).to(error))).sum(0)
         return 2 * total
-
-
-def pinball(error: Tensor, levels: Tensor) -> Tensor:
-    """Return the pinball loss of quantiles at ``levels``, for ``error = y - quantile``."""
-    return error * (levels - (error < 0).to(error.dtype))

@@ -1,0 +1,38 @@
+"""Gaussian conditioning of the linearized networks on new rows."""
+
+from dataclasses import replace
+
+import torch
+
+from .._math.outliers import NORMAL_SPREAD, wild_labels
+from .._network.batches import Batch, observed
+from .networks import Networks
+from .screening import warn_of_wild_labels
+
+
+def conditioned(networks: Networks, batch: Batch) -> Networks:
+    """Return the networks after they have seen the batch, without any wild label."""
+    first, *others = networks.members
+    each = [first.gradients(batch.x, networks.noise and networks.noise.read)]
+    each += [fitted.gradients(batch.x, None) for fitted in others]
+    center, noise, gradients = each[0]
+    y, weight = observed(batch.y, batch.weight, center.double(), networks.network.layout)
+    variance = first.unconditioned.whiten(gradients).square().sum(-1)
+    shift, slope = torch.zeros_like(center), torch.ones_like(center)
+    if networks.noise is not None:
+        # The predictive's mean follows the network's only in part, as near a bound.
+        found = networks.noise.split(center, noise, variance)
+        shift, noise = found.mean - center, found.aleatoric
+        if found.slope is not None and found.error is not None:
+            slope, noise = found.slope, noise + found.error.square()
+    z = (y - center - shift) / (noise + slope.square() * variance).double().sqrt()
+    z = z if weight is None else z * (weight > 0)
+    wild = wild_labels(z.flatten(0, -2), y.flatten(0, -2), spread=NORMAL_SPREAD).view_as(z)
+    if wild.any():
+        warn_of_wild_labels("the new rows", wild.nonzero()[:, 0], y[wild])
+    precision = (1 if weight is None else weight) * ~wild / noise.double()
+    members = tuple(
+        fitted.condition(slope.unsqueeze(-1) * gradients, y - mean - shift, precision)
+        for fitted, (mean, _, gradients) in zip(networks.members, each)
+    )
+    return replace(networks, members=members)

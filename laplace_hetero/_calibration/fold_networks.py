@@ -1,0 +1,207 @@
+"""Small networks on a readout. Each is trained without one fold, and is scored on that fold."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import gelu, pad
+
+from .._math.memory import rows_per_chunk
+from .._math.subsample import subsample
+from .features import Features
+from .folds import FOLDS, SHARPNESS
+from .regressor import Regressor
+
+_UNITS, _RATE, _BATCH = 16, 1e-2, 256
+# Training stops after so many checks without a gain.
+_STEPS_PER_CHECK, _PATIENCE = 10, 4
+
+
+class Examples(NamedTuple):
+    """What the networks train on.
+
+    Attributes
+    ----------
+    components, sizes : Tensor
+        As ``Features`` gives them.
+    labels : Tensor
+        ``(N, K, L)``: whatever the loss needs of each value.
+    weight : Tensor
+        ``(N, K)``.
+    fold, held_out : Tensor
+        ``(N,)``. The residuals of a row that was not held out from training are too small.
+    """
+
+    components: Tensor
+    sizes: Tensor
+    labels: Tensor
+    weight: Tensor
+    fold: Tensor
+    held_out: Tensor
+
+    def take(self, index: Tensor) -> "Examples":
+        return Examples._make(part[index] for part in self)
+
+    def some(self, among: Tensor, values: int) -> "Examples":
+        """Return a subsample with about this many values, of the marked rows that have a label."""
+        rows = (among & self.weight.any(1)).nonzero().squeeze(1)
+        return self.take(subsample(rows, max(_BATCH // 2, values // self.weight.shape[1])))
+
+
+def _by_target(weights: Tensor) -> Tensor:
+    """Add the last column, which all the targets share, to each one's own, which learns slower."""
+    return weights[..., -1:] + 0.5 * weights[..., :-1]
+
+
+def _padded(values: Tensor, length: int) -> Tensor:
+    """Append zeros along the first axis."""
+    return pad(values, (0, 0) * (values.ndim - 1) + (0, length - len(values)))
+
+
+class FoldNetworks(NamedTuple):
+    """One network for each fold, with ``P`` outputs for each target.
+
+    The folds share a ``bias`` ``(Q, K)``, and the outputs are the variation of its first ``P``
+    entries. They come from a layer of GELU units, and the first few from linear terms too. On rows
+    that were not held out, those few get an ``offset``, and all get a ``gain``.
+    """
+
+    hidden: Tensor
+    hidden_bias: Tensor
+    outer: Tensor
+    slopes: Tensor
+    size_slopes: Tensor
+    gain: Tensor
+    offset: Tensor
+    bias: Tensor
+    rates: Tensor
+
+    def variation(self, rows: Examples) -> Tensor:
+        """Return ``(P, FOLDS, N, K)``. Each output learns at its own of the ``rates``."""
+        units = gelu(torch.einsum("nd,fdu->fnu", rows.components, self.hidden) + self.hidden_bias)
+        linear = torch.einsum("nd,pfdk->pfnk", rows.components, _by_target(self.slopes))
+        linear = linear + torch.einsum("pfh,nkh->pfnk", self.size_slopes, rows.sizes)
+        result = torch.einsum("fnu,pfuk->pfnk", units, _by_target(self.outer)).contiguous()
+        result = self.rates * (result + _padded(linear, len(result)))
+        trained_on = (~rows.held_out).to(result).unsqueeze(1)
+        return result + trained_on * (self.gain * result + _padded(self.offset, len(result)))
+
+    def widened(self, bias: Tensor, rates: list[float], linear: int) -> "FoldNetworks":
+        """Return networks with further outputs that do not vary yet, so many of them ``linear``."""
+        return self._replace(
+            outer=_padded(self.outer, len(rates)),
+            slopes=_padded(self.slopes, linear),
+            size_slopes=_padded(self.size_slopes, linear),
+            gain=_padded(self.gain, len(rates)),
+            offset=_padded(self.offset, linear),
+            bias=bias.to(self.bias, copy=True),
+            rates=self.rates.new_tensor(rates).view(-1, 1, 1, 1),
+        )
+
+    def unseen(self, rows: Examples) -> Tensor:
+        """Return each row's variation ``(P, N, K)`` from the network that has not seen it."""
+        index = torch.arange(len(rows.fold), device=rows.fold.device)
+        pieces = []
+        for some in index.split(rows_per_chunk(self.outer[:, :, 0].numel() + FOLDS * _UNITS)):
+            own = rows.take(some)
+            pieces.append(self.variation(own)[:, own.fold, index[: len(some)]])
+        return torch.cat(pieces, 1)
+
+    def regressor(self, features: Features, shares: Tensor, factors: Tensor) -> Regressor:
+        """Return the variations as one module, each times its one of the ``factors`` ``(P, K)``.
+
+        Each row of ``shares`` ``(G, FOLDS)`` gives one average of the folds' networks.
+        """
+        factors = factors.to(self.rates) * self.rates.view(-1, 1)
+        first = factors[: len(self.slopes)]
+        outer = torch.einsum("gf,pk,pfuk->kpgfu", shares, factors, _by_target(self.outer))
+        slopes = torch.einsum("gf,pk,pfdk->kpgd", shares, first, _by_target(self.slopes))
+        size_slopes = torch.einsum("gf,pk,pfh->kpgh", shares, first, self.size_slopes)
+        return Regressor.of(
+            features,
+            weight=torch.cat([self.hidden.mT.flatten(0, 1), slopes.flatten(0, 2)]),
+            hidden_bias=self.hidden_bias.flatten(),
+            outer=outer.flatten(3).flatten(0, 2),
+            size_slopes=size_slopes.flatten(1, 2),
+        )
+
+
+def untrained(rows: Examples, bias: Tensor) -> FoldNetworks:
+    """Return networks whose outputs are ``bias`` ``(P, K)``, and can all vary."""
+    inputs, generator = rows.components, torch.Generator().manual_seed(0)
+    width, (outputs, targets) = inputs.shape[1], bias.shape
+
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(inputs)
+
+    size = inputs.square().sum(1).mean().nan_to_num().clamp(min=0.1).rsqrt()
+    return FoldNetworks(
+        hidden=size * normal(FOLDS, width, _UNITS),
+        hidden_bias=0.5 * normal(FOLDS, 1, _UNITS),
+        outer=inputs.new_zeros(outputs, FOLDS, _UNITS, targets + 1),
+        slopes=inputs.new_zeros(outputs, FOLDS, width, targets + 1),
+        size_slopes=inputs.new_zeros(outputs, FOLDS, rows.sizes.shape[2]),
+        gain=inputs.new_zeros(outputs, FOLDS, 1, 1),
+        offset=inputs.new_zeros(outputs, FOLDS, 1, targets),
+        bias=bias.to(inputs, copy=True),
+        rates=inputs.new_ones(outputs, 1, 1, 1),
+    )
+
+
+@torch.no_grad()
+def train(
+    start: FoldNetworks,
+    rows: Examples,
+    loss: Callable[[Tensor, Tensor, Tensor], Tensor],
+    most_checks: int = 40,
+    penalty: Callable[[Tensor], Tensor] | None = None,
+) -> FoldNetworks:
+    """Train by Adam. Return weights that are averaged over time, by their held-out likelihood.
+
+    ``loss`` maps labels, a variation and a bias to each value's negative log-likelihood, and
+    ``penalty`` gives the negative log prior density of the bias.
+    """
+    judges = rows.some(rows.held_out, 2**13)
+    if not len(judges.fold):
+        return start
+    weights, kept, recent = (FoldNetworks._make(part.clone() for part in start) for _ in range(3))
+    free = [part.requires_grad_() for part in weights[:-1]]
+    optimizer = torch.optim.Adam(free, _RATE, (0.9, 0.99), fused=True)
+    generator = torch.Generator().manual_seed(0)
+    folds = torch.arange(FOLDS, device=rows.fold.device).view(-1, 1, 1)
+    sides = [(rows.weight.any(1) & (rows.held_out == side)).nonzero()[:, 0] for side in (1, 0)]
+    size = min(_BATCH, max(_BATCH // 16, 8 * _BATCH // rows.weight.shape[1]))
+    held = round(size * max(0.3, len(sides[0]) / sum(map(len, sides))))
+    per_value = 1 / rows.weight.sum()
+
+    def drawn(index: Tensor, count: int) -> Tensor:
+        return index[torch.randint(max(1, len(index)), (count,), generator=generator, device="cpu")]
+
+    def descend() -> None:
+        batch = rows.take(torch.cat([drawn(sides[0], held), drawn(sides[1], size - held)]))
+        counts = batch.weight * (batch.fold.unsqueeze(1) != folds)
+        with torch.enable_grad():
+            losses = loss(batch.labels, weights.variation(batch), weights.bias[:, None, None])
+            total = (counts * losses).sum() / counts.sum().clamp(min=1e-30)
+            (total if penalty is None else total + per_value * penalty(weights.bias)).backward()
+        torch.nn.utils.clip_grad_norm_(free, 1.0, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    best, stalls, evidence = math.inf, 0, -math.inf
+    for check in range(most_checks + 1):
+        for step in range(max(0, check - 1) * _STEPS_PER_CHECK, check * _STEPS_PER_CHECK):
+            descend()
+            torch._foreach_lerp_(list(recent), list(weights), max(0.1, 1 / (step + 1)))
+        losses = judges.weight * loss(judges.labels, recent.unseen(judges), recent.bias[:, None])
+        score = float(losses.sum(dtype=torch.float64))
+        evidence = np.logaddexp(evidence, -SHARPNESS * score)
+        torch._foreach_lerp_(list(kept), list(recent), math.exp(-SHARPNESS * score - evidence))
+        stalls = 0 if score < best - 1 else stalls + 1  # Less than a nat is no gain.
+        best = min(best, score)
+        if stalls == _PATIENCE:
+            break
+    return kept

@@ -1,0 +1,162 @@
+"""Fitting the mixture of the errors: its scale, its shape, both together, and a calibration."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from .._math import mixture_shape as shape
+from .._math.split import Components
+from .fold_networks import Examples, train
+from .folds import FOLDS
+from .regressor import Regressor
+from .scale import Errors, scale_networks, typical_square
+
+
+class Epistemic(NamedTuple):
+    """What is known of the held-out errors beside the noise.
+
+    Attributes
+    ----------
+    parts : Tensor
+        ``(N, K, C)``: variances of the mean, which are 0 for the other rows.
+    is_free : bool
+        Whether their level is open. If not, only strong evidence moves it.
+    step : Tensor, optional
+        A part of the residuals ``(N, K)`` that is no noise. Its square is the last part.
+    """
+
+    parts: Tensor
+    is_free: bool
+    step: Tensor | None = None
+
+
+class MixtureModel(Regressor):
+    """Maps covariates to the variation of the mixture's parameters around ``bias``."""
+
+    bias: Tensor
+    rounding: Tensor
+
+    def components(self, variation: Tensor, posterior: Tensor) -> Components:
+        bias = self.bias.view(len(self.bias), *[1] * (posterior.ndim - 1), -1).to(variation)
+        return shape.components(variation.movedim(-1, 0), bias, posterior, self.rounding.to(bias))
+
+    def log_variance(self, covariates: Tensor) -> Tensor:
+        """Return twice the log scale, which is the log variance under the usual shape."""
+        return 2 * (self(covariates)[..., 0] + self.bias[0])
+
+
+def rounding_variance(y: Tensor, residuals: Tensor, weight: Tensor) -> Tensor:
+    """Return the variance ``(K,)`` of the rounding that repeated labels show, as counts do.
+
+    With that much noise, no component can collapse onto one value. It is no more than the typical
+    squared residual.
+    """
+    found = y.new_zeros(y.shape[1])
+    for target, (column, known) in enumerate(zip(y.T, weight.T > 0)):
+        values, counts = column[known].unique(return_counts=True)
+        gaps = pad(values.diff(), (1, 1), value=torch.inf)
+        steps = torch.minimum(gaps[:-1], gaps[1:])[: len(values)]
+        found[target] = (counts * steps.square())[counts > 1].sum() / counts.sum() / 12
+    return found.minimum(typical_square(residuals, weight)).nan_to_num()
+
+
+class Calibration(NamedTuple):
+    """Parameters ``(Q, K)``, and factors on their variation and on the epistemic parts.
+
+    ``loss`` ``(K,)`` is each target's negative log posterior density.
+    """
+
+    bias: Tensor
+    factors: Tensor
+    epistemic_factors: Tensor
+    loss: Tensor
+
+
+def calibrate(
+    rows: Examples, variation: Tensor, start: Tensor, center: Tensor, is_free: bool, steps: int
+) -> Calibration:
+    """Return the calibration of highest posterior density, for a prior around ``center``.
+
+    The labels are those of ``shape.losses``, with the mean's variance in its parts. The targets
+    share one change of their parameters, and each has one of its own.
+    """
+    labels, weight, variation = rows.labels.double(), rows.weight.double(), variation.double()
+    fixed, parts = labels[..., :3], labels[..., 3:]
+    size, targets = start.shape
+    sizes = [size * targets, size, 4, parts.shape[-1]]
+    free = pad((start - center).flatten(), (0, sum(sizes[1:]))).requires_grad_()
+
+    def evaluate() -> tuple[Calibration, Tensor]:
+        own, shared, slopes, logs = free.split(sizes)
+        # What all the targets share sees that many more values, so it takes shorter steps.
+        shared, slopes, logs = (part / targets**0.5 for part in (shared, slopes, logs))
+        own = own.view(size, targets)
+        bias = center + own + shared.unsqueeze(1) * (targets > 1)
+        factors = 1 + torch.cat([slopes[:3], slopes[3:].expand(shape.M)])
+        total = torch.cat([fixed, parts @ logs.exp().unsqueeze(1)], -1)
+        losses = shape.losses(total, factors.view(-1, 1, 1) * variation, bias.unsqueeze(1))
+        loss = (weight * losses).sum(0) + shape.penalty(own).sum(0)
+        prior = shape.penalty(torch.cat([shared, slopes])).sum()
+        prior = prior + (logs.square() / 2 if is_free else 3 * shape.penalty(logs)).sum()
+        return Calibration(bias, factors, logs.exp(), loss), loss.sum() + prior
+
+    def objective() -> Tensor:
+        free.grad = None
+        loss = evaluate()[1] * targets / weight.sum().clamp(min=1)
+        loss.backward()
+        return loss
+
+    options = {"max_iter": steps, "tolerance_change": 1e-5 * targets}
+    with torch.enable_grad():
+        torch.optim.LBFGS([free], line_search_fn="strong_wolfe", **options).step(objective)  # type: ignore[arg-type]
+    return Calibration._make(part.detach() for part in evaluate()[0])
+
+
+def _first_shape(rows: Examples, variation: Tensor, usual: Tensor) -> Tensor:
+    """Return each target's better parameters from two starts: one mode, and the quantiles."""
+    z = rows.labels[..., 0] * (-variation[0] - usual[0]).exp()
+    apart = shape.from_quantiles(usual[0], z.where(rows.weight > 0, torch.nan))
+    first, second = (calibrate(rows, variation, s, usual, False, 12) for s in (usual, apart))
+    return torch.where(first.loss <= second.loss, first.bias, second.bias)
+
+
+def fit_mixture(
+    errors: Errors, epistemic: Epistemic, y: Tensor, side: Tensor
+) -> tuple[MixtureModel, Tensor]:
+    """Return the mixture of the errors, and a factor on each part of their epistemic variance.
+
+    ``y`` ``(N, K)`` has the labels, and ``side`` is -1 or 1 for one on the lower or upper bound.
+    """
+    residuals, (parts, is_free, step) = errors.residuals, epistemic
+    rounding = rounding_variance(y, residuals, errors.weight * (side == 0))
+    # The networks learn from the residuals without the step, which would pass for noise.
+    noise = errors if step is None else errors._replace(residuals=residuals - step)
+    known, unit = (parts if step is None else parts[..., :-1]).sum(-1), noise.unit
+    shared = [side, (rounding / unit.square()).expand_as(side)]
+    for_training = [noise.residuals / unit, *shared, known / unit.square()]
+    for_calibration = [residuals / unit, *shared, *(parts / unit.square().unsqueeze(1)).unbind(-1)]
+    features, both = errors.examples(torch.stack([*for_training, *for_calibration], -1))
+    rows = both._replace(labels=both.labels[..., :4])
+
+    networks = scale_networks(rows)
+    usual = shape.with_shape(networks.bias[0].double())
+    networks = networks.widened(usual, shape.RATES, linear=2)
+    if len(rows.fold):
+        some = rows.some(rows.weight.any(1), 2**12)
+        networks.bias[:] = _first_shape(some, networks.unseen(some), usual)
+    networks = train(
+        networks, rows, shape.losses, penalty=lambda bias: shape.penalty(bias - usual).sum()
+    )
+
+    held = both._replace(labels=both.labels[..., 4:]).some(both.held_out, 2**14)
+    bias = networks.bias.double()
+    final = calibrate(held, networks.unseen(held), bias, bias, is_free, 25)
+    shares = networks.bias.new_full((1, FOLDS), 1 / FOLDS)
+    regressor = networks.regressor(
+        features, shares, final.factors.unsqueeze(1).expand(-1, len(unit))
+    )
+    bias = torch.cat([final.bias[:1] + unit.log(), final.bias[1:]]).to(features.center)
+    model = MixtureModel(**regressor._buffers, bias=bias, rounding=rounding.to(bias))
+    return model, final.epistemic_factors

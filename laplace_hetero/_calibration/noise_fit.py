@@ -1,0 +1,38 @@
+"""Fitting the distribution of the labels around a trained network, from its sample."""
+
+import torch
+from torch import Tensor
+
+from .exact import exact_values, fit_chances
+from .mixture import Epistemic, fit_mixture
+from .noise_model import NoiseModel
+from .sample import Sample
+
+
+def fit_noise(
+    sample: Sample, residuals: Tensor, epistemic: Epistemic, bounds: Tensor | None, refit: bool
+) -> tuple[NoiseModel, Tensor]:
+    """Return the noise model, and a factor on each part of the epistemic variance.
+
+    The ``residuals`` ``(N, K)`` are those of the mean that the predictor will have.
+    """
+    y, weight = sample.positions.y, sample.positions.weight
+    keeps_mean, known = bounds is None and not refit, weight > 0
+    # A label may equal both the output and a fixed value. It goes to the one that is not moved.
+    on_output = sample.is_exact & known
+    values = exact_values(y.where(known & ~(on_output & keeps_mean), torch.nan))
+    on_value = (y.unsqueeze(-1) == values.T) & ~(on_output & keeps_mean).unsqueeze(-1)
+    on_output = on_output & ~on_value.any(-1)
+    outcomes = torch.cat([on_output.unsqueeze(-1), on_value], -1) & known.unsqueeze(-1)
+    chances = None
+    if outcomes.any():
+        chances = fit_chances(sample.errors._replace(weight=weight), outcomes)
+
+    side = torch.zeros_like(y)
+    if bounds is not None:  # In float32, to which the labels may have been rounded.
+        side = (y.float() >= bounds[1].float()).double() - (y.float() <= bounds[0].float()).double()
+    errors = sample.errors._replace(residuals=residuals, weight=weight * ~outcomes.any(-1))
+    mixture, factors = fit_mixture(errors, epistemic, y, side)
+    size = y.where(known & (y != 0), torch.nan).abs().nanmedian(0).values.nan_to_num(1.0)
+    least = (sample.eps * size).square().clamp(min=torch.finfo(sample.network.dtype).tiny)
+    return NoiseModel(mixture, chances, values.nan_to_num(), bounds, least, keeps_mean), factors

@@ -1,0 +1,165 @@
+"""The distribution of the labels around a trained network's output."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from .._math.clipped import ClippedMixture
+from .._math.layout import Layout
+from .._math.split import Components, Points, Split, distribution, split
+from .._math.warp import Clip
+from .._serving.quantiles import Quantiles
+from .exact import ChanceModel
+from .mixture import MixtureModel
+
+
+def _centred(components: Components) -> Components:
+    """Move the errors to a mean of 0. By that much the network is known to be off."""
+    offset = (components.weights * components.locs).sum(0)
+    return components._replace(locs=components.locs - offset, offsets=offset)
+
+
+def _joined(
+    components: Components, rest: Tensor, locs: Tensor, chances: Tensor, noise: Tensor
+) -> Components:
+    """Return the components, which have the probability ``rest``, beside some narrow ones."""
+    zeros = torch.zeros_like(locs)
+    offsets = components.offsets + torch.zeros_like(components.locs)
+    return Components(
+        weights=torch.cat([rest * components.weights, chances]) / (rest + chances.sum(0)),
+        locs=torch.cat([components.locs, locs]),
+        noise=torch.cat([components.noise, noise + zeros]),
+        shares=torch.cat([components.shares, zeros]),
+        posterior=components.posterior,
+        offsets=torch.cat([offsets, zeros]),
+    )
+
+
+class NoiseModel(nn.Module):
+    """A mixture of the errors, beside point masses if some labels are exact.
+
+    Attributes
+    ----------
+    values : Tensor
+        ``(A, K)``: where the point masses lie, after a first one at the network's own output.
+    bounds : Tensor or None
+        ``(2, K)``.
+    least : Tensor
+        ``(K,)``: the squared rounding error of a typical label.
+    keeps_mean : bool
+        Whether the distribution is moved until its mean is the network's.
+    """
+
+    df = math.inf
+    # The number of columns that it adds to a root of the epistemic covariance.
+    extra_columns = 1
+    values: Tensor
+    bounds: Tensor | None
+    least: Tensor
+
+    def __init__(
+        self,
+        mixture: MixtureModel,
+        chances: ChanceModel | None,
+        values: Tensor,
+        bounds: Tensor | None,
+        least: Tensor,
+        keeps_mean: bool,
+    ) -> None:
+        super().__init__()
+        self.mixture, self.chances, self.keeps_mean = mixture, chances, keeps_mean
+        for name, value in {"values": values, "bounds": bounds, "least": least}.items():
+            self.register_buffer(name, None if value is None else value.to(mixture.center))
+
+    @property
+    def description(self) -> str:
+        return "a mixture" if self.chances is None else "a mixture with exact values"
+
+    def state(self) -> dict[str, Any]:
+        """Return tensors and plain values, for ``from_state``."""
+        return {
+            "mixture": dict(self.mixture._buffers),
+            "chances": None if self.chances is None else dict(self.chances._buffers),
+            "values": self.values,
+            "bounds": self.bounds,
+            "least": self.least,
+            "keeps_mean": self.keeps_mean,
+        }
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> Self:
+        mixture = MixtureModel(**state["mixture"])
+        chances = None if state["chances"] is None else ChanceModel(**state["chances"])
+        rest = (state[key] for key in ("values", "bounds", "least", "keeps_mean"))
+        return cls(mixture, chances, *rest)
+
+    def read(self, covariates: Tensor) -> Tensor:
+        """Map a readout ``(..., F)`` to the parameters ``(..., K, P)`` that the methods take."""
+        variation = self.mixture(covariates)
+        if self.chances is None:
+            return variation
+        return torch.cat([variation, self.chances(covariates)], -1)
+
+    def average_log_variance(self, summaries: Tensor) -> Tensor:
+        """Return one number for each row, from the mean of its covariates, which comes first."""
+        return self.mixture.log_variance(summaries[:, : len(self.mixture.center)]).mean(1)
+
+    def rounding(self, mean: Tensor) -> Tensor:
+        """Return the variance of a prediction that is certain."""
+        return self.least + (4 * torch.finfo(mean.dtype).eps * mean).square()
+
+    def _errors(
+        self, mean: Tensor, parameters: Tensor, posterior: Tensor
+    ) -> tuple[Components, Points | None]:
+        """Return the components of the labels less ``mean``, and the point masses."""
+        if self.chances is None:
+            components = self.mixture.components(parameters, posterior)
+            return _centred(components) if self.keeps_mean else components, None
+        count = 2 * (1 + len(self.values))
+        variation, outcomes = parameters.split([parameters.shape[-1] - count, count], -1)
+        components = self.mixture.components(variation, posterior)
+        chances, variances = outcomes.movedim(-1, 0).chunk(2)
+        values = self.values.view(len(self.values), *[1] * (mean.ndim - 1), len(self.least))
+        rest = (1 - chances.sum(0)).clamp(min=1e-30)
+        rounding = self.rounding(mean)
+        exact: Points | None = Points(values, chances[1:], variances[1:])
+        if self.keeps_mean:  # A mass that is moved off its value becomes a narrow component.
+            components = _centred(_joined(components, rest, values - mean, chances[1:], rounding))
+            rest = rest + chances[1:].sum(0)
+        on_output = torch.zeros_like(mean)[None]
+        components = _joined(components, rest, on_output, chances[:1], rounding)
+        return components, None if self.keeps_mean or not len(values) else exact
+
+    def split(self, mean: Tensor, parameters: Tensor, posterior: Tensor) -> Split:
+        """Return the moments, for a network's mean that has the variance ``posterior``."""
+        components, exact = self._errors(mean, parameters, posterior)
+        clip = None if self.bounds is None else Clip(self.bounds[0] - mean, self.bounds[1] - mean)
+        exact = None if exact is None else exact._replace(values=exact.values - mean)
+        found = split(components, exact, clip)
+        if not self.keeps_mean:
+            mean = self.clipped(mean + found.mean)
+        return found._replace(mean=mean, aleatoric=found.aleatoric.maximum(self.least))
+
+    def clipped(self, values: Tensor) -> Tensor:
+        return values if self.bounds is None else values.clamp(*self.bounds)
+
+    def parts(
+        self, mean: Tensor, parameters: Tensor, posterior: Tensor
+    ) -> tuple[Components, Points | None]:
+        """Return the labels' components and point masses, before the clipping."""
+        components, exact = self._errors(mean, parameters, posterior)
+        return components._replace(locs=mean + components.locs), exact
+
+    def law(
+        self, mean: Tensor, parameters: Tensor, posterior: Tensor, layout: Layout
+    ) -> ClippedMixture:
+        """Return the distribution in a model's own layout, for arguments in the package's."""
+        ends = mean.new_tensor([[-math.inf], [math.inf]]) if self.bounds is None else self.bounds
+        law = distribution(*self.parts(mean, parameters, posterior), Clip(*ends))
+        return law.rearranged(layout.outward)
+
+    def quantiles(self, levels: Tensor, dtype: torch.dtype) -> nn.Module:
+        return Quantiles(levels.to(dtype, copy=True))

@@ -1,0 +1,122 @@
+"""Running the networks over a loader, position by position."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from .._math.jacobian import Jacobian, concatenate
+from .._math.reservoir import Reservoir
+from .._network.batches import Batch, check_targets, labels_of, observed
+from .._network.readout import Readout, padding_mask, summaries
+from .._network.tracer import Chunk, Tracer
+from .anchor import KeptRows
+from .positions import Positions
+
+
+class Reader:
+    """Runs the networks over loaders, and notes which of the readout's taps cannot be relied on."""
+
+    def __init__(self, tracers: list[Tracer]) -> None:
+        self.tracers, self.network = tracers, tracers[0].network
+        self.failed: set[int] = set()
+        self.lengths: dict[int, set[int]] = defaultdict(set)
+
+    def _features(self, chunk: Chunk, jacobian: Jacobian) -> Tensor:
+        network, shape = self.network, chunk.output.shape[:-1]
+        parts = network.readout.features(chunk.seen, chunk.x, chunk.output, jacobian, network.names)
+        for index, tap in enumerate(network.readout.taps):
+            if parts[index] is None:
+                self.failed.add(index)
+                parts[index] = chunk.output.new_zeros(*shape, tap.width)
+            elif tap.how == "pooled" and padding_mask(chunk.x, chunk.seen[tap.layer]) is None:
+                # Sequences of changing length may be padded, which must not move the noise.
+                is_image = chunk.seen[tap.layer].ndim > 3
+                self.lengths[index].add(0 if is_image else chunk.seen[tap.layer].shape[1])
+        return network.readout.covariates(parts)
+
+    def reliable(self) -> tuple[Readout, Tensor]:
+        """Return the readout without the taps that failed, and the columns that it keeps."""
+        readout, layout = self.network.readout, self.network.layout
+        failed = self.failed | {index for index, seen in self.lengths.items() if len(seen) > 1}
+        widths = readout.widths(layout)
+        keeps = [index not in failed for index in range(len(widths))]
+        columns = [keep for keep, width in zip(keeps, widths) for _ in range(width)]
+        taps = tuple(tap for tap, keep in zip(readout.taps, keeps) if keep)
+        return readout._replace(taps=taps), torch.tensor(columns, device=self.network.device)
+
+    def _linearize(
+        self, tracer: Tracer, chunk: Chunk
+    ) -> tuple[tuple[Chunk, Tensor, Jacobian], list[Tensor]]:
+        layout, output = tracer.network.layout, chunk.output.to(tracer.network.dtype)
+        if output.shape[-1] != layout.width:
+            raise ValueError(
+                f"The first batch had {layout.width} outputs on the targets' axis, and a later one "
+                f"has {output.shape[-1]}. Give the output an axis for the targets, even for one, "
+                "and name it with `target_axis`."
+            )
+        jacobian = chunk.jacobian(layout.mean_direction(output.flatten(0, -2)), False)
+        return (chunk, layout.mean(output), jacobian), [output]
+
+    def stream(
+        self,
+        batches: Iterable[tuple[int, Batch]],
+        kept: KeptRows | None = None,
+        rows_of: Reservoir[Tensor] | None = None,
+    ) -> Iterator[Positions]:
+        """Yield the labelled positions of parsed batches, a few at a time.
+
+        ``kept`` is offered each row's input, and ``rows_of`` its summary.
+        """
+        first, start = self.tracers[0], 0
+        for index, raw in batches:
+            rows = start + torch.arange(len(torch.atleast_1d(raw.y)), device=self.network.device)
+            start += len(rows)
+            for _, batch in self.network.batches.trimmed([(index, raw)]):
+                check_targets(batch.y, batch.weight, index)
+                if raw.weight is not None and len(batch.y) < len(raw.y):
+                    rows = rows[raw.weight.reshape(len(rows), -1).any(1).to(rows.device)]
+                for (chunk, mean, jacobian), _ in first.map(
+                    partial(self._linearize, first), batch.x, index
+                ):
+                    means, jacobians = self._all_members(chunk, mean, jacobian, index)
+                    y, weight = self._labels(batch, chunk.rows, means.mean(-1))
+                    if kept is not None:
+                        kept.offer(chunk.x, weight)
+                    covariates = self._features(chunk, jacobian)
+                    if rows_of is not None:
+                        own = summaries(covariates, chunk.x, self.network.readout.axes)
+                        own = own[weight.flatten(1).any(1)]
+                        rows_of.add(own, len(own))
+                    sample = Positions(
+                        covariates=covariates.flatten(0, -2),
+                        y=y.flatten(0, -2),
+                        weight=weight.flatten(0, -2),
+                        means=means.flatten(0, -3),
+                        row=rows[chunk.rows].repeat_interleave(y.shape[1:-1].numel()),
+                        jacobians=jacobians,
+                    )
+                    # The copy outlives a loader that refills its tensors.
+                    if weight.any():
+                        yield sample.take(sample.weight.any(1).nonzero().squeeze(1))
+
+    def _all_members(
+        self, chunk: Chunk, mean: Tensor, jacobian: Jacobian, index: int
+    ) -> tuple[Tensor, list[Jacobian]]:
+        means, jacobians = [mean], [jacobian]
+        for tracer in self.tracers[1:]:
+            parts = [p for p, _ in tracer.map(partial(self._linearize, tracer), chunk.x, index)]
+            means.append(torch.cat([part[1] for part in parts]))
+            jacobians.append(concatenate([part[2] for part in parts]))
+        return torch.stack(means, -1).double(), jacobians
+
+    def _labels(self, batch: Batch, rows: slice, mean: Tensor) -> tuple[Tensor, Tensor]:
+        layout = self.network.layout
+        try:
+            y, weight = observed(*labels_of(batch, rows), mean, layout)
+        except ValueError as error:
+            hint = f" With spread={layout.spread!r} the model has {mean.shape[-1]} means per row."
+            raise ValueError(f"{error}{hint} If that is wrong, set `spread`.") from None
+        return y, torch.ones_like(y) if weight is None else weight

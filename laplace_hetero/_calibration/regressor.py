@@ -1,0 +1,56 @@
+"""The trained fold networks as one module of plain operations."""
+
+from typing import Self
+
+from torch import Tensor, nn
+from torch.nn.functional import gelu, linear, pad
+
+from .features import Features
+
+
+class Regressor(nn.Module):
+    """Maps covariates ``(..., F)`` to ``P`` numbers for each target, ``(..., K, P)``.
+
+    The covariates are reduced as in ``Features``. The ``weight`` then gives the GELU units, which
+    ``outer`` reads, and a linear term for the first few numbers, as ``size_slopes`` does. Its
+    whole state is its buffers, which are the arguments of its constructor.
+    """
+
+    ends: Tensor
+    center: Tensor
+    basis: Tensor | None
+    size_columns: Tensor
+    least_sizes: Tensor
+    size_center: Tensor
+    weight: Tensor
+    hidden_bias: Tensor
+    outer: Tensor
+    size_slopes: Tensor
+
+    def __init__(self, **tensors: Tensor | None) -> None:
+        super().__init__()
+        for name, value in tensors.items():
+            self.register_buffer(name, None if value is None else value.contiguous())
+
+    @classmethod
+    def of(cls, features: Features, **weights: Tensor) -> Self:
+        """Return the module, with the basis multiplied into the weight where that is cheaper."""
+        basis, weight = features.basis, weights["weight"]
+        tensors = features._asdict() | {name: part.to(basis) for name, part in weights.items()}
+        if len(basis) * len(weight) <= basis.numel() + weight.numel():
+            tensors |= {"basis": None, "weight": tensors["weight"] @ basis.T}
+        return cls(**tensors)
+
+    def forward(self, covariates: Tensor) -> Tensor:
+        targets, first, _ = self.size_slopes.shape
+        inputs = covariates.clamp(*self.ends) - self.center
+        if self.basis is not None:
+            inputs = inputs @ self.basis
+        units, direct = linear(inputs, self.weight).split(
+            [len(self.hidden_bias), targets * first], -1
+        )
+        sizes = covariates[..., self.size_columns].clamp(min=self.least_sizes) - self.size_center
+        direct = direct.unflatten(-1, (targets, first))
+        direct = direct + (sizes.unsqueeze(-2) * self.size_slopes).sum(-1)
+        outputs = linear(gelu(units + self.hidden_bias), self.outer).unflatten(-1, (targets, -1))
+        return outputs + pad(direct, (0, outputs.shape[-1] - first))

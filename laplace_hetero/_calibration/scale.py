@@ -1,0 +1,122 @@
+"""A quick first model of the errors' scale, for the steps that come before the full mixture."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad, softplus
+
+from .._math.memory import rows_per_chunk
+from .._math.subsample import subsample
+from .features import Covariates, Features, fit_features
+from .fold_networks import Examples, FoldNetworks, train, untrained
+from .folds import FOLDS
+from .regressor import Regressor
+
+
+class Errors(NamedTuple):
+    """A mean's errors on ``N`` rows, with what they may depend on.
+
+    Attributes
+    ----------
+    residuals, weight : Tensor
+        ``(N, K)`` in float64.
+    fold, held_out : Tensor
+        ``(N,)``. A row is held out if the mean was not trained on it.
+    """
+
+    covariates: Covariates
+    residuals: Tensor
+    weight: Tensor
+    fold: Tensor
+    held_out: Tensor
+
+    @property
+    def unit(self) -> Tensor:
+        """The typical size of each target's residuals, ``(K,)``."""
+        return typical_square(self.residuals, self.weight).nan_to_num(1.0).sqrt()
+
+    def examples(self, labels: Tensor) -> tuple[Features, Examples]:
+        """Return features, and a sample of the rows with their ``labels`` ``(N, K, L)``."""
+        sizes = (self.residuals / self.unit).abs().log1p()
+        signal = _average(sizes.T, self.weight.T)
+        # Training rows have smaller residuals, and may differ in their features too.
+        for own in self.held_out, ~self.held_out:
+            signal[own] -= _average(signal[own], self.weight[own].any(1).double())
+        features, labelled = fit_features(self.covariates, self.weight, signal), self.weight.any(1)
+        sides = (labelled & (self.held_out == side) for side in (False, True))
+        rows = torch.cat([subsample(own.nonzero().squeeze(1), 2**15) for own in sides])
+        values, weight = self.covariates.values[rows], self.weight[rows].float()
+        labels = labels[rows].where(weight.unsqueeze(-1) > 0, 0).clamp(-1e12, 1e12).float()
+        inputs = features.components(values), features.sizes(values)
+        return features, Examples(*inputs, labels, weight, self.fold[rows], self.held_out[rows])
+
+
+def typical_square(residuals: Tensor, weight: Tensor) -> Tensor:
+    """Return each target's median squared residual ``(K,)``, without those of 0; NaN for none."""
+    squares = residuals.square().where((weight > 0) & (residuals != 0), torch.nan)
+    return pad(squares, (0, 0, 0, 1), value=torch.nan).nanmedian(0).values  # There may be no rows.
+
+
+def _student_losses(labels: Tensor, variation: Tensor, bias: Tensor) -> Tensor:
+    """Return the losses under a Student-t with five degrees of freedom.
+
+    The labels are the logarithms of a third of the squared residual, and of the mean's variance.
+    """
+    log_variance = (2 * (variation[0] + bias[0])).logaddexp(labels[..., 1])
+    return log_variance / 2 + 3 * softplus(labels[..., 0] - log_variance)
+
+
+def _average(values: Tensor, weight: Tensor) -> Tensor:
+    return (weight * values).sum(0) / weight.sum(0).clamp(min=1e-30)
+
+
+def scale_networks(rows: Examples) -> FoldNetworks:
+    """Return networks for the log standard deviation, from a ridge regression on the sizes.
+
+    The labels start with the residual and end with the mean's variance.
+    """
+    log_square = (rows.labels[..., 0].square() / 3 + 1e-12).log()
+    log_known = (rows.labels[..., -1] + 1e-20).log()
+    rows = rows._replace(labels=torch.stack([log_square, log_known], -1))
+    some = rows.some(rows.weight.any(1), 2**15)
+    logs, held_out = some.labels[..., 0] / 2, some.held_out.unsqueeze(1)
+    weights = some.weight * held_out, some.weight * ~held_out
+    centred = logs - torch.where(held_out, _average(logs, weights[0]), _average(logs, weights[1]))
+    weighted = (some.weight.unsqueeze(-1) * some.sizes).flatten(0, 1).T
+    information = weighted @ some.sizes.flatten(0, 1)
+    information.diagonal().add_(30)  # That is a prior standard deviation of 0.2 for each slope.
+    slopes = torch.linalg.solve(information, weighted @ centred.flatten())
+
+    # A third of the squared residual has a median of a ninth of the variance.
+    unexplained = (logs - some.sizes @ slopes).exp()
+    held, seen = ((9 * typical_square(unexplained, weight)).log() / 2 for weight in weights)
+    held = held.where(held.isfinite(), seen).nan_to_num()
+    share = (some.labels[..., 1] / 2 - held - some.sizes @ slopes).exp()
+    level = held + (-typical_square(share, weights[0]).nan_to_num().clamp(max=0.5)).log1p() / 2
+    start = untrained(some, level.unsqueeze(0))
+    start.size_slopes[0] = slopes
+    start.offset[0] = (seen - level).nan_to_num()
+    return train(start, rows, _student_losses, most_checks=3)
+
+
+class Scale(NamedTuple):
+    """Maps covariates ``(N, F)`` to standard deviations ``(N, K)`` in float64."""
+
+    regressor: Regressor
+    level: Tensor
+
+    def __call__(self, covariates: Tensor) -> Tensor:
+        pieces = covariates.split(rows_per_chunk(8 * covariates.shape[1]))
+        variation = torch.cat([self.regressor(piece)[..., 0] for piece in pieces])
+        return (self.level + variation).exp()
+
+
+def fit_scale(errors: Errors) -> Scale:
+    """Return a rough model of the held-out errors' standard deviation."""
+    z = errors.residuals / errors.unit
+    features, rows = errors.examples(torch.stack([z, torch.zeros_like(z)], -1))
+    networks = scale_networks(rows)
+    shares = networks.bias.new_full((1, FOLDS), 1 / FOLDS)
+    regressor = networks.regressor(features, shares, torch.ones_like(networks.bias))
+    return Scale(regressor, networks.bias[0] + errors.unit.log())

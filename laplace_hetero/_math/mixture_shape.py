@@ -1,0 +1,99 @@
+"""The mixture's parameters: their meaning, their prior, and their likelihood.
+
+A value has the parameters ``log scale, shift, spread, M logits, M offsets, M log widths``, on a
+first axis. Component ``m`` is the Gaussian with the weight ``softmax(logits)[m]``, the mean
+``scale * (sinh(shift) + (1 + spread) * sinh(offset[m]))`` and the standard deviation
+``scale * width[m]``. The offsets and the widths do not vary with the input.
+"""
+
+import torch
+from torch import Tensor
+
+from .split import Components
+
+# The weights, offsets and widths that few rows fall back to. They are near a Student-t with six
+# degrees of freedom and a variance of 1.
+_USUAL = torch.tensor(
+    [[0.43, 0.43, 0.135, 0.005], [-0.3, 0.3, 0.0, 0.0], [0.7, 0.7, 1.5, 4.0]],
+    dtype=torch.float64,
+    device="cpu",
+)
+M = _USUAL.shape[1]
+# The scale of the prior on each parameter, a Student-t with two degrees of freedom.
+_PRIOR_SCALE = 0.3
+# How fast the parameters' variation is learned. The shape is harder to see than the scale.
+RATES = [1.0, 0.3, 0.3] + [0.5] * M
+
+
+def with_shape(level: Tensor, shape: Tensor = _USUAL) -> Tensor:
+    """Return parameters ``(Q, K)`` for log scales ``(K,)``, and weights, offsets and widths."""
+    weights, offsets, widths = shape.to(level).view(3, M, -1).expand(-1, -1, len(level))
+    zeros = torch.zeros_like(level)
+    first = torch.stack([level, zeros, zeros])
+    return torch.cat([first, weights.log(), offsets.asinh(), widths.log()])
+
+
+def from_quantiles(level: Tensor, z: Tensor) -> Tensor:
+    """Return parameters with a narrow component on each side and in each tail of ``z`` ``(N, K)``.
+
+    From here an optimizer finds separate modes and rare events, which it misses from one mode.
+    """
+    offsets = z.nanquantile(z.new_tensor([0.25, 0.75, 0.99, 0.01]), 0).nan_to_num()
+    weights = z.new_tensor([0.47, 0.47, 0.03, 0.03]).unsqueeze(1).expand_as(offsets)
+    widths = 0.2 * (offsets - offsets[:2].mean(0)).abs() + 0.3
+    return with_shape(level, torch.stack([weights, offsets, widths]))
+
+
+def penalty(change: Tensor) -> Tensor:
+    """Return the negative log prior density of a change of any parameter.
+
+    Its tails are heavy, so that a few dozen rows move a parameter little and many move it far.
+    """
+    return 1.5 * (change / _PRIOR_SCALE).square().log1p()
+
+
+def _sinh(values: Tensor) -> Tensor:
+    """Return a ``sinh`` that stays finite, in operations that every exporter has."""
+    grown = values.clamp(-10, 10).exp()
+    return (grown - 1 / grown) / 2
+
+
+def _standardized(variation: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Return the log scale, and in its units the log weights, means, variances and shares."""
+    first, offsets, log_widths = bias.split([3 + M, M, M])
+    varying = variation + first[: len(variation)]
+    log_scale, shift, spread = varying[:3]
+    log_weights = varying[3:].log_softmax(0)
+    locs = _sinh(shift) + (1 + spread) * _sinh(offsets)
+    shares = _USUAL[2].to(log_scale).square().view(-1, *[1] * log_scale.ndim)
+    shares = shares / (log_weights.exp() * shares).sum(0)
+    return log_scale, log_weights, locs, (2 * log_widths).exp(), shares
+
+
+def components(variation: Tensor, bias: Tensor, posterior: Tensor, rounding: Tensor) -> Components:
+    """Return the components of the errors, for a mean that has the variance ``posterior``.
+
+    Each one's noise includes the variance of the labels' ``rounding``.
+    """
+    log_scale, log_weights, locs, variances, shares = _standardized(variation, bias)
+    scale = log_scale.exp()
+    noise = scale.square() * variances + rounding
+    return Components(log_weights.exp(), scale * locs, noise, shares, posterior)
+
+
+def losses(labels: Tensor, variation: Tensor, bias: Tensor) -> Tensor:
+    """Return the negative log-likelihood of each value, without its constant.
+
+    ``labels`` ``(..., 4)`` has the residual, its side, the variance of rounding, and that of the
+    mean. The side is -1 or 1 on the lower or upper bound, where the probability beyond it counts.
+    """
+    residuals, side, rounding, posterior = labels.unbind(-1)
+    log_scale, log_weights, locs, variances, shares = _standardized(variation, bias)
+    log_scale = log_scale.clamp(min=-15)
+    inverse = (-log_scale).exp()
+    variances = variances + (shares * posterior + rounding) * inverse.square()
+    z = ((residuals * inverse - locs) * variances.rsqrt()).clamp(-1e4, 1e4)
+    each = -0.5 * (z.square() + variances.log()) - log_scale
+    if side.any():
+        each = torch.where(side == 0, each, torch.special.log_ndtr((-side * z).clamp(min=-100)))
+    return -(log_weights + each).logsumexp(0)

@@ -1,0 +1,85 @@
+"""Where labels fall in a prediction, and the intervals that are built from those places."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .clipped import ClippedMixture
+from .mixture import Mixture
+from .noise import GAUSSIAN
+from .predictive import HeteroscedasticPredictive
+
+
+def _fitted(prediction: HeteroscedasticPredictive) -> ClippedMixture | None:
+    """Return the law if its shape was fitted to held-out errors. It may then be asymmetric."""
+    law = prediction._law
+    return None if isinstance(law, Mixture) else law
+
+
+def has_two_sides(prediction: HeteroscedasticPredictive) -> bool:
+    """Return whether each end of an interval is to be calibrated on its own."""
+    return isinstance(prediction._law, ClippedMixture)
+
+
+def at_score(prediction: HeteroscedasticPredictive, score: Tensor) -> Tensor:
+    """Return ``mean + score * stddev``, or a fitted law's quantile of that normal score."""
+    law = _fitted(prediction)
+    if law is None:
+        return prediction.mean + score * prediction.stddev
+    return law.at_score(score.double()).to(prediction.mean)
+
+
+def side_scores(prediction: HeteroscedasticPredictive, y: Tensor) -> Tensor:
+    """Return the least ``q`` with ``at_score(-q) <= y``, and that with ``y <= at_score(q)``."""
+    law = _fitted(prediction)
+    if law is None:
+        z = (y - prediction.mean) / prediction.stddev
+        return torch.stack([-z, z])
+    below, at, above = law.masses(y.double())
+    # Each is taken from the nearer tail, which has kept its digits.
+    lower = torch.where(above < 0.5, GAUSSIAN.icdf(above), -GAUSSIAN.icdf(below + at))
+    upper = torch.where(below < 0.5, GAUSSIAN.icdf(below), -GAUSSIAN.icdf(above + at))
+    return torch.stack([lower, upper]).to(y)
+
+
+def support_of(prediction: HeteroscedasticPredictive) -> tuple[Tensor, Tensor]:
+    """Return the least and the largest value that the prediction allows."""
+    if _fitted(prediction) is None:
+        return prediction.mean.new_tensor(-math.inf), prediction.mean.new_tensor(math.inf)
+    return prediction.icdf(0.0), prediction.icdf(1.0)
+
+
+def is_exact(prediction: HeteroscedasticPredictive, y: Tensor) -> Tensor:
+    """Return where the prediction is all but certain of the label, and right."""
+    law, mean = _fitted(prediction), prediction.mean
+    if law is None:
+        return (y == mean) & (prediction.epistemic_variance == 0) & (prediction.df < math.inf)
+    slack = 64 * torch.finfo(mean.dtype).eps * y.abs() + 1e-3 * prediction.stddev
+    below, above = law.masses((y - slack).double())[0], law.masses((y + slack).double())[2]
+    return (below + above < 0.01) | (y == mean)
+
+
+def own_multiplier(prediction: HeteroscedasticPredictive, level: float) -> float:
+    """Return about the score that the prediction itself gives an interval's end at this level."""
+    family = prediction._family if _fitted(prediction) is None else GAUSSIAN
+    return float(family.icdf(prediction.mean.new_tensor((1 + level) / 2)))
+
+
+def level_of(prediction: HeteroscedasticPredictive, y: Tensor) -> Tensor:
+    """Return the probability below each target, which is uniform if calibrated.
+
+    A target on a point mass gets a seeded random place within that probability.
+    """
+    law = _fitted(prediction)
+    if law is None:
+        return prediction.cdf(y)
+    below, at, _ = law.masses(prediction._align(y))
+    generator = torch.Generator().manual_seed(0)
+    place = torch.rand(below.shape, generator=generator, dtype=below.dtype, device="cpu")
+    return below + at * place.to(below.device)
+
+
+def smallest_level(prediction: HeteroscedasticPredictive, y: Tensor) -> Tensor:
+    """Return the level of the central interval that ends on each target."""
+    return (2 * level_of(prediction, y) - 1).abs()

@@ -1,0 +1,147 @@
+"""How the public objects pickle: as a kind, a format's version, and a state of plain values.
+
+A pickle names only ``blank`` of this package, so the classes are free to move. A change to what
+one of them stores needs a new ``FORMAT_VERSION``, and a step in ``opened`` that migrates its state.
+"""
+
+from collections.abc import Mapping
+from functools import cache
+from importlib import import_module
+from typing import Any, Self
+
+FORMAT_VERSION = 4
+
+# The module of each kind of stored object. A kind is the name of a class. If that is renamed, its
+# module keeps the old name too.
+_MODULES = {
+    "": """ErrorBars ConformalIntervals OnlineIntervals CalibrationReport Comparison
+        HeteroscedasticPredictive HeteroscedasticLaplaceRegressor NaturalGaussianLikelihood
+        StudentTLikelihood HeteroEF HeteroGGN HeteroDiagLaplace HeteroDiagLLLaplace
+        HeteroDiagSubnetLaplace HeteroFullLaplace HeteroFullLLLaplace HeteroFullSubnetLaplace
+        HeteroKronLaplace HeteroKronLLLaplace HeteroLowRankLaplace HeteroFunctionalLaplace
+        HeteroFunctionalLLLaplace""",
+    ".estimator": "HeteroscedasticMLPRegressor",
+    ".bayesopt": "HeteroscedasticLaplaceModel _Paths",
+    "._lookahead": "Belief Observations",
+    "._math.clipped": "ClippedMixture",
+    "._math.coupling": "Coupling",
+    "._math.heads": "Link",
+    "._math.layout": "Layout NaturalLayout",
+    "._math.mixture": "Mixture",
+    "._math.noise": "Gaussian",
+    "._math.student_t": "StudentT",
+    "._math.warp": "Clip Warp",
+    "._structures.head_variance": "HeadMoments DenseHeadVariance DiagHeadVariance KronHeadVariance",
+    "._serving.closed_form": "ClosedFormModule SpreadMoments WideHeadVariance",
+    "._serving.quantiles": "Quantiles SymmetricQuantiles",
+    "._serving.traced": "TracedModule",
+    "._serving.variances": """AlongDirections BlockVariance FullVariance KernelVariance
+        LowRankVariance ParameterVariance SubnetworkVariance UpdatedVariance""",
+    "._calibration.exact": "ChanceModel",
+    "._calibration.frozen": "FrozenErrorBars",
+    "._calibration.mixture": "MixtureModel",
+    "._calibration.noise_model": "NoiseModel",
+    "._training.regressor": "_RegressorPredictive",
+    "._evaluation.online": "_State",
+    "._evaluation.predictors": "Preprocessed",
+    "._tables.columns": "Columns _Column",
+    "._tables.exact_values": "ExactValues",
+    "._tables.features": "Features",
+    "._tables.members": "Networks Members",
+    "._tables.model": "TableModel",
+    "._tables.network": "TableNetwork",
+    "._tables.ramps": "Ramps",
+    "._tables.ranges": "Ranges",
+    "._tables.scaling": "Scaling",
+    "._tables.targets": "Targets",
+    "._tables.wide": "Stack Wide",
+}
+_HOMES = {kind: module for module, kinds in _MODULES.items() for kind in kinds.split()}
+_TAG = "laplace_hetero"
+
+
+def check_version(state: object) -> int:
+    """Return a stored state's format, or raise if this release cannot read it."""
+    version = state.get("format_version") if isinstance(state, Mapping) else None
+    if not isinstance(version, int) or version < 1:
+        raise ValueError("This is no laplace_hetero checkpoint. Pass what `la.state_dict()` gave.")
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"The checkpoint has format {version}, and this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade laplace_hetero."
+        )
+    return version
+
+
+def _class_of(kind: str) -> Any:
+    if kind not in _HOMES:
+        raise ValueError(f"This release cannot open a stored {kind}. Upgrade laplace_hetero.")
+    return getattr(import_module(__package__ + _HOMES[kind]), kind)
+
+
+@cache
+def _kind_of(cls: type) -> str | None:
+    is_listed = cls.__module__.startswith(f"{__package__}.") and cls.__name__ in _HOMES
+    return cls.__name__ if is_listed and _class_of(cls.__name__) is cls else None
+
+
+def _plain(value: Any) -> Any:
+    """Return a value with tagged dictionaries in place of this package's objects."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_plain, value))
+    if type(value) is dict:
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, type):
+        return value if _kind_of(value) is None else {_TAG: _kind_of(value)}
+    kind = _kind_of(type(value))  # type: ignore[arg-type]
+    if kind is None or isinstance(value, Stored):
+        return value
+    state = value._asdict() if hasattr(value, "_asdict") else value.__getstate__()
+    return {_TAG: kind, "state": _plain(state or {})}
+
+
+def _revived(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_revived, value))
+    if type(value) is not dict:
+        return value
+    if _TAG not in value:
+        return {key: _revived(item) for key, item in value.items()}
+    cls = _class_of(value[_TAG])
+    if "state" not in value:
+        return cls
+    state = _revived(value["state"])
+    if issubclass(cls, tuple):
+        return cls(**state)
+    result = object.__new__(cls)
+    getattr(result, "__setstate__", vars(result).update)(state)
+    return result
+
+
+def blank(kind: str | type) -> Any:
+    """Return an empty object of a kind, or of a user's subclass, for a pickle to fill."""
+    return object.__new__(_class_of(kind) if isinstance(kind, str) else kind)
+
+
+def opened(state: dict[str, Any]) -> dict[str, Any]:
+    """Return the attributes in a pickled state. Up to format 3, that held them as they are."""
+    if "plain" not in state:
+        return state
+    check_version(state)
+    return _revived(state["plain"])
+
+
+class Stored:
+    """Pickles as what ``__getstate__`` gives. Any ``__setstate__`` starts with ``opened``."""
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        state = {"format_version": FORMAT_VERSION, "plain": _plain(self.__getstate__())}
+        return blank, (_kind_of(type(self)) or type(self),), state  # type: ignore[arg-type]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        getattr(super(), "__setstate__", vars(self).update)(opened(state))
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin

@@ -1,0 +1,118 @@
+"""The estimator's distribution, on tables whose truth is known."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import special, stats
+
+from laplace_hetero import conformalize
+from laplace_hetero.estimator import HeteroscedasticMLPRegressor
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:The evidence had not settled"),
+    pytest.mark.filterwarnings("error:Target"),
+]
+
+
+def fit(X, y, **options):
+    defaults = {"architectures": [(4,)], "extra_members": True, "max_rounds": 10, "random_state": 0}
+    return HeteroscedasticMLPRegressor(**defaults | options).fit(X, y)
+
+
+@pytest.mark.parametrize("spread", [10.0, 0.0], ids=["noisy", "fixed"])
+def test_a_flagged_group_that_costs_far_more_is_predicted(spread):
+    random = np.random.default_rng(0)
+    X = np.column_stack([random.normal(size=(400, 3)), np.arange(400) < 12])
+    y = np.where(
+        X[:, 3], 5100 + spread * random.normal(size=400), 100 + 10 * random.normal(size=400)
+    )
+    estimator = fit(X, y)
+    mean, (lower, upper) = estimator.predict(X), estimator.predict_interval(X)
+    assert mean[:12] == pytest.approx(5100, rel=0.1) and mean.sum() == pytest.approx(
+        y.sum(), rel=0.05
+    )
+    assert (upper - lower)[12:].mean() == pytest.approx(33, rel=0.25)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_clipped_target_with_many_features_is_not_certain_without_cause(seed):
+    random = np.random.default_rng(seed)
+    X = random.normal(size=(4200, 20))
+    y = (X @ random.normal(0, 0.25, 20) + 0.5 * random.normal(size=4200)).clip(0)
+    estimator = fit(X[:200], y[:200])
+    certain = estimator.predict_interval(X[200:], 0.99)[1] == 0
+    assert (y[200:][certain] > 0).sum() <= 0.01 * certain.sum() + 2
+    assert (y[200:] > estimator.predict_quantiles(X[200:], 0.95)).mean() < 0.1
+
+
+@pytest.mark.parametrize(("closed", "noise"), [(10, 20.0), (10, 1.0), (25, 20.0)])
+def test_a_few_last_days_without_sales_do_not_decide_the_future(closed, noise):
+    X = pd.DataFrame({"day": pd.date_range("2023-01-01", periods=430)})
+    y = 200 + noise * np.random.default_rng(0).normal(size=365)
+    y[-closed:] = 0
+    lower, upper = fit(X[:365], y).predict_interval(X[365:], 0.99)
+    assert lower[0] == 0 and upper[closed // 2 :].min() > 150
+
+
+def test_a_smooth_chance_of_zero_comes_with_its_error():
+    grid, means, stds = np.column_stack([np.linspace(-2, 2, 41), np.zeros(41)]), [], []
+    for seed in range(4):
+        random = np.random.default_rng(seed)
+        X = random.normal(size=(400, 2))
+        y = (random.random(400) < special.expit(1.5 * X[:, 0])) * random.normal(100, 5, 400)
+        prediction = fit(X, y, max_rounds=2).predict_distribution(grid)
+        means.append(prediction.mean[:, 0].numpy())
+        stds.append(prediction.epistemic_variance.mean().sqrt())
+    error = np.sqrt(np.mean((means - 100 * special.expit(1.5 * grid[:, 0])) ** 2))
+    assert error < 6 and np.abs(np.diff(means)).max() < 8
+    assert 0.5 < np.mean(stds) / error < 2
+
+
+def test_zero_is_a_floor_only_where_the_data_show_it():
+    random = np.random.default_rng(0)
+    x, noise = random.uniform(0, 10, (300, 1)), random.normal(size=300)
+    line = fit(x, 3 + 2 * x[:, 0] + noise)
+    lower, upper = line.predict_interval([[-5.0]])
+    assert line.support_[0, 0] == -np.inf and lower[0] < -7 < upper[0]
+    for y in random.exponential(size=300), np.exp(x[:, 0] / 3 + noise / 2):
+        assert fit(x, y, max_rounds=2).support_.tolist() == [[0, np.inf]]
+        assert fit(x, -y, max_rounds=2).support_.tolist() == [[-np.inf, 0]]
+
+
+def test_two_modes():
+    random = np.random.default_rng(0)
+    X = random.normal(size=(4800, 3))
+    errors = random.choice([-1, 1], 4800) + 0.25 * random.normal(size=4800)
+    y = np.sin(X[:, 0]) + errors
+    prediction = fit(X[:800], y[:800], max_rounds=20).predict_distribution(X[800:])
+    truth = np.log(stats.norm(1, 0.25).pdf(np.abs(errors[800:])) / 2).mean()
+    assert truth - prediction.log_prob(y[800:]).mean() < 0.2
+    assert ((prediction.cdf(y[800:]) - 0.5).abs() < 0.25).double().mean() == pytest.approx(
+        0.5, abs=0.06
+    )
+
+
+@pytest.mark.parametrize(("seed", "skew"), [(0, 0.8), (1, 0.4), (2, 0.0)])
+def test_each_side_is_calibrated_whatever_skew_was_fitted(seed, skew):
+    """The last fit sees symmetric errors, and the calibration rows skewed ones."""
+    random = np.random.default_rng(seed)
+    X, noise = random.normal(size=(11_500, 4)), random.normal(size=11_500)
+    y = np.exp(12 + 0.2 * X[:, 0] + (skew or 0.8) * noise)
+    seen = y[:500] if skew else y.mean() + y.std() * noise[:500]
+    conformal = conformalize(fit(X[:500], seen, max_rounds=3), [(X[500:1500], y[500:1500])])
+    lower, upper = (end[:, 0].numpy() for end in conformal.interval(X[1500:]))
+    assert [(y[1500:] < lower).mean(), (y[1500:] > upper).mean()] == pytest.approx(
+        [0.05] * 2, abs=0.016
+    )
+
+
+def test_one_large_network_on_few_rows_is_calibrated():
+    covered = []
+    for seed in range(3):
+        random = np.random.default_rng(seed)
+        X = random.normal(size=(3250, 8))
+        y = np.sin(X[:, 0]) + 0.5 * X[:, 1] * X[:, 2] + 0.3 * random.normal(size=3250)
+        estimator = HeteroscedasticMLPRegressor([(24, 24)], random_state=seed).fit(X[:250], y[:250])
+        lower, upper = estimator.predict_interval(X[250:])
+        covered.append(((lower <= y[250:]) & (y[250:] <= upper)).mean())
+    assert 0.85 < np.mean(covered) < 0.95 and min(covered) > 0.82, covered
