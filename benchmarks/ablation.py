@@ -31,7 +31,7 @@ from laplace_hetero.estimator import HeteroscedasticMLPRegressor
 
 SMALL = [f"{name}-{split}" for name in ("yacht", "boston", "concrete") for split in (3, 4)]
 MOST_TRAINING, MOST_SCORED = 1500, 2000
-# A switch is a constant of `_tables` with a new value, or a function with an edit of its source.
+# A switch is a constant with a new value, or a function with an edit of its source.
 # These change what the wide networks learn. They are scored without the narrow networks.
 EARLY = {
     "emphasis on quiet rows": ("wide:_train", "counts * emphasis", "counts"),
@@ -46,7 +46,7 @@ EARLY = {
     "no logarithm near a repeated end": ("targets:_best_warp", "nearest = 3", "nearest = 0"),
     "standard error of the logarithm's gain": ("targets:_best_warp", "- gains", "- 0 * gains"),
     "weight decay": ("wide:_DECAY", 0.0),
-    "skew of the wide networks": ("wide:MOST_SKEW", 0.0),
+    "skew of the wide networks": ("wide:_STRETCH", torch.zeros(10)),
     "censored pinball loss": ("wide:Stack.losses", "* error < 0", "* error < -math.inf"),
 }
 # These reuse the trained networks, and are scored on the whole ensemble.
@@ -62,26 +62,24 @@ LATE = {
     "least penalty of a diagonal posterior": ("linear:_fit", "if not full:", "if False:"),
     "levelling off": ("features:_REACH", 1e9),
     "blend for rare categories": ("features:Features.fit", "] / _LEAST_ROWS", "]"),
-    "weighing of the kinds": ("weighing:_SHARPNESS", 0.0),
-    "averaging over the grid of weights": ("weighing:_SHARPNESS", 1e6),
-    "least weight": ("weighing:_LEAST_WEIGHT", 0.0),
+    "weighing of the kinds": ("weighing:SHARPNESS", 0.0),
+    "averaging over the grid of weights": ("weighing:SHARPNESS", 1e6),
+    "least weight": ("weighing:_posterior_mean", "0.3 /", "0 /"),
     "second pass of the weighing": ("weighing:weigh", "range(2)", "range(1)"),
     "own weights for the noise": (
         "weighing:weigh",
         "_posterior_mean(count, partial(score, weights))",
         "weights",
     ),
-    "search for the level in the weighing": ("weighing:weigh", "_peak(totals)", "totals[1]"),
-    "raised start of the calibration": ("weighing:fit_calibration", "len(residuals)", "False"),
-    "asymmetry": ("weighing:_PRICE_OF_ASYMMETRY", np.inf),
-    "price of asymmetry": ("weighing:_PRICE_OF_ASYMMETRY", -np.inf),
-    "floor under the calibrated noise": ("weighing:fit_calibration", "floor = ", "floor = 0 * "),
+    "input-dependent shape": ("_math.mixture_shape:RATES", [1.0, 0, 0, 0, 0, 0, 0]),
+    "prior on the shape": ("_math.mixture_shape:_PRIOR_SCALE", 100.0),
+    "noise of rounding": ("_calibration.mixture:rounding_variance", "/ 12", "/ 1e12"),
 }
 
 
 def switched(name, *change):
     """Return a context in which the switch holds."""
-    name = f"laplace_hetero._tables.{name}"
+    name = "laplace_hetero." + (name if name.startswith("_") else f"_tables.{name}")
     if len(change) == 1:
         owner, constant = name.split(":")
         return patch(f"{owner}.{constant}", change[0])

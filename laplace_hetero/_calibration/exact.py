@@ -11,7 +11,7 @@ from .folds import FOLDS
 from .regressor import Regressor
 from .scale import Errors
 
-# A value is exact if it has 1% of the rows, this many, and this many times as many as all the values
+# A value is exact if it has 1% of the rows, this many, and this many times as many as all values
 # close to it. That leaves out round prices. A target has at most as many exact values.
 LEAST_PILE, _PEAK = 8, 4
 
@@ -23,7 +23,7 @@ def _piles_up(count: Tensor, beside: Tensor, total: Tensor) -> Tensor:
 
 def _peaks(column: Tensor) -> Tensor:
     values, counts = column.unique(return_counts=True)
-    # Close values are those within a twentieth of the spread, or the next steps of a rounded target.
+    # Close values are those within a twentieth of the spread, or a rounded target's next steps.
     step = values.diff().median().nan_to_num()
     reach = torch.maximum((values - values.median()).abs().median() / 20, 1.5 * step)
     totals = pad(counts.cumsum(0), (1, 0))
