@@ -86,7 +86,7 @@ def coverages(train, valid, calibration, test):
     x, y, _ = test
     prediction = bars.predict_distribution(x)
     independent = HeteroscedasticPredictive(
-        prediction.mean, prediction.aleatoric_variance, prediction.epistemic_variance, df=bars.df
+        prediction.mean, prediction.aleatoric_variance, prediction.epistemic_variance
     )
     by_step = inside(y, prediction.interval(LEVEL)).mean(0)
     joint, separate = (inside(y, conformal.interval(x, LEVEL, joint=j)) for j in (True, False))

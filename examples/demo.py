@@ -7,6 +7,7 @@ ships them.
 """
 
 import argparse
+import math
 import warnings
 
 # Importing laplace-torch calls a deprecated function of torch.
@@ -31,7 +32,7 @@ parser.add_argument("--short", action="store_true", help="train briefly")
 parser.add_argument("--figure", default="before_after.png")
 args = parser.parse_args()
 STEPS, FOLDS, PRIOR = (30, 2, 1.0) if args.short else (1000, 5, 1.0)
-BEFORE, AFTER = "constant noise", "add_error_bars"
+BEFORE, AFTER, FOOD_UNIT = "constant noise", "add_error_bars", 300
 
 table = torch.tensor(engel.load_pandas().data[["income", "foodexp"]].to_numpy()).float()
 income, food = table.split(1, dim=1)
@@ -71,19 +72,14 @@ def from_a_natural_head(x, y, query):
     return {"Laplace(...)": la.predict_distribution(query)}
 
 
+def scaled(francs):
+    """Return food expenditure in the networks' units, in which it is about standard."""
+    return (francs - 600) / FOOD_UNIT
+
+
 def predict(method, rows, query):
-    """Fit on standardized rows; return the method's predictions in francs."""
-    (x_std, x_mean), (y_std, y_mean) = torch.std_mean(income[rows]), torch.std_mean(food[rows])
-    x, y = (income[rows] - x_mean) / x_std, (food[rows] - y_mean) / y_std
-    return {
-        name: HeteroscedasticPredictive(
-            p.mean * y_std + y_mean,
-            p.aleatoric_variance * y_std**2,
-            p.epistemic_variance * y_std**2,
-            df=p.df,
-        )
-        for name, p in method(x, y, (query - x_mean) / x_std).items()
-    }
+    """Fit on some rows, and return the method's predictions at these incomes."""
+    return method((income[rows] - 1000) / 500, scaled(food[rows]), (query - 1000) / 500)
 
 
 torch.manual_seed(0)
@@ -93,9 +89,9 @@ results = {}
 for method in from_a_plain_network, from_a_natural_head:
     for held_out in (fold == k for k in range(FOLDS)):
         for name, prediction in predict(method, ~held_out, income[held_out]).items():
-            (lower, upper), y = prediction.interval(0.9), food[held_out]
+            (lower, upper), y = prediction.interval(0.9), scaled(food[held_out])
             log_prob, covered = results.setdefault(name, torch.empty(2, len(table)))
-            log_prob[held_out] = prediction.log_prob(y).flatten()
+            log_prob[held_out] = prediction.log_prob(y).flatten() - math.log(FOOD_UNIT)
             covered[held_out] = ((lower <= y) & (y <= upper)).float().flatten()
 
 print(f"Engel's {len(table)} households, each held out once in {FOLDS} folds\n")
@@ -111,8 +107,10 @@ curves = predict(from_a_plain_network, slice(None), grid)
 titles = {BEFORE: "Before: a plain network, one noise level", AFTER: "After: add_error_bars"}
 figure, axes = plt.subplots(1, 2, figsize=(10, 3.6), sharey=True, layout="constrained")
 for ax, (name, title) in zip(axes, titles.items()):
-    plots.prediction(grid, curves[name], data=(income, food), ax=ax)
-    ax.set(title=title, xlabel="Income (francs)", xlim=(300, 3000), ylim=(0, 2400))
+    plots.prediction(grid, curves[name], data=(income, scaled(food)), ax=ax)
+    ax.set(title=title, xlabel="Income (francs)", xlim=(300, 3000), ylim=(scaled(0), scaled(2400)))
+ticks = range(0, 2500, 500)
+axes[0].set_yticks(list(map(scaled, ticks)), ticks)
 axes[0].set_ylabel("Food expenditure (francs)")
 axes[0].get_legend().remove()
 axes[1].set_ylabel("")

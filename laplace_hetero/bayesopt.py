@@ -17,7 +17,7 @@ from linear_operator.operators import CholLinearOperator, TriangularLinearOperat
 from torch import Tensor
 
 from ._calibration.error_bars import ErrorBars
-from ._calibration.networks import Networks
+from ._calibration.networks import NetworkAverage
 from ._evaluation.predictors import predictor_of
 from ._host.base import HeteroLaplace
 from ._lookahead import Belief, Observations, linearized, whitened
@@ -97,7 +97,7 @@ class HeteroscedasticLaplaceModel(Stored, Model, FantasizeMixin):
     def _bars(self) -> ErrorBars:
         predictor = predictor_of(self._source)
         if isinstance(predictor, HeteroLaplace):
-            return ErrorBars(Networks((predictor.fitted_model,)))
+            return ErrorBars(NetworkAverage((predictor.fitted_model,)))
         if not isinstance(predictor, ErrorBars):
             raise ValueError(
                 f"A {type(predictor).__name__} has no joint Gaussian posterior. Pass a Laplace "

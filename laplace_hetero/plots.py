@@ -12,7 +12,7 @@ from matplotlib.ticker import PercentFormatter
 
 from ._evaluation.report import COLUMNS, Comparison
 from ._math.predictive import HeteroscedasticPredictive, as_like, check_level
-from ._math.scores import has_two_sides, smallest_level
+from ._math.scores import is_fitted_mixture, smallest_level
 
 __all__ = ["calibration", "comparison", "image", "prediction"]
 
@@ -91,7 +91,7 @@ def prediction(
         raise ValueError(f"`x` has {len(x)} rows, but the prediction has {len(predictive.mean)}.")
     order = x.argsort()
     moments = predictive.mean, predictive.aleatoric_variance, predictive.epistemic_variance
-    is_sampled = predictive.df == math.inf and not has_two_sides(predictive)
+    is_sampled = predictive.df == math.inf and not is_fitted_mixture(predictive)
     law = HeteroscedasticPredictive(*moments) if is_sampled else predictive
     parts = law.mean, law.icdf(0.5), *law.interval(level), law.aleatoric_variance / law.variance
     mean, median, lower, upper, share = (_column(part, target)[order] for part in parts)

@@ -20,7 +20,7 @@ from reference import Reference
 
 from laplace_hetero import HeteroscedasticLaplaceRegressor
 from laplace_hetero._calibration.error_bars import ErrorBars
-from laplace_hetero._calibration.networks import Networks
+from laplace_hetero._calibration.networks import NetworkAverage
 from laplace_hetero._inference.fitted_model import FittedModel
 from laplace_hetero.bayesopt import HeteroscedasticLaplaceModel
 
@@ -219,7 +219,7 @@ def test_paths_have_the_moments_of_the_posterior(subset, structure):
 
 def test_paths_of_shifted_widened_and_conditioned_error_bars():
     base = fitted(*problem()).fitted_model
-    bars = ErrorBars(Networks((FittedModel(base.fit, base.prior, randn(10), randn(10)),)))
+    bars = ErrorBars(NetworkAverage((FittedModel(base.fit, base.prior, randn(10), randn(10)),)))
     model = HeteroscedasticLaplaceModel(bars.condition(randn(2, 3), randn(2, 1)))
     check_paths(model.condition_on_observations(randn(3, 3), randn(3, 1)))
 

@@ -6,11 +6,11 @@ import torch
 
 from .._math.outliers import NORMAL_SPREAD, wild_labels
 from .._network.batches import Batch, observed
-from .networks import Networks
+from .networks import NetworkAverage
 from .screening import warn_of_wild_labels
 
 
-def conditioned(networks: Networks, batch: Batch) -> Networks:
+def conditioned(networks: NetworkAverage, batch: Batch) -> NetworkAverage:
     """Return the networks after they have seen the batch, without any wild label."""
     first, *others = networks.members
     each = [first.gradients(batch.x, networks.noise and networks.noise.read)]

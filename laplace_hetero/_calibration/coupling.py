@@ -19,7 +19,7 @@ from .._math.layout import Layout
 from .._math.noise import GAUSSIAN
 from .._math.subsample import subsample
 from .._network.batches import observed
-from .networks import Networks
+from .networks import NetworkAverage
 from .noise_model import NoiseModel
 from .sample import Sample, Source
 
@@ -59,7 +59,7 @@ def _hermite(rows: Labelled) -> Tensor:
 
 
 def fit_coupling(
-    source: Source, sample: Sample, networks: Networks, residuals: Tensor, variance: Tensor
+    source: Source, sample: Sample, networks: NetworkAverage, residuals: Tensor, variance: Tensor
 ) -> Coupling:
     """Return the coupling of the targets, and of the positions if the output has any.
 
@@ -89,7 +89,7 @@ def fit_coupling(
     return coupling._replace(damping=_damping(batches, coupling))
 
 
-def _whole_rows(source: Source, networks: Networks, noise: NoiseModel) -> Iterator[Labelled]:
+def _whole_rows(source: Source, networks: NetworkAverage, noise: NoiseModel) -> Iterator[Labelled]:
     """Predict validation rows with all their positions, up to 50 rows and a million values."""
     network, rows, values = networks.network, 0, 0
     for _, batch in network.batches.trimmed(source.batches(source.val_loader)):

@@ -18,7 +18,7 @@ from .._storage import error_bars as storage
 from .._storage.error_bars_3 import StudentTNoise
 from .conditioning import conditioned
 from .frozen import freeze
-from .networks import Networks
+from .networks import NetworkAverage
 from .noise_model import NoiseModel
 from .novelty import Novelty
 
@@ -37,7 +37,7 @@ class ErrorBars(Stored):
 
     def __init__(
         self,
-        networks: Networks,
+        networks: NetworkAverage,
         coupling: Coupling = Coupling(),  # noqa: B008
         novelty: Novelty | None = None,
         sampled: float = 1.0,
@@ -48,7 +48,7 @@ class ErrorBars(Stored):
         self.enable_backprop = bool(enable_backprop)
 
     @property
-    def networks(self) -> Networks:
+    def networks(self) -> NetworkAverage:
         refuse_tracing()
         return self._networks
 
@@ -213,7 +213,7 @@ class ErrorBars(Stored):
         if noise is not None:
             noise = (NoiseModel if "mixture" in noise else StudentTNoise).from_state(noise)
         return cls(
-            Networks(tuple(members), parts["disagreement"], noise),
+            NetworkAverage(tuple(members), parts["disagreement"], noise),
             Coupling._make(map(parts["coupling"].get, storage.COUPLING)),
             novelty and Novelty._make(novelty[key] for key in storage.NOVELTY),
             parts["sampled"],

@@ -12,13 +12,14 @@ from .regressor import Regressor
 from .scale import Errors
 
 # A value is exact if it has 1% of the rows, this many, and this many times as many as all values
-# close to it. That leaves out round prices. A target has at most as many exact values.
-LEAST_PILE, _PEAK = 8, 4
+# close to it. That leaves out round prices.
+LEAST_PILE, _PEAK_RATIO = 8, 4
+_MOST_VALUES = 4
 
 
 def _piles_up(count: Tensor, beside: Tensor, total: Tensor) -> Tensor:
     is_common = count >= (total / 100).clamp(min=LEAST_PILE)
-    return is_common & (count >= _PEAK * beside) | (count == total)
+    return is_common & (count >= _PEAK_RATIO * beside) | (count == total)
 
 
 def _peaks(column: Tensor) -> Tensor:
@@ -30,7 +31,7 @@ def _peaks(column: Tensor) -> Tensor:
     first = torch.searchsorted(values, values - reach)
     last = torch.searchsorted(values, values + reach, right=True)
     found = _piles_up(counts, totals[last] - totals[first] - counts, counts.sum())
-    return values[found][counts[found].argsort(descending=True, stable=True)[:_PEAK]]
+    return values[found][counts[found].argsort(descending=True, stable=True)[:_MOST_VALUES]]
 
 
 def exact_values(y: Tensor) -> Tensor:
@@ -94,7 +95,7 @@ def _sharpening(rows: Examples, logits: Tensor) -> Tensor:
 def fit_chances(errors: Errors, outcomes: Tensor) -> ChanceModel:
     """Learn the chances of ``outcomes`` ``(N, K, A)``, of which each value has at most one."""
     errors = errors._replace(residuals=outcomes.any(-1).double())
-    features, rows = errors.examples(outcomes.float())
+    projection, rows = errors.examples(outcomes.float())
     counts = (errors.weight.unsqueeze(-1) * outcomes).sum(0).T
     others = (errors.weight * ~outcomes.any(-1)).sum(0)
     # An outcome that no row has, or that all have, gets a logit that no training moves.
@@ -105,6 +106,12 @@ def fit_chances(errors: Errors, outcomes: Tensor) -> ChanceModel:
     held = rows.some(rows.held_out, 2**13)
     factors = _sharpening(held, networks.unseen(held) + networks.bias[:, None])
     shares = torch.eye(FOLDS, dtype=factors.dtype, device=factors.device)
-    regressor = networks.regressor(features, shares, factors.expand(len(bias), -1))
-    bias = (factors * networks.bias).T.unsqueeze(-1).to(features.center)
+    regressor = networks.regressor(projection, shares, factors.expand(len(bias), -1))
+    # No rounding may leave a chance to an outcome that a target does not have.
+    bias = (
+        (factors * networks.bias)
+        .masked_fill(counts == 0, -1e6)
+        .T.unsqueeze(-1)
+        .to(projection.center)
+    )
     return ChanceModel(**regressor._buffers, bias=bias)

@@ -35,7 +35,7 @@ class Covariates(NamedTuple):
     size_columns: Tensor
 
 
-class Features(NamedTuple):
+class Projection(NamedTuple):
     """An affine map of the covariates, which are clipped first.
 
     Attributes
@@ -86,7 +86,7 @@ def _telling_columns(z: Tensor, signal: Tensor) -> Tensor:
     return (torch.arange(len(scores), device=z.device).unsqueeze(1) == chosen).to(z) / 2
 
 
-def fit_features(covariates: Covariates, weight: Tensor, signal: Tensor) -> Features:
+def fit_projection(covariates: Covariates, weight: Tensor, signal: Tensor) -> Projection:
     """Standardize and reduce the covariates of the rows that have a ``weight`` ``(N, K)``.
 
     The ``signal`` ``(N,)`` is like what is to be learned from them.
@@ -112,4 +112,4 @@ def fit_features(covariates: Covariates, weight: Tensor, signal: Tensor) -> Feat
     size_center = sizes.where(counts, torch.nan).nanmean(0).nan_to_num()
     least_sizes = sizes.where(counts, size_center).amin(0)
     ends = torch.stack([center - reach, center + reach])
-    return Features(ends, center, basis, size_columns, least_sizes, size_center)
+    return Projection(ends, center, basis, size_columns, least_sizes, size_center)

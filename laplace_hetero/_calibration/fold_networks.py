@@ -11,7 +11,7 @@ from torch.nn.functional import gelu, pad
 
 from .._math.memory import rows_per_chunk
 from .._math.subsample import subsample
-from .features import Features
+from .features import Projection
 from .folds import FOLDS, SHARPNESS
 from .regressor import Regressor
 
@@ -26,7 +26,7 @@ class Examples(NamedTuple):
     Attributes
     ----------
     components, sizes : Tensor
-        As ``Features`` gives them.
+        As ``Projection`` gives them.
     labels : Tensor
         ``(N, K, L)``: whatever the loss needs of each value.
     weight : Tensor
@@ -90,7 +90,7 @@ class FoldNetworks(NamedTuple):
         return result + trained_on * (self.gain * result + _padded(self.offset, len(result)))
 
     def widened(self, bias: Tensor, rates: list[float], linear: int) -> "FoldNetworks":
-        """Return networks with further outputs that do not vary yet, so many of them ``linear``."""
+        """Return networks with one output for each rate. The first ``linear`` have linear terms."""
         return self._replace(
             outer=_padded(self.outer, len(rates)),
             slopes=_padded(self.slopes, linear),
@@ -110,7 +110,7 @@ class FoldNetworks(NamedTuple):
             pieces.append(self.variation(own)[:, own.fold, index[: len(some)]])
         return torch.cat(pieces, 1)
 
-    def regressor(self, features: Features, shares: Tensor, factors: Tensor) -> Regressor:
+    def regressor(self, projection: Projection, shares: Tensor, factors: Tensor) -> Regressor:
         """Return the variations as one module, each times its one of the ``factors`` ``(P, K)``.
 
         Each row of ``shares`` ``(G, FOLDS)`` gives one average of the folds' networks.
@@ -121,7 +121,7 @@ class FoldNetworks(NamedTuple):
         slopes = torch.einsum("gf,pk,pfdk->kpgd", shares, first, _by_target(self.slopes))
         size_slopes = torch.einsum("gf,pk,pfh->kpgh", shares, first, self.size_slopes)
         return Regressor.of(
-            features,
+            projection,
             weight=torch.cat([self.hidden.mT.flatten(0, 1), slopes.flatten(0, 2)]),
             hidden_bias=self.hidden_bias.flatten(),
             outer=outer.flatten(3).flatten(0, 2),

@@ -18,7 +18,7 @@ from .._serving.frozen import FrozenModule
 from .._serving.quantiles import SymmetricQuantiles
 from .._serving.traced import TracedModule
 from .._storage import error_bars_2
-from .networks import Networks
+from .networks import NetworkAverage
 from .pooling import pooled_moments
 
 
@@ -26,7 +26,7 @@ class Live(Protocol):
     """The ``ErrorBars`` itself, which runs the model's own code."""
 
     @property
-    def networks(self) -> Networks: ...
+    def networks(self) -> NetworkAverage: ...
 
     def to(self, like: Tensor, /) -> Self: ...
 
@@ -111,7 +111,7 @@ def _takes_more(network: Network, member: nn.Module) -> bool:
     return False
 
 
-def _quantiles(networks: Networks, levels: Any) -> nn.Module:
+def _quantiles(networks: NetworkAverage, levels: Any) -> nn.Module:
     network = networks.network
     levels = torch.as_tensor(levels, dtype=torch.float64, device=network.device).reshape(-1)
     if not (len(levels) and ((levels > 0) & (levels < 1)).all()):

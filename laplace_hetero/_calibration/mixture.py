@@ -137,8 +137,9 @@ def fit_mixture(
     shared = [side, (rounding / unit.square()).expand_as(side)]
     for_training = [noise.residuals / unit, *shared, known / unit.square()]
     for_calibration = [residuals / unit, *shared, *(parts / unit.square().unsqueeze(1)).unbind(-1)]
-    features, both = errors.examples(torch.stack([*for_training, *for_calibration], -1))
-    rows = both._replace(labels=both.labels[..., :4])
+    projection, both = errors.examples(torch.stack([*for_training, *for_calibration], -1))
+    training_labels, calibration_labels = both.labels.tensor_split([len(for_training)], -1)
+    rows = both._replace(labels=training_labels)
 
     networks = scale_networks(rows)
     usual = shape.with_shape(networks.bias[0].double())
@@ -150,13 +151,13 @@ def fit_mixture(
         networks, rows, shape.losses, penalty=lambda bias: shape.penalty(bias - usual).sum()
     )
 
-    held = both._replace(labels=both.labels[..., 4:]).some(both.held_out, 2**14)
+    held = both._replace(labels=calibration_labels).some(both.held_out, 2**14)
     bias = networks.bias.double()
     final = calibrate(held, networks.unseen(held), bias, bias, is_free, 25)
     shares = networks.bias.new_full((1, FOLDS), 1 / FOLDS)
     regressor = networks.regressor(
-        features, shares, final.factors.unsqueeze(1).expand(-1, len(unit))
+        projection, shares, final.factors.unsqueeze(1).expand(-1, len(unit))
     )
-    bias = torch.cat([final.bias[:1] + unit.log(), final.bias[1:]]).to(features.center)
+    bias = torch.cat([final.bias[:1] + unit.log(), final.bias[1:]]).to(projection.center)
     model = MixtureModel(**regressor._buffers, bias=bias, rounding=rounding.to(bias))
     return model, final.epistemic_factors

@@ -21,7 +21,7 @@ from .pooling import pooled_moments
 
 
 @dataclass(frozen=True, eq=False)
-class Networks(Linearized):
+class NetworkAverage(Linearized):
     """The average of the ``members``. Without ``noise``, the only one gives its own.
 
     The variance of that average is the average of theirs, plus ``disagreement`` times the variance
@@ -53,7 +53,7 @@ class Networks(Linearized):
         *parts, rest = noise.split(self.root_sizes, -1)
         return torch.cat([*(m.posterior.colour(p) for m, p in zip(self.members, parts)), rest], -1)
 
-    def to(self, like: Tensor) -> "Networks":
+    def to(self, like: Tensor) -> "NetworkAverage":
         """Return a copy on the device of ``like``, in its dtype or at least float32."""
         dtype = torch.promote_types(like.dtype, torch.float32)
 

@@ -19,22 +19,22 @@ from .mixture import MixtureModel
 def _centred(components: Components) -> Components:
     """Move the errors to a mean of 0. By that much the network is known to be off."""
     offset = (components.weights * components.locs).sum(0)
-    return components._replace(locs=components.locs - offset, offsets=offset)
+    return components._replace(locs=components.locs - offset, mean_errors=offset)
 
 
 def _joined(
     components: Components, rest: Tensor, locs: Tensor, chances: Tensor, noise: Tensor
 ) -> Components:
     """Return the components, which have the probability ``rest``, beside some narrow ones."""
-    zeros = torch.zeros_like(locs)
-    offsets = components.offsets + torch.zeros_like(components.locs)
+    zeros, chances = torch.zeros_like(locs), chances.clamp(min=1e-30)  # Their logarithm is finite.
+    mean_errors = components.mean_errors + torch.zeros_like(components.locs)
     return Components(
         weights=torch.cat([rest * components.weights, chances]) / (rest + chances.sum(0)),
         locs=torch.cat([components.locs, locs]),
         noise=torch.cat([components.noise, noise + zeros]),
         shares=torch.cat([components.shares, zeros]),
         posterior=components.posterior,
-        offsets=torch.cat([offsets, zeros]),
+        mean_errors=torch.cat([mean_errors, zeros]),
     )
 
 

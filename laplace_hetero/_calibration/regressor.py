@@ -5,13 +5,13 @@ from typing import Self
 from torch import Tensor, nn
 from torch.nn.functional import gelu, linear, pad
 
-from .features import Features
+from .features import Projection
 
 
 class Regressor(nn.Module):
     """Maps covariates ``(..., F)`` to ``P`` numbers for each target, ``(..., K, P)``.
 
-    The covariates are reduced as in ``Features``. The ``weight`` then gives the GELU units, which
+    The covariates are reduced as in ``Projection``. The ``weight`` then gives the GELU units, which
     ``outer`` reads, and a linear term for the first few numbers, as ``size_slopes`` does. Its
     whole state is its buffers, which are the arguments of its constructor.
     """
@@ -33,10 +33,10 @@ class Regressor(nn.Module):
             self.register_buffer(name, None if value is None else value.contiguous())
 
     @classmethod
-    def of(cls, features: Features, **weights: Tensor) -> Self:
+    def of(cls, projection: Projection, **weights: Tensor) -> Self:
         """Return the module, with the basis multiplied into the weight where that is cheaper."""
-        basis, weight = features.basis, weights["weight"]
-        tensors = features._asdict() | {name: part.to(basis) for name, part in weights.items()}
+        basis, weight = projection.basis, weights["weight"]
+        tensors = projection._asdict() | {name: part.to(basis) for name, part in weights.items()}
         if len(basis) * len(weight) <= basis.numel() + weight.numel():
             tensors |= {"basis": None, "weight": tensors["weight"] @ basis.T}
         return cls(**tensors)

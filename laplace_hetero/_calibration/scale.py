@@ -8,7 +8,7 @@ from torch.nn.functional import pad, softplus
 
 from .._math.memory import rows_per_chunk
 from .._math.subsample import subsample
-from .features import Covariates, Features, fit_features
+from .features import Covariates, Projection, fit_projection
 from .fold_networks import Examples, FoldNetworks, train, untrained
 from .folds import FOLDS
 from .regressor import Regressor
@@ -36,20 +36,23 @@ class Errors(NamedTuple):
         """The typical size of each target's residuals, ``(K,)``."""
         return typical_square(self.residuals, self.weight).nan_to_num(1.0).sqrt()
 
-    def examples(self, labels: Tensor) -> tuple[Features, Examples]:
-        """Return features, and a sample of the rows with their ``labels`` ``(N, K, L)``."""
+    def examples(self, labels: Tensor) -> tuple[Projection, Examples]:
+        """Return the projection, and a sample of the rows with their ``labels`` ``(N, K, L)``."""
         sizes = (self.residuals / self.unit).abs().log1p()
         signal = _average(sizes.T, self.weight.T)
         # Training rows have smaller residuals, and may differ in their features too.
         for own in self.held_out, ~self.held_out:
             signal[own] -= _average(signal[own], self.weight[own].any(1).double())
-        features, labelled = fit_features(self.covariates, self.weight, signal), self.weight.any(1)
+        projection, labelled = (
+            fit_projection(self.covariates, self.weight, signal),
+            self.weight.any(1),
+        )
         sides = (labelled & (self.held_out == side) for side in (False, True))
         rows = torch.cat([subsample(own.nonzero().squeeze(1), 2**15) for own in sides])
         values, weight = self.covariates.values[rows], self.weight[rows].float()
         labels = labels[rows].where(weight.unsqueeze(-1) > 0, 0).clamp(-1e12, 1e12).float()
-        inputs = features.components(values), features.sizes(values)
-        return features, Examples(*inputs, labels, weight, self.fold[rows], self.held_out[rows])
+        inputs = projection.components(values), projection.sizes(values)
+        return projection, Examples(*inputs, labels, weight, self.fold[rows], self.held_out[rows])
 
 
 def typical_square(residuals: Tensor, weight: Tensor) -> Tensor:
@@ -115,8 +118,8 @@ class Scale(NamedTuple):
 def fit_scale(errors: Errors) -> Scale:
     """Return a rough model of the held-out errors' standard deviation."""
     z = errors.residuals / errors.unit
-    features, rows = errors.examples(torch.stack([z, torch.zeros_like(z)], -1))
+    projection, rows = errors.examples(torch.stack([z, torch.zeros_like(z)], -1))
     networks = scale_networks(rows)
     shares = networks.bias.new_full((1, FOLDS), 1 / FOLDS)
-    regressor = networks.regressor(features, shares, torch.ones_like(networks.bias))
+    regressor = networks.regressor(projection, shares, torch.ones_like(networks.bias))
     return Scale(regressor, networks.bias[0] + errors.unit.log())

@@ -17,7 +17,7 @@ from .defaults import Request
 from .error_bars import ErrorBars, networks_in
 from .level import fit_level, warn_of_factor
 from .mixture import Epistemic
-from .networks import Networks
+from .networks import NetworkAverage
 from .noise_fit import fit_noise
 from .noise_model import NoiseModel
 from .novelty import fit_novelty
@@ -138,15 +138,13 @@ def _networks(
     factors: Tensor,
     noise: NoiseModel,
     refit: bool,
-) -> Networks:
+) -> NetworkAverage:
     """Return the networks with their steps, and with each epistemic part at its level."""
     scale, *second = factors.tolist()
     warn_of_factor(scale)
     members = [replace(fitted, scale=scale) for fitted in members]
-    if refit:
-        members = [
-            replace(fitted, shift=own.step) for fitted, own in zip(members, corrections)
-        ] or members
+    if corrections and refit:
+        members = [replace(fitted, shift=own.step) for fitted, own in zip(members, corrections)]
     elif corrections:
         members = [replace(members[0], bias=second[0] ** 0.5 * corrections[0].step)]
-    return Networks(tuple(members), second[0] if len(members) > 1 else 0.0, noise)
+    return NetworkAverage(tuple(members), second[0] if len(members) > 1 else 0.0, noise)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .._math.outliers import NORMAL_SPREAD, wild_labels
 from .._math.predictive import HeteroscedasticPredictive, check_level
-from .._math.scores import at_score, has_two_sides, is_exact, own_multiplier, side_scores
+from .._math.scores import at_score, is_exact, is_fitted_mixture, own_multiplier, side_scores
 from .._network.batches import Loader
 from .._pickles import Stored
 from .._warnings import CalibrationWarning, DataWarning
@@ -69,7 +69,8 @@ class ConformalIntervals(Stored):
             return both
         # The ends share the misses. One miss cannot be shared, so both ends then have one score.
         shares = torch.stack([misses // 2, misses - misses // 2]).clamp(min=1)
-        apart = self._sides.gather(1, counts - shares).squeeze(1)
+        # No end passes the median, as it would to spend its misses on labels that lie on a bound.
+        apart = self._sides.gather(1, counts - shares).squeeze(1).clamp(min=0)
         return torch.where(misses > 1, apart, both)
 
     def _multipliers(self, x: Any, mean: Tensor, level: float, joint: bool) -> Tensor:
@@ -116,10 +117,9 @@ class ConformalIntervals(Stored):
     def _band(
         self, level: float, prediction: HeteroscedasticPredictive, x: Any
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the interval's middle, and positive, finite distances from it to its ends."""
+        """Return the median, and positive, finite distances from it to the interval's ends."""
         lower, upper = self._multipliers(x, prediction.mean, level, False)
-        # That is the median, unless the calibration has moved an end past it.
-        center = at_score(prediction, upper.clamp(max=0) - lower.clamp(max=0))
+        center = at_score(prediction, torch.zeros_like(upper))
         std = prediction.stddev
         least = 1e-3 * std + torch.finfo(std.dtype).eps * center.abs()
         below, above = ((at_score(prediction, score) - center).abs() for score in (-lower, upper))
@@ -176,7 +176,8 @@ def _largest_scores(scores: Tensor) -> Tensor:
 def _warn_of_multiplier(scores: Tensor, expected: float) -> None:
     """Warn if the 90% multiplier is far from the predictor's own, by more than chance."""
     known = scores[scores >= 0]
-    if min(len(scores), len(known)) < _ROWS_TO_JUDGE:
+    # A label on a point mass at the median has a score of 0, and says nothing of the width.
+    if min(len(scores), len(known)) < _ROWS_TO_JUDGE or known.median() == 0:
         return
     ratio = float(known.kthvalue(math.ceil(0.9 * len(known))).values) / expected
     # The relative error of a Gaussian's 90% quantile is about 0.9 / sqrt(rows).
@@ -219,7 +220,7 @@ def conformalize(la: object, calibration_loader: Loader, *, by: By = None) -> Co
     They keep their input-dependent width, and gain coverage in finite samples whatever the
     noise's shape. Each target, and each position of a sequence or an image, gets its own ``q``.
     For error bars and the estimator, the ends are the predictive's own quantiles instead, and each
-    side is calibrated on its own, so that as many labels lie below as above.
+    side is calibrated on its own, and gets at most about half of the misses.
     A warning says when ``q`` is so far from the model's own that the model needs repair.
     The result holds its own copy of the fit, so a later ``fit`` or prior does not reach it.
 
@@ -257,7 +258,7 @@ def conformalize(la: object, calibration_loader: Loader, *, by: By = None) -> Co
             stacklevel=2,
         )
     y, z, scores, exact = map(torch.cat, zip(*parts))
-    sides, apart = scores.movedim(1, 0), has_two_sides(prediction)
+    sides, apart = scores.movedim(1, 0), is_fitted_mixture(prediction)
     _warn_of_wild(z, y)
     _warn_of_multiplier(
         sides.amax(0).clamp(min=0).masked_fill(exact, -1), own_multiplier(prediction, 0.9)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from .._calibration.error_bars import ErrorBars
-from .._calibration.networks import Networks
+from .._calibration.networks import NetworkAverage
 from .._inference import distributed, prior_search
 from .._inference.choices import options_for
 from .._inference.fit import Approximation, Totals
@@ -564,7 +564,7 @@ class HeteroLaplace(Stored, ParametricLaplace):
         x, y, weight
             The new rows, as in ``Batch``. They are taken to have the network's own noise.
         """
-        bars = ErrorBars(Networks((self.fitted_model,)), enable_backprop=self.enable_backprop)
+        bars = ErrorBars(NetworkAverage((self.fitted_model,)), enable_backprop=self.enable_backprop)
         return bars.condition(x, y, weight)
 
     def freeze(self) -> nn.Module:

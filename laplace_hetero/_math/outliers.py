@@ -29,7 +29,7 @@ def _wild_column(sizes: Tensor, y: Tensor, inputs: Tensor | None) -> Tensor:
         others = others & ~codes[-1]
         far = (sizes > 0) & ~others
         rest = torch.cat([sizes[others], sizes.new_ones(1)]).sort().values
-        # Under a power law, a last step of twice the tail's own logarithmic length is very rare.
+        # Heavy tails need a wider gap: the square of the largest other error over their 90% point.
         gap = (rest[-1] / rest[9 * len(rest) // 10]).square().clamp(min=_GAP)
         if far.sum() <= most and sizes[far].min() > (gap * rest[-1]).clamp(min=_SPREADS):
             wild = far

@@ -10,6 +10,9 @@ from .mixture import Mixture
 from .noise import GAUSSIAN
 from .predictive import HeteroscedasticPredictive
 
+# Gaussian tails soon underflow. Beyond this normal score, a unit is one standard deviation.
+_LAST_SCORE = 6.0
+
 
 def _fitted(prediction: HeteroscedasticPredictive) -> ClippedMixture | None:
     """Return the law if its shape was fitted to held-out errors. It may then be asymmetric."""
@@ -17,8 +20,8 @@ def _fitted(prediction: HeteroscedasticPredictive) -> ClippedMixture | None:
     return None if isinstance(law, Mixture) else law
 
 
-def has_two_sides(prediction: HeteroscedasticPredictive) -> bool:
-    """Return whether each end of an interval is to be calibrated on its own."""
+def is_fitted_mixture(prediction: HeteroscedasticPredictive) -> bool:
+    """Return whether the prediction is the mixture of ``add_error_bars`` or the estimator."""
     return isinstance(prediction._law, ClippedMixture)
 
 
@@ -27,7 +30,11 @@ def at_score(prediction: HeteroscedasticPredictive, score: Tensor) -> Tensor:
     law = _fitted(prediction)
     if law is None:
         return prediction.mean + score * prediction.stddev
-    return law.at_score(score.double()).to(prediction.mean)
+    if not is_fitted_mixture(prediction):
+        return law.at_score(score.double()).to(prediction.mean)
+    within = score.double().clamp(-_LAST_SCORE, _LAST_SCORE)
+    value = law.at_score(within) + (score - within) * prediction.stddev
+    return value.to(prediction.mean).clamp(law.warp.floor, law.warp.ceiling)
 
 
 def side_scores(prediction: HeteroscedasticPredictive, y: Tensor) -> Tensor:
@@ -40,7 +47,13 @@ def side_scores(prediction: HeteroscedasticPredictive, y: Tensor) -> Tensor:
     # Each is taken from the nearer tail, which has kept its digits.
     lower = torch.where(above < 0.5, GAUSSIAN.icdf(above), -GAUSSIAN.icdf(below + at))
     upper = torch.where(below < 0.5, GAUSSIAN.icdf(below), -GAUSSIAN.icdf(above + at))
-    return torch.stack([lower, upper]).to(y)
+    scores = torch.stack([lower, upper]).to(y)
+    if not is_fitted_mixture(prediction) or not (scores > _LAST_SCORE).any():
+        return scores
+    last = [at_score(prediction, y.new_tensor(end)) for end in (-_LAST_SCORE, _LAST_SCORE)]
+    further = _LAST_SCORE + torch.stack([last[0] - y, y - last[1]]) / prediction.stddev
+    is_possible = (law.warp.floor <= y) & (y <= law.warp.ceiling)
+    return further.where((scores > _LAST_SCORE) & is_possible, scores)
 
 
 def support_of(prediction: HeteroscedasticPredictive) -> tuple[Tensor, Tensor]:

@@ -27,7 +27,7 @@ class Components(NamedTuple):
 
     Each has the variance ``noise + shares * posterior``, where ``posterior`` ``(..., K)`` is the
     variance of the mean. The ``shares`` average to 1, and give that error heavy tails too. The
-    square of a known error of the mean, in ``offsets``, is added too, and counts as epistemic.
+    square of a known error of the mean, in ``mean_errors``, is added too, and counts as epistemic.
     """
 
     weights: Tensor
@@ -35,11 +35,11 @@ class Components(NamedTuple):
     noise: Tensor
     shares: Tensor
     posterior: Tensor
-    offsets: Tensor | float = 0.0
+    mean_errors: Tensor | float = 0.0
 
     @property
     def variances(self) -> Tensor:
-        return self.noise + self.shares * self.posterior + self.offsets**2
+        return self.noise + self.shares * self.posterior + self.mean_errors**2
 
 
 class Points(NamedTuple):
@@ -53,9 +53,9 @@ class Points(NamedTuple):
 def split(components: Components, points: Points | None, warp: Warp | Clip | None) -> Split:
     """Return the moments of the distribution that ``distribution`` gives for the same parts.
 
-    A warp changes each component's variance, and both of its parts alike. It takes no ``offsets``.
+    A warp changes each component's variance, and both of its parts alike. It takes no ``mean_errors``.
     """
-    weights, means, noise, shares, posterior, offsets = components
+    weights, means, noise, shares, posterior, mean_errors = components
     if warp is not None:
         before = components.variances
         means, after = warp.moments(means, before.sqrt())
@@ -64,8 +64,8 @@ def split(components: Components, points: Points | None, warp: Warp | Clip | Non
     mean = (weights * means).sum(0)
     aleatoric = (weights * (noise + (means - mean).square())).sum(0)
     gain = (weights * shares).sum(0)
-    error = (weights * offsets).sum(0)
-    doubt = (weights * offsets**2).sum(0)
+    error = (weights * mean_errors).sum(0)
+    doubt = (weights * mean_errors**2).sum(0)
     if points is not None:
         values, chances, variances = points
         rest = (1 - chances.sum(0)).clamp(min=0)

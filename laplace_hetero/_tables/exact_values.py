@@ -33,7 +33,7 @@ class ExactValues(NamedTuple):
         """Return the point masses of each row.
 
         What held at the end of a number's range need not hold beyond it. At ``d`` standard
-        deviations from there, the odds are ``d`` that the number no longer makes a value likelier.
+        deviations from there, what that number adds to a chance is divided by ``1 + d``.
         """
         chances, doubt = self._over_versions(table)
         beyond = self.features.beyond(table)
@@ -73,9 +73,15 @@ def fit_exact_values(
     table, y, weight = (part[: 4 * MOST_HELD_OUT] for part in ordered)
     outcomes = torch.tensor(y).unsqueeze(-1) == values.T
     features = Features(categorical, scaling)
-    is_exact = outcomes.any(-1)[:, outcomes.any(-1).any(0)]
-    x = features.fit(table, is_exact.double().numpy(), random).double()
+    is_any = outcomes.any(-1)
+    x = features.fit(table, is_any[:, is_any.any(0)].double().numpy(), random).double()
     covariates = Covariates(x, [x.shape[1]], torch.zeros(y.shape[1], 0, dtype=torch.long))
-    counts, fold = torch.tensor(weight[:, None] * ~np.isnan(y)), folds_of(x, torch.arange(len(x)))
-    chances = fit_chances(Errors(covariates, counts, counts, fold, fold >= 0), outcomes)
+    errors = Errors(
+        covariates,
+        residuals=is_any.double(),
+        weight=torch.tensor(weight[:, None] * ~np.isnan(y)),
+        fold=folds_of(x, torch.arange(len(x))),
+        held_out=torch.ones(len(x), dtype=torch.bool),
+    )
+    chances = fit_chances(errors, outcomes)
     return ExactValues(values.nan_to_num(), features, chances), others

@@ -7,7 +7,7 @@ import torch
 from helpers import Lambda, close, coverage, mlp, trained
 from torch import nn
 
-from laplace_hetero import Batch, ErrorBars, add_error_bars
+from laplace_hetero import Batch, ErrorBars, add_error_bars, conformalize
 
 pytestmark = pytest.mark.filterwarnings("error::laplace_hetero.DataWarning")
 
@@ -215,6 +215,31 @@ def test_only_a_code_that_the_inputs_do_not_explain_is_left_out(far, flagged, is
     assert any("left out" in str(warning.message) for warning in caught) == is_wild
     usual = prediction.variance.mean() < 0.06
     assert usual == is_wild or far == [6.0]
+
+
+@pytest.mark.filterwarnings("error::laplace_hetero.CalibrationWarning")
+@pytest.mark.parametrize("zeros", [0.6, 0.85, 0.97])
+def test_conformal_intervals_hold_a_likely_zero(zeros):
+    model, x = nn.Linear(2, 1), torch.randn(4000, 2)
+    y = (torch.rand(4000, 1) > zeros) * torch.randn(4000, 1).exp()
+    (valid,), calibration, (x, y) = parts(x, y, 1000, 1000)
+    conformal = conformalize(add_error_bars(model, None, [valid], bounds=(0, None)), calibration)
+    lower, upper = conformal.interval(x)
+    assert (lower == 0).all() and (upper >= 0).all() and (y <= upper).float().mean() > 0.93
+    assert all(end.isfinite().all() for end in conformal.online().interval(x))
+
+
+@pytest.mark.filterwarnings("ignore:The conformal 90%")
+@pytest.mark.parametrize("bounds", [None, (0, None)])
+def test_conformal_intervals_repair_a_shift_far_beyond_the_tails(bounds):
+    model, x = nn.Linear(2, 1), torch.randn(3000, 2)
+    y = torch.randn(3000, 1) * torch.tensor([1.0, 150.0, 150.0]).repeat_interleave(1000)[:, None]
+    (valid,), calibration, (x, y) = parts(x, y if bounds is None else y.relu(), 1000, 1000)
+    lower, upper = conformalize(
+        add_error_bars(model, None, [valid], bounds=bounds), calibration
+    ).interval(x)
+    assert upper.isfinite().all() and (y > upper).float().mean() == pytest.approx(0.05, abs=0.025)
+    assert (y < lower).float().mean() == pytest.approx(0.05 * (bounds is None), abs=0.025)
 
 
 def test_quantiles_with_exact_values_can_be_exported(tmp_path):

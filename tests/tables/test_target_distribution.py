@@ -106,6 +106,15 @@ def test_each_side_is_calibrated_whatever_skew_was_fitted(seed, skew):
     )
 
 
+def test_an_exact_value_of_one_target_is_none_of_another():
+    random = np.random.default_rng(0)
+    X, (a, b) = random.normal(size=(300, 2)), random.normal(size=(2, 300))
+    y = np.column_stack([(a > 0) * (5 + a), (3 * b).round()])
+    prediction = fit(X, y, max_rounds=2).predict_distribution(X)
+    at_zero = prediction.log_prob(np.zeros(2)).exp().mean(0).tolist()
+    assert at_zero == pytest.approx([0.5, stats.norm(0, 3).pdf(0)], rel=0.25)
+
+
 def test_one_large_network_on_few_rows_is_calibrated():
     covered = []
     for seed in range(3):
