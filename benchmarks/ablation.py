@@ -47,7 +47,6 @@ EARLY = {
     "standard error of the logarithm's gain": ("targets:_best_warp", "- gains", "- 0 * gains"),
     "weight decay": ("wide:_DECAY", 0.0),
     "skew of the wide networks": ("wide:_STRETCH", torch.zeros(10)),
-    "censored pinball loss": ("wide:Stack.losses", "* error < 0", "* error < -math.inf"),
 }
 # These reuse the trained networks, and are scored on the whole ensemble.
 LATE = {

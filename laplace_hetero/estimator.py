@@ -178,14 +178,16 @@ class HeteroscedasticMLPRegressor(Stored, MultiOutputMixin, RegressorMixin, Base
         targets = with_true_zeros(without_wild(x, targets, names, labels))
         distinct = merged(x, targets, weight, warn=False)[0]
         ends = support_of(targets[distinct], self.support)
-        exact, others = fit_exact_values(x, categorical, targets, weight)
+        exact, others = fit_exact_values(x, categorical, targets, weight, ends)
 
         state = self.random_state
         state = np.random.RandomState() if state is None else check_random_state(state)
         random = np.random.default_rng(state.randint(2**31))
         features, encoding, rows = prepare(x, categorical, others, weight, ends, random)
         members, held_out, route = train_members(plan, rows, features.n_numbers, random)
-        mixture, factors = (None, None) if held_out is None else fit_errors(members, held_out, rows)
+        mixture, factors = (
+            (None, None) if held_out is None else fit_errors(members, held_out, rows, encoding)
+        )
         model = TableModel(features, encoding, members, mixture, factors, exact)
         if isinstance(self.support, str):
             model = with_zero_as_end(model, x[distinct], targets[distinct])

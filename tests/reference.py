@@ -200,19 +200,18 @@ def integrated_walk_variance(distance, steps=2000):
     return pairs * (distance / steps) ** 2
 
 
-def mixture_log_likelihood(parameters, residual, side, rounding, posterior):
-    """For parameters ``(15, ...)``; where ``side`` is -1 or 1, of the lower or upper tail."""
+def mixture_log_likelihood(parameters, residual, rounding, posterior):
+    """For parameters ``(15, ...)``, without the constant of a Gaussian."""
     log_scale, shift, spread = parameters[:3]
     logits, offsets, log_widths = np.split(parameters[3:], 3)
     weights = np.exp(logits) / np.exp(logits).sum(0)
-    shares = np.reshape([0.7, 0.7, 1.5, 4.0], (4, *[1] * residual.ndim)) ** 2
+    widest = np.reshape([0.7, 0.7, 1.5, 4.0], (4, *[1] * residual.ndim))
+    shares = np.exp(log_widths).clip(0.7, widest) ** 2
     epistemic = posterior * shares / (weights * shares).sum(0)
     mean = np.exp(log_scale) * (np.sinh(shift) + (1 + spread) * np.sinh(offsets))
     std = np.sqrt(np.exp(2 * (log_scale + log_widths)) + rounding + epistemic)
     z = (residual - mean) / std
-    density = np.exp(-(z**2) / 2) / std  # Without its constant.
-    each = np.select([side < 0, side > 0], [special.ndtr(z), special.ndtr(-z)], density)
-    return np.log((weights * each).sum(0))
+    return np.log((weights * np.exp(-(z**2) / 2) / std).sum(0))
 
 
 def calibration(labels, weight, variation, center):
@@ -229,10 +228,10 @@ def calibration(labels, weight, variation, center):
     def loss(numbers):
         bias, factors, scales = unpack(numbers)
         parameters = bias[:, None] + np.pad(factors[:, None] * variation, ((0, 8), (0, 0)))
-        fit = mixture_log_likelihood(parameters, *labels[:, :3].T, labels[:, 3:] @ scales)
+        fit = mixture_log_likelihood(parameters, *labels[:, :2].T, labels[:, 2:] @ scales)
         return (numbers[19:] ** 2).sum() / 2 - (weight * fit).sum() - law.logpdf(numbers[:19]).sum()
 
-    return unpack(optimize.minimize(loss, np.zeros(16 + labels.shape[1]), method="L-BFGS-B").x)
+    return unpack(optimize.minimize(loss, np.zeros(17 + labels.shape[1]), method="L-BFGS-B").x)
 
 
 def shrunk_correlation(z, weight):

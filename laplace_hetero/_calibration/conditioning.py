@@ -7,7 +7,8 @@ import torch
 from .._math.outliers import NORMAL_SPREAD, wild_labels
 from .._network.batches import Batch, observed
 from .networks import NetworkAverage
-from .screening import warn_of_wild_labels
+from .noise_model import NoiseModel
+from .screening import warn_of_far_labels
 
 
 def conditioned(networks: NetworkAverage, batch: Batch) -> NetworkAverage:
@@ -19,6 +20,10 @@ def conditioned(networks: NetworkAverage, batch: Batch) -> NetworkAverage:
     y, weight = observed(batch.y, batch.weight, center.double(), networks.network.layout)
     variance = first.unconditioned.whiten(gradients).square().sum(-1)
     shift, slope = torch.zeros_like(center), torch.ones_like(center)
+    weight = torch.ones_like(y) if weight is None else weight
+    if isinstance(networks.noise, NoiseModel):
+        noise, is_continuous = networks.noise.around_network(noise, y)
+        weight = weight * is_continuous
     if networks.noise is not None:
         # The predictive's mean follows the network's only in part, as near a bound.
         found = networks.noise.split(center, noise, variance)
@@ -26,11 +31,10 @@ def conditioned(networks: NetworkAverage, batch: Batch) -> NetworkAverage:
         if found.slope is not None and found.error is not None:
             slope, noise = found.slope, noise + found.error.square()
     z = (y - center - shift) / (noise + slope.square() * variance).double().sqrt()
-    z = z if weight is None else z * (weight > 0)
+    z = z * (weight > 0)
     wild = wild_labels(z.flatten(0, -2), y.flatten(0, -2), spread=NORMAL_SPREAD).view_as(z)
-    if wild.any():
-        warn_of_wild_labels("the new rows", wild.nonzero()[:, 0], y[wild])
-    precision = (1 if weight is None else weight) * ~wild / noise.double()
+    warn_of_far_labels("the new rows", wild.nonzero()[:, 0].tolist(), y[wild].tolist(), True)
+    precision = weight * ~wild / noise.double()
     members = tuple(
         fitted.condition(slope.unsqueeze(-1) * gradients, y - mean - shift, precision)
         for fitted, (mean, _, gradients) in zip(networks.members, each)

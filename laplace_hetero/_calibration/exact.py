@@ -22,7 +22,7 @@ def _piles_up(count: Tensor, beside: Tensor, total: Tensor) -> Tensor:
     return is_common & (count >= _PEAK_RATIO * beside) | (count == total)
 
 
-def _peaks(column: Tensor) -> Tensor:
+def _peaks(column: Tensor, ends: Tensor) -> Tensor:
     values, counts = column.unique(return_counts=True)
     # Close values are those within a twentieth of the spread, or a rounded target's next steps.
     step = values.diff().median().nan_to_num()
@@ -30,13 +30,20 @@ def _peaks(column: Tensor) -> Tensor:
     totals = pad(counts.cumsum(0), (1, 0))
     first = torch.searchsorted(values, values - reach)
     last = torch.searchsorted(values, values + reach, right=True)
-    found = _piles_up(counts, totals[last] - totals[first] - counts, counts.sum())
+    beside = totals[last] - totals[first] - counts
+    # An end of the support need not stand out. Labels may have been rounded to float32.
+    on_end = (values.float().unsqueeze(1) == ends.float()).any(1)
+    found = _piles_up(counts, beside * ~on_end, counts.sum())
     return values[found][counts[found].argsort(descending=True, stable=True)[:_MOST_VALUES]]
 
 
-def exact_values(y: Tensor) -> Tensor:
-    """Return the values ``(A, K)`` at which labels ``(N, K)`` pile up. NaN stands for none."""
-    found = [_peaks(column[~column.isnan()]) for column in y.T]
+def exact_values(y: Tensor, ends: Tensor | None = None) -> Tensor:
+    """Return the values ``(A, K)`` at which labels ``(N, K)`` pile up. NaN stands for none.
+
+    ``ends`` ``(2, K)`` are those of the support.
+    """
+    ends = y[:0] if ends is None else ends
+    found = [_peaks(column[~column.isnan()], own) for column, own in zip(y.T, ends.T)]
     most = max(map(len, found))
     return torch.stack([pad(own, (0, most - len(own)), value=math.nan) for own in found], 1)
 

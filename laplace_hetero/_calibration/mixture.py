@@ -83,7 +83,7 @@ def calibrate(
     share one change of their parameters, and each has one of its own.
     """
     labels, weight, variation = rows.labels.double(), rows.weight.double(), variation.double()
-    fixed, parts = labels[..., :3], labels[..., 3:]
+    fixed, parts = labels[..., :2], labels[..., 2:]
     size, targets = start.shape
     sizes = [size * targets, size, 4, parts.shape[-1]]
     free = pad((start - center).flatten(), (0, sum(sizes[1:]))).requires_grad_()
@@ -123,26 +123,28 @@ def _first_shape(rows: Examples, variation: Tensor, usual: Tensor) -> Tensor:
 
 
 def fit_mixture(
-    errors: Errors, epistemic: Epistemic, y: Tensor, side: Tensor
+    errors: Errors, epistemic: Epistemic, y: Tensor, bend: Tensor | float = 0.0
 ) -> tuple[MixtureModel, Tensor]:
     """Return the mixture of the errors, and a factor on each part of their epistemic variance.
 
-    ``y`` ``(N, K)`` has the labels, and ``side`` is -1 or 1 for one on the lower or upper bound.
+    ``y`` ``(N, K)`` has the labels. If they are logarithms, ``bend`` ``(K,)`` is their unit.
     """
     residuals, (parts, is_free, step) = errors.residuals, epistemic
-    rounding = rounding_variance(y, residuals, errors.weight * (side == 0))
+    rounding = rounding_variance(y, residuals, errors.weight)
     # The networks learn from the residuals without the step, which would pass for noise.
     noise = errors if step is None else errors._replace(residuals=residuals - step)
     known, unit = (parts if step is None else parts[..., :-1]).sum(-1), noise.unit
-    shared = [side, (rounding / unit.square()).expand_as(side)]
-    for_training = [noise.residuals / unit, *shared, known / unit.square()]
-    for_calibration = [residuals / unit, *shared, *(parts / unit.square().unsqueeze(1)).unbind(-1)]
+    rounded = (rounding / unit.square()).expand_as(y)
+    for_training = [noise.residuals / unit, rounded, known / unit.square()]
+    for_calibration = [residuals / unit, rounded, *(parts / unit.square().unsqueeze(1)).unbind(-1)]
     projection, both = errors.examples(torch.stack([*for_training, *for_calibration], -1))
     training_labels, calibration_labels = both.labels.tensor_split([len(for_training)], -1)
     rows = both._replace(labels=training_labels)
 
     networks = scale_networks(rows)
-    usual = shape.with_shape(networks.bias[0].double())
+    level = networks.bias[0].double()
+    # An exponential makes heavy tails by itself, and a guess at more would decide the variance.
+    usual = shape.usual(level, tails=1 / (1 + (4 * bend * unit * level.exp()).square()))
     networks = networks.widened(usual, shape.RATES, linear=2)
     if len(rows.fold):
         some = rows.some(rows.weight.any(1), 2**12)

@@ -20,7 +20,7 @@ def fit_noise(
     keeps_mean, known = bounds is None and not refit, weight > 0
     # A label may equal both the output and a fixed value. It goes to the one that is not moved.
     on_output = sample.is_exact & known
-    values = exact_values(y.where(known & ~(on_output & keeps_mean), torch.nan))
+    values = exact_values(y.where(known & ~(on_output & keeps_mean), torch.nan), bounds)
     on_value = (y.unsqueeze(-1) == values.T) & ~(on_output & keeps_mean).unsqueeze(-1)
     on_output = on_output & ~on_value.any(-1)
     outcomes = torch.cat([on_output.unsqueeze(-1), on_value], -1) & known.unsqueeze(-1)
@@ -28,11 +28,9 @@ def fit_noise(
     if outcomes.any():
         chances = fit_chances(sample.errors._replace(weight=weight), outcomes)
 
-    side = torch.zeros_like(y)
-    if bounds is not None:  # In float32, to which the labels may have been rounded.
-        side = (y.float() >= bounds[1].float()).double() - (y.float() <= bounds[0].float()).double()
     errors = sample.errors._replace(residuals=residuals, weight=weight * ~outcomes.any(-1))
-    mixture, factors = fit_mixture(errors, epistemic, y, side)
+    mixture, factors = fit_mixture(errors, epistemic, y)
     size = y.where(known & (y != 0), torch.nan).abs().nanmedian(0).values.nan_to_num(1.0)
     least = (sample.eps * size).square().clamp(min=torch.finfo(sample.network.dtype).tiny)
-    return NoiseModel(mixture, chances, values.nan_to_num(), bounds, least, keeps_mean), factors
+    values = values.nan_to_num() if bounds is None else values.nan_to_num().clamp(*bounds)
+    return NoiseModel(mixture, chances, values, bounds, least, keeps_mean), factors

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from .._math.clipped import ClippedMixture
 from .._math.layout import Layout
@@ -142,6 +143,18 @@ class NoiseModel(nn.Module):
         if not self.keeps_mean:
             mean = self.clipped(mean + found.mean)
         return found._replace(mean=mean, aleatoric=found.aleatoric.maximum(self.least))
+
+    def around_network(self, parameters: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """Return parameters without the point masses, and which labels lie off those.
+
+        The masses stay where they are when the network's mean moves, so they say nothing of it.
+        """
+        if self.chances is None or self.keeps_mean:
+            return parameters, torch.ones_like(y, dtype=torch.bool)
+        count = 2 * (1 + len(self.values))
+        chances = parameters[..., -count : -count // 2][..., 1:]
+        on_value = (y.to(self.values).unsqueeze(-1) == self.values.T) & (chances > 0)
+        return pad(parameters[..., :-count], (0, count)), ~on_value.any(-1)
 
     def clipped(self, values: Tensor) -> Tensor:
         return values if self.bounds is None else values.clamp(*self.bounds)

@@ -3,12 +3,13 @@
 import math
 import warnings
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._math.outliers import wild_labels
+from .._math.outliers import NAMED_CODES, wild_labels
 from .._warnings import DataWarning
 from .folds import LEAST_ROWS
 from .sample import Sample
@@ -19,24 +20,35 @@ def screened(sample: Sample, scale: Scale) -> Sample:
     """Return the sample with a weight of 0 for each wild label, and name those."""
     positions, errors = sample.positions, sample.errors
     z = errors.residuals / scale(positions.covariates)
-    wild = wild_labels(z * (errors.weight > 0), positions.y, positions.covariates)
-    for name, own in ("train_loader", ~sample.held_out), ("val_loader", sample.held_out):
-        position, target = (wild & own.unsqueeze(1)).nonzero().unbind(1)
-        if len(position):
-            warn_of_wild_labels(f"`{name}`", positions.row[position], positions.y[position, target])
+    evidence = z * (errors.weight > 0), positions.y, positions.covariates
+    wild = wild_labels(*evidence)
+    far = wild_labels(*evidence, most_codes=NAMED_CODES) & ~wild
+    sides = ("train_loader", ~sample.held_out), ("val_loader", sample.held_out)
+    for (name, own), labels in product(sides, (wild, far)):
+        position, target = (labels & own.unsqueeze(1)).nonzero().unbind(1)
+        rows, values = positions.row[position], positions.y[position, target]
+        warn_of_far_labels(f"`{name}`", rows.tolist(), values.tolist(), left_out=labels is wild)
     if not wild.any():
         return sample
     y = positions.y.where(~wild, positions.means.mean(-1))
     return replace(sample, positions=positions._replace(y=y, weight=positions.weight * ~wild))
 
 
-def warn_of_wild_labels(source: str, rows: Tensor, labels: Tensor) -> None:
-    """Name the first few of the labels that are left out."""
-    named = ", ".join(f"{y:g} in row {row}" for row, y in zip(rows[:5].tolist(), labels.tolist()))
+def warn_of_far_labels(
+    source: str, rows: list[object], labels: list[float], left_out: bool
+) -> None:
+    """Name the first few labels that lie far beyond all other errors, if there are any."""
+    if not rows:
+        return
+    named = ", ".join(f"{y:g} in row {row!r}" for row, y in zip(rows[:5], labels))
+    fate = (
+        "They are left out. If they are real, the error bars do not cover their like."
+        if left_out
+        else "They are kept as rare events, and decide the variance."
+    )
     warnings.warn(
-        f"{len(rows)} label(s) of {source} lie far beyond all other errors, and are left out: "
-        f"{named}. Correct them, or give them weight 0. If they are real, the error bars do not "
-        "cover their like.",
+        f"{len(rows)} label(s) of {source} lie far beyond all other errors: {named}. {fate} "
+        "If they are wrong, correct them or give them weight 0.",
         DataWarning,
         stacklevel=4,
     )

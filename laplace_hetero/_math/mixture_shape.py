@@ -25,12 +25,17 @@ _PRIOR_SCALE = 0.3
 RATES = [1.0, 0.3, 0.3] + [0.5] * M
 
 
-def with_shape(level: Tensor, shape: Tensor = _USUAL) -> Tensor:
-    """Return parameters ``(Q, K)`` for log scales ``(K,)``, and weights, offsets and widths."""
-    weights, offsets, widths = shape.to(level).view(3, M, -1).expand(-1, -1, len(level))
+def _parameters(level: Tensor, weights: Tensor, offsets: Tensor, widths: Tensor) -> Tensor:
+    """Return parameters ``(Q, K)``, from log scales ``(K,)`` and parts that fit ``(M, K)``."""
     zeros = torch.zeros_like(level)
-    first = torch.stack([level, zeros, zeros])
-    return torch.cat([first, weights.log(), offsets.asinh(), widths.log()])
+    parts = (part.expand(M, len(level)) for part in (weights.log(), offsets.asinh(), widths.log()))
+    return torch.cat([torch.stack([level, zeros, zeros]), *parts])
+
+
+def usual(level: Tensor, tails: Tensor | float = 1.0) -> Tensor:
+    """Return the usual parameters for log scales ``(K,)``. With ``tails=0`` that is a Gaussian."""
+    weights, offsets, widths = _USUAL.to(level).unsqueeze(-1)
+    return _parameters(level, weights, offsets, widths**tails)
 
 
 def from_quantiles(level: Tensor, z: Tensor) -> Tensor:
@@ -39,9 +44,9 @@ def from_quantiles(level: Tensor, z: Tensor) -> Tensor:
     From here an optimizer finds separate modes and rare events, which it misses from one mode.
     """
     offsets = z.nanquantile(z.new_tensor([0.25, 0.75, 0.99, 0.01]), 0).nan_to_num()
-    weights = z.new_tensor([0.47, 0.47, 0.03, 0.03]).unsqueeze(1).expand_as(offsets)
+    weights = z.new_tensor([0.47, 0.47, 0.03, 0.03]).unsqueeze(1)
     widths = 0.2 * (offsets - offsets[:2].mean(0)).abs() + 0.3
-    return with_shape(level, torch.stack([weights, offsets, widths]))
+    return _parameters(level, weights, offsets, widths)
 
 
 def penalty(change: Tensor) -> Tensor:
@@ -65,9 +70,12 @@ def _standardized(variation: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, Tens
     log_scale, shift, spread = varying[:3]
     log_weights = varying[3:].log_softmax(0)
     locs = _sinh(shift) + (1 + spread) * _sinh(offsets)
-    shares = _USUAL[2].to(log_scale).square().view(-1, *[1] * log_scale.ndim)
+    variances = (2 * log_widths).exp()
+    # The mean's error has the tails of the noise, but none heavier than the usual ones.
+    most = _USUAL[2].to(log_scale).square().view(-1, *[1] * log_scale.ndim)
+    shares = torch.maximum(variances.minimum(most), most[:1])
     shares = shares / (log_weights.exp() * shares).sum(0)
-    return log_scale, log_weights, locs, (2 * log_widths).exp(), shares
+    return log_scale, log_weights, locs, variances, shares
 
 
 def components(variation: Tensor, bias: Tensor, posterior: Tensor, rounding: Tensor) -> Components:
@@ -84,16 +92,13 @@ def components(variation: Tensor, bias: Tensor, posterior: Tensor, rounding: Ten
 def losses(labels: Tensor, variation: Tensor, bias: Tensor) -> Tensor:
     """Return the negative log-likelihood of each value, without its constant.
 
-    ``labels`` ``(..., 4)`` has the residual, its side, the variance of rounding, and that of the
-    mean. The side is -1 or 1 on the lower or upper bound, where the probability beyond it counts.
+    ``labels`` ``(..., 3)`` has the residual, the variance of rounding, and that of the mean.
     """
-    residuals, side, rounding, posterior = labels.unbind(-1)
+    residuals, rounding, posterior = labels.unbind(-1)
     log_scale, log_weights, locs, variances, shares = _standardized(variation, bias)
     log_scale = log_scale.clamp(min=-15)
     inverse = (-log_scale).exp()
     variances = variances + (shares * posterior + rounding) * inverse.square()
     z = ((residuals * inverse - locs) * variances.rsqrt()).clamp(-1e4, 1e4)
     each = -0.5 * (z.square() + variances.log()) - log_scale
-    if side.any():
-        each = torch.where(side == 0, each, torch.special.log_ndtr((-side * z).clamp(min=-100)))
     return -(log_weights + each).logsumexp(0)

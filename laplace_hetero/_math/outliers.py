@@ -7,6 +7,8 @@ from torch import Tensor
 _SPREADS, _GAP = 100.0, 4.0
 # Of a target's labels, at most this share is wild, with at most this many different values.
 MOST_WILD, _MOST_CODES = 0.05, 2
+# Up to this many different far values are named, though they are kept.
+NAMED_CODES = 10
 # The median size of a standard normal error.
 NORMAL_SPREAD = 0.6745
 
@@ -19,12 +21,12 @@ def _is_explained(rows: Tensor, inputs: Tensor) -> bool:
     return inputs.shape[1] * count * share ** (count - 1) < 0.01
 
 
-def _wild_column(sizes: Tensor, y: Tensor, inputs: Tensor | None) -> Tensor:
+def _wild_column(sizes: Tensor, y: Tensor, inputs: Tensor | None, most_codes: int) -> Tensor:
     """Return the wild labels of one target, whose errors have these sizes in spreads."""
     wild, others = torch.zeros_like(sizes, dtype=torch.bool), sizes > 0
     codes: list[Tensor] = []
     most = max(1, MOST_WILD * int(others.sum()))
-    while len(codes) < _MOST_CODES and others.any():
+    while len(codes) < most_codes and others.any():
         codes.append(others & (y == y[sizes.where(others, 0).argmax()]))
         others = others & ~codes[-1]
         far = (sizes > 0) & ~others
@@ -40,7 +42,11 @@ def _wild_column(sizes: Tensor, y: Tensor, inputs: Tensor | None) -> Tensor:
 
 
 def wild_labels(
-    errors: Tensor, y: Tensor, inputs: Tensor | None = None, spread: float | None = None
+    errors: Tensor,
+    y: Tensor,
+    inputs: Tensor | None = None,
+    spread: float | None = None,
+    most_codes: int = _MOST_CODES,
 ) -> Tensor:
     """Return which labels ``(N, K)`` are plainly errors, such as a code of 9999.
 
@@ -53,5 +59,5 @@ def wild_labels(
     sizes = (sizes / unit).nan_to_num()
     wild = torch.zeros_like(sizes, dtype=torch.bool)
     for target in (sizes > _SPREADS).any(0).nonzero().flatten().tolist():
-        wild[:, target] = _wild_column(sizes[:, target], y[:, target], inputs)
+        wild[:, target] = _wild_column(sizes[:, target], y[:, target], inputs, most_codes)
     return wild

@@ -53,7 +53,7 @@ class Points(NamedTuple):
 def split(components: Components, points: Points | None, warp: Warp | Clip | None) -> Split:
     """Return the moments of the distribution that ``distribution`` gives for the same parts.
 
-    A warp changes each component's variance, and both of its parts alike. It takes no ``mean_errors``.
+    A warp changes both parts of a component's variance alike. It takes no ``mean_errors``.
     """
     weights, means, noise, shares, posterior, mean_errors = components
     if warp is not None:

@@ -59,15 +59,17 @@ def with_true_zeros(y: np.ndarray) -> np.ndarray:
 
 
 def fit_exact_values(
-    table: np.ndarray, categorical: np.ndarray, y: np.ndarray, weight: np.ndarray
+    table: np.ndarray, categorical: np.ndarray, y: np.ndarray, weight: np.ndarray, ends: np.ndarray
 ) -> tuple[ExactValues | None, np.ndarray]:
     """Return the exact values if there are any, and the targets ``(N, K)`` with NaN for those."""
     rows, weight = merged(table, y, weight, warn=False)
     varies = np.nanmin(y, 0) < np.nanmax(y, 0)
-    values = exact_values(torch.tensor(np.where(varies, y[rows], np.nan)))
+    values = exact_values(torch.tensor(np.where(varies, y[rows], np.nan)), torch.tensor(ends))
     if not len(values):
         return None, y
     others = np.where((y[..., None] == values.T.numpy()).any(-1), np.nan, y)
+    # If every label is exact, as for a binary target, the members get a constant.
+    others = np.where(np.isnan(others).all(0) & (y == np.nanmax(y, 0)), y, others)
     random = np.random.default_rng(0)
     *ordered, scaling, _ = canonical(table[rows], categorical, y[rows], weight, random)
     table, y, weight = (part[: 4 * MOST_HELD_OUT] for part in ordered)

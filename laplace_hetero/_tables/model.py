@@ -30,7 +30,9 @@ def _covariates(x: Tensor, opinion: Opinion) -> Covariates:
     return Covariates(values, [x.shape[1], targets, targets, targets], log_scales)
 
 
-def fit_errors(members: Members, held_out: Opinion, rows: Rows) -> tuple[MixtureModel, Tensor]:
+def fit_errors(
+    members: Members, held_out: Opinion, rows: Rows, targets: Targets
+) -> tuple[MixtureModel, Tensor]:
     """Return the mixture of the errors, and the factors on the two epistemic variances.
 
     ``held_out`` is the opinion of the first rows from members that have not seen them.
@@ -47,7 +49,7 @@ def fit_errors(members: Members, held_out: Opinion, rows: Rows) -> tuple[Mixture
     covariates, residuals = _covariates(x, opinion), rows.y - opinion.location
     errors = Errors(covariates, residuals, rows.weight, folds_of(x, index), is_held_out)
     epistemic = Epistemic(opinion.parts * is_held_out.view(-1, 1, 1), is_free=True)
-    return fit_mixture(errors, epistemic, rows.y, rows.side.double())
+    return fit_mixture(errors, epistemic, rows.y, targets.warp.bend[targets.varies])
 
 
 class TableModel(NamedTuple):

@@ -89,7 +89,7 @@ class NarrowTrainer:
         used = math.ceil(len(self.architectures) / 2)
         self.spare_folds = range(used, min(needed, FOLDS) if erratic else 0)
         affordable = len(rows.x) * (targets * size) ** 2 <= _MOST_WORK
-        self.suitable, self.projection = alone or (affordable and not rows.mostly_censored), None
+        self.suitable, self.projection = alone or affordable, None
         if self.suitable and inputs < rows.x.shape[1]:
             self.projection = _projection(rows.x)
             self.suitable = self.projection is not None

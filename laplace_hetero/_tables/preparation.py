@@ -58,5 +58,5 @@ def prepare(
     )
     features = Features(categorical, x_scaling)
     x = features.fit(table, snapped(y_scaling(y))[:, y_scaling.varies], random)
-    targets, z, weights, side = encode_targets(x, y, weight, y_scaling, ends)
-    return features, targets, Rows(x, z, weights, side)
+    targets, z, weights = encode_targets(x, y, weight, y_scaling, ends)
+    return features, targets, Rows(x, z, weights)

@@ -65,23 +65,14 @@ def merged(
 
 
 class Rows(NamedTuple):
-    """Encoded features ``(N, D)``, and targets with weights ``(N, K)``, in a random order.
-
-    ``side`` is -1 or 1 where a target lies on the lower or upper end of its support, and else 0.
-    """
+    """Encoded features ``(N, D)``, and targets with weights ``(N, K)``, in a random order."""
 
     x: Tensor
     y: Tensor
     weight: Tensor
-    side: Tensor
 
     def take(self, index: Tensor | slice) -> "Rows":
-        return Rows(self.x[index], self.y[index], self.weight[index], self.side[index])
-
-    @property
-    def mostly_censored(self) -> bool:
-        """Whether some target lies on an end of its support in most rows."""
-        return bool((2 * self.side.count_nonzero(0) > self.weight.count_nonzero(0)).any())
+        return Rows(self.x[index], self.y[index], self.weight[index])
 
     def span(self, fold: int) -> slice:
         """Return the rows of a fold. It is empty for a tiny table."""

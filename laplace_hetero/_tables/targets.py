@@ -110,8 +110,8 @@ class Targets(NamedTuple):
 
 def encode_targets(
     x: Tensor, y: np.ndarray, weight: np.ndarray, scaling: Scaling, ends: np.ndarray
-) -> tuple[Targets, Tensor, Tensor, Tensor]:
-    """Return the relation, and the ``y``, ``weight`` and ``side`` of ``Rows``."""
+) -> tuple[Targets, Tensor, Tensor]:
+    """Return the relation, and the ``y`` and ``weight`` of ``Rows``."""
     u, known = torch.from_numpy(snapped(scaling(y))), torch.from_numpy(~np.isnan(y))
     weights, varies = torch.from_numpy(weight).unsqueeze(1) * known, torch.tensor(scaling.varies)
     warps = [
@@ -128,5 +128,4 @@ def encode_targets(
     center, slope, bend = center + scale * warp.center, scale.abs() * warp.slope, signs * warp.bend
     floor, ceiling = torch.tensor(ends)
     targets = Targets(Warp(center, slope, bend, low, high, floor, ceiling), varies, signs)
-    side = signs * torch.from_numpy((y == ends[1]).astype(float) - (y == ends[0]))
-    return targets, z.nan_to_num(), weights[:, varies], side[:, varies].to(torch.int8)
+    return targets, z.nan_to_num(), weights[:, varies]

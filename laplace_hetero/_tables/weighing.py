@@ -35,17 +35,15 @@ def weigh(kinds: Opinion, rows: Rows) -> tuple[Tensor, Tensor]:
         return weights, noise_weights
     some = slice(1 + PILOT_ROWS // rows.y.shape[1])  # The rows are in a random order.
     kinds, rows = Opinion._make(part[:, some] for part in kinds), rows.take(some)
-    exact, family = rows.weight * (rows.side == 0), StudentT(5.0)
+    family = StudentT(5.0)
     factors = torch.logspace(0, 1.5, 16, base=2, dtype=rows.y.dtype).view(-1, 1, 1)
 
     def score(weights: Tensor, noise_weights: Tensor) -> Tensor:
         opinion = pooled(kinds, weights, noise_weights)
         z = (rows.y - opinion.location) * (-opinion.log_noise / 2).exp()
-        scales = factors * typical_square(z, exact).sqrt().nan_to_num(1.0)
+        scales = factors * typical_square(z, rows.weight).sqrt().nan_to_num(1.0)
         fit = family.log_prob(z / scales)
-        if (censored := rows.side != 0).any():
-            fit[:, censored] = family.cdf((-rows.side * z / scales)[:, censored]).log()
-        totals = (rows.weight * fit - exact * (scales.log() + opinion.log_noise / 2)).sum(1)
+        totals = (rows.weight * (fit - scales.log() - opinion.log_noise / 2)).sum(1)
         return totals.amax(0).sum()
 
     for _ in range(2):

@@ -59,14 +59,12 @@ class Stack(NamedTuple):
         """Return the median, the log-precision and the lean, each ``(M, N, K)``."""
         return torch.baddbmm(self.last_bias, features, self.last).chunk(3, -1)
 
-    def losses(self, x: Tensor, y: Tensor, side: Tensor) -> tuple[Tensor, Tensor]:
+    def losses(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         """Return the pinball loss and the log-precision of each network, row and target."""
         median, log_precision, lean = (p.unsqueeze(-1) for p in self.outputs(self.features(x)))
         shape = torch.addcmul(_NOISE, lean.tanh(), _STRETCH)
         error = y.unsqueeze(-1) - torch.addcmul(median, (-0.5 * log_precision).exp(), shape)
-        # A quantile beyond the end of the support is right about a target on that end.
-        losses = pinball(error).masked_fill(side.unsqueeze(-1) * error < 0, 0)
-        return losses.mean(-1), log_precision.detach().squeeze(-1)
+        return pinball(error).mean(-1), log_precision.detach().squeeze(-1)
 
 
 def _initial(inputs: int, targets: int, generator: torch.Generator) -> Stack:
@@ -108,14 +106,14 @@ def _train(rows: Rows, ramps: Ramps, rounds: int, generator: torch.Generator, sh
             index = next(batches)
             counts = weight[index] * (index // fold_size != folds).unsqueeze(-1)
             with torch.enable_grad():
-                losses, precise = stack.losses(ramps(rows.x[index]), y[index], rows.side[index])
+                losses, precise = stack.losses(ramps(rows.x[index]), y[index])
                 # Rows of low noise count for more, halfway to what a likelihood would do.
                 emphasis = ((precise - precise.mean(1, keepdim=True)) / 4).clamp(-1, 1).exp()
                 (counts * emphasis / size * losses).sum().backward()
             optimizer.step()
             optimizer.zero_grad()
             torch._foreach_lerp_(list(average), list(stack), max(_AVERAGING, 4 / (step + 4)))
-        loss = float((weight[held] * average.losses(held_x, y[held], rows.side[held])[0]).sum())
+        loss = float((weight[held] * average.losses(held_x, y[held])[0]).sum())
         stalls = 0 if loss < 0.999 * least else stalls + 1
         if loss < least:
             least, best = loss, average.map(Tensor.clone)

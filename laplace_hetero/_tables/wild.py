@@ -1,42 +1,51 @@
 """A table's labels that are plainly errors."""
 
-import warnings
+import math
 from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 import torch
+from torch import Tensor
 
 from .._calibration.exact import exact_values
 from .._calibration.folds import LEAST_ROWS
-from .._math.outliers import MOST_WILD, wild_labels
+from .._calibration.screening import warn_of_far_labels
+from .._math.outliers import MOST_WILD, NAMED_CODES, wild_labels
 from .._math.ridge import ridge
 from .._math.subsample import subsample
-from .._warnings import DataWarning
 from .features import SPAN, WILD_RATIO
 from .scaling import Scaling
 from .targets import PILOT_ROWS
 
 
-def wild_targets(table: np.ndarray, column: np.ndarray) -> np.ndarray:
-    """Return which of a target's labels are wild, judged by the errors of a linear model."""
-    y, inputs = torch.tensor(column).unsqueeze(1), torch.tensor(table).nan_to_num(-1e300)
+def _errors(table: np.ndarray, y: Tensor, inputs: Tensor) -> tuple[Tensor, float | None]:
+    """Return the errors ``(N, 1)`` to judge labels by, and their spread if they have too little."""
     # A common exact value is no code, and says nothing of the other labels' spread.
     on_value = y == exact_values(y).T
-    others = ~on_value[:, on_value.double().mean(0) > MOST_WILD].any(1)
+    others = ~on_value[:, on_value.double().mean(0) > MOST_WILD].any(1, keepdim=True)
     if others.sum() < LEAST_ROWS:
-        spread = float(y.abs().median()) or 1.0
-        return wild_labels((y - y.median()) * others[:, None], y, inputs, spread)[:, 0].numpy()
-    distances = (y - y[others].median()) * others[:, None]
-    apart = wild_labels(distances, y, inputs, spread=1e-6 * float(distances.abs().max()) or 1.0)
+        return (y - y.median()) * others, float(y.abs().median()) or 1.0
+    distances = (y - y[others].median()) * others
+    tiny = 1e-6 * float(distances.abs().max()) or 1.0
+    apart = wild_labels(distances, y, inputs, tiny, NAMED_CODES)
     if not apart.any():
-        return apart[:, 0].numpy()
+        return torch.zeros_like(y), None
     x = torch.tensor(Scaling(table, WILD_RATIO, SPAN)(table)).nan_to_num().clamp(-SPAN, SPAN)
-    rows = subsample((others & ~apart[:, 0]).nonzero().squeeze(1), PILOT_ROWS)
+    rows = subsample((others & ~apart).nonzero()[:, 0], PILOT_ROWS)
     line = ridge(x[rows], y[rows], torch.ones_like(y[rows]))
     errors = y - x @ line.slopes - line.intercept
     errors[rows] = line.residuals
-    return (apart & wild_labels(errors * others[:, None], y))[:, 0].numpy()
+    return errors * others, None
+
+
+def wild_targets(table: np.ndarray, column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return a target's wild labels, and its other far ones, by the errors of a linear model."""
+    y, inputs = torch.tensor(column).unsqueeze(1), torch.tensor(table).nan_to_num(-1e300)
+    errors, spread = _errors(table, y, inputs)
+    wild = wild_labels(errors, y, inputs, spread)
+    far = wild_labels(errors, y, inputs, spread, NAMED_CODES) & ~wild
+    return np.flatnonzero(wild), np.flatnonzero(far)
 
 
 def without_wild(
@@ -45,17 +54,11 @@ def without_wild(
     """Return targets ``(N, K)`` with NaN for wild values, and name their rows in a warning."""
     y = y.copy()
     for name, column in zip(names, y.T):
-        far = ~np.isnan(column)
-        far[far.copy()] = wild_targets(table if far.all() else table[far], column[far])
-        if far.any():
-            listed = ", ".join(map(repr, rows[far][:10].tolist()))
-            warnings.warn(
-                f"Target {name!r} has {far.sum()} wild value(s), such as {column[far][0]:g}, in "
-                f"row {listed}{' and more' * int(far.sum() > 10)}, many times as far out as any "
-                "other. They are left out. If they are real, fit a transformed target, such as "
-                "its logarithm.",
-                DataWarning,
-                stacklevel=2,
+        known = np.flatnonzero(~np.isnan(column))
+        wild, far = (known[own] for own in wild_targets(table[known], column[known]))
+        for own in wild, far:
+            warn_of_far_labels(
+                f"target {name!r}", rows[own].tolist(), list(column[own]), own is wild
             )
-            column[far] = np.nan
+        column[wild] = math.nan
     return y

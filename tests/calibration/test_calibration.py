@@ -16,7 +16,7 @@ from laplace_hetero._calibration.pooling import Opinion, pooled_alike
 from laplace_hetero._calibration.scale import Errors
 from laplace_hetero._math.correlation import shrunk_correlation
 from laplace_hetero._math.jacobian import Block, Jacobian
-from laplace_hetero._math.mixture_shape import with_shape
+from laplace_hetero._math.mixture_shape import usual
 from laplace_hetero._math.split import split
 from laplace_hetero._math.student_t import StudentT
 from laplace_hetero._math.subsample import subsample
@@ -36,10 +36,10 @@ def arrays(*tensors):
 
 def test_the_calibration_has_the_highest_posterior_density():
     variation, residuals = 0.3 * normal(7, 80, 1), 2 * (normal(80, 1) / 2).expm1()
-    side, parts = residuals.sign() * (torch.rand(80, 1) < 0.15), positive(80, 1, 2) ** 3 / 8
-    labels = torch.cat([torch.stack([residuals, side, 0.05 + 0 * side], -1), parts], -1)
+    parts = positive(80, 1, 2) ** 3 / 8
+    labels = torch.cat([torch.stack([residuals, 0.05 + 0 * residuals], -1), parts], -1)
     rows = Examples(None, None, labels, positive(80, 1), None, None)
-    center = with_shape(torch.zeros(1).double())
+    center = usual(torch.zeros(1).double())
     result = calibrate(rows, variation, center, center, is_free=True, steps=200)
     data = labels[:, 0], rows.weight[:, 0], variation[..., 0], center[:, 0]
     for own, other in zip(result, reference.calibration(*arrays(*data))):
@@ -75,7 +75,7 @@ def errors_of(covariates, widths, residuals, trained_on):
 def learned_noise(errors, epistemic):
     """Return the fitted noise's log-variance at each row."""
     y, known = errors.residuals, Epistemic(epistemic.unsqueeze(-1), is_free=False)
-    model, _ = fit_mixture(errors, known, y, 0 * y)
+    model, _ = fit_mixture(errors, known, y)
     return split(model.components(model(errors.covariates.values), 0 * y), None, None)[1].log()
 
 
@@ -142,7 +142,7 @@ def test_the_predictor_has_the_variances_that_were_calibrated(refit_mean, monkey
     y, weight = x[:, :2].sin() + 0.2 * x[:, 2:].exp() * normal(150, 2), positive(100, 2)
     loaders = [Batch(x[:100], y[:100], weight)], [(x[100:], y[100:])]
     bars = add_error_bars(model, *loaders, refit_mean=refit_mean, prior_precision=2.0)
-    [((errors, (parts, _, _), _, _), (_, factors))] = calls
+    [((errors, (parts, _, _), _), (_, factors))] = calls
     mean, _, variance = bars.networks.marginals([x[100:]], False)
     close(y[100:] - mean, errors.residuals[100:])
     close(variance, (parts := parts[100:]) @ factors)

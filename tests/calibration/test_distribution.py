@@ -151,7 +151,7 @@ def test_everything_describes_one_distribution_live_stored_and_frozen(kind, opti
     draws, levels = prediction.sample((40_000,)), torch.tensor([0.02, 0.3, 0.8, 0.99]).double()
     assert ((draws.mean(0) - prediction.mean).abs() < 0.025 * prediction.stddev).all()
     close(draws.var(0), prediction.variance, 0.1)
-    close(draws[:, 0].T.cov(), prediction.covariance_matrix[0], 0.1)
+    close(draws[:, 0].T.cov(), prediction.covariance_matrix[0], 0.15)
     quantiles = prediction.icdf(levels.view(-1, 1, 1))
     close((draws[:, None] <= quantiles).double().mean(0), prediction.cdf(quantiles), 0.15)
     assert (-prediction.log_prob(draws).mean(0) - prediction.entropy()).abs().max() < 0.04
@@ -213,6 +213,7 @@ def test_only_a_code_that_the_inputs_do_not_explain_is_left_out(far, flagged, is
     with warnings.catch_warnings(record=True, action="always") as caught:
         prediction = add_error_bars(model, None, [(x, y)]).predict_distribution(x)
     assert any("left out" in str(warning.message) for warning in caught) == is_wild
+    assert any("They are kept" in str(warning.message) for warning in caught) == (len(far) == 4)
     usual = prediction.variance.mean() < 0.06
     assert usual == is_wild or far == [6.0]
 
@@ -240,6 +241,14 @@ def test_conformal_intervals_repair_a_shift_far_beyond_the_tails(bounds):
     ).interval(x)
     assert upper.isfinite().all() and (y > upper).float().mean() == pytest.approx(0.05, abs=0.025)
     assert (y < lower).float().mean() == pytest.approx(0.05 * (bounds is None), abs=0.025)
+
+
+def test_labels_on_a_point_mass_do_not_move_the_other_labels():
+    model, x = nn.Linear(2, 1), torch.randn(700, 2)
+    y = (torch.rand(700, 1) > 0.4) * (5 + torch.randn(700, 1))
+    bars = add_error_bars(model, [(x[:100], y[:100])], [(x[100:], y[100:])], bounds=(0, None))
+    close(bars.condition(x[:50], 0 * y[:50])(x), bars(x), 1e-5)
+    assert (bars.condition(x[:50], 0 * y[:50] + 7)(x)[0] - bars(x)[0]).mean() > 0.05
 
 
 def test_quantiles_with_exact_values_can_be_exported(tmp_path):

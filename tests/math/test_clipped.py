@@ -116,12 +116,12 @@ def test_quantiles_and_draws_have_gradients(ends):
 
 def test_the_likelihood():
     variation, bias = 0.5 * torch.randn(7, 40, 2).double(), 0.5 * torch.randn(15, 1, 2).double()
-    residual, side = 2 * torch.randn(40, 2).double(), torch.randint(-1, 2, (40, 2)).double()
-    labels = residual, side, *torch.rand(2, 40, 2).double()
+    residual = 2 * torch.randn(40, 2).double()
+    labels = residual, *torch.rand(2, 40, 2).double()
     parameters = bias.numpy() + np.pad(variation.numpy(), ((0, 8), (0, 0), (0, 0)))
     expected = reference.mixture_log_likelihood(parameters, *(part.numpy() for part in labels))
     losses = mixture_shape.losses(torch.stack(labels, -1), variation, bias)
     close(-losses, torch.from_numpy(expected))
-    components = mixture_shape.components(variation, bias, labels[3], labels[2])
+    components = mixture_shape.components(variation, bias, labels[2], labels[1])
     density = distribution(components, None, Clip(tensor(-math.inf), tensor(math.inf)))
-    close(density.log_prob(residual)[side == 0], -losses[side == 0] - math.log(2 * math.pi) / 2)
+    close(density.log_prob(residual), -losses - math.log(2 * math.pi) / 2)

@@ -2,8 +2,10 @@
 
 import copy
 import pickle
+import pickletools
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -291,6 +293,29 @@ def test_error_bars_of_plain_networks_open_and_can_be_stored_again(folder):
         loaded = ErrorBars.from_state_dict(model, state)
         for bars in loaded, ErrorBars.from_state_dict(model, loaded.state_dict()):
             close(USES["predictor"](bars, x, y), expected, 1e-6)
+
+
+@pytest.mark.parametrize("name", ["results.pickle", "shapes.pickle", "ensemble.pickle"])
+def test_a_pickle_of_the_newest_format_names_no_class_of_the_fit(name):
+    """Only the layers inside a user's own model are named, and those that stand in for them."""
+    with zipfile.ZipFile(FOLDERS[-1] / name) as archive:
+        data = archive.read(next(n for n in archive.namelist() if n.endswith("data.pkl")))
+    named = {argument for code, argument, _ in pickletools.genops(data) if code.name == "GLOBAL"}
+    modules = {own.split()[0] for own in named if own.startswith("laplace_hetero")}
+    allowed = (
+        "_pickles",
+        "_math.heads",
+        "_math.natural",
+        "_serving.closed_form",
+        "_training.regressor",
+    )
+    assert modules <= {f"laplace_hetero.{module}" for module in allowed}
+
+
+def test_a_pickle_of_a_later_format_is_refused():
+    blank, arguments, state = fitted(*problem()).__reduce_ex__(4)
+    with pytest.raises(ValueError, match="Upgrade"):
+        blank(*arguments).__setstate__(state | {"format_version": 99})
 
 
 def test_the_state_of_a_frozen_module_of_format_2_loads():

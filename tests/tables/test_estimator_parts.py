@@ -21,7 +21,7 @@ from laplace_hetero.estimator import HeteroscedasticMLPRegressor
 
 def rows_of(y):
     y = torch.as_tensor(y, dtype=torch.float64).reshape(-1, 1)
-    return Rows(0 * y, y, torch.ones_like(y), torch.zeros_like(y, dtype=torch.int8))
+    return Rows(0 * y, y, torch.ones_like(y))
 
 
 @pytest.mark.parametrize("unit", [1e3, -0.01])
@@ -31,7 +31,7 @@ def test_a_skewed_target_gets_a_logarithm_which_the_warp_undoes(unit):
     y, weight = unit * (7 + np.hstack([latent, np.exp(latent)])), np.ones(500)
     scaling = Scaling(y)
     scaling.orient(y)
-    targets, z, _, _ = encode_targets(x, y, weight, scaling, support_of(y, (None, None)))
+    targets, z, _ = encode_targets(x, y, weight, scaling, support_of(y, (None, None)))
     assert targets.warp(targets.signs * z).numpy() == pytest.approx(y, rel=1e-4)
     assert targets.warp.bend[0] == 0
     assert abs(stats.pearsonr(z[:, 1], latent[:, 0])[0]) > 0.995

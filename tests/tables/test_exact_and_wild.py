@@ -74,7 +74,7 @@ def test_a_constant_target_leaves_the_others_as_if_alone(open_shops):
 def test_one_wild_label_changes_nothing_and_its_row_is_named(open_shops, label, state):
     X, y, _ = shops(200)
     X.loc[777], y = (0.0, state), np.append(y, label)
-    with pytest.warns(DataWarning, match=f"such as {label}, in row 777,"):
+    with pytest.warns(DataWarning, match=f": {label} in row 777. They are left out"):
         estimator = fit(X, pd.Series(y, X.index))
     close(estimator.predict_interval(open_shops[0]), open_shops[2])
 
@@ -90,10 +90,10 @@ def test_a_weight_equals_repeats_in_any_order():
 def test_heavy_tails_are_not_wild_but_a_code_among_few_values_is():
     random, ones = np.random.default_rng(0), np.ones((400, 1))
     tails = [*random.lognormal(0, 1.5, (50, 400)), *random.standard_t(3, (50, 400))]
-    assert not any(wild_targets(ones, y).any() for y in tails)
+    assert not any(len(wild_targets(ones, y)[0]) for y in tails)
     for kinds in 1, 2:
         y = np.append(np.arange(399) % kinds, -9999.0)
-        assert wild_targets(ones, y).nonzero()[0].tolist() == [399]
+        assert wild_targets(ones, y)[0].tolist() == [399]
 
 
 def test_which_values_count_as_exact():
@@ -136,7 +136,7 @@ def test_skewed_prices_that_the_inputs_hardly_explain_are_missed_evenly():
 
 def test_one_network_with_more_weights_than_rows_is_calibrated_on_more_folds():
     ones = torch.ones(250, 1).double()
-    rows = Rows(torch.randn(250, 8), torch.randn(250, 1).double(), ones, 0 * ones)
+    rows = Rows(torch.randn(250, 8), torch.randn(250, 1).double(), ones)
     for widths, alone, folds in ((100,), True, [1, 2, 3]), ((100,), False, []), ((4,), True, []):
         assert list(NarrowTrainer(rows, [widths], "auto", 1, alone).spare_folds) == folds
 
@@ -146,7 +146,7 @@ def test_one_network_with_more_weights_than_rows_is_calibrated_on_more_folds():
 def test_the_roots_of_many_targets_are_those_of_the_laplace_object(gaps):
     x, y = torch.randn(64, 2), torch.randn(64, 5).double()
     weight = (torch.rand_like(y) > 0.2 * gaps).double()
-    wide = train_wide(Rows(x, y, weight, 0 * y), 2, 1, 0, False).kind
+    wide = train_wide(Rows(x, y, weight), 2, 1, 0, False).kind
     features = wide.stack.features(wide.ramps(x.double()))
     close(wide(x.double()).laplace[0], wide.members[0](features[0], diagonal_output=True)[2], 1e-6)
 

@@ -195,7 +195,7 @@ def test_rows_of_no_weight_and_wild_targets_are_as_if_dropped(random):
     expected = fit_briefly(X[:150], y[:150]).predict(X, True)
     weight, corrupt = np.arange(200) < 150, np.where(np.arange(200) < 150, y, np.nan)
     close(fit_briefly(X, corrupt, weight).predict(X, True), expected)
-    with pytest.warns(UserWarning, match="1 wild value"):
+    with pytest.warns(UserWarning, match="1 label.* left out"):
         close(fit_briefly(X[:151], np.append(y[:150], 1e4)).predict(X, True), expected)
 
 
@@ -248,7 +248,7 @@ def test_far_rows_are_uncertain_even_where_the_trend_leaves_the_support(random):
 @torch.no_grad()
 def test_beyond_the_data_the_slope_of_a_wide_network_takes_a_random_walk():
     x, ones = torch.linspace(-1, 1, 64).unsqueeze(1), torch.ones(64, 1).double()
-    wide = train_wide(Rows(x, x.double(), ones, 0 * ones), 1, 1, 0, False).kind
+    wide = train_wide(Rows(x, x.double(), ones), 1, 1, 0, False).kind
     wide.roots.zero_()
     variances = wide(torch.tensor([[-3.0], [0.3], [1.5]]).double()).laplace[0, :, 0]
     expected = [integrated_walk_variance(distance) for distance in (2, 0, 0.5)]

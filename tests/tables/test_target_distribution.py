@@ -10,7 +10,7 @@ from laplace_hetero.estimator import HeteroscedasticMLPRegressor
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:The evidence had not settled"),
-    pytest.mark.filterwarnings("error:Target"),
+    pytest.mark.filterwarnings("error:.* label"),
 ]
 
 
@@ -108,11 +108,42 @@ def test_each_side_is_calibrated_whatever_skew_was_fitted(seed, skew):
 
 def test_an_exact_value_of_one_target_is_none_of_another():
     random = np.random.default_rng(0)
-    X, (a, b) = random.normal(size=(300, 2)), random.normal(size=(2, 300))
+    X, (a, b) = random.normal(size=(1000, 2)), random.normal(size=(2, 1000))
     y = np.column_stack([(a > 0) * (5 + a), (3 * b).round()])
     prediction = fit(X, y, max_rounds=2).predict_distribution(X)
     at_zero = prediction.log_prob(np.zeros(2)).exp().mean(0).tolist()
     assert at_zero == pytest.approx([0.5, stats.norm(0, 3).pdf(0)], rel=0.25)
+
+
+@pytest.mark.parametrize("rows", [400, 2000])
+def test_the_variance_of_a_log_normal_target(rows):
+    random = np.random.default_rng(rows)
+    X = random.normal(size=(rows, 2))
+    estimator = fit(X, np.exp(X[:, 0] + random.normal(size=rows)))
+    std = estimator.predict([[-1, 0], [0, 0], [1, 0]], return_std=True)[1]
+    assert np.abs(np.log(std / (2.16 * np.exp([-1, 0, 1])))).mean() < 0.4
+
+
+def test_a_binary_target_has_the_error_of_its_chance():
+    grid, errors, variances = np.linspace(-2, 2, 21)[:, None], [], []
+    for seed in range(6):
+        random = np.random.default_rng(seed)
+        X = random.normal(size=(400, 1))
+        y = random.random(400) < special.expit(2 * X[:, 0])
+        prediction = fit(X, y).predict_distribution(grid)
+        errors.append(prediction.mean.numpy() - special.expit(2 * grid))
+        variances.append(prediction.epistemic_variance.mean())
+    assert prediction.log_prob(1.0).exp().numpy() == pytest.approx(prediction.mean.numpy())
+    assert 0.3 < np.mean(variances) / np.mean(np.square(errors)) < 3
+
+
+def test_a_rating_with_a_pile_on_one_end_keeps_its_mean_and_variance():
+    random = np.random.default_rng(0)
+    X = random.normal(size=(3600, 2))
+    y = (3.5 + X[:, 0] + 0.8 * random.normal(size=3600)).round().clip(1, 5)
+    mean, std = fit(X[:600], y[:600]).predict(X[600:], return_std=True)
+    assert abs((mean - y[600:]).mean()) < 0.07
+    assert np.mean(std**2) == pytest.approx(np.mean((mean - y[600:]) ** 2), rel=0.25)
 
 
 def test_one_large_network_on_few_rows_is_calibrated():
