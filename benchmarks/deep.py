@@ -8,9 +8,11 @@
 
 import argparse
 import json
+import math
 import time
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import deep_tasks as tasks
 import pandas as pd
@@ -83,7 +85,7 @@ def totals(prediction, y):
     return found
 
 
-def contributions(bars, task):
+def contributions(bars, task, network, loaders):
     """Return the log-likelihood with one part after another added, each calibrated anew."""
 
     def parts(pick):
@@ -94,10 +96,16 @@ def contributions(bars, task):
         law = plain(*tasks.calibrated_peer(moments, task)(task.test[0]))
         return mean_of(law.log_prob(task.test[1].nan_to_num()), task.test[1])
 
+    # A peak on a repeated label raises the density there by any amount, and no peer has one.
+    with patch("laplace_hetero._calibration.exact.LEAST_PILE", math.inf):
+        smooth = add_error_bars(network, *loaders).predict_distribution(task.test[0])
     return {
         "Laplace term alone": parts(lambda noise, epistemic: epistemic),
         "noise alone": parts(lambda noise, epistemic: noise),
         "both, symmetric": parts(torch.add),
+        "mixture, no exact values": mean_of(
+            smooth.log_prob(task.test[1].nan_to_num()), task.test[1]
+        ),
     }
 
 
@@ -142,7 +150,7 @@ def run(task, quarter_rows, networks, training_seconds):
             odd = {"blank": 0 * x, "inverted": x.max() + x.min() - x, "unnormalized": 255 * x}
             figures |= {k: (bars.ood_p_value(v) < 0.05).float().mean() for k, v in odd.items()}
         figures |= totals(prediction, y) if y[0].numel() > 4 else {}
-        figures |= contributions(bars, task)
+        figures |= contributions(bars, task, five[0], loaders)
         yield {"method": "details"} | {key: float(value) for key, value in figures.items()}
 
 

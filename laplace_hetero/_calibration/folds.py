@@ -66,7 +66,7 @@ def folds_of(values: Tensor, row: Tensor) -> Tensor:
     z = ((centres - mean) / std).clamp(-3, 3).where(std > 1e-4 * mean.abs(), 0)
     order = torch.randperm(len(z), generator=torch.Generator().manual_seed(0), device="cpu")
     # A rare kind of row must reach several folds, or no fold could show that it was learned.
-    anchors = z[order[: min(max(8 * FOLDS, len(z) // 12), 400)]]
+    anchors = z[order[: min(max(8 * FOLDS, len(z) // 24), 400)]]
     cell = torch.cat([torch.cdist(part, anchors).argmin(1) for part in z.split(4096)])
     # The largest cell first, each goes to the fold that has the fewest rows.
     sizes, loads = cell.bincount(), [0] * FOLDS

@@ -50,8 +50,8 @@ class MixtureModel(Regressor):
 def rounding_variance(y: Tensor, residuals: Tensor, weight: Tensor) -> Tensor:
     """Return the variance ``(K,)`` of the rounding that repeated labels show, as counts do.
 
-    With that much noise, no component can collapse onto one value. It is no more than the typical
-    squared residual.
+    With that much noise, no component can collapse onto one value. Where the residuals are far
+    smaller than the steps, they cannot come from rounding, and it fades.
     """
     found = y.new_zeros(y.shape[1])
     for target, (column, known) in enumerate(zip(y.T, weight.T > 0)):
@@ -59,7 +59,7 @@ def rounding_variance(y: Tensor, residuals: Tensor, weight: Tensor) -> Tensor:
         gaps = pad(values.diff(), (1, 1), value=torch.inf)
         steps = torch.minimum(gaps[:-1], gaps[1:])[: len(values)]
         found[target] = (counts * steps.square())[counts > 1].sum() / counts.sum() / 12
-    return found.minimum(typical_square(residuals, weight)).nan_to_num()
+    return found.minimum(typical_square(residuals, weight).square() / found).nan_to_num(posinf=0)
 
 
 class Calibration(NamedTuple):

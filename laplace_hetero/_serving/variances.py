@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from .._math.jacobian import Block, Jacobian
 from .._network.network import Network
+from .._pickles import Stored
 from .._structures import Posterior
 from .._structures.diag import DiagPosterior
 from .._structures.full import FullPosterior
@@ -21,7 +22,7 @@ from .._structures.reduced import ConditionedPosterior
 from .._structures.widened import WidenedPosterior
 
 
-class ParameterVariance(nn.Module):
+class ParameterVariance(Stored, nn.Module):
     """One parameter's share of the variances, ``(N, K)``.
 
     ``variance`` ``(O, I)`` is that of its independent coordinates, which are its entries or lie

@@ -75,7 +75,9 @@ class NarrowTrainer:
         alone: bool,
     ) -> None:
         self.architectures, self.max_rounds = list(architectures), max_rounds
+        # The noise can collapse onto a value only if the target has few levels, about twenty.
         floor = rounding_variance(rows.y, rows.y, rows.weight)
+        floor = floor.where(12 * floor > 0.2**2, 0)
         self.least_noise, self.rows = floor if floor.any() else None, rows
         inputs = rows.x.shape[1] if alone else min(rows.x.shape[1], _MOST_INPUTS)
         targets = rows.y.shape[1]

@@ -305,7 +305,6 @@ def test_a_pickle_of_the_newest_format_names_no_class_of_the_fit(name):
     allowed = (
         "_pickles",
         "_math.heads",
-        "_math.natural",
         "_serving.closed_form",
         "_training.regressor",
     )

@@ -54,8 +54,8 @@ def test_the_inferred_support(values, ends):
 
 def test_repeated_labels_have_the_noise_of_a_uniform_rounding_error():
     y = torch.tensor(np.repeat([3.0, 5, 7], [30, 50, 20])).unsqueeze(1)
-    for residuals, expected in (y, stats.uniform(0, 2).var()), (0 * y + 0.1, 0.01):
-        assert float(rounding_variance(y, residuals, y**0)) == pytest.approx(expected)
+    for residuals, expected in (y, stats.uniform(0, 2).var()), (0 * y + 0.01, 0):
+        assert float(rounding_variance(y, residuals, y**0)) == pytest.approx(expected, abs=1e-6)
     assert rounding_variance(y + torch.randn_like(y), y, y**0) == 0
 
 
