@@ -44,7 +44,8 @@ for rows in torch.randint(450, (STEPS, 32)):
 
 bars = add_error_bars(model, [train], [valid])
 
-# A whole photograph that the network has not seen, 256 times as large as the tiles.
+# A whole photograph that the network has not seen, 256 times as large as the tiles. It is
+# unlike the three that calibrated the intervals, so they cover less than they would on those.
 noisy, clean = with_noise(photograph("camera"))
 prediction = bars.predict_distribution(noisy)
 lower, upper = prediction.interval(0.9)
