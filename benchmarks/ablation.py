@@ -43,7 +43,7 @@ EARLY = {
     "bound on a number's range": ("preparation:SPAN", np.inf),
     "wild features": ("preparation:WILD_RATIO", np.inf),
     "logarithm of the target": ("targets:_ORIGINS", ()),
-    "no logarithm near a repeated end": ("targets:_best_warp", "nearest = 3", "nearest = 0"),
+    "no origin close to the labels": ("targets:_best_warp", "> nearest", "> 0"),
     "standard error of the logarithm's gain": ("targets:_best_warp", "- gains", "- 0 * gains"),
     "weight decay": ("wide:_DECAY", 0.0),
     "skew of the wide networks": ("wide:_STRETCH", torch.zeros(10)),

@@ -115,10 +115,5 @@ def fit_chances(errors: Errors, outcomes: Tensor) -> ChanceModel:
     shares = torch.eye(FOLDS, dtype=factors.dtype, device=factors.device)
     regressor = networks.regressor(projection, shares, factors.expand(len(bias), -1))
     # No rounding may leave a chance to an outcome that a target does not have.
-    bias = (
-        (factors * networks.bias)
-        .masked_fill(counts == 0, -1e6)
-        .T.unsqueeze(-1)
-        .to(projection.center)
-    )
-    return ChanceModel(**regressor._buffers, bias=bias)
+    bias = (factors * networks.bias).masked_fill(counts == 0, -1e6)
+    return ChanceModel(**regressor.state(), bias=bias.T.unsqueeze(-1).to(projection.center))

@@ -143,8 +143,7 @@ def fit_mixture(
 
     networks = scale_networks(rows)
     level = networks.bias[0].double()
-    # An exponential makes heavy tails by itself, and a guess at more would decide the variance.
-    usual = shape.usual(level, tails=1 / (1 + (4 * bend * unit * level.exp()).square()))
+    usual = shape.usual(level, shape.kept_tails(bend * unit * level.exp()))
     networks = networks.widened(usual, shape.RATES, linear=2)
     if len(rows.fold):
         some = rows.some(rows.weight.any(1), 2**12)
@@ -161,5 +160,5 @@ def fit_mixture(
         projection, shares, final.factors.unsqueeze(1).expand(-1, len(unit))
     )
     bias = torch.cat([final.bias[:1] + unit.log(), final.bias[1:]]).to(projection.center)
-    model = MixtureModel(**regressor._buffers, bias=bias, rounding=rounding.to(bias))
+    model = MixtureModel(**regressor.state(), bias=bias, rounding=rounding.to(bias))
     return model, final.epistemic_factors

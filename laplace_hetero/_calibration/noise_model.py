@@ -82,8 +82,8 @@ class NoiseModel(nn.Module):
     def state(self) -> dict[str, Any]:
         """Return tensors and plain values, for ``from_state``."""
         return {
-            "mixture": dict(self.mixture._buffers),
-            "chances": None if self.chances is None else dict(self.chances._buffers),
+            "mixture": self.mixture.state(),
+            "chances": None if self.chances is None else self.chances.state(),
             "values": self.values,
             "bounds": self.bounds,
             "least": self.least,

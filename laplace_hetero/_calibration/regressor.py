@@ -41,6 +41,10 @@ class Regressor(nn.Module):
             tensors |= {"basis": None, "weight": tensors["weight"] @ basis.T}
         return cls(**tensors)
 
+    def state(self) -> dict[str, Tensor | None]:
+        """Return the arguments of its constructor."""
+        return dict(self._buffers)
+
     def forward(self, covariates: Tensor) -> Tensor:
         targets, first, _ = self.size_slopes.shape
         inputs = covariates.clamp(*self.ends) - self.center

@@ -43,11 +43,8 @@ class Errors(NamedTuple):
         # Training rows have smaller residuals, and may differ in their features too.
         for own in self.held_out, ~self.held_out:
             signal[own] -= _average(signal[own], self.weight[own].any(1).double())
-        projection, labelled = (
-            fit_projection(self.covariates, self.weight, signal),
-            self.weight.any(1),
-        )
-        sides = (labelled & (self.held_out == side) for side in (False, True))
+        projection = fit_projection(self.covariates, self.weight, signal)
+        sides = (self.weight.any(1) & (self.held_out == side) for side in (False, True))
         rows = torch.cat([subsample(own.nonzero().squeeze(1), 2**15) for own in sides])
         values, weight = self.covariates.values[rows], self.weight[rows].float()
         labels = labels[rows].where(weight.unsqueeze(-1) > 0, 0).clamp(-1e12, 1e12).float()

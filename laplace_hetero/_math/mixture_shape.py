@@ -38,6 +38,14 @@ def usual(level: Tensor, tails: Tensor | float = 1.0) -> Tensor:
     return _parameters(level, weights, offsets, widths**tails)
 
 
+def kept_tails(std: Tensor) -> Tensor:
+    """Return how much to keep of the assumed tails of a logarithm that has this spread.
+
+    Its exponential has heavy tails by itself, and a guess at more would decide the variance.
+    """
+    return 1 / (1 + (4 * std).square())
+
+
 def from_quantiles(level: Tensor, z: Tensor) -> Tensor:
     """Return parameters with a narrow component on each side and in each tail of ``z`` ``(N, K)``.
 

@@ -12,6 +12,7 @@ from .._calibration.folds import folds_of
 from .._calibration.mixture import Epistemic, MixtureModel, fit_mixture
 from .._calibration.pooling import Opinion, joined
 from .._calibration.scale import Errors
+from .._math.mixture_shape import kept_tails
 from .._math.predictive import HeteroscedasticPredictive, from_law
 from .._math.split import Components, distribution, split
 from .._math.subsample import subsample
@@ -82,7 +83,7 @@ class TableModel(NamedTuple):
 
     def _components(self, table: np.ndarray, apart: bool) -> list[Components]:
         """Return the components on the warp's axis. A constant target's are standard normal."""
-        _, varies, signs = self.targets
+        warp, varies, signs = self.targets
         ones = signs.new_ones(1, len(table), len(varies))
         if self.mixture is None:
             return [Components(ones, 0 * ones, ones, ones, 0 * ones[0])]
@@ -100,7 +101,9 @@ class TableModel(NamedTuple):
             # What a row could have held in place of something unfamiliar is epistemic too.
             location, variance, unknown = own[..., 0], own[..., 1], spread[..., 0]
             weights, locs, noise, shares, *_ = self.mixture.components(own[..., 2:], variance)
-            shares = shares.lerp(torch.ones_like(shares), unknown / (variance + unknown + 1e-300))
+            tails = variance / (variance + unknown + 1e-300)
+            tails = tails * kept_tails(warp.bend[varies] * variance.sqrt())
+            shares = 1 + tails * (shares - 1)
             components = Components(
                 weights=widened(weights, 1 / len(weights)),
                 locs=signs * widened(location + locs, 0.0),

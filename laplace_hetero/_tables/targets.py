@@ -15,7 +15,7 @@ from .scaling import Scaling, snapped
 # The share of the rows that makes an extreme value an end of the support.
 _PILE_SHARE = 0.05
 # A logarithm's origin is tried at these distances from an end of the data, in standard deviations.
-_ORIGINS = 3.0, 1.0, 0.3, 0.1, 0.03, 0.01
+_ORIGINS = [3 * 10 ** (-step / 2) for step in range(16)]
 # A bend must cut a linear model's quantile score by this share, plus its sampling error.
 _LEAST_GAIN, PILOT_ROWS = 0.02, 4000
 LEVELS = torch.arange(0.05, 1, 0.1, dtype=torch.float64, device="cpu")
@@ -71,12 +71,17 @@ def _logarithm(u: Tensor, origin: float) -> Warp:
 
 
 def _best_warp(x: Tensor, u: Tensor, weight: Tensor) -> Warp:
-    """Return the warp under which a linear model with constant noise has the best quantiles."""
-    low, high = float(u.min()), float(u.max())
-    # Near a repeated end, a logarithm would tear a gap that only far too wide a noise could span.
-    origins = [math.inf]
-    for end, side in (low, -1), (high, 1):
-        nearest = 3 * float((u == end).double().mean())
+    """Return the likeliest warp for a linear model with constant noise (Box and Cox, 1964).
+
+    A bend must also improve that model's quantile score. The score alone could not place the
+    origin, since the largest labels decide it.
+    """
+    values = u.unique().tolist()
+    low, high, origins = values[0], values[-1], [math.inf]
+    outermost = max(1, len(values) // 50)
+    for end, inner, side in (low, values[outermost], -1), (high, values[-1 - outermost], 1):
+        # A nearer origin would tear the outermost values apart, and leave no room for new ones.
+        nearest = abs(inner - end)
         origins += [end + side * distance for distance in _ORIGINS if distance > nearest]
     warps = [_logarithm(u, origin) for origin in origins]
     x, u, weight = x[:PILOT_ROWS].double(), u[:PILOT_ROWS, None], weight[:PILOT_ROWS]
@@ -88,8 +93,10 @@ def _best_warp(x: Tensor, u: Tensor, weight: Tensor) -> Warp:
     )
     gains = weight * (losses[0] - losses)
     margins = gains.mean(1) - gains.std(1, correction=0) / len(u) ** 0.5
-    enough = margins.max() > _LEAST_GAIN * (weight * losses[0]).mean()
-    return warps[int(margins.argmax()) if enough else 0]
+    improves = margins > _LEAST_GAIN * (weight * losses[0]).mean()
+    log_slopes = torch.stack([warp.log_slope(own) for warp, own in zip(warps, z.T)], 1)
+    surprise = weight @ log_slopes + weight.sum() * (weight @ residuals.square()).log() / 2
+    return warps[int(surprise.where(improves, math.inf).argmin()) if improves.any() else 0]
 
 
 class Targets(NamedTuple):

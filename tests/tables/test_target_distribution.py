@@ -156,3 +156,26 @@ def test_one_large_network_on_few_rows_is_calibrated():
         lower, upper = estimator.predict_interval(X[250:])
         covered.append(((lower <= y[250:]) & (y[250:] <= upper)).mean())
     assert 0.85 < np.mean(covered) < 0.95 and min(covered) > 0.82, covered
+
+
+def test_the_variance_is_right_at_each_of_four_decades():
+    random = np.random.default_rng(0)
+    X = random.normal(size=(4600, 4))
+    level = 10 ** (2 + 2 * np.tanh(X[:, 0] / 1.5))
+    y = level * (1 + 0.1 * random.normal(size=4600))
+    estimator = fit(X[:600], y[:600])
+    mean, std = estimator.predict(X[600:], return_std=True)
+    for rows in np.split(X[600:, 0].argsort(), 4):
+        unit, errors = level[600:][rows], (y[600:] - mean)[rows]
+        assert 0.5 < np.mean((std[rows] / unit) ** 2) / np.mean((errors / unit) ** 2) < 2.5
+
+
+def test_a_far_row_of_a_logarithm_gets_no_variance_from_assumed_tails():
+    random = np.random.default_rng(0)
+    X = random.normal(size=(500, 2))
+    estimator = fit(X, np.exp(2 * X[:, 0] + 0.2 * random.normal(size=500)))
+    prediction = estimator.predict_distribution([[-3.0, 5.0]])
+    low, median, high = (float(prediction.icdf(level)) for level in (0.16, 0.5, 0.84))
+    spread = np.log((high - median) / (median - low))  # That of a shifted log-normal.
+    log_normal = (high - median) / np.expm1(spread) * stats.lognorm(spread).std()
+    assert float(prediction.stddev) == pytest.approx(log_normal, rel=0.5)
