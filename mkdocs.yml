@@ -6,6 +6,7 @@ theme:
 nav:
   - index.md
   - trained.md
+  - sums.md
   - images.md
   - graphs.md
   - sequences.md

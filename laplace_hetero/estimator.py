@@ -30,9 +30,10 @@ from ._pickles import Stored, opened
 from ._storage.estimator_1 import GaussianMixture
 from ._storage.estimator_3 import Ensemble
 from ._tables.columns import Columns, as_table
+from ._tables.errors import with_errors
 from ._tables.exact_values import fit_exact_values, with_true_zeros
 from ._tables.members import Members
-from ._tables.model import TableModel, fit_errors, with_zero_as_end
+from ._tables.model import TableModel, with_zero_as_end
 from ._tables.modes import own_settings
 from ._tables.preparation import prepare
 from ._tables.rows import merged
@@ -185,10 +186,9 @@ class HeteroscedasticMLPRegressor(Stored, MultiOutputMixin, RegressorMixin, Base
         random = np.random.default_rng(state.randint(2**31))
         features, encoding, rows = prepare(x, categorical, others, weight, ends, random)
         members, held_out, route = train_members(plan, rows, features.n_numbers, random)
-        mixture, factors = (
-            (None, None) if held_out is None else fit_errors(members, held_out, rows, encoding)
-        )
-        model = TableModel(features, encoding, members, mixture, factors, exact)
+        model = TableModel(features, encoding, members, exact)
+        if held_out is not None:
+            model = with_errors(model, held_out, rows)
         if isinstance(self.support, str):
             model = with_zero_as_end(model, x[distinct], targets[distinct])
         self._model: TableModel | Ensemble | GaussianMixture = model
@@ -214,7 +214,7 @@ class HeteroscedasticMLPRegressor(Stored, MultiOutputMixin, RegressorMixin, Base
     def predict_distribution(self, X: ArrayLike) -> HeteroscedasticPredictive:
         """Return the ensemble's predictive, with batch shape ``(N, K)``, also for one target.
 
-        The members' disagreement counts as epistemic variance.
+        Its aleatoric variance is the labels' estimated noise, and the rest is epistemic.
         """
         return self._predict(X, False)[0]
 

@@ -290,3 +290,23 @@ def mahalanobis(known, query):
     """The squared distance of each query from the Gaussian of the known rows."""
     centred = query - known.mean(0)
     return np.einsum("ni,ij,nj->n", centred, np.linalg.inv(np.cov(known.T, bias=True)), centred)
+
+
+def gaussian_process(kernel, y):
+    """Return the evidence's best log evidence and noise variance, and each label's E[noise^2]."""
+
+    def surprise(logs):
+        covariance = np.exp(logs[0]) * kernel + np.exp(logs[1]) * np.eye(len(y))
+        return -stats.multivariate_normal(cov=covariance).logpdf(y)
+
+    best = optimize.minimize(surprise, [0.0, -2.0], method="Nelder-Mead")
+    signal, noise = np.exp(best.x)
+    gain = noise * np.linalg.inv(signal * kernel + noise * np.eye(len(y)))
+    return -best.fun, noise, (gain @ y) ** 2 + noise * (1 - np.diag(gain))
+
+
+def log_normal_split(mean, noise, epistemic):
+    """Return the mean and both variances of exp(y), by the law of total variance."""
+    expected = np.exp(mean + (noise + epistemic) / 2)
+    between = expected**2 * np.expm1(epistemic)
+    return expected, expected**2 * np.expm1(noise + epistemic) - between, between

@@ -29,12 +29,15 @@ def conditioned(networks: NetworkAverage, batch: Batch) -> NetworkAverage:
         found = networks.noise.split(center, noise, variance)
         shift, noise = found.mean - center, found.aleatoric
         if found.slope is not None and found.error is not None:
-            slope, noise = found.slope, noise + found.error.square()
+            slope, noise = found.slope, noise + found.error.square() + found.remainder
     z = (y - center - shift) / (noise + slope.square() * variance).double().sqrt()
     z = z * (weight > 0)
     wild = wild_labels(z.flatten(0, -2), y.flatten(0, -2), spread=NORMAL_SPREAD).view_as(z)
     warn_of_far_labels("the new rows", wild.nonzero()[:, 0].tolist(), y[wild].tolist(), True)
     precision = weight * ~wild / noise.double()
+    if isinstance(networks.noise, NoiseModel):
+        # Each training row has narrowed a widened posterior that much less, and so does a new one.
+        precision = precision / max(1.0, first.scale)
     members = tuple(
         fitted.condition(slope.unsqueeze(-1) * gradients, y - mean - shift, precision)
         for fitted, (mean, _, gradients) in zip(networks.members, each)

@@ -15,6 +15,7 @@ from .._math.correlation import (
     shrunk_correlation,
 )
 from .._math.coupling import Coupling, bands_of, hartley, weighted_level
+from .._math.hermite import hermite as hermite_of
 from .._math.layout import Layout
 from .._math.noise import GAUSSIAN
 from .._math.subsample import subsample
@@ -53,7 +54,7 @@ def _hermite(rows: Labelled) -> Tensor:
     """Return each target's Hermite coefficients ``(H, K)``, as shares of its standard deviation."""
     some = subsample(torch.arange(len(rows.y), device=rows.y.device), 2**12 // rows.y.shape[1] + 8)
     law = rows.law.rearranged(lambda part: part[..., some, :])
-    coefficients = law.hermite(rows.std[some].square().to(law.locs)).double()
+    coefficients = hermite_of(law.from_normal, rows.std[some].square().to(law.locs)).double()
     sizes = (coefficients / rows.std[some]).square().mul(rows.known[some]).sum(1) + 1e-30
     return (sizes / sizes.sum(0)).sqrt() * coefficients.sum(1).sign()
 

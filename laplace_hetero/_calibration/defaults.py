@@ -50,6 +50,7 @@ class Request:
     options: Mapping[str, Any]
     has_training_rows: bool
     refit_mean: bool
+    noise_variance: Any
     progress_bar: bool
 
     @property

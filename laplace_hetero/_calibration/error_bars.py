@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -38,12 +39,11 @@ class ErrorBars(Stored):
     def __init__(
         self,
         networks: NetworkAverage,
-        coupling: Coupling = Coupling(),  # noqa: B008
         novelty: Novelty | None = None,
         sampled: float = 1.0,
         enable_backprop: bool = False,
     ) -> None:
-        self._networks, self._coupling, self._novelty = networks, coupling, novelty
+        self._networks, self._novelty = networks, novelty
         self._sampled = sampled  # The least share of a loader's positions that the fit has seen.
         self.enable_backprop = bool(enable_backprop)
 
@@ -74,16 +74,17 @@ class ErrorBars(Stored):
     @property
     def correlation(self) -> Tensor | None:
         """That of the normal scores of the targets' errors, ``(K, K)``, where it was estimated."""
-        return self._coupling.along_last_axis(self._networks.network.layout)
+        return self._networks.coupling.along_last_axis(self._networks.network.layout)
 
     @correlation.setter
     def correlation(self, matrix: Tensor | None) -> None:
-        self._coupling = Coupling.of(matrix, self._networks.network.layout)
+        coupling = Coupling.of(matrix, self._networks.network.layout)
+        self._networks = replace(self._networks, coupling=coupling)
 
     def predict_distribution(
         self, x: object, *, progress_bar: bool = False
     ) -> HeteroscedasticPredictive:
-        """Predict each target's distribution. A row's draws move together as its errors do.
+        """Predict each target's distribution. Its draws move together as the errors do.
 
         Parameters
         ----------
@@ -95,7 +96,7 @@ class ErrorBars(Stored):
         batches = progress(
             self._networks.network.batches.read_inputs(x), progress_bar, "Predicting"
         )
-        return self.networks.predictive(batches, self._coupling, self.enable_backprop)
+        return self.networks.predictive(batches, self.enable_backprop)
 
     def __call__(
         self, x: object, *, joint: bool = False, diagonal_output: bool = False
@@ -107,9 +108,9 @@ class ErrorBars(Stored):
         networks, layout = self.networks, self._networks.network.layout
         if not (joint or diagonal_output) and layout.target_axis is None:
             batches = self._networks.network.batches.read_inputs(x)
-            mean, noise, roots = networks.over(batches, "whitened", self.enable_backprop)
-            roots = roots.squeeze(-2)  # Without an axis of targets, the last one stands in.
-            return layout.outward(mean), layout.outward(noise), roots @ roots.mT
+            # Without an axis of targets, the last one stands in.
+            mean, noise, epistemic = networks.along_last_positions(batches, self.enable_backprop)
+            return layout.outward(mean), layout.outward(noise), epistemic
         mean, noise, epistemic = networks.moments(
             x,
             "joint" if joint else "none" if diagonal_output else "targets",
@@ -126,7 +127,7 @@ class ErrorBars(Stored):
         *,
         n_samples: int = 100,
         generator: torch.Generator | None = None,
-        joint: bool = False,
+        joint: bool = True,
     ) -> Tensor:
         """Draw the mean function, ``(S, ...)``; the arguments are a Laplace object's."""
         draws, _ = self.networks.linearized_draws(
@@ -135,10 +136,15 @@ class ErrorBars(Stored):
         return self._networks.network.layout.outward(draws)
 
     def predictive_samples(
-        self, x: object, *, n_samples: int = 100, generator: torch.Generator | None = None
+        self,
+        x: object,
+        *,
+        n_samples: int = 100,
+        generator: torch.Generator | None = None,
+        joint: bool = True,
     ) -> Tensor:
         """Draw targets, ``(S, ...)``; the arguments are a Laplace object's."""
-        return self.predict_distribution(x).rsample((n_samples,), generator)
+        return self.predict_distribution(x).rsample((n_samples,), generator, joint=joint)
 
     def ood_p_value(self, x: object) -> Tensor:
         """Return the conformal p-value of how unusual each row's input is, ``(N,)``.
@@ -167,9 +173,7 @@ class ErrorBars(Stored):
         (batch,) = network.batches.read_checked([Batch(x, y, weight)])
         with own_modes(network.device):
             networks = conditioned(self.networks, batch)
-        return type(self)(
-            networks, self._coupling, self._novelty, self._sampled, self.enable_backprop
-        )
+        return type(self)(networks, self._novelty, self._sampled, self.enable_backprop)
 
     def freeze(self, quantiles: Any = None) -> nn.Module:
         """Return a plain module from ``x`` to ``(mean, aleatoric, epistemic)``, for serving.
@@ -187,20 +191,20 @@ class ErrorBars(Stored):
         like = torch.empty(0, dtype=network.dtype, device=network.device).to(*args, **kwargs)
         if not like.is_floating_point():
             raise TypeError(f"`ErrorBars.to` takes a floating-point dtype, not {like.dtype}.")
-        coupling, novelty = map_inputs(
+        novelty = map_inputs(
             lambda value: value.to(like.device) if isinstance(value, Tensor) else value,
-            (self._coupling, self._novelty),
+            self._novelty,
         )
-        networks = self.networks.to(like)
-        return type(self)(networks, coupling, novelty, self._sampled, self.enable_backprop)
+        return type(self)(self.networks.to(like), novelty, self._sampled, self.enable_backprop)
 
     def _parts(self) -> dict[str, Any]:
         """Return everything but the fits, as tensors and plain values."""
         networks, novelty = self._networks, self._novelty
         parts = {
             "disagreement": networks.disagreement,
+            "widening": networks.widening,
             "noise": networks.noise and networks.noise.state(),
-            "coupling": dict(zip(storage.COUPLING, self._coupling)),
+            "coupling": dict(zip(storage.COUPLING, networks.coupling)),
             "novelty": novelty and dict(zip(storage.NOVELTY, novelty)),
             "sampled": self._sampled,
             "enable_backprop": self.enable_backprop,
@@ -212,9 +216,11 @@ class ErrorBars(Stored):
         noise, novelty = parts["noise"], parts["novelty"]
         if noise is not None:
             noise = (NoiseModel if "mixture" in noise else StudentTNoise).from_state(noise)
+        coupling = Coupling._make(map(parts["coupling"].get, storage.COUPLING))
+        # Formats 2 and 3 have only the factor on their posterior.
+        widening = parts["widening"] or max(1.0, members[0].scale / coupling.design_effect)
         return cls(
-            NetworkAverage(tuple(members), parts["disagreement"], noise),
-            Coupling._make(map(parts["coupling"].get, storage.COUPLING)),
+            NetworkAverage(tuple(members), parts["disagreement"], noise, coupling, widening),
             novelty and Novelty._make(novelty[key] for key in storage.NOVELTY),
             parts["sampled"],
             parts["enable_backprop"],

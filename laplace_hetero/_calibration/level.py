@@ -1,64 +1,100 @@
-"""The level of the epistemic variance, before the held-out errors calibrate the noise."""
+"""The level of the posterior's variance, before the held-out errors calibrate the noise.
 
+The kernel of the gradients in all the weights gives the linearized network's posterior variance at
+some validation positions, after a few hundred training positions and after a quarter as many. A
+power law through the two leads to all the rows.
+"""
+
+import math
 import warnings
 
 import torch
 from torch import Tensor
 
+from .._math.linalg import cholesky
 from .._math.subsample import subsample
 from .._warnings import CalibrationWarning
-from .anchor import epistemic_share
+from .gradients import GradientKernel
 from .sample import Sample, Source
 
-# The most of the held-out error that is called epistemic before the calibration.
-_MOST_SHARE = 0.8
+# The most of the held-out error that the posterior may stand for before the calibration. A known
+# noise lowers that, but not below the second share.
+_MOST_SHARE, _LEAST_ROOM = 0.8, 0.02
+# A row of `n` positions counts as `n` to this power: neighbours say much the same.
+_POWER_OF_POSITIONS = 0.25
 
 
-def _average(values: Tensor, weight: Tensor) -> Tensor:
+def held_out_average(sample: Sample, values: Tensor) -> Tensor:
     """Return each target's mean of values ``(N, K)``, which a few large ones do not decide."""
+    rows = subsample(sample.held_out.nonzero().squeeze(1), 20_000)
+    values, weight = values[rows], sample.errors.weight[rows]
     most = values.where(weight > 0, torch.nan).nanquantile(0.995, 0, interpolation="lower")
     return (weight * values.minimum(most.nan_to_num())).sum(0) / weight.sum(0).clamp(min=1e-300)
 
 
-def _shares(squares: Tensor, parts: Tensor, weight: Tensor) -> Tensor:
-    """Return each part's share of the squared residuals, averaged over the targets."""
-    mean_square = _average(squares, weight)
-    shares = [(_average(part, weight) / mean_square)[mean_square > 0] for part in parts.unbind(-1)]
-    return torch.stack(shares).mean(1).nan_to_num()
+def extrapolated_variance(kernel: Tensor, weight: Tensor, count: int, rows: float) -> float:
+    """Return the average posterior variance of the values after the first ``count``, in unit noise.
+
+    It is for so many ``rows`` like those first values, each of which counts by its ``weight``.
+    """
+
+    def variance(seen: Tensor) -> float:
+        factor = cholesky(kernel[seen][:, seen] + weight[seen].reciprocal().diag())
+        explained = torch.linalg.solve_triangular(factor, kernel[seen, count:], upper=False)
+        left = (kernel.diagonal()[count:] - explained.square().sum(0)).clamp(min=1e-300)
+        return float(left @ weight[count:] / weight[count:].sum())
+
+    index = torch.arange(count, device=kernel.device)
+    whole, quarters = variance(index), list(map(variance, index.tensor_split(4)))
+    power = min(max(math.log(sum(quarters) / 4 / whole, 4), 0.0), 1.0)
+    return whole * (float(weight[:count].sum()) / rows) ** power
 
 
-def _anchored_share(source: Source, sample: Sample, mean_square: Tensor) -> float | None:
-    if not sample.kept:
+def _anchored_share(sample: Sample, kernel: GradientKernel) -> float | None:
+    """Return the share of the held-out error that the posterior over all the weights has."""
+    moves = kernel.matrix.diagonal() > 0  # Exact values teach nothing.
+    count, kept = int((moves & ~kernel.held_out).sum()), sample.kept[0]
+    if count < 8 or not (moves & kernel.held_out).any():
         return None
-    try:
-        return epistemic_share(sample.kept, source.choices[0].last_layers, mean_square)
-    except RuntimeError as error:
-        warnings.warn(
-            f"The model has no gradient in all its weights ({error}), so the validation rows "
-            'decide the split of the variance. Pass subset_of_weights="last_layer" to accept that.',
-            CalibrationWarning,
-            stacklevel=4,
-        )
+    matrix, weight = kernel.matrix[moves][:, moves], kernel.positions.weight[moves].amax(1)
+    # Weights that stopped early are small. The prior must be wide enough for what they learned.
+    own = matrix[:count, :count]
+    widening = kernel.learned[moves][:count].var() / (own.diagonal().mean() - own.mean())
+    if not widening.isfinite():
         return None
+    rows = kept.n_rows * (kept.n_positions / kept.n_rows) ** _POWER_OF_POSITIONS
+    rows *= count / int((~kernel.held_out).sum())
+    ratio = extrapolated_variance(matrix * widening.clamp(min=1), weight, count, rows)
+    return ratio / (1 + ratio)
 
 
 def fit_level(
-    source: Source, sample: Sample, residuals: Tensor, parts: Tensor
+    source: Source,
+    sample: Sample,
+    kernel: GradientKernel | None,
+    parts: Tensor,
+    mean_square: Tensor,
+    known_noise: Tensor | None,
 ) -> tuple[Tensor, bool]:
     """Return a factor on each epistemic part ``(N, K, C)``, and whether it may still be fitted.
 
     The first part is the posteriors', and with several networks the second is their disagreement.
     """
-    rows = subsample(sample.held_out.nonzero().squeeze(1), 20_000)
-    squares, parts, weight = residuals[rows].square(), parts[rows], sample.errors.weight[rows]
-    shares, members = _shares(squares, parts, weight), len(source.networks)
-    share = _anchored_share(source, sample, _average(squares, weight))
-    factors, is_free = torch.ones_like(shares), True
+
+    def share_of(variance: Tensor) -> Tensor:
+        return (variance / mean_square)[mean_square > 0].mean().nan_to_num()
+
+    shares = torch.stack([share_of(held_out_average(sample, part)) for part in parts.unbind(-1)])
+    members, factors, is_free = len(source.networks), torch.ones_like(shares), True
+    share = _anchored_share(sample, kernel) if kernel and source.request.is_anchored else None
     if share and shares[0] > 0:
         factors[0], is_free = share / shares[0] / members, False
     if members > 1:
         factors[1] = members / (members - 1)
-    return factors / (factors @ shares / _MOST_SHARE).clamp(min=1), is_free
+    room = _MOST_SHARE
+    if known_noise is not None:
+        room = min(room, max(_LEAST_ROOM, 1 - float(share_of(known_noise))))
+    return factors / (factors @ shares / room).clamp(min=1), is_free
 
 
 def warn_of_factor(factor: float) -> None:

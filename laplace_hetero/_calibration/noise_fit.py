@@ -33,4 +33,5 @@ def fit_noise(
     size = y.where(known & (y != 0), torch.nan).abs().nanmedian(0).values.nan_to_num(1.0)
     least = (sample.eps * size).square().clamp(min=torch.finfo(sample.network.dtype).tiny)
     values = values.nan_to_num() if bounds is None else values.nan_to_num().clamp(*bounds)
-    return NoiseModel(mixture, chances, values, bounds, least, keeps_mean), factors
+    share = torch.ones_like(least)
+    return NoiseModel(mixture, chances, values, bounds, least, share, keeps_mean), factors

@@ -50,16 +50,17 @@ class NoiseModel(nn.Module):
         ``(2, K)``.
     least : Tensor
         ``(K,)``: the squared rounding error of a typical label.
+    noise_share : Tensor
+        ``(K,)``: how much of the spread that the posterior leaves is noise. The rest is epistemic.
     keeps_mean : bool
         Whether the distribution is moved until its mean is the network's.
     """
 
     df = math.inf
-    # The number of columns that it adds to a root of the epistemic covariance.
-    extra_columns = 1
     values: Tensor
     bounds: Tensor | None
     least: Tensor
+    noise_share: Tensor
 
     def __init__(
         self,
@@ -68,11 +69,13 @@ class NoiseModel(nn.Module):
         values: Tensor,
         bounds: Tensor | None,
         least: Tensor,
+        noise_share: Tensor,
         keeps_mean: bool,
     ) -> None:
         super().__init__()
         self.mixture, self.chances, self.keeps_mean = mixture, chances, keeps_mean
-        for name, value in {"values": values, "bounds": bounds, "least": least}.items():
+        buffers = {"values": values, "bounds": bounds, "least": least, "noise_share": noise_share}
+        for name, value in buffers.items():
             self.register_buffer(name, None if value is None else value.to(mixture.center))
 
     @property
@@ -87,6 +90,7 @@ class NoiseModel(nn.Module):
             "values": self.values,
             "bounds": self.bounds,
             "least": self.least,
+            "noise_share": self.noise_share,
             "keeps_mean": self.keeps_mean,
         }
 
@@ -94,8 +98,16 @@ class NoiseModel(nn.Module):
     def from_state(cls, state: Mapping[str, Any]) -> Self:
         mixture = MixtureModel(**state["mixture"])
         chances = None if state["chances"] is None else ChanceModel(**state["chances"])
-        rest = (state[key] for key in ("values", "bounds", "least", "keeps_mean"))
+        rest = (state[key] for key in ("values", "bounds", "least", "noise_share", "keeps_mean"))
         return cls(mixture, chances, *rest)
+
+    def with_share(self, share: Tensor) -> Self:
+        """Return the model with this ``noise_share``. Beyond 1, the mixture is widened instead."""
+        state = self.state()
+        bias = state["mixture"]["bias"].clone()
+        bias[0] += share.clamp(min=1).log().to(bias) / 2
+        state["mixture"]["bias"] = bias
+        return self.from_state(state | {"noise_share": share.clamp(max=1)})
 
     def read(self, covariates: Tensor) -> Tensor:
         """Map a readout ``(..., F)`` to the parameters ``(..., K, P)`` that the methods take."""
@@ -142,6 +154,7 @@ class NoiseModel(nn.Module):
         found = split(components, exact, clip)
         if not self.keeps_mean:
             mean = self.clipped(mean + found.mean)
+        found = found.with_remainder((1 - self.noise_share) * found.aleatoric)
         return found._replace(mean=mean, aleatoric=found.aleatoric.maximum(self.least))
 
     def around_network(self, parameters: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:

@@ -86,10 +86,14 @@ def _training_rows(source: Source, sample: Sample) -> Iterator[Positions]:
     yield from source.stream(loader)
 
 
-def fit_posteriors(source: Source, sample: Sample, scale: Scale) -> list[FittedModel]:
-    """Sum the Fisher of each network's mean, in the passes that its structure takes."""
+def fit_posteriors(source: Source, sample: Sample, scale: Scale) -> tuple[list[FittedModel], float]:
+    """Sum the Fisher of each network's mean, in the passes that its structure takes.
+
+    Also return the first posterior's variance of the rows' weighted average, over the variance that
+    their noise gives it. That is at most 1 for a full curvature, and more for an approximate one.
+    """
     fits, labelled = [], sample.positions.weight
-    targets = labelled.shape[1]
+    targets, unit = labelled.shape[1], sample.errors.unit
     for choice, network in zip(source.choices, source.networks):
         most = targets if choice.tracer.by_target else 1
         groups = min([most, *(jacobian.groups for jacobian in sample.positions.jacobians)])
@@ -98,16 +102,23 @@ def fit_posteriors(source: Source, sample: Sample, scale: Scale) -> list[FittedM
         fits.append(Fit(approximation, network, curvature, targets, Totals()))
     waiting = list(enumerate(fit.curvature for fit in fits))
     while waiting:
+        direction, information = unit.new_zeros(()), 0.0
         for positions in _training_rows(source, sample):
             weight = sample.noisy_weight(positions)
             root = (weight * _precision(scale, positions)).sqrt()
+            pull = root.square() * unit
+            jacobian = positions.jacobians[0].double()
+            direction = direction + torch.cat(jacobian.weighted_sum(pull.unsqueeze(1)))
+            information += float((pull * unit).sum())
             for index, curvature in waiting:
                 curvature.add(positions.jacobians[index].scaled(root), weight.amax(1))
         waiting = [pair for pair in waiting if pair[1].wants_second_pass()]
     for fit in fits:
         fit.curvature.finish()
     options = source.request.options
-    return [_with_prior(fit, units, options) for fit, units in zip(fits, _units(source))]
+    members = [_with_prior(fit, units, options) for fit, units in zip(fits, _units(source))]
+    average = (direction / max(information, 1e-300) ** 0.5).to(sample.network.dtype)
+    return members, float(members[0].posterior.whiten(average[None]).square().sum())
 
 
 def _with_prior(fit: Fit, units: WeightUnits, options: Mapping[str, Any]) -> FittedModel:

@@ -12,7 +12,7 @@ from .._math.reservoir import Reservoir
 from .._network.batches import Batch, check_targets, labels_of, observed
 from .._network.readout import Readout, padding_mask, summaries
 from .._network.tracer import Chunk, Tracer
-from .anchor import KeptRows
+from .kept_rows import KeptRows
 from .positions import Positions
 
 
@@ -83,8 +83,6 @@ class Reader:
                 ):
                     means, jacobians = self._all_members(chunk, mean, jacobian, index)
                     y, weight = self._labels(batch, chunk.rows, means.mean(-1))
-                    if kept is not None:
-                        kept.offer(chunk.x, weight)
                     covariates = self._features(chunk, jacobian)
                     if rows_of is not None:
                         own = summaries(covariates, chunk.x, self.network.readout.axes)
@@ -98,6 +96,8 @@ class Reader:
                         row=rows[chunk.rows].repeat_interleave(y.shape[1:-1].numel()),
                         jacobians=jacobians,
                     )
+                    if kept is not None:
+                        kept.offer(chunk.x, sample, len(y))
                     # The copy outlives a loader that refills its tensors.
                     if weight.any():
                         yield sample.take(sample.weight.any(1).nonzero().squeeze(1))

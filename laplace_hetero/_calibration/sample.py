@@ -13,11 +13,11 @@ from .._network.calling import accept_mappings
 from .._network.checks import Opened, open_loader
 from .._network.copies import snapshot
 from .._network.network import Network
-from .anchor import KeptRows, kept_rows
 from .defaults import Choice, Request, choose_network
 from .exact import is_rounding, predicted_exactly
 from .features import Covariates
 from .folds import check_validation_rows, folds_of
+from .kept_rows import KeptRows, kept_rows
 from .positions import Positions, draw_positions, join, merged
 from .reader import Reader
 from .scale import Errors
@@ -164,7 +164,9 @@ def draw_sample(
     passes = [opened.batches]
     if train_loader is not None:
         passes.append(opened.form.parsed(_shown(val_loader, request)))
-    kept = kept_rows(reader.network, choices[0].trained) if request.is_anchored else []
+    kept = []
+    if request.is_anchored or request.noise_variance is None:
+        kept = kept_rows(reader.network, choices[0].trained, request.has_training_rows)
     drawn, shares, summaries = [], [], []
     for index, batches in enumerate(passes):
         rows: Reservoir[Tensor] = Reservoir(2000, 0, torch.cat, Tensor.__getitem__)  # type: ignore[arg-type]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .._inference.fitted_model import FittedModel
+from .._math.coupling import Coupling
 from .._math.layout import SPREADS
 from .._network.batches import Loader
 from .._network.calling import own_modes
@@ -15,10 +16,12 @@ from .correction import Correction
 from .coupling import fit_coupling
 from .defaults import Request
 from .error_bars import ErrorBars, networks_in
-from .level import fit_level, warn_of_factor
+from .gradients import gradient_kernel
+from .level import fit_level, held_out_average, warn_of_factor
 from .mixture import Epistemic
 from .networks import NetworkAverage
 from .noise_fit import fit_noise
+from .noise_level import checked_noise, estimated_share, known_share
 from .noise_model import NoiseModel
 from .novelty import fit_novelty
 from .posteriors import fit_corrections, fit_posteriors, posterior_variance
@@ -36,6 +39,7 @@ def add_error_bars(
     target_axis: int | None = None,
     bounds: tuple[Any, Any] | None = None,
     refit_mean: bool = False,
+    noise_variance: Any = None,
     subset_of_weights: str | None = None,
     hessian_structure: str | None = None,
     progress_bar: bool = False,
@@ -43,9 +47,10 @@ def add_error_bars(
 ) -> ErrorBars:
     """Give a trained network calibrated, input-dependent error bars, and leave it unchanged.
 
-    The epistemic variance is a Laplace posterior's, at the level that all the weights give. The
-    labels' distribution around the mean is a mixture that is learned from the residuals and
-    calibrated on the validation rows. Print the result to see what was chosen.
+    The labels' distribution around the mean is a mixture that is learned from the residuals and
+    calibrated on the validation rows. Its aleatoric variance is the labels' noise, which is
+    estimated from the gradients in all the weights. The rest is epistemic, and grows away from the
+    data as a Laplace posterior's does. Print the result to see what was chosen.
 
     Parameters
     ----------
@@ -69,9 +74,11 @@ def add_error_bars(
     refit_mean : bool
         Whether to move the linearized network to its optimum on the training rows. Without
         this and ``bounds``, the mean is the model's own, exactly.
+    noise_variance : float or sequence of float, optional
+        The average variance of the labels' noise, if it is known: one number, or one for each
+        target. It is 0 for a deterministic simulator. The rest of the error is epistemic.
     subset_of_weights, hessian_structure : str, optional
         As in ``Laplace(...)``. By default they are chosen from the model's layers and their sizes.
-        With the last layer or a subnetwork, the validation rows set the epistemic level.
     progress_bar : bool
         Whether to show progress.
     **laplace_options
@@ -94,6 +101,7 @@ def add_error_bars(
         options=laplace_options,
         has_training_rows=train_loader is not None,
         refit_mean=bool(refit_mean),
+        noise_variance=noise_variance,
         progress_bar=progress_bar,
     ).checked()
     with own_modes(next(models[0].parameters()).device):
@@ -102,18 +110,41 @@ def add_error_bars(
         sample = screened(sample, scale)
         check_errors(sample)
         ends = checked_bounds(bounds, sample.positions.y, sample.positions.weight)
+        known = checked_noise(noise_variance, sample)
         corrections = fit_corrections(source, sample, scale)
-        members = fit_posteriors(source, sample, scale)
+        members, overstatement = fit_posteriors(source, sample, scale)
         sample, variance = posterior_variance(source, sample, scale, members)
         residuals, parts, step = _epistemic_parts(sample, variance, corrections, request.refit_mean)
-        levels, is_free = fit_level(source, sample, residuals, parts)
+        mean_square = held_out_average(sample, residuals.square())
+        kernel = gradient_kernel(source, sample, mean_square)
+        levels, is_free = fit_level(source, sample, kernel, parts, mean_square, known)
         epistemic = Epistemic(parts * levels, is_free, step)
         noise, factors = fit_noise(sample, residuals, epistemic, ends, request.refit_mean)
+        variance = epistemic.parts @ factors
+        if known is not None:
+            noise = noise.with_share(known_share(sample, known, noise, residuals, variance))
+        elif kernel is not None:
+            share = estimated_share(sample, kernel, scale, noise, residuals, variance)
+            noise = noise.with_share(share)
         networks = _networks(members, corrections, levels * factors, noise, request.refit_mean)
-        coupling = fit_coupling(source, sample, networks, residuals, epistemic.parts @ factors)
+        coupling = fit_coupling(source, sample, networks, residuals, variance)
+        widening = _widening(sample, overstatement * networks.members[0].scale, coupling)
+        networks = replace(networks, coupling=coupling, widening=widening)
         novelty = fit_novelty(sample, noise)
     enable_backprop = laplace_options.get("enable_backprop", False)
-    return ErrorBars(networks, coupling, novelty, min(sample.shares), enable_backprop)
+    return ErrorBars(networks, novelty, min(sample.shares), enable_backprop)
+
+
+def _widening(sample: Sample, overstatement: float, coupling: Coupling) -> float:
+    """Return the factor by which the posteriors overstate the unknown error of an average.
+
+    The validation rows have made a part of that error known, and at most half is credited to them.
+    Positions whose errors move together have taught less than the curvature says.
+    """
+    sides = zip((~sample.held_out, sample.held_out), sample.shares)
+    train, valid = (float(sample.positions.weight[own].sum()) / share for own, share in sides)
+    credit = min(2.0, 1 + valid / train) if train else 1.0
+    return max(1.0, overstatement * credit / coupling.design_effect)
 
 
 def _epistemic_parts(

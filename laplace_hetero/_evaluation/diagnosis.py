@@ -164,7 +164,7 @@ def _total_levels(
     """Return the rank of each row's total of labelled values among those of draws, in (0, 1)."""
     below, step = torch.zeros(len(y), device=y.device), rows_per_chunk(y.numel())
     for start in range(0, _DRAWS, step):
-        draws = prediction.sample((min(step, _DRAWS - start),), generator)
+        draws = prediction.sample((min(step, _DRAWS - start),), generator, joint=False)
         below += (1 + ((y - draws) * (weight > 0)).flatten(2).sum(2).sign()).sum(0) / 2
     return ((below + 0.5) / (_DRAWS + 1)).double().cpu().unsqueeze(1)
 

@@ -603,7 +603,7 @@ class HeteroLaplace(Stored, ParametricLaplace):
         n_samples: int = 100,
         diagonal_output: bool = False,
         generator: torch.Generator | None = None,
-        joint: bool = False,
+        joint: bool = True,
     ) -> Tensor:
         """Draw the mean function, ``(S, ..., K)``.
 
@@ -614,7 +614,8 @@ class HeteroLaplace(Stored, ParametricLaplace):
         diagonal_output : bool
             Whether ``"glm"`` draws the targets independently.
         joint : bool
-            Whether ``"glm"`` draws the rows together.
+            Whether ``"glm"`` draws the rows together, so that sums and differences of rows get
+            the right spread. If not, it draws them independently, which is cheaper.
         """
         return self._draws(x, pred_type, n_samples, diagonal_output, generator, joint)[0]
 
@@ -625,7 +626,7 @@ class HeteroLaplace(Stored, ParametricLaplace):
         n_samples: int = 100,
         diagonal_output: bool = False,
         generator: torch.Generator | None = None,
-        joint: bool = False,
+        joint: bool = True,
     ) -> Tensor:
         """Draw targets, ``(S, ..., K)``: ``functional_samples``, with its arguments, plus noise."""
         means, variance = self._draws(x, pred_type, n_samples, diagonal_output, generator, joint)

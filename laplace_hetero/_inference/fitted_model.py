@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor, nn
 
-from .._math.predictive import HeteroscedasticPredictive, from_draws
+from .._math.builders import from_draws, with_error
+from .._math.mean_error import MeanError
+from .._math.predictive import HeteroscedasticPredictive
 from .._network.batches import progress
 from .._network.calling import own_modes
 from .._network.copies import snapshot
@@ -21,8 +23,9 @@ from .._structures.reduced import ConditionedPosterior
 from .._structures.widened import WidenedPosterior
 from .fit import Fit
 from .linearized import Linearized, Method, check_draws
-from .predictor import Noise, Parts, Predictor, TooWideError
+from .predictor import Kept, Noise, Parts, Predictor, TooWideError
 from .prior import Prior
+from .weight_draws import WeightDraws
 
 _METHODS = ("linearized", "sampling", "exact")
 
@@ -180,13 +183,34 @@ class FittedModel(Linearized):
             return head_moments(self.posterior, head.link, head.linear.weight, head.linear.bias)
 
     @contextmanager
-    def predictor(self, differentiable: bool = False, noise: Noise = None) -> Iterator[Predictor]:
+    def predictor(
+        self, differentiable: bool = False, noise: Noise = None, kept: Kept | None = None
+    ) -> Iterator[Predictor]:
         """Yield a predictor for this thread, in the modes that the network runs in."""
         grad = differentiable and torch.is_grad_enabled()
         with own_modes(self.fit.network.device, grad), self.fit.tracers.lend() as tracer:
             yield Predictor(
-                tracer, self.posterior, self.total_shift, lambda: self._head_moments, noise
+                tracer, self.posterior, self.total_shift, lambda: self._head_moments, noise, kept
             )
+
+    @property
+    def root_size(self) -> int:
+        """The number of columns in the posterior's root."""
+        return sum(self.sizes) + (self.bias is not None)
+
+    def weight_draws(self, kept: Kept, mean: Tensor, differentiable: bool) -> WeightDraws:
+        """Return the source of the draws for rows that have this ``mean``."""
+        separates = kept.by_target and self.bias is None
+        lend = partial(self.predictor, differentiable)
+        return WeightDraws(lend, kept, mean.shape, self.root_size, separates)
+
+    def moments_and_error(
+        self, batches: Iterable[Inputs], differentiable: bool
+    ) -> tuple[Parts, MeanError]:
+        kept = Kept()
+        mean, noise, variance = self.over(batches, "marginals", differentiable, None, kept)
+        error = MeanError(self.weight_draws(kept, mean, differentiable), variance)
+        return (mean, noise, variance), error
 
     def predict(
         self,
@@ -205,12 +229,18 @@ class FittedModel(Linearized):
         over_draws = progress_bar and method == "sampling" and isinstance(x, Tensor)
         batches = self.fit.network.batches.read_inputs(x)
         shown = progress(batches, progress_bar and not over_draws, "Predicting")
-        with self.predictor(differentiable) as predictor:
-            if method == "linearized":
-                parts = predictor.over_chunks(shown, predictor.marginals)
-                return HeteroscedasticPredictive(*parts, df=family.df)
+        if method == "linearized":
+            parts, error = self.moments_and_error(shown, differentiable)
+            return with_error(HeteroscedasticPredictive(*parts, df=family.df), error)
+        kept = Kept()
+        with self.predictor(differentiable, kept=kept) as predictor:
             if method == "exact":
-                result = predictor.exact(shown).predictive(family)
+                outputs = predictor.exact(shown)
+                result, variance = outputs.predictive(family), outputs.linearized_variance()
+                # The rows are correlated as in the linearized network.
+                gain = (result.epistemic_variance / variance).nan_to_num(posinf=0).detach().sqrt()
+                draws = self.weight_draws(kept, result.mean, differentiable)
+                result = with_error(result, MeanError(draws, variance, gain))
             else:
                 offsets = self.weight_offsets(n_samples, generator)
                 means, variances = predictor.sampled(shown, offsets, over_draws)
@@ -220,9 +250,14 @@ class FittedModel(Linearized):
             return result
 
     def over(
-        self, batches: Iterable[Inputs], method: Method, differentiable: bool, noise: Noise = None
+        self,
+        batches: Iterable[Inputs],
+        method: Method,
+        differentiable: bool,
+        noise: Noise = None,
+        kept: Kept | None = None,
     ) -> Parts:
-        with self.predictor(differentiable, noise) as predictor:
+        with self.predictor(differentiable, noise, kept) as predictor:
             return predictor.over_chunks(batches, getattr(predictor, method))
 
     def weight_offsets(self, n_samples: int, generator: torch.Generator | None) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._math.linalg import cholesky
+from .._math.mean_error import MeanError
 from .._network.batches import repeatable
 from .._network.calling import own_modes
 from .._network.inputs import Inputs
@@ -42,6 +43,12 @@ class Linearized(ABC):
     def over(self, batches: Iterable[Inputs], method: Method, differentiable: bool) -> Parts:
         """Return the mean, the noise variance, and what a ``Predictor``'s ``method`` gives last."""
 
+    @abstractmethod
+    def moments_and_error(
+        self, batches: Iterable[Inputs], differentiable: bool
+    ) -> tuple[Parts, MeanError]:
+        """Return the three marginal moments, and the mean's error that the rows share."""
+
     def moments(self, x: object, covariance: Covariance, differentiable: bool = False) -> Parts:
         """Return the linearized mean, the noise variance, and the epistemic (co)variance.
 
@@ -53,10 +60,16 @@ class Linearized(ABC):
         if covariance != "joint":
             method: Method = "marginals" if covariance == "none" else "covariances"
             return self.over(batches, method, differentiable)
-        listed, outward = repeatable(batches), network.layout.outward
+        listed = repeatable(batches)
         rows = sum(map(network.batches.rows, listed))
         require_result(network, rows * max(rows, network.size), "The joint covariance")
-        mean, variance, vectors = self.over(listed, "whitened", differentiable)
+        return self._joint(listed, differentiable)
+
+    def _joint(self, batches: Iterable[Inputs], differentiable: bool) -> Parts:
+        return self._flat(*self.over(batches, "whitened", differentiable))
+
+    def _flat(self, mean: Tensor, variance: Tensor, vectors: Tensor) -> Parts:
+        network, outward = self.network, self.network.layout.outward
         require_result(network, mean.numel() ** 2, "The joint covariance")
         with own_modes(network.device, mean.requires_grad or vectors.requires_grad):
             vectors = outward(vectors.movedim(-1, 0)).flatten(1)
@@ -87,12 +100,9 @@ class Linearized(ABC):
         with own_modes(network.device, differentiable and torch.is_grad_enabled()):
             if across_rows:
                 batches = network.batches.read_inputs(x)
-                mean, variance, vectors = self.over(batches, "whitened", differentiable)
-                targets, size = vectors.shape[-2:]
-                network.require_draws(n_samples, mean.numel())
-                noise = self.normal((n_samples, 1 if across_targets else targets, size), generator)
-                offsets = torch.einsum("...kp,skp->s...k", vectors, noise.expand(-1, targets, -1))
-                return mean + offsets, variance
+                check_draws(n_samples)
+                (mean, variance, _), error = self.moments_and_error(batches, differentiable)
+                return mean + error.draws(n_samples, generator, not across_targets), variance
             kind: Covariance = "targets" if across_targets else "none"
             mean, variance, spread = self.moments(x, kind, differentiable)
             noise = self.normal((n_samples, *mean.shape), generator)

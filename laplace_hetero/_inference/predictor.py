@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from types import MethodType
 
@@ -20,7 +20,7 @@ from .._network.batches import progress
 from .._network.calling import run
 from .._network.copies import replicate
 from .._network.head import HeadReader
-from .._network.inputs import Inputs, to_device
+from .._network.inputs import Inputs, copied, tensors, to_device
 from .._network.network import Network
 from .._network.readout import summaries
 from .._network.tracer import Chunk, Tracer
@@ -41,6 +41,17 @@ Parts = tuple[Tensor, ...]
 # Maps the readout of a network that has no noise of its own to the noise's parameters, which
 # then stand in the place of its variance.
 Noise = Callable[[Tensor], Tensor] | None
+
+
+@dataclass
+class Kept:
+    """What a prediction keeps for its draws: each chunk's inputs, or its Jacobian.
+
+    ``by_target`` says whether each weight has moved one target alone.
+    """
+
+    chunks: list[Inputs | Jacobian] = field(default_factory=list)
+    by_target: bool = True
 
 
 class TooWideError(ValueError):
@@ -94,6 +105,7 @@ class Predictor:
     ``shift`` is a step in the weights that moves the linearized mean.
     ``head_moments()`` may give a map from a natural head's features and linear outputs to the three
     linearized moments, which takes fewer operations than the general route, and more memory.
+    ``kept`` is filled with what later draws need of the rows.
     """
 
     def __init__(
@@ -103,8 +115,9 @@ class Predictor:
         shift: Tensor | None,
         head_moments: Callable[[], HeadMoments | None],
         noise: Noise = None,
+        kept: Kept | None = None,
     ) -> None:
-        self.tracer, self.network, self.noise = tracer, tracer.network, noise
+        self.tracer, self.network, self.noise, self.kept = tracer, tracer.network, noise, kept
         self.posterior, self.shift, self.head_moments = posterior, shift, head_moments
 
     def _numbered(self, batches: Iterable[Inputs]) -> Iterator[tuple[int, Inputs]]:
@@ -117,22 +130,50 @@ class Predictor:
         tracer: Tracer | None = None,
     ) -> Parts:
         """Apply a method to all the rows, check that its results are finite, and join them."""
-        results = []
+
+        results, tracer, kept = [], tracer or self.tracer, self.kept
+
+        def work(chunk: Chunk) -> tuple[tuple[Parts, object], Parts]:
+            parts = method(chunk)
+            return (parts, kept and self._smaller_form(chunk, tracer)), parts
+
         for index, x in self._numbered(batches):
-            for parts, finite in (tracer or self.tracer).map(
-                lambda c: (p := method(c), p), x, index
-            ):
+            for (parts, rows), finite in tracer.map(work, x, index):
                 if not finite:
                     _check_result(parts, index)
                 results.append(parts)
+                if kept is not None:
+                    kept.chunks.append(rows)
+                    kept.by_target &= tracer.by_target
         return join(results)
+
+    def _smaller_form(self, chunk: Chunk, tracer: Tracer) -> Inputs | Jacobian:
+        """Return a copy of the inputs, or a last layer's Jacobian if that is smaller."""
+        size = chunk.output.shape[:-1].numel() * self.network.size
+        is_own = self.network.last_layer and tracer is self.tracer
+        if is_own and size < sum(part.numel() for part in tensors(chunk.x)):
+            return self._jacobian(chunk).copied()
+        return copied(chunk.x)
+
+    def _jacobian(self, chunk: Chunk) -> Jacobian:
+        output = chunk.output.flatten(0, -2).to(self.network.dtype)
+        return chunk.jacobian(self.network.layout.mean_direction(output), False)
+
+    def over_kept(self, kept: Kept, reduce: Callable[[Jacobian], Parts]) -> Tensor:
+        """Return what ``reduce`` makes of the mean's Jacobian, for all the kept rows' positions."""
+
+        def reduced(rows: Inputs | Jacobian) -> Parts:
+            if isinstance(rows, Jacobian):
+                return reduce(rows)
+            return self.over_chunks([rows], lambda chunk: reduce(self._jacobian(chunk)))
+
+        return join(map(reduced, kept.chunks))[0]
 
     def linearize(self, chunk: Chunk, reduce: Callable[[Jacobian], Parts]) -> Parts:
         """Return the mean, the noise, and what ``reduce`` makes of the mean's Jacobian."""
         network = self.network
         output = chunk.output.flatten(0, -2).to(network.dtype)
-        mean = network.layout.mean(output)
-        jacobian = chunk.jacobian(network.layout.mean_direction(output), False)
+        mean, jacobian = network.layout.mean(output), self._jacobian(chunk)
         if network.is_natural:
             noise = _noise(mean_and_precision(output)[1])
         elif self.noise is None:
@@ -157,10 +198,8 @@ class Predictor:
 
     def summaries(self, chunk: Chunk) -> Parts:
         """Return one vector of the readout for each row."""
-        network = self.network
-        direction = network.layout.mean_direction(chunk.output.flatten(0, -2).to(network.dtype))
-        covariates = self._covariates(chunk, chunk.jacobian(direction, False))
-        return (summaries(covariates, chunk.x, network.readout.axes),)
+        covariates = self._covariates(chunk, self._jacobian(chunk))
+        return (summaries(covariates, chunk.x, self.network.readout.axes),)
 
     def _reduce(self, reduce: Callable[[Root], Parts], jacobian: Jacobian) -> Parts:
         return join(map(reduce, self.posterior.roots(jacobian)))
@@ -199,7 +238,10 @@ class Predictor:
 
     def whitened(self, chunk: Chunk) -> Parts:
         """As ``marginals``, with vectors ``(..., K, P)`` last, whose products are covariances."""
-        return self.linearize(chunk, partial(self._dense, self.posterior.whiten))
+        return self.linearize(chunk, self.whitened_vectors)
+
+    def whitened_vectors(self, jacobian: Jacobian) -> Parts:
+        return self._dense(self.posterior.whiten, jacobian)
 
     def exact(self, batches: Iterable[Inputs]) -> GaussianOutputs:
         """Return the Gaussian over the head's linear outputs."""

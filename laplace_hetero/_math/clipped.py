@@ -193,23 +193,6 @@ class ClippedMixture(NamedTuple):
         on_point = (draws.unsqueeze(-1) == self.values).any(-1)
         return torch.where(on_point, draws, to.clamp(self.warp.floor, self.warp.ceiling))
 
-    def hermite(self, variance: Tensor) -> Tensor:
-        """Return the coefficients ``(H, ...)`` of ``from_normal`` in Hermite polynomials.
-
-        If two normal scores have the correlation ``r``, the draws have the covariance
-        ``sum(a[k] * b[k] * r ** (k + 1))``. The last one holds the rest of the ``variance``.
-        """
-        nodes = torch.linspace(-7, 7, 201, dtype=self.locs.dtype, device=self.locs.device)
-        draws = self.from_normal(nodes.view(-1, *[1] * variance.ndim))
-        polynomials = [
-            torch.special.hermite_polynomial_he(nodes, order) / math.factorial(order) ** 0.5
-            for order in range(1, 17)
-        ]
-        weights = torch.stack(polynomials) * GAUSSIAN.log_prob(nodes).softmax(0)
-        first = torch.tensordot(weights, draws - draws[100], 1)
-        rest = variance - first.square().sum(0)
-        return torch.cat([first, rest.maximum(1e-12 * variance).sqrt()[None]])
-
     def sample(self, count: int, generator: torch.Generator | None) -> Tensor:
         scores = self.locs.new_empty(count, *self.locs.shape[:-1])
         return self.from_normal(scores.normal_(generator=generator))

@@ -41,6 +41,14 @@ def weighted_level(z: Tensor, std: Tensor, axes: int) -> Tensor:
     )
 
 
+def circulant(by_lag: Tensor) -> Tensor:
+    """Return the matrix over all positions and targets, from ``(..., K, K)`` for each distance."""
+    sizes, targets = by_lag.shape[:-2], by_lag.shape[-1]
+    places = torch.unravel_index(torch.arange(sizes.numel(), device=by_lag.device), (1, *sizes))
+    blocks = by_lag[None][tuple(own.unsqueeze(1) - own for own in places)]
+    return blocks.transpose(1, 2).reshape(sizes.numel() * targets, -1)
+
+
 class Coupling(NamedTuple):
     """The targets' ``correlation`` ``(K, K)``, and each band's covariance, ``(..., K, K)``.
 
@@ -63,6 +71,35 @@ class Coupling(NamedTuple):
         if self.factors is None:
             return self.correlation
         return (self.factors @ self.factors.T).fill_diagonal_(1)
+
+    @property
+    def design_effect(self) -> float:
+        """The variance of a row's total over its positions, over that for independent ones."""
+        if self.bands is None:
+            return 1.0
+        variances = self.bands.flatten(0, -3)[0].diagonal()
+        damping = 1 if self.damping is None else self.damping.flatten(0, -2)[0]
+        return float((variances * damping**2).mean())
+
+    def total_variance(self, std: Tensor) -> Tensor:
+        """Return the variance of each row's total over its positions, before any damping."""
+        share = self.by_lag(std).diagonal(0, -2, -1).flatten(0, -2).mean(0)
+        return share * self.total(std).square()
+
+    def total(self, values: Tensor) -> Tensor:
+        """Sum ``(..., K)`` over the positions, and keep their axes."""
+        return values.sum(tuple(range(-self.axes - 1, -1)), True)
+
+    def with_total(self, scores: Tensor, std: Tensor, factor: Tensor) -> Tensor:
+        """Return coupled scores whose total, times ``std``, has ``factor`` times its variance.
+
+        The other frequencies make up for it, so that each position keeps its own.
+        """
+        share = (self.total_variance(std) / self.total(std).square()).nan_to_num().clamp(max=0.99)
+        factor = factor.nan_to_num(1.0).clamp(min=0).minimum(1 / share)
+        level = weighted_level(scores, std, self.axes)
+        rest = (1 - factor * share).clamp(min=0) / (1 - share)
+        return factor.sqrt() * level + rest.sqrt() * (scores - level)
 
     def damped(self, errors: Tensor, std: Tensor) -> Tensor:
         """Return drawn errors after the ``damping``. Exact positions stay as they are."""
@@ -93,20 +130,64 @@ class Coupling(NamedTuple):
         blocks = layout.along_last_axis(matrix)
         return blocks if blocks.ndim == 2 else blocks.flatten(0, -3).mean(0)
 
+    def suited_to(self, std: Tensor) -> "Coupling":
+        """Return it without the positions, if errors of the shape of ``std`` lack those."""
+        return self._replace(bands=None, damping=None) if std.ndim < self.axes + 2 else self
+
     def normal(
         self, shape: tuple[int, ...], std: Tensor, generator: torch.Generator | None
     ) -> Tensor:
         """Return coupled standard normal draws, for errors whose sizes ``std`` are ``(..., K)``."""
-        axes = self.axes
+        in_double = self.bands is None and self.correlation is not None
+        white = std.new_empty(shape, dtype=torch.float64 if in_double else None)
+        return self.coupled(white.normal_(generator=generator), std).to(std.dtype)
+
+    def across_targets(self, white: Tensor) -> Tensor:
+        """Give independent standard normal draws ``(..., K)`` the targets' correlation."""
         if self.factors is not None:
-            factors = self.factors.to(std)
-            shared = std.new_empty(*shape[:-1], factors.shape[1]).normal_(generator=generator)
-            own = std.new_empty(shape).normal_(generator=generator)
-            return shared @ factors.T + own * (1 - factors.square().sum(1)).clamp(min=0).sqrt()
+            own = (1 - self.factors.square().sum(1, keepdim=True)).clamp(min=1e-6).sqrt()
+            basis, singular, _ = torch.linalg.svd(self.factors / own, full_matrices=False)
+            stretched = (basis * ((1 + singular.square()).sqrt() - 1)).to(white)
+            return (white + white @ basis.to(white) @ stretched.T) * own.to(white).squeeze(1)
+        if self.correlation is None:
+            return white
+        return white @ cholesky(self.correlation.to(white.device, torch.float64)).T.to(white)
+
+    def _band_roots(self, sizes: torch.Size, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Return each coefficient's band, and a root of each band's covariance."""
+        assert self.bands is not None
+        band = bands_of(sizes, self.bands.shape[:-2], device)
+        covariances = self.bands.to(device).flatten(0, -3)
+        # At any size, each position's variance is 1. The total keeps its own as far as it can.
+        variances = covariances.diagonal(0, 1, 2)
+        total = variances[0].clamp(max=len(band)) if len(band) > 1 else 1
+        rest = (len(band) - total) / variances[band[1:]].sum(0).clamp(min=1e-300)
+        factors = torch.cat([(total / variances[0])[None], rest.expand(len(variances) - 1, -1)])
+        return band, cholesky(covariances) * factors.sqrt().unsqueeze(-1)
+
+    def of_targets(self, like: Tensor) -> Tensor:
+        """Return the correlation ``(K, K)`` at one position, for values ``like`` ``(..., K)``."""
+        if self.bands is not None and like.ndim == self.axes + 2:
+            return self.by_lag(like).flatten(0, -3)[0]
+        matrix = self.matrix
+        return like.new_ones(like.shape[-1]).diag() if matrix is None else matrix.to(like)
+
+    def by_lag(self, std: Tensor) -> Tensor:
+        """Return a row's correlation at each cyclic distance of its positions, ``(..., K, K)``."""
+        sizes, targets = std.shape[1:-1], std.shape[-1]
+        result = std.new_zeros(*sizes, targets, targets)
+        if self.bands is None or len(sizes) != self.axes:
+            result.view(-1, targets, targets)[0] = self.of_targets(std)
+            return result
+        band, roots = self._band_roots(sizes, std.device)
+        powers = (roots @ roots.mT)[band].reshape(*sizes, -1)
+        return (hartley(powers, self.axes) / math.sqrt(len(band))).to(std).view_as(result)
+
+    def coupled(self, white: Tensor, std: Tensor) -> Tensor:
+        """Couple the targets and the positions of independent standard normal draws."""
         if self.bands is None:
-            assert self.correlation is not None
-            z = std.new_empty(shape, dtype=torch.float64).normal_(generator=generator)
-            return (z @ cholesky(self.correlation.to(z)).T).to(std.dtype)
+            return self.across_targets(white)
+        axes = self.axes
         sizes = std.shape[-axes - 1 : -1]
         if any(size.bit_length() > count for size, count in zip(sizes, self.bands.shape)):
             warnings.warn(
@@ -116,20 +197,12 @@ class Coupling(NamedTuple):
                 CalibrationWarning,
                 stacklevel=2,
             )
-        band = bands_of(sizes, self.bands.shape[:-2], std.device)
-        covariances = self.bands.to(std.device).flatten(0, -3)
-        # At any size, each position's variance is 1. The total keeps its own as far as it can.
-        variances = covariances.diagonal(0, 1, 2)
-        total = variances[0].clamp(max=len(band))
-        rest = (len(band) - total) / variances[band[1:]].sum(0).clamp(min=1e-300)
-        roots = cholesky(covariances) * rest.sqrt().unsqueeze(-1)
-        roots[0] = cholesky(covariances[0]) * (
-            (total if len(band) > 1 else 1) / variances[0]
-        ).sqrt().unsqueeze(-1)
-        z = std.new_empty(*shape[: -axes - 1], len(band), shape[-1]).normal_(generator=generator)
-        if shape[-1] == 1:
-            z *= roots.to(z)[band, 0]
+        band, roots = self._band_roots(sizes, std.device)
+        z = white.flatten(-axes - 1, -2)
+        if z.shape[-1] == 1:
+            z = z * roots.to(z)[band, 0]
         else:
+            z = z.clone()
             for index in band.unique().tolist():
                 own = (band == index).nonzero().squeeze(1)
                 z[..., own, :] = z[..., own, :] @ roots[index].T.to(z)

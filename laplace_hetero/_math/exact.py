@@ -13,11 +13,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .builders import from_components
 from .heads import Link
 from .memory import require
 from .mixture import Mixture
 from .noise import GAUSSIAN, NoiseFamily
-from .predictive import HeteroscedasticPredictive, from_components
+from .predictive import HeteroscedasticPredictive
 
 _MAX_NODES = 2049
 
@@ -37,6 +38,12 @@ class GaussianOutputs(NamedTuple):
         plain = self.link == Link("exp", 0.0)
         moments = self._lognormal_moments() if plain else self._integrated_moments()
         return from_components(moments, self._components, family)
+
+    def linearized_variance(self) -> Tensor:
+        """Return the variance of the mean, were that linear in ``(f1, f2)``."""
+        precision = self.link.precision(self.m2)
+        pull = self.m1 / precision * self.link.slope(self.m2)
+        return (self.v1 - 2 * pull * self.c + pull.square() * self.v2).clamp(min=0) / precision**2
 
     def _lognormal_moments(self) -> tuple[Tensor, Tensor, Tensor]:
         m1, m2, v1, v2, c, _ = self

@@ -89,6 +89,9 @@ class Jacobian(NamedTuple):
     def double(self) -> "Jacobian":
         return self._changed(Tensor.double, Tensor.double)
 
+    def copied(self) -> "Jacobian":
+        return self._changed(Tensor.clone, Tensor.clone)
+
     def take(self, positions: slice | Tensor) -> "Jacobian":
         """Return the vectors of some positions."""
         return self._changed(lambda grads: grads[positions], lambda inputs: inputs[positions])
@@ -137,16 +140,27 @@ class Jacobian(NamedTuple):
 
     def times(self, matrix: Tensor) -> Tensor:
         """Return each vector's products with the columns of ``(P, M)``, as ``(N, R, K, M)``."""
-        blocks, products = self.expanded().blocks, []
-        for (grads, inputs), part in zip(blocks, matrix.split([b.width for b in blocks])):
-            grads = grads.to(matrix.dtype)
-            if inputs is None:
+        products, sizes = [], [block.width * self.groups for block in self.blocks]
+        for block, part in zip(self.blocks, matrix.split(sizes)):
+            grads, inputs = block.grads.to(matrix.dtype), block.inputs
+            # For many columns, it is cheaper to write a position's only vector out.
+            if inputs is not None and self.shape[1:].numel() == 1 and inputs.shape[1] < len(part.T):
+                grads, inputs = block.dense().to(matrix.dtype), None
+            if inputs is None and not self.by_target:
                 products.append(grads @ part)
                 continue
-            by_unit = part.reshape(grads.shape[-1], inputs.shape[-1], -1)
-            moved = torch.einsum("ni,oim->nom", inputs.to(matrix.dtype), by_unit)
-            products.append(grads @ moved.unsqueeze(1))
+            inputs = grads.new_ones(len(grads), 1) if inputs is None else inputs.to(matrix.dtype)
+            by_unit = part.reshape(grads.shape[-1], self.groups, inputs.shape[-1], -1)
+            moved = torch.einsum("ni,ugim->ngum", inputs, by_unit)
+            if self.by_target:
+                products.append((grads.unsqueeze(-1) * moved.unsqueeze(1)).sum(-2))
+            else:
+                products.append(grads @ moved)
         return reduce(torch.add, products)
+
+    def of_target(self, target: int) -> "Jacobian":
+        """Return one target's vectors, with ``K = 1``."""
+        return self.expanded()._changed(lambda grads: grads[:, :, target, None], lambda a: a)
 
     def combinations(self, weights: Tensor) -> Tensor:
         """Return sums of the vectors under ``weights`` ``(N, R, K, M)``, as ``(P, M)``."""

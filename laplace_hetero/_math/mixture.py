@@ -63,15 +63,31 @@ class Mixture(NamedTuple):
         locs, scales = self.locs.expand(*shape, -1), self.scales.expand(*shape, -1)
         return self._replace(locs=locs, scales=scales)
 
-    def sample(self, count: int, generator: torch.Generator | None) -> Tensor:
-        """Return independent draws, ``(count, ...)``, reparameterized where autograd records."""
+    def from_normal(self, scores: Tensor) -> Tensor:
+        """Return the quantiles at the levels ``Phi(scores)``, for scores ``(S, ...)``."""
+        if self.is_single and self.family == GAUSSIAN:
+            return self.locs.squeeze(-1) + self.scales.squeeze(-1) * scores
+        results = []
+        for some in scores.split(rows_per_chunk(self.locs.numel())):
+            sign = 1 - 2 * (some > 0).to(self.locs.dtype)  # The nearer tail keeps its digits.
+            results.append(sign * self.reflected(sign).icdf(GAUSSIAN.cdf(sign * some.double())))
+        return torch.cat(results).to(self.locs.dtype)
+
+    def sample(
+        self, count: int, generator: torch.Generator | None, together: bool = False
+    ) -> Tensor:
+        """Return draws ``(count, ...)``, reparameterized where autograd records.
+
+        The elements are independent, unless they choose their component ``together``.
+        """
         like = self.locs.new_empty(*self.locs.shape[:-1], count)
-        uniform = torch.empty_like(like).uniform_(generator=generator)
+        uniform = like.new_empty(count if together else like.shape).uniform_(generator=generator)
         chosen = torch.bucketize(uniform, self.weights.detach().cumsum(0)[:-1], right=True)
+        chosen = chosen.expand(like.shape)
         noise = self.family.sample(like, generator)
         draws = self.locs.gather(-1, chosen) + self.scales.gather(-1, chosen) * noise
         draws = draws.movedim(-1, 0)
-        if self.is_single or not self.needs_gradient:
+        if self.is_single or together or not self.needs_gradient:
             return draws
         # The choice of a component has no gradient, but the draw as a quantile has.
         return self._in_float64()._as_quantile(draws.detach().double(), 0.0).to(draws.dtype)

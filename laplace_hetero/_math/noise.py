@@ -76,6 +76,11 @@ class NoiseFamily(ABC):
         """Return factors, shaped like ``like``, that turn standard normal draws into this noise."""
         return torch.ones_like(like)
 
+    @property
+    def mean_scale(self) -> float:
+        """The mean of ``sample_scale``."""
+        return 1.0
+
     def log_prob(self, z: Tensor) -> Tensor:
         """Return the log density at ``z``, constant included."""
         return -self.constant - self.energy(z.square())

@@ -2,24 +2,34 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, Normal, constraints, kl_divergence, register_kl
+from torch.distributions import (
+    Distribution,
+    Normal,
+    Transform,
+    constraints,
+    kl_divergence,
+    register_kl,
+)
 
 from .._pickles import Stored, opened
 from .clipped import ClippedMixture
 from .coupling import Coupling
+from .draws import Sampler
+from .hermite import hermite
 from .layout import NATURAL, Layout
+from .mean_error import MeanError
 from .memory import require
 from .mixture import Mixture
 from .noise import GAUSSIAN, NoiseFamily
 from .student_t import family_with
+from .transformed import Transformed, straightened
 
 # Stored predictions of earlier formats have another law, with the methods of `ClippedMixture`.
-Law = Mixture | ClippedMixture
+Law = Mixture | ClippedMixture | Transformed
 
 
 class HeteroscedasticPredictive(Stored, Distribution):
@@ -46,9 +56,9 @@ class HeteroscedasticPredictive(Stored, Distribution):
     Attributes
     ----------
     aleatoric_variance : Tensor
-        Noise in the data, which more rows would not remove.
+        The labels' noise, which more rows would not remove.
     epistemic_variance : Tensor
-        Uncertainty about the mean, which more rows would shrink.
+        The expected squared error of the mean.
     """
 
     arg_constraints: ClassVar[dict[str, constraints.Constraint]] = {}
@@ -62,6 +72,9 @@ class HeteroscedasticPredictive(Stored, Distribution):
     # Any law but the plain one of the three moments, and a function that builds it when needed.
     _mixture: Law | None = None
     _components: Callable[[], Law] | None = None
+    # What the rows of a draw share: the mean's error, or else a component that is one network.
+    _error: MeanError | None = None
+    _shares_components: bool = False
 
     def __init__(
         self,
@@ -136,8 +149,8 @@ class HeteroscedasticPredictive(Stored, Distribution):
         if correlation is None:
             return layout.along_last_axis(torch.diag_embed(layout.inward(self.variance)))
         law, terms = self._law, self.stddev[None]
-        if isinstance(law, ClippedMixture):
-            terms = law.hermite(self.variance)
+        if isinstance(law, ClippedMixture | Transformed):
+            terms = hermite(law.from_normal, self.variance)
         covariance = terms.new_zeros(())
         for term in map(layout.inward, terms.flip(0)):
             covariance = correlation.to(term) * (
@@ -229,11 +242,16 @@ class HeteroscedasticPredictive(Stored, Distribution):
         return self._law.entropy()
 
     def sample(
-        self, sample_shape: Sequence[int] = (), generator: torch.Generator | None = None
+        self,
+        sample_shape: Sequence[int] = (),
+        generator: torch.Generator | None = None,
+        *,
+        joint: bool = True,
     ) -> Tensor:
         """Return targets, noise included: ``(*sample_shape, ..., K)``.
 
-        Rows are drawn independently. After ``add_error_bars``, a row's targets and positions move
+        The rows of a draw share their epistemic error, so a sum, a difference or a ranking of rows
+        gets the right spread. After ``add_error_bars``, a row's targets and positions also move
         together as its errors do.
 
         Parameters
@@ -242,43 +260,58 @@ class HeteroscedasticPredictive(Stored, Distribution):
             How many draws to take of each target.
         generator : torch.Generator, optional
             The source of randomness; torch's global one by default.
+        joint : bool
+            If False, the rows are drawn independently, which is cheaper.
         """
         with torch.no_grad():
-            return self.rsample(sample_shape, generator)
+            return self.rsample(sample_shape, generator, joint=joint)
 
     def rsample(
-        self, sample_shape: Sequence[int] = (), generator: torch.Generator | None = None
+        self,
+        sample_shape: Sequence[int] = (),
+        generator: torch.Generator | None = None,
+        *,
+        joint: bool = True,
     ) -> Tensor:
         """Return the draws of ``sample``, ``(*sample_shape, ..., K)``, with pathwise gradients.
 
         Parameters
         ----------
-        sample_shape : sequence of int
-            How many draws to take of each target.
-        generator : torch.Generator, optional
-            The source of randomness; torch's global one by default.
+        sample_shape, generator, joint
+            As in ``sample``.
         """
         law, count = self._law, torch.Size(sample_shape).numel()
+        if isinstance(law, Transformed):
+            return law(law.base.rsample(sample_shape, generator, joint=joint))
         size = 96 * law.locs.numel() if law.needs_gradient else 32 * self.mean.numel()
         require(count * size, self.mean.device, f"{count} draws", "Draw fewer.")
-        coupling, layout = self._coupling, self._layout
-        std = layout.inward(self.stddev)
-        if std.ndim < coupling.axes + 2:  # These rows have no such positions.
-            coupling = coupling._replace(bands=None, damping=None)
-        if all(part is None for part in coupling):
-            return law.sample(count, generator).reshape((*sample_shape, *self.batch_shape))
-        z = coupling.normal((*sample_shape, *std.shape), std.detach(), generator)
-        if isinstance(law, ClippedMixture):
-            draws = law.from_normal(layout.outward(z))
-        else:  # One factor for a whole row, so that its values are far out together.
-            row = z.new_empty(*z.shape[: -coupling.axes - 1], *[1] * (coupling.axes + 1)).double()
-            t = layout.outward(z * self._family.sample_scale(row, generator).to(z.dtype))
-            draws = self.mean + self.stddev * t if isinstance(law, Mixture) else law.at_finite(t)
-        if coupling.damping is None:
-            return draws
-        errors = coupling.damped(layout.inward(draws - self.mean), std)
-        damped = self.mean + layout.outward(errors)
-        return damped if isinstance(law, Mixture) else law.moved(draws, damped)
+        coupling = self._coupling.suited_to(self._layout.inward(self.mean))
+        sampler = Sampler(law, self.mean, self.stddev, self._family, self._layout, coupling)
+        if joint and self._error is not None and count and self.mean.numel():
+            draws = sampler.sharing(self._error, count, generator)
+        elif joint and self._shares_components and isinstance(law, Mixture):
+            draws = law.sample(count, generator, together=True)
+        else:
+            draws = sampler.independent_rows(count, generator)
+        return draws.reshape((*sample_shape, *self.batch_shape))
+
+    def transformed(self, transform: Transform) -> "HeteroscedasticPredictive":
+        """Return the prediction in other units, such as those before a logarithm.
+
+        It has its own mean and two variances, and its draws move together as these do. Unless this
+        prediction is Gaussian, a transform that grows ever steeper goes on with its central slope
+        beyond the 0.1% and 99.9% quantiles. Otherwise a guess at the far tails would decide the
+        moments.
+
+        Parameters
+        ----------
+        transform : torch.distributions.Transform
+            Increasing and elementwise. Its parameters may broadcast with the batch shape.
+        """
+        law = Transformed(self, straightened(transform, self))
+        result = HeteroscedasticPredictive(*law.moments())
+        result._layout, result._coupling, result._mixture = self._layout, self._coupling, law
+        return result
 
     def expand(self, batch_shape: Sequence[int], _instance: Self | None = None) -> Self:
         """Return the same distribution with a larger batch shape, without copying its tensors.
@@ -293,6 +326,9 @@ class HeteroscedasticPredictive(Stored, Distribution):
         expanded = (moment.expand(tuple(batch_shape)) for moment in moments)
         HeteroscedasticPredictive.__init__(new, *expanded, df=self.df)
         new._layout, new._coupling = self._layout, self._coupling
+        new._shares_components = self._shares_components
+        if new.batch_shape[-len(self.batch_shape) :] == self.batch_shape:
+            new._error = self._error
         if self._mixture is not None or self._components is not None:
             new._mixture = self._law.expand(new.batch_shape)
         return new
@@ -332,85 +368,3 @@ def check_level(level: float) -> None:
     """Raise unless ``level`` can be the coverage of an interval."""
     if not 0 < level < 1:
         raise ValueError(f"`level` must lie strictly between 0 and 1, such as 0.9, not {level}.")
-
-
-def arranged(
-    moments: Sequence[Tensor], law: Law | None, df: float, layout: Layout, coupling: Coupling
-) -> HeteroscedasticPredictive:
-    """Return a predictive in a model's own layout, which the ``law`` already has."""
-    result = HeteroscedasticPredictive(*map(layout.outward, moments), df=df)
-    result._layout, result._coupling, result._mixture = layout, coupling, law
-    return result
-
-
-def from_law(moments: Sequence[Tensor], law: Law) -> HeteroscedasticPredictive:
-    """Return the predictive ``(..., K)`` that has this law, and its three moments."""
-    return arranged(moments, law, math.inf, NATURAL, Coupling())
-
-
-def from_components(
-    moments: tuple[Tensor, Tensor, Tensor],
-    components: Callable[[NoiseFamily], Law],
-    family: NoiseFamily = GAUSSIAN,
-) -> HeteroscedasticPredictive:
-    """Return a predictive ``(..., K)`` whose density is a mixture.
-
-    Parameters
-    ----------
-    moments : tuple of Tensor
-        The mean, the aleatoric and the epistemic variance, each ``(..., K)``.
-    components : callable
-        Builds the law of a family when the density is first needed.
-    family : NoiseFamily
-        The components' standardized distribution.
-    """
-    result = HeteroscedasticPredictive(*moments, df=family.df)
-    result._components = partial(components, family)
-    return result
-
-
-def from_draws(
-    means: Tensor, variances: Tensor, family: NoiseFamily = GAUSSIAN
-) -> HeteroscedasticPredictive:
-    """Return the equal mixture ``(..., K)`` of ``S`` draws of the mean and the noise.
-
-    Parameters
-    ----------
-    means, variances : Tensor
-        Each ``(S, ..., K)``.
-    family : NoiseFamily
-        The components' standardized distribution.
-    """
-    count = len(means)
-    epistemic = means.var(0) if count > 1 else torch.zeros_like(means[0])
-    weights = means.new_full((count,), 1 / count)
-    components = partial(Mixture, weights, means.movedim(0, -1), variances.sqrt().movedim(0, -1))
-    return from_components((means.mean(0), variances.mean(0), epistemic), components, family)
-
-
-def from_members(
-    weights: Tensor, members: Sequence[HeteroscedasticPredictive]
-) -> HeteroscedasticPredictive:
-    """Return the weighted mixture ``(..., K)`` of predictives; their disagreement is epistemic.
-
-    Parameters
-    ----------
-    weights : Tensor
-        The members' probabilities, ``(M,)``.
-    members : sequence of HeteroscedasticPredictive
-        Of one shape and one ``df``. Each becomes one component, with its mean and variance.
-    """
-    if len(dfs := {member.df for member in members}) > 1:
-        raise ValueError(
-            f"The members have different degrees of freedom, {sorted(dfs)}, but a mixture has one "
-            "noise family. Fit them all with the same likelihood."
-        )
-    means, aleatoric, epistemic = (
-        torch.stack([getattr(member, name) for member in members], -1)
-        for name in ("mean", "aleatoric_variance", "epistemic_variance")
-    )
-    mean = means @ weights
-    spread = epistemic + (means - mean.unsqueeze(-1)).square()
-    components = partial(Mixture, weights, means, (aleatoric + epistemic).sqrt())
-    moments = mean, aleatoric @ weights, spread @ weights
-    return from_components(moments, components, members[0]._family)

@@ -1,6 +1,7 @@
 """Where labels fall in a prediction, and the intervals that are built from those places."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from .predictive import HeteroscedasticPredictive
 _LAST_SCORE = 6.0
 
 
-def _fitted(prediction: HeteroscedasticPredictive) -> ClippedMixture | None:
+def _fitted(prediction: HeteroscedasticPredictive) -> Any:
     """Return the law if its shape was fitted to held-out errors. It may then be asymmetric."""
     law = prediction._law
     return None if isinstance(law, Mixture) else law

@@ -12,7 +12,8 @@ from .warp import Clip, Warp
 class Split(NamedTuple):
     """A prediction's three moments, each ``(..., K)``.
 
-    The epistemic variance is ``slope^2`` times the posterior's, plus ``error^2``.
+    The epistemic variance is ``slope^2`` times the posterior's, plus ``error^2`` for a known
+    error of the mean, plus a ``remainder`` that the posterior does not span.
     """
 
     mean: Tensor
@@ -20,6 +21,12 @@ class Split(NamedTuple):
     epistemic: Tensor
     slope: Tensor | None = None
     error: Tensor | None = None
+    remainder: Tensor | float = 0.0
+
+    def with_remainder(self, remainder: Tensor) -> "Split":
+        """Return it with this much of the aleatoric variance counted as epistemic."""
+        aleatoric, epistemic = self.aleatoric - remainder, self.epistemic + remainder
+        return self._replace(aleatoric=aleatoric, epistemic=epistemic, remainder=remainder)
 
 
 class Components(NamedTuple):
@@ -50,10 +57,16 @@ class Points(NamedTuple):
     variances: Tensor
 
 
-def split(components: Components, points: Points | None, warp: Warp | Clip | None) -> Split:
+def split(
+    components: Components,
+    points: Points | None,
+    warp: Warp | Clip | None,
+    noise_share: Tensor | None = None,
+) -> Split:
     """Return the moments of the distribution that ``distribution`` gives for the same parts.
 
-    A warp changes both parts of a component's variance alike. It takes no ``mean_errors``.
+    A warp changes both parts of a component's variance alike. It takes no ``mean_errors``. Of the
+    components' own spread, only the ``noise_share`` is aleatoric.
     """
     weights, means, noise, shares, posterior, mean_errors = components
     if warp is not None:
@@ -63,6 +76,7 @@ def split(components: Components, points: Points | None, warp: Warp | Clip | Non
         shares = shares * (after / before)
     mean = (weights * means).sum(0)
     aleatoric = (weights * (noise + (means - mean).square())).sum(0)
+    remainder = None if noise_share is None else (1 - noise_share) * aleatoric
     gain = (weights * shares).sum(0)
     error = (weights * mean_errors).sum(0)
     doubt = (weights * mean_errors**2).sum(0)
@@ -76,11 +90,13 @@ def split(components: Components, points: Points | None, warp: Warp | Clip | Non
         aleatoric = rest * (aleatoric + (1 - rest) * gain * posterior) + (between - of_chances)
         doubt = rest * doubt + of_chances
         gain = rest.square() * gain
+        remainder = None if remainder is None else rest.square() * remainder
         mean = overall
     tiny = torch.finfo(mean.dtype).tiny  # The roots' gradients stay finite.
     epistemic = gain * posterior + doubt
     size = (doubt + tiny).sqrt()
-    return Split(mean, aleatoric, epistemic, (gain + tiny).sqrt(), size.where(error >= 0, -size))
+    found = Split(mean, aleatoric, epistemic, (gain + tiny).sqrt(), size.where(error >= 0, -size))
+    return found if remainder is None else found.with_remainder(remainder)
 
 
 def distribution(

@@ -72,6 +72,10 @@ class StudentT(NoiseFamily):
         angle = torch.empty_like(like).uniform_(0, math.pi, generator=generator)
         return ((self.df - 2) * torch.expm1(2 / self.df * exponential)).sqrt() * angle.cos()
 
+    @property
+    def mean_scale(self) -> float:
+        return math.sqrt((self.df - 2) / (2 * math.pi)) * _half_beta((self.df - 1) / 2)
+
     def sample_scale(self, like: Tensor, generator: torch.Generator | None = None) -> Tensor:
         gamma = torch._standard_gamma(torch.full_like(like, self.df / 2), generator=generator)
         return ((self.df - 2) / (2 * gamma)).sqrt()

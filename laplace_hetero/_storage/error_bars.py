@@ -51,7 +51,8 @@ def _restored(members: list[FittedModel], state: State) -> tuple[list[FittedMode
     if "law" in state and state["noise"] is not None:  # Up to format 3.
         state = {**state, "noise": {"buffers": state["noise"], "law": state["law"]}}
     keys = "disagreement", "noise", "coupling", "novelty", "sampled", "enable_backprop"
-    return members, _own({key: state[key] for key in keys}, device)
+    parts = {key: state[key] for key in keys} | {"widening": state.get("widening")}
+    return members, _own(parts, device)
 
 
 def save(members: Sequence[FittedModel], parts: State) -> dict[str, Any]:

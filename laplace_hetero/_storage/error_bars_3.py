@@ -46,7 +46,6 @@ class StudentTNoise(nn.Module):
     units too, and is the second row of ``exact`` where a last covariate is under its first.
     """
 
-    extra_columns = 0
     # A frozen module's pickle holds none of these.
     df = math.inf
     skew: Tensor | None = None

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._math.predictive import HeteroscedasticPredictive, from_members
+from .._math.builders import from_members
+from .._math.predictive import HeteroscedasticPredictive
 
 
 class Units:

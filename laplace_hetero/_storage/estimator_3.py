@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._math.predictive import HeteroscedasticPredictive, from_components
+from .._math.builders import from_components
+from .._math.predictive import HeteroscedasticPredictive
 from .._math.student_t import family_with
 from .._math.warp import Warp
 from .skewed_t import MOST_SKEW, Warped

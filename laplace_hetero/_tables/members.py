@@ -1,5 +1,6 @@
 """What all members share: each is a Laplace object over a ``TableNetwork``."""
 
+from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
 import torch
@@ -16,6 +17,12 @@ from .network import TableNetwork
 from .rows import Rows
 
 
+def _average_kernel(kernels: Iterable[Tensor], weights: Tensor) -> Tensor:
+    """Return the weighted average of kernels, each in units of its own spread."""
+    scaled = [own / (own.diagonal().mean() - own.mean()).clamp(min=1e-12) for own in kernels]
+    return torch.tensordot(weights, torch.stack(scaled), 1)
+
+
 class Kind(Protocol):
     """Members that are built alike, with their weights ``(M,)`` among themselves."""
 
@@ -27,6 +34,12 @@ class Kind(Protocol):
 
     def __call__(self, x: Tensor, /) -> Opinion:
         """Return the members' stacked opinions of float64 features."""
+
+    def inputs(self, x: Tensor, member: int) -> Tensor:
+        """Return what a member's Laplace object takes for these features."""
+
+    def kernel(self, x: Tensor) -> Tensor:
+        """Return the kernel of the gradients in all the weights."""
 
 
 class Trained(NamedTuple):
@@ -56,6 +69,9 @@ class Members(NamedTuple):
         kinds = stacked([pooled_alike(kind(x), kind.weights) for kind in self.kinds])
         return pooled(kinds, self.weights, self.noise_weights)
 
+    def kernel(self, x: Tensor) -> Tensor:
+        return _average_kernel((kind.kernel(x) for kind in self.kinds), self.weights)
+
     def apart(self, x: Tensor) -> list[Opinion]:
         each = joined([kind(x) for kind in self.kinds])
         return [each.take(index) for index in range(len(each.location))]
@@ -83,8 +99,16 @@ class Networks(NamedTuple):
     projection: Tensor | None = None
 
     def __call__(self, x: Tensor) -> Opinion:
-        x = x if self.projection is None else x @ self.projection
+        x = self.inputs(x, 0)
         return stacked([opinion_of(la, x) for la in self.members])
+
+    def inputs(self, x: Tensor, member: int) -> Tensor:
+        return x if self.projection is None else x @ self.projection
+
+    def kernel(self, x: Tensor) -> Tensor:
+        # Together, small networks span more functions than any of them does.
+        kernels = (la.model.kernel(self.inputs(x, 0)) for la in self.members)  # type: ignore[operator]
+        return _average_kernel(kernels, self.weights)
 
 
 def linear_posterior(

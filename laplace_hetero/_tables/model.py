@@ -1,4 +1,4 @@
-"""The fitted estimator: its members, the distribution of their errors, and its predictions."""
+"""The fitted estimator: its members and the distribution of their errors make its predictions."""
 
 from functools import partial
 from typing import NamedTuple
@@ -8,49 +8,28 @@ import torch
 from torch import Tensor
 
 from .._calibration.features import Covariates
-from .._calibration.folds import folds_of
-from .._calibration.mixture import Epistemic, MixtureModel, fit_mixture
-from .._calibration.pooling import Opinion, joined
-from .._calibration.scale import Errors
+from .._calibration.mixture import MixtureModel
+from .._calibration.pooling import Opinion
+from .._math.builders import from_law, with_error
+from .._math.mean_error import MeanError
 from .._math.mixture_shape import kept_tails
-from .._math.predictive import HeteroscedasticPredictive, from_law
-from .._math.split import Components, distribution, split
+from .._math.predictive import HeteroscedasticPredictive
+from .._math.split import Components, Split, distribution, split
 from .._math.subsample import subsample
 from .exact_values import ExactValues
 from .features import Features
+from .member_draws import MemberDraws
 from .members import Members
-from .rows import MOST_HELD_OUT, Rows
+from .rows import MOST_HELD_OUT
 from .targets import Targets
 
 
-def _covariates(x: Tensor, opinion: Opinion) -> Covariates:
+def covariates_of(x: Tensor, opinion: Opinion) -> Covariates:
     """Return what the errors' distribution may depend on: features and members' outputs."""
     targets = opinion.location.shape[1]
     values = torch.cat([x, opinion.location, opinion.lean, opinion.log_noise / 2], 1)
     log_scales = torch.arange(values.shape[1] - targets, values.shape[1]).unsqueeze(1)
     return Covariates(values, [x.shape[1], targets, targets, targets], log_scales)
-
-
-def fit_errors(
-    members: Members, held_out: Opinion, rows: Rows, targets: Targets
-) -> tuple[MixtureModel, Tensor]:
-    """Return the mixture of the errors, and the factors on the two epistemic variances.
-
-    ``held_out`` is the opinion of the first rows from members that have not seen them.
-    """
-    count = len(held_out.location)
-    rows = rows.take(slice(count + 4 * MOST_HELD_OUT))
-    x, index = rows.x.double(), torch.arange(len(rows.x))
-    seen = joined([members.together(part) for part in x.split(MOST_HELD_OUT)])
-    # The calibration is to hold for the final members, whose own noise may have another level.
-    rise = (seen.log_noise[:count] - held_out.log_noise).mean(0)
-    held_out = held_out._replace(log_noise=held_out.log_noise + rise)
-    opinion = joined([held_out, seen.take(slice(count, None))])
-    is_held_out = (index < count) | (count == 0)  # A tiny table has to judge itself.
-    covariates, residuals = _covariates(x, opinion), rows.y - opinion.location
-    errors = Errors(covariates, residuals, rows.weight, folds_of(x, index), is_held_out)
-    epistemic = Epistemic(opinion.parts * is_held_out.view(-1, 1, 1), is_free=True)
-    return fit_mixture(errors, epistemic, rows.y, targets.warp.bend[targets.varies])
 
 
 class TableModel(NamedTuple):
@@ -63,14 +42,17 @@ class TableModel(NamedTuple):
         are no members and no mixture.
     factors : Tensor or None
         On the members' Laplace variance and on their disagreement.
+    noise_share : Tensor or None
+        ``(K,)``: how much of the mixture's own spread is noise. The rest is epistemic.
     """
 
     features: Features
     targets: Targets
     members: Members
-    mixture: MixtureModel | None
-    factors: Tensor | None
     exact: ExactValues | None
+    mixture: MixtureModel | None = None
+    factors: Tensor | None = None
+    noise_share: Tensor | None = None
 
     def _parameters(self, x: Tensor, apart: bool) -> Tensor:
         """Return the location, its variance and the mixture's parameters, ``(N, J, K, 2 + P)``."""
@@ -78,15 +60,18 @@ class TableModel(NamedTuple):
         each = []
         for opinion in self.members.opinions(x, apart):
             moments = torch.stack([opinion.location, opinion.parts @ self.factors], -1)
-            each.append(torch.cat([moments, self.mixture(_covariates(x, opinion).values)], -1))
+            each.append(torch.cat([moments, self.mixture(covariates_of(x, opinion).values)], -1))
         return torch.stack(each, 1)
 
-    def _components(self, table: np.ndarray, apart: bool) -> list[Components]:
-        """Return the components on the warp's axis. A constant target's are standard normal."""
+    def _components(self, table: np.ndarray, apart: bool) -> list[tuple[Components, Tensor]]:
+        """Return the components on the warp's axis, and the variance from unfamiliar values.
+
+        A constant target's components are standard normal.
+        """
         warp, varies, signs = self.targets
         ones = signs.new_ones(1, len(table), len(varies))
         if self.mixture is None:
-            return [Components(ones, 0 * ones, ones, ones, 0 * ones[0])]
+            return [(Components(ones, 0 * ones, ones, ones, 0 * ones[0]), 0 * ones[0])]
 
         def widened(values: Tensor, fill: float) -> Tensor:
             result = values.new_full((*values.shape[:-1], len(varies)), fill)
@@ -111,21 +96,42 @@ class TableModel(NamedTuple):
                 shares=widened(shares, 1.0),
                 posterior=widened(variance + unknown, 0.0),
             )
-            found.append(components)
+            found.append((components, widened(unknown, 0.0)))
         return found
+
+    def _error(
+        self, table: Tensor, member: int | None, found: Split, posterior: Tensor, unknown: Tensor
+    ) -> MeanError | None:
+        """Return the error that the rows share, of one ``member`` or of the ensemble."""
+        if self.factors is None:
+            return None
+        assert found.slope is not None and found.error is not None
+        weights = self.members.member_weights
+        if member is not None:
+            weights = torch.eye(len(weights), dtype=weights.dtype)[member]
+        draws = MemberDraws(table, self.features, self.targets, self.members, weights, self.factors)
+        gain = found.slope * (posterior - unknown).clamp(min=0).sqrt()
+        columns = torch.stack([found.slope * unknown.sqrt(), found.error], -1)
+        local = torch.as_tensor(found.remainder)
+        return MeanError(draws, self.targets.varies.expand_as(gain).to(gain), gain, columns, local)
 
     def predict(self, table: np.ndarray, apart: bool) -> list[HeteroscedasticPredictive]:
         """Return each member's predictive, or the ensemble's alone."""
-        warp, found = self.targets.warp, []
+        warp, predictions, kept = self.targets.warp, [], torch.tensor(table)
         points = None if self.exact is None else self.exact(table)
-        for components in self._components(table, apart):
-            mean, aleatoric, epistemic, *_ = split(components, points, warp)
+        for member, (components, unknown) in enumerate(self._components(table, apart)):
+            found = split(components, points, warp, self.noise_share)
+            mean, aleatoric, epistemic = found[:3]
             is_constant = ~self.targets.varies & ((mean - warp.center).abs() <= warp.slope)
             mean = warp.center.where(is_constant, mean)  # Without the quadrature's rounding.
             # A prediction that is certain keeps a positive variance.
             moments = mean, aleatoric.maximum(1e-16 * warp.slope.square()), epistemic
-            found.append(from_law(moments, distribution(components, points, warp)))
-        return found
+            prediction = from_law(moments, distribution(components, points, warp))
+            error = self._error(
+                kept, member if apart else None, found, components.posterior, unknown
+            )
+            predictions.append(with_error(prediction, error))
+        return predictions
 
 
 def with_zero_as_end(model: TableModel, table: np.ndarray, y: np.ndarray) -> TableModel:

@@ -100,3 +100,14 @@ class TableNetwork(nn.Module):
             grads = torch.ops.aten.gelu_backward(grads @ weight, before[:, None, None])
             blocks, weight = [Block(grads, inputs), Block(grads), *blocks], own
         return mean, self._precision(x), Jacobian(blocks)
+
+    def kernel(self, x: Tensor) -> Tensor:
+        """Return the products ``(N, N)`` of the means' gradients, summed over the targets.
+
+        Each parameter tensor is measured in its own root mean square.
+        """
+        total = x.new_zeros(len(x), len(x))
+        for (grads, inputs), weight in zip(self.linearized(x)[2].blocks, self.parameters()):
+            products = grads.flatten(1) @ grads.flatten(1).T * weight.square().mean()
+            total += products if inputs is None else products * (inputs @ inputs.T)
+        return total

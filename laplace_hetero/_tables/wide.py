@@ -16,7 +16,7 @@ from .._network.batches import progress
 from .._structures.kron import KronPosterior
 from .members import Trained, linear_posterior
 from .modes import own_settings
-from .network import bounded_precision
+from .network import TableNetwork, bounded_precision
 from .ramps import Ramps, ramps_of
 from .rows import Rows
 from .targets import LEVELS, pinball
@@ -156,6 +156,18 @@ class Wide:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Wide.__init__(self, **state)
+
+    def inputs(self, x: Tensor, member: int) -> Tensor:
+        return self.stack.map(itemgetter([member])).features(self.ramps(x))[0]
+
+    def kernel(self, x: Tensor) -> Tensor:
+        first = self.stack.map(itemgetter(0))
+        x, targets = self.ramps(x) * first.gate, first.last.shape[1] // 3
+        network = TableNetwork(x.shape[1], (_WIDTH, _WIDTH), targets, torch.Generator())
+        for layer, weight, bias in zip([*network.hidden, network.mean], first[1::2], first[2::2]):
+            layer.weight.data.copy_(weight.T[: len(layer.weight)])
+            layer.bias.data.copy_(bias[0, : len(layer.weight)])
+        return network.kernel(x)
 
     def __call__(self, x: Tensor, some: slice = slice(None)) -> Opinion:
         stack = self.stack.map(itemgetter(some))

@@ -9,7 +9,7 @@ from helpers import close, coverage, mlp, trained
 from torch import nn
 
 from laplace_hetero import Batch, ErrorBars, add_error_bars, conformalize
-from laplace_hetero._calibration.anchor import extrapolated_variance
+from laplace_hetero._calibration.level import extrapolated_variance
 from laplace_hetero._math.coupling import Coupling
 
 
@@ -183,4 +183,4 @@ def test_a_path_whose_noise_accumulates(layout):
 def test_damping_is_found_only_where_errors_cancel():
     model, x = nn.Conv1d(1, 1, 1), torch.randn(200, 1, 32)
     bars = add_error_bars(model, None, [(x, model(x).detach() + torch.randn_like(x))])
-    assert bars._coupling.damping is None
+    assert bars.networks.coupling.damping is None

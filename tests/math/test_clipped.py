@@ -10,8 +10,9 @@ from helpers import close
 from scipy import stats
 
 from laplace_hetero._math import mixture_shape
+from laplace_hetero._math.builders import from_law
 from laplace_hetero._math.correlation import of_normal_scores
-from laplace_hetero._math.predictive import from_law
+from laplace_hetero._math.hermite import hermite as hermite_of
 from laplace_hetero._math.scores import at_score, side_scores
 from laplace_hetero._math.split import Components, Points, distribution, split
 from laplace_hetero._math.warp import Clip, Warp
@@ -76,7 +77,7 @@ def test_every_quantity(bend, ends, points):
 @pytest.mark.parametrize("correlation", [-0.5, 0.3, 0.9])
 def test_the_covariance_of_coupled_draws_and_its_inverse(correlation):
     prediction, truth = both(None, (0.0, math.inf), {})
-    hermite = prediction._law.hermite(prediction.variance)
+    hermite = hermite_of(prediction._law.from_normal, prediction.variance)
     covariance = hermite[:, 0].square() @ correlation ** torch.arange(1, 18).double()
     assert float(covariance) == pytest.approx(truth.covariance(correlation), rel=0.02)
     seen = torch.full((2, 2), float(covariance / prediction.variance), dtype=torch.float64)

@@ -13,10 +13,10 @@ from torch import distributions
 from torch.autograd import gradcheck, gradgradcheck
 
 from laplace_hetero import HeteroscedasticPredictive
+from laplace_hetero._math.builders import from_draws, from_members
 from laplace_hetero._math.exact import GaussianOutputs
 from laplace_hetero._math.heads import Link
 from laplace_hetero._math.mixture import Mixture
-from laplace_hetero._math.predictive import from_draws, from_members
 from laplace_hetero._math.student_t import family_with
 
 DFS = pytest.mark.parametrize("df", [4.0, math.inf])
@@ -136,8 +136,8 @@ def test_an_interval_keeps_a_tail_that_float32_would_round():
 def test_reparameterized_draws_move_as_their_quantiles_do(kind, df):
     inputs = [part.clone().requires_grad_() for part in parameters()]
     p = build(kind, df, *inputs)
-    plain = p.sample((5,), seeded())
-    draws = p.rsample((5,), seeded())
+    plain = p.sample((5,), seeded(), joint=False)
+    draws = p.rsample((5,), seeded(), joint=False)
     assert p.has_rsample and not plain.requires_grad and torch.equal(draws, plain)
     quantiles = p.icdf(p.cdf(plain).detach())
     close(*(torch.autograd.grad(v.sum(), inputs, retain_graph=True) for v in (draws, quantiles)))

@@ -79,13 +79,17 @@ def test_sampling_mixes_the_networks_of_the_weight_draws(subset, structure):
     assert not la.predict_distribution(x, "sampling", 1).epistemic_variance.any()
 
 
-@pytest.mark.parametrize("options", [{}, {"joint": True}, {"diagonal_output": True}])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"joint": False}, {"joint": False, "diagonal_output": True}, {"diagonal_output": True}],
+)
 def test_linearized_draws_have_the_predictive_covariance(options):
     model, x, y = problem(2)
     la, x = fitted(model, x, y, "all"), x[:2]
     mean, noise, joint = la(x, joint=True)
-    if "joint" not in options:
-        joint = joint.diag().diag() if options else torch.block_diag(*la(x)[2])
+    rows = torch.ones(2, 2) if options.get("joint", True) else torch.eye(2)
+    targets = torch.eye(2) if "diagonal_output" in options else torch.ones(2, 2)
+    joint = joint * torch.kron(rows, targets)
     for draw, covariance in (
         (la.functional_samples, joint),
         (la.predictive_samples, joint + noise.diag()),

@@ -57,6 +57,8 @@ def test_narrow_networks_are_weighted_by_evidence_and_disagreement_is_epistemic(
     factors = pooled.disagreement / (first.location - second.location) ** 2
     assert 0 < factors.median() < 3
     close(factors.min(), factors.max(), 1e-6)
+    # The rest of the epistemic variance follows each member's own noise, so it is left out here.
+    estimator._model = estimator._model._replace(noise_share=torch.ones(2))
     first, second = estimator.predict_members(X)
     mixed = estimator.predict_distribution(X)
     assert ((mixed.mean - a * first.mean - b * second.mean).abs() < 0.1 * mixed.stddev).all()

@@ -1,0 +1,98 @@
+"""A few whole rows of a loader, with their inputs, for the gradients in all the weights."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._math.subsample import subsample
+from .._network.inputs import Inputs, copied, is_row_tensor, take, tensors
+from .._network.network import Network
+from .positions import Positions
+
+# The positions of training and of validation rows, of which a network beyond this size gets half.
+_COUNTS, _MANY_WEIGHTS = (600, 300), 4_000_000
+_WHOLE_BATCHES = 32
+
+
+def _hashes(x: Inputs, rows: int) -> list[int]:
+    """Return a random number for each row that depends on its own values alone."""
+    total = torch.zeros(rows, dtype=torch.long, device="cpu")
+    for part in tensors(x):
+        if is_row_tensor(part, rows) and not part.is_sparse:
+            flat = part.detach().real.reshape(rows, -1)
+            columns = subsample(torch.arange(flat.shape[1], device=flat.device), 1024)
+            bits = flat[:, columns].float().contiguous().view(torch.int32).cpu()
+            factors = torch.arange(1, bits.shape[1] + 1, device="cpu") ** 3 * 2654435761 | 1
+            total = total * 1_000_003 + (bits * factors).sum(1)
+    for _ in range(2):
+        total = (total ^ (total >> 29)) * 0x2545F4914F6CDD1D
+    return (total >> 8 & (2**48 - 1)).tolist()
+
+
+class Row(NamedTuple):
+    """A row's input, or a whole batch's, and some of its ``positions``, numbered by ``index``."""
+
+    x: Inputs
+    index: Tensor  # type: ignore[assignment]
+    positions: Positions
+
+
+class KeptRows:
+    """Some of a loader's rows: the same ones in any order, and with a weight for copies."""
+
+    def __init__(self, network: Network, names: list[str], count: int) -> None:
+        self.network, self.names, self.count = network, names, count
+        self.rows: dict[int, Row] = {}
+        self.n_rows = self.n_positions = 0.0
+
+    def offer(self, x: Inputs, positions: Positions, rows: int) -> None:
+        """Take note of a batch of so many ``rows``, given all its positions."""
+        batches, weight = self.network.batches, positions.weight.amax(1).view(rows, -1)
+        self.n_rows += float(weight.amax(1).sum())
+        self.n_positions += float(weight.sum())
+        sliced = batches.slices(x)
+        if sliced:
+            inputs = batches.without_labels(x) if isinstance(x, dict) else x
+            labels = positions.y.where(positions.weight > 0, 0).reshape(rows, -1)
+            keys = _hashes([inputs, labels], rows)
+        else:
+            keys, weight = _hashes(weight.new_full((1,), self.n_rows), 1), weight.view(1, -1)
+        labelled = {key for key, own in zip(keys, weight.any(1).tolist()) if own}
+        kept = {*sorted({*self.rows, *labelled})[: self.count if sliced else _WHOLE_BATCHES]}
+        self.rows = {key: row for key, row in self.rows.items() if key in kept}
+        positions, width = positions._replace(jacobians=[]), weight.shape[1]
+        for number, key in enumerate(keys):
+            if key in self.rows and self.rows[key].index.max() < width:
+                row = self.rows[key]
+                row.positions.weight.add_(positions.weight[number * width + row.index])
+            elif key in kept and weight[number].any():
+                index = _shuffled(weight[number].nonzero().squeeze(1), key)
+                index = index[: math.ceil(self.count / len(kept))].clone()
+                own = copied(take(x, rows, [number]) if sliced else x)
+                self.rows[key] = Row(own, index, positions.take(number * width + index))
+
+    def chosen(self) -> list[Row]:
+        """Return the rows, each with its share of the positions."""
+        each, found = self.count // len(self.rows), []
+        for _, row in sorted(self.rows.items()):
+            if len(row.index) > each:
+                first = torch.arange(each, device=row.index.device)
+                row = Row(row.x, row.index[first], row.positions.take(first))
+            found.append(row)
+        return found
+
+
+def _shuffled(index: Tensor, seed: int) -> Tensor:
+    if len(index) == 1:
+        return index
+    generator = torch.Generator().manual_seed(seed)
+    return index[torch.randperm(len(index), generator=generator, device="cpu").to(index.device)]
+
+
+def kept_rows(network: Network, names: list[str], has_training_rows: bool) -> list[KeptRows]:
+    """Return an empty store for each loader, for the trained weights ``names``."""
+    large = sum(network.module.get_parameter(name).numel() for name in names) > _MANY_WEIGHTS
+    counts = _COUNTS if has_training_rows else [sum(_COUNTS)]
+    return [KeptRows(network, names, count // (1 + large)) for count in counts]

@@ -1,0 +1,104 @@
+"""How much of the fitted distribution's spread is the labels' noise. The rest is epistemic."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._math.label_noise import NoiseShare, noise_share
+from .._math.outliers import wild_labels
+from .._math.subsample import subsample
+from .gradients import GradientKernel
+from .noise_model import NoiseModel
+from .sample import Sample
+from .scale import Scale
+
+
+class _Predicted(NamedTuple):
+    """Some of the sample's positions, with the final mean's errors and the variances there."""
+
+    index: Tensor  # type: ignore[assignment]
+    errors: Tensor
+    aleatoric: Tensor
+    total: Tensor
+
+
+def checked_noise(noise_variance: object, sample: Sample) -> Tensor | None:
+    """Return the argument ``noise_variance`` as ``(K,)``, or refuse it."""
+    if noise_variance is None:
+        return None
+    positions = sample.positions
+    try:
+        listed = torch.as_tensor(noise_variance, dtype=torch.float64).detach().cpu().reshape(-1)
+        noise = positions.y.new_tensor(np.broadcast_to(listed, positions.y.shape[1]).copy())
+    except (TypeError, ValueError, RuntimeError):
+        noise = positions.y.new_full((1,), torch.nan)
+    if not (noise.isfinite() & (noise >= 0)).all():
+        raise ValueError(
+            f"`noise_variance` must be a number of at least 0, or one for each of the "
+            f"{positions.y.shape[1]} target(s). It got {noise_variance!r}."
+        )
+    weight = positions.weight * sample.held_out.unsqueeze(1)
+    squares = positions.residuals.square()
+    mean_square = (weight * squares).sum(0) / weight.sum(0)
+    # The noise is a part of the error, so only sampling can make it the larger of the two.
+    error = (weight * (squares - mean_square)).square().sum(0).sqrt() / weight.sum(0)
+    for target in (noise > 2 * mean_square + 4 * error).nonzero().flatten().tolist():
+        raise ValueError(
+            f"`noise_variance` is {noise[target]:.3g} for target {target}, but its whole mean "
+            f"squared error on `val_loader` is only {mean_square[target]:.3g}. Pass a variance and "
+            "not a standard deviation, in the labels' units, and validate on unseen rows."
+        )
+    return noise
+
+
+def _predicted(
+    sample: Sample, among: Tensor, noise: NoiseModel, residuals: Tensor, variance: Tensor
+) -> _Predicted:
+    positions = sample.positions
+    index = subsample(among.nonzero().squeeze(1), max(1000, 2**15 // residuals.shape[1]))
+    covariates, y = positions.covariates[index], positions.y[index]
+    center = (y - residuals[index]).to(covariates)
+    found = noise.split(center, noise.read(covariates), variance[index].to(center))
+    aleatoric = found.aleatoric.double()
+    return _Predicted(index, y - found.mean, aleatoric, aleatoric + found.epistemic)
+
+
+def estimated_share(
+    sample: Sample,
+    kernel: GradientKernel,
+    scale: Scale,
+    noise: NoiseModel,
+    residuals: Tensor,
+    variance: Tensor,
+) -> Tensor:
+    """Return the share ``(K,)`` of the ``noise`` model's spread that the labels show to be noise.
+
+    ``residuals`` and ``variance`` ``(N, K)`` belong to the networks' mean, on the sample.
+    """
+    kept = kernel.positions
+    std, weight = scale(kept.covariates), sample.noisy_weight(kept)
+    weight = weight * ~wild_labels(kept.residuals / std * (weight > 0), kept.y, kept.covariates)
+    found = noise_share(kernel.matrix, kept.y, kept.residuals, weight, std, kernel.held_out)
+
+    predicted = _predicted(sample, sample.held_out, noise, residuals, variance)
+    index, errors, aleatoric, total = predicted
+    weight = sample.errors.weight[index] / scale(sample.positions.covariates[index]).square()
+
+    def ratio(first: Tensor, second: Tensor) -> Tensor:
+        return (weight * first).sum(0) / (weight * second).sum(0)
+
+    # With bounds or a refit, the final mean has other errors than the networks' own.
+    factor = ratio(sample.positions.residuals[index].square(), errors.square())
+    return NoiseShare(factor * found.share, factor * found.error).of(ratio(aleatoric, total))
+
+
+def known_share(
+    sample: Sample, known: Tensor, noise: NoiseModel, residuals: Tensor, variance: Tensor
+) -> Tensor:
+    """Return the share ``(K,)``, perhaps over 1, that gives the ``known`` average noise."""
+    everywhere = torch.ones_like(sample.held_out)
+    index, _, aleatoric, _ = _predicted(sample, everywhere, noise, residuals, variance)
+    weight = sample.positions.weight[index]
+    return (known * weight.sum(0) / (weight * aleatoric).sum(0)).nan_to_num(1.0)

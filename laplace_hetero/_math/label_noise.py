@@ -1,0 +1,110 @@
+"""Telling the labels' noise from their signal, by a Gaussian process on a network's gradients."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .subsample import subsample
+
+# The ratios of noise to signal that are tried, as powers of ten.
+_RATIOS = torch.arange(-10, 6.05, 0.1, dtype=torch.float64, device="cpu")
+# The weight and the steepness of the kernel's local term.
+_LOCAL_WEIGHT, _LOCAL_STEEPNESS = 0.03, 2.0
+# The local term starts so many nats ahead, since the gradients were trained on most of the labels.
+_HEAD_START = 6.0
+
+
+class Process(NamedTuple):
+    """Each target's log evidence and noise ``variance``, and the noise's expected ``squares``."""
+
+    log_evidence: Tensor
+    variance: Tensor
+    squares: Tensor
+
+
+def fit_process(kernel: Tensor, y: Tensor) -> Process:
+    """Model each column of ``y`` by a multiple of the ``kernel`` plus white noise.
+
+    The evidence chooses the sizes of both. It is given without its constant.
+    """
+    values, vectors = torch.linalg.eigh(kernel)
+    values, projected = values.clamp(min=0), vectors.T @ y
+    ratios = values.mean() * 10 ** _RATIOS.to(y.device)
+    variances = values + ratios.unsqueeze(1)
+    signals = variances.reciprocal() @ projected.square() / len(y)
+    surprise, best = (variances.log().mean(1, keepdim=True) + signals.log()).min(0)
+    noise = ratios[best] * signals.gather(0, best[None])[0]
+    left = (ratios[best].unsqueeze(1) / variances[best]).T
+    residuals = vectors @ (left * projected)
+    squares = residuals.square() + noise * (vectors.square() @ (1 - left))
+    return Process(-len(y) / 2 * surprise, noise, squares)
+
+
+def _kernels(gradients: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the kernel with a constant, and also with a term for what the network cannot fit."""
+    own = gradients.diagonal()
+    distances = (own.unsqueeze(1) + own - 2 * gradients).clamp(min=0)
+    unit = distances.mean().clamp(min=1e-12 * float(own.mean()) + 1e-300)
+    local = _LOCAL_WEIGHT * unit * (-_LOCAL_STEEPNESS * distances / unit).exp()
+    plain = gradients + own.mean()
+    return plain, plain + local
+
+
+def _noise_squares(kernels: list[Tensor], y: Tensor, std: Tensor) -> Tensor:
+    """Return an estimate ``(N, K)`` of each label's noise, for noise like ``std`` ``(N, 1)``."""
+    center = (y / std.square()).sum(0) / (std**-2).sum()
+    plain, local = (fit_process(own / (std * std.T), (y - center) / std) for own in kernels)
+    chance = (local.log_evidence - plain.log_evidence + _HEAD_START).sigmoid()
+    # The fitted variance rests mostly on labels that the network has seen, and so is too small. A
+    # held-out label's own square is too large, as the process trusts those labels too much.
+    estimates = ((own.variance + own.squares) / 2 for own in (plain, local))
+    return torch.lerp(next(estimates), next(estimates), chance) * std.square()
+
+
+class NoiseShare(NamedTuple):
+    """The noise's share of the squared errors and its standard error, each ``(K,)``."""
+
+    share: Tensor
+    error: Tensor
+
+    def of(self, aleatoric: Tensor) -> Tensor:
+        """Return how much is noise of a part that has this share of the variance.
+
+        The rest of it is shrunk by the James-Stein rule, so that chance alone seldom makes any.
+        """
+        rest = aleatoric - self.share
+        shrunk = rest * (1 - 2 * (self.error / rest).square()).clamp(min=0)
+        return (1 - shrunk / aleatoric).nan_to_num(1.0).clamp(max=1)
+
+
+def noise_share(
+    kernel: Tensor, y: Tensor, residuals: Tensor, weight: Tensor, scale: Tensor, held_out: Tensor
+) -> NoiseShare:
+    """Return the noise's share of the held-out squared residuals; NaN where it is unknown.
+
+    Parameters
+    ----------
+    kernel : Tensor
+        ``(N, N)``, of the gradients.
+    y, residuals, weight, scale : Tensor
+        ``(N, K)``. The noise is taken to be proportional to ``scale``, the unit of all squares.
+    held_out : Tensor
+        ``(N,)``.
+    """
+    kernels, (shares, errors) = _kernels(kernel), y.new_full((2, y.shape[1]), torch.nan)
+    patterns, groups = (weight > 0).unique(dim=1, return_inverse=True)
+    # Each pattern of gaps takes its own decompositions. Together they cost as much as two patterns.
+    most = round(len(y) * min(1, 2 / patterns.shape[1]) ** (1 / 3))
+    for group, known in enumerate(patterns.T):
+        rows, targets = subsample(known.nonzero().squeeze(1), most), groups == group
+        if not held_out[rows].any():
+            continue
+        labels, misses, counts, sizes = (v[rows][:, targets] for v in (y, residuals, weight, scale))
+        std = sizes.log().mean(1, keepdim=True).exp()
+        noise = _noise_squares([own[rows][:, rows] for own in kernels], labels, std)
+        counts = counts * held_out[rows].unsqueeze(1) / sizes.square()
+        total = (counts * misses.square()).sum(0)
+        shares[targets] = (counts * noise).sum(0) / total
+        errors[targets] = (counts * (noise - shares[targets] * misses.square())).norm(dim=0) / total
+    return NoiseShare(shares, errors)

@@ -1,0 +1,249 @@
+"""A predictive distribution in other units."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributions import Transform
+
+from .clipped import ClippedMixture
+from .hermite import hermite_weights
+from .mixture import Mixture
+from .noise import GAUSSIAN
+
+# Beyond the quantiles with this much probability outside, fitted or assumed tails are a guess.
+_GUESSED, _FAR = 1e-3, 1e-12
+# The normal scores on which integrals are taken, by the trapezoidal rule.
+_SCORES = torch.linspace(-10, 10, 81, dtype=torch.float64, device="cpu")
+_MASSES = GAUSSIAN.log_prob(_SCORES).softmax(0)
+
+
+def _log_slope(transform: Transform, y: Tensor) -> Tensor:
+    return transform.log_abs_det_jacobian(y, transform(y)).expand_as(y)
+
+
+class Straightened(NamedTuple):
+    """An increasing ``transform`` that goes on straight beyond its ``ends``, in float64.
+
+    Each other field has the lower end and then the upper, ``(2, ...)``. An end that is not
+    ``straight`` has no effect.
+    """
+
+    transform: Transform
+    ends: Tensor
+    values: Tensor
+    slopes: Tensor
+    straight: Tensor
+
+    def _clamped(self, y: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
+        """Return ``y`` within the straight ends, and the slope at the end that it has passed."""
+        inside = y.clamp(ends[0].where(self.straight[0], -math.inf))
+        inside = inside.clamp(max=ends[1].where(self.straight[1], math.inf))
+        return inside, torch.where(y < inside, self.slopes[0], self.slopes[1])
+
+    def __call__(self, y: Tensor) -> Tensor:
+        inside, slope = self._clamped(y.double(), self.ends)
+        return self.transform(inside) + slope * (y - inside).where(y != inside, 0)
+
+    def inverse(self, value: Tensor) -> Tensor:
+        inside, slope = self._clamped(value.double(), self.values)
+        return self.transform.inv(inside) + (value - inside).where(value != inside, 0) / slope
+
+    def log_slope(self, y: Tensor) -> Tensor:
+        inside, slope = self._clamped(y.double(), self.ends)
+        return _log_slope(self.transform, inside).where(y == inside, slope.log())
+
+
+def straightened(transform: Transform, base: Any) -> Straightened:
+    """Return the transform for a ``base`` prediction, or refuse it.
+
+    Under an exponential, a guess at the far tails would decide the mean and the variance. So unless
+    the base is Gaussian, a transform that grows ever steeper goes on straight where they begin,
+    with the slope that it has in the middle.
+    """
+    if not isinstance(transform, Transform) or transform.domain.event_dim:
+        raise ValueError(
+            "`transform` must be an elementwise `torch.distributions.Transform`, such as "
+            "`ComposeTransform([AffineTransform(mean, std), ExpTransform()])`."
+        )
+    law, mean, step = base._law, base.mean.double(), 1e-3 * base.stddev.double()
+    ends, far = (torch.stack(law.interval(mean.new_tensor(p))).double() for p in (_GUESSED, _FAR))
+    values = transform(ends)
+    if values.shape != ends.shape:
+        raise ValueError(
+            f"`transform` turns the shape {tuple(mean.shape)} into {tuple(values.shape[1:])}. Give "
+            "it parameters that broadcast to the prediction's shape."
+        )
+    inward = torch.stack([step, -step])
+
+    def rises(y: Tensor) -> Tensor:
+        return (transform(y + inward) - transform(y)) * inward >= 0
+
+    if not (rises(ends) & values.isfinite()).all():
+        raise ValueError(
+            "`transform` must be finite and increasing wherever the prediction has mass, here from "
+            f"{float(ends.min()):.3g} to {float(ends.max()):.3g}. If the labels cannot go that "
+            "far, pass `bounds` to `add_error_bars`."
+        )
+    middle = ends.mean(0)
+    slopes = _log_slope(transform, middle).exp().expand_as(ends)
+    is_gaussian = law.is_single and base.df == math.inf
+    steepens = (_log_slope(transform, ends).exp() > slopes) & (not is_gaussian)
+    straight = (steepens | ~rises(far)) & slopes.isfinite() & (slopes > 0)
+    return Straightened(transform, ends, values, slopes.where(straight, 1), straight)
+
+
+def _nodes(law: Any) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield values ``(M, ...)`` and their probabilities, which integrate over the law together."""
+    if isinstance(law, Transformed):
+        yield from ((law.change(y), mass) for y, mass in _nodes(law.base._law))
+        return
+    if isinstance(law, ClippedMixture):
+        yield law.values.movedim(-1, 0), law.chances.movedim(-1, 0)
+    for score, mass in zip(_SCORES.to(law.locs.device), _MASSES.tolist()):
+        if isinstance(law, ClippedMixture):
+            weights = law.weights * (1 - law.chances.sum(-1, keepdim=True))
+            y = law.warp((law.locs.double() + law.scales * score).movedim(-1, 0))
+        elif isinstance(law, Mixture):
+            noise = -score.sign() * law.family.icdf(GAUSSIAN.cdf(-score.abs()))
+            weights = law.weights.expand_as(law.locs)
+            y = (law.locs.double() + law.scales * noise).movedim(-1, 0)
+        else:  # A law of an earlier format.
+            y = law.at_score(score)[None]
+            weights = torch.ones_like(y).movedim(0, -1)
+        yield y, mass * weights.double().movedim(-1, 0)
+
+
+def _kept_by_mean(values: Tensor, share: Tensor) -> Tensor:
+    """Return the epistemic share of a function's variance, over that ``share`` of its argument's.
+
+    The function has these ``values`` at the scores. Its term of order ``k`` in Hermite polynomials
+    is epistemic by ``share ** k`` (Mehler's formula).
+    """
+    values = values - values[len(values) // 2]
+    masses = _MASSES.to(values.device)
+    variance = torch.tensordot(masses, (values - torch.tensordot(masses, values, 1)).square(), 1)
+    squares = torch.tensordot(hermite_weights(_SCORES.to(values.device), 20), values, 1).square()
+    kept = (variance - squares.sum(0)).clamp(min=0)
+    for square in squares.flip(0):
+        kept = square + share * kept
+    return (kept + 1e-300) / (variance + 1e-300)
+
+
+class Transformed(NamedTuple):
+    """The law of ``change(Y)`` for a ``base`` prediction. The methods are those of ``Mixture``."""
+
+    base: Any
+    change: Straightened
+
+    @property
+    def is_single(self) -> bool:
+        return False
+
+    def __call__(self, y: Tensor) -> Tensor:
+        return self.change(y).to(self.base.mean.dtype)
+
+    @property
+    def _support(self) -> Tensor:
+        return torch.stack([self.base.icdf(0.0), self.base.icdf(1.0)])
+
+    def moments(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the mean, and the variance in its two parts by the law of total variance."""
+        base, change = self.base, self.change
+        center, variance = base.mean.double(), base.variance.double()
+        origin, sums = change(center), center.new_zeros(5, *center.shape)
+        for y, mass in _nodes(base._law):
+            old, new = y - center, change(y) - origin
+            sums = sums + (mass * torch.stack([old, new, old * old, new * new, old * new])).sum(1)
+        old, new, old_square, new_square, product = sums
+        # The base's own moments correct the quadrature, so that an affine transform is exact.
+        spread = old_square - old.square() + 1e-300
+        mean = origin + new - old * (product - old * new) / spread
+        steepness = (new_square - new.square()).clamp(min=0) / spread
+        variance = variance * steepness.where(spread > 1e-200, 1)
+
+        share = base.epistemic_variance.double() / base.variance
+        scores = _SCORES.to(center.device).view(-1, *[1] * center.ndim)
+        y = (center + base.stddev * scores).clamp(*self._support.double())
+        share = (share * _kept_by_mean(change(y), share) / _kept_by_mean(y, share)).clamp(max=1)
+        aleatoric = (1 - share).maximum(1e-3 * base.aleatoric_variance / base.variance) * variance
+        found = mean, aleatoric, share * variance
+        first, second, third = (part.to(base.mean.dtype) for part in found)
+        if not (first.isfinite() & (second + third).isfinite()).all():
+            raise ValueError(
+                f"The transformed mean or variance is beyond the range of {first.dtype}. Check "
+                "the transform's units, or use `model.double()`."
+            )
+        return first, second.clamp(min=torch.finfo(second.dtype).tiny), third
+
+    def _before(self, value: Tensor) -> Tensor:
+        """Return the base's value. A bound or a point mass is found without any rounding."""
+        law, (floor, ceiling) = self.base._law, self._support
+        y = self.change.inverse(value)
+        for point in floor, ceiling, *(law.values.unbind(-1) if hasattr(law, "values") else ()):
+            y = torch.where(value == self(point), point, y)
+        y = y.masked_fill(value < self(floor), -math.inf)
+        return y.masked_fill(value > self(ceiling), math.inf)
+
+    def masses(self, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the probabilities below, at and above ``value``."""
+        law, y = self.base._law, self._before(value)
+        if not isinstance(law, Mixture):
+            return law.masses(y.to(value.dtype))
+        below = law.cdf(y).to(value.dtype)
+        return below, torch.zeros_like(below), 1 - below
+
+    def cdf(self, value: Tensor) -> Tensor:
+        below, at, _ = self.masses(value)
+        return (below + at).clamp(max=1)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        y = self._before(value)
+        is_possible = y.isfinite()
+        y = y.where(is_possible, self.base.mean)
+        log_slope = self.change.log_slope(y).masked_fill(self.masses(value)[1] > 0, 0)
+        result = self.base.log_prob(y) - log_slope.to(value.dtype)
+        return result.masked_fill(~is_possible, -math.inf)
+
+    def icdf(self, level: Tensor) -> Tensor:
+        return self(self.base._law.icdf(level))
+
+    def interval(self, tail: Tensor) -> tuple[Tensor, Tensor]:
+        lower, upper = self.base._law.interval(tail)
+        return self(lower), self(upper)
+
+    def from_normal(self, scores: Tensor) -> Tensor:
+        law = self.base._law
+        return self(
+            law.from_normal(scores) if hasattr(law, "from_normal") else law.at_score(scores)
+        )
+
+    def at_score(self, score: Tensor) -> Tensor:
+        return self.icdf(GAUSSIAN.cdf(score.double()))
+
+    def expand(self, shape: torch.Size) -> "Transformed":
+        return self._replace(base=self.base.expand(shape))
+
+    def crps(self, value: Tensor) -> Tensor:
+        """Return twice the pinball loss of the quantiles, averaged over their levels."""
+        mean, total = self.base.mean, value.new_zeros(())
+        scores = torch.linspace(-5, 5, 201, dtype=mean.dtype, device=mean.device)
+        quantiles = self.from_normal(scores.view(-1, *[1] * mean.ndim))
+        levels, masses = GAUSSIAN.cdf(scores), GAUSSIAN.log_prob(scores).softmax(0)
+        for quantile, level, mass in zip(quantiles, levels, masses):
+            total = total + 2 * mass * (value - quantile) * (level - (value < quantile).to(level))
+        return total
+
+    def entropy(self) -> Tensor:
+        law, total = self.base._law, self.base.entropy()
+        for y, mass in _nodes(law):
+            log_slope = self.change.log_slope(y)
+            if not isinstance(law, Mixture):
+                log_slope = log_slope.masked_fill(law.masses(y.to(total))[1] > 0, 0)
+            total = total + (mass * log_slope).sum(0).to(total)
+        return total
+
+    def mode(self) -> Tensor:
+        raise NotImplementedError("The mode of this predictive is unknown. Use `icdf(0.5)`.")

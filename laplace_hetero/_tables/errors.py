@@ -1,0 +1,57 @@
+"""Fitting the distribution of the members' errors, and telling how much of it is noise."""
+
+import torch
+from torch import Tensor
+
+from .._calibration.folds import folds_of
+from .._calibration.mixture import Epistemic, MixtureModel, fit_mixture
+from .._calibration.pooling import Opinion, joined
+from .._calibration.scale import Errors
+from .._math.label_noise import noise_share
+from .._math.split import split
+from .members import Members
+from .model import TableModel, covariates_of
+from .rows import MOST_HELD_OUT, Rows
+
+# The noise is estimated from so many held-out rows, and as many others.
+_ROWS_FOR_NOISE = 450
+
+
+def _noise_share(
+    members: Members, rows: Rows, errors: Errors, mixture: MixtureModel, variance: Tensor
+) -> Tensor:
+    """Return how much of the mixture's own spread is noise, for a mean of this ``variance``."""
+    held_out = errors.held_out.nonzero().squeeze(1)
+    first = held_out[:_ROWS_FOR_NOISE]
+    index = torch.cat([first, torch.arange(len(first), len(rows.x)).flip(0)[:_ROWS_FOR_NOISE]])
+    covariates, weight = errors.covariates.values[index], rows.weight[index]
+    scale = (mixture.log_variance(covariates) / 2).exp()
+    kernel, is_held_out = members.kernel(rows.x[index].double()), errors.held_out[index]
+    share = noise_share(kernel, rows.y[index], errors.residuals[index], weight, scale, is_held_out)
+    found = split(mixture.components(mixture(covariates), variance[index]), None, None)
+    weight = weight * is_held_out.unsqueeze(1) / scale.square()
+    total = (weight * (found.aleatoric + found.epistemic)).sum(0)
+    return share.of((weight * found.aleatoric).sum(0) / total)
+
+
+def with_errors(model: TableModel, held_out: Opinion, rows: Rows) -> TableModel:
+    """Return the model with the distribution of its members' errors, and their split.
+
+    ``held_out`` is the opinion of the first rows from members that have not seen them.
+    """
+    members, targets, count = model.members, model.targets, len(held_out.location)
+    rows = rows.take(slice(count + 4 * MOST_HELD_OUT))
+    x, index = rows.x.double(), torch.arange(len(rows.x))
+    seen = joined([members.together(part) for part in x.split(MOST_HELD_OUT)])
+    # The calibration is to hold for the final members, whose own noise may have another level.
+    rise = (seen.log_noise[:count] - held_out.log_noise).mean(0)
+    held_out = held_out._replace(log_noise=held_out.log_noise + rise)
+    opinion = joined([held_out, seen.take(slice(count, None))])
+    is_held_out = (index < count) | (count == 0)  # A tiny table has to judge itself.
+    covariates, residuals = covariates_of(x, opinion), rows.y - opinion.location
+    errors = Errors(covariates, residuals, rows.weight, folds_of(x, index), is_held_out)
+    epistemic = Epistemic(opinion.parts * is_held_out.view(-1, 1, 1), is_free=True)
+    mixture, factors = fit_mixture(errors, epistemic, rows.y, targets.warp.bend[targets.varies])
+    share = torch.ones_like(targets.signs)
+    share[targets.varies] = _noise_share(members, rows, errors, mixture, epistemic.parts @ factors)
+    return model._replace(mixture=mixture, factors=factors, noise_share=share)
