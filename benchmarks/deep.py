@@ -100,8 +100,8 @@ def contributions(bars, task, network, loaders):
     with patch("laplace_hetero._calibration.exact.LEAST_PILE", math.inf):
         smooth = add_error_bars(network, *loaders).predict_distribution(task.test[0])
     return {
-        "Laplace term alone": parts(lambda noise, epistemic: epistemic),
-        "noise alone": parts(lambda noise, epistemic: noise),
+        "epistemic alone": parts(lambda noise, epistemic: epistemic),
+        "aleatoric alone": parts(lambda noise, epistemic: noise),
         "both, symmetric": parts(torch.add),
         "mixture, no exact values": mean_of(
             smooth.log_prob(task.test[1].nan_to_num()), task.test[1]
