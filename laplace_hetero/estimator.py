@@ -205,7 +205,9 @@ class HeteroscedasticMLPRegressor(Stored, MultiOutputMixin, RegressorMixin, Base
             if isinstance(model, Ensemble):  # Formats 2 and 3.
                 members = Members(model.kinds, model.weights, model.noise_weights)
                 return model.predict(x, partial(members.opinions, apart=apart), apart)
-            return model.predict(x, apart)
+            if isinstance(model, GaussianMixture):  # Format 1.
+                return model.predict(x, apart)
+            return model.predict(x, self._columns.labels(table), apart)
 
     def predict_members(self, X: ArrayLike) -> list[HeteroscedasticPredictive]:
         """Return each member's own predictive, with batch shape ``(N, K)``."""

@@ -202,7 +202,7 @@ class ErrorBars(Stored):
         networks, novelty = self._networks, self._novelty
         parts = {
             "disagreement": networks.disagreement,
-            "widening": networks.widening,
+            "excess": networks.excess,
             "noise": networks.noise and networks.noise.state(),
             "coupling": dict(zip(storage.COUPLING, networks.coupling)),
             "novelty": novelty and dict(zip(storage.NOVELTY, novelty)),
@@ -216,11 +216,9 @@ class ErrorBars(Stored):
         noise, novelty = parts["noise"], parts["novelty"]
         if noise is not None:
             noise = (NoiseModel if "mixture" in noise else StudentTNoise).from_state(noise)
-        coupling = Coupling._make(map(parts["coupling"].get, storage.COUPLING))
-        # Formats 2 and 3 have only the factor on their posterior.
-        widening = parts["widening"] or max(1.0, members[0].scale / coupling.design_effect)
+        coupling = storage.coupling_of(parts)
         return cls(
-            NetworkAverage(tuple(members), parts["disagreement"], noise, coupling, widening),
+            NetworkAverage(tuple(members), parts["disagreement"], noise, coupling, parts["excess"]),
             novelty and Novelty._make(novelty[key] for key in storage.NOVELTY),
             parts["sampled"],
             parts["enable_backprop"],

@@ -6,29 +6,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._math.subsample import subsample
-from .._network.inputs import Inputs, copied, is_row_tensor, take, tensors
+from .._network.batches import BatchFormat
+from .._network.inputs import Inputs, copied, row_hashes, take
 from .._network.network import Network
 from .positions import Positions
 
 # The positions of training and of validation rows, of which a network beyond this size gets half.
-_COUNTS, _MANY_WEIGHTS = (600, 300), 4_000_000
+COUNTS, _MANY_WEIGHTS = (600, 300), 4_000_000
 _WHOLE_BATCHES = 32
-
-
-def _hashes(x: Inputs, rows: int) -> list[int]:
-    """Return a random number for each row that depends on its own values alone."""
-    total = torch.zeros(rows, dtype=torch.long, device="cpu")
-    for part in tensors(x):
-        if is_row_tensor(part, rows) and not part.is_sparse:
-            flat = part.detach().real.reshape(rows, -1)
-            columns = subsample(torch.arange(flat.shape[1], device=flat.device), 1024)
-            bits = flat[:, columns].float().contiguous().view(torch.int32).cpu()
-            factors = torch.arange(1, bits.shape[1] + 1, device="cpu") ** 3 * 2654435761 | 1
-            total = total * 1_000_003 + (bits * factors).sum(1)
-    for _ in range(2):
-        total = (total ^ (total >> 29)) * 0x2545F4914F6CDD1D
-    return (total >> 8 & (2**48 - 1)).tolist()
 
 
 class Row(NamedTuple):
@@ -42,23 +27,23 @@ class Row(NamedTuple):
 class KeptRows:
     """Some of a loader's rows: the same ones in any order, and with a weight for copies."""
 
-    def __init__(self, network: Network, names: list[str], count: int) -> None:
-        self.network, self.names, self.count = network, names, count
+    def __init__(self, batches: BatchFormat, count: int) -> None:
+        self.batches, self.count = batches, count
         self.rows: dict[int, Row] = {}
         self.n_rows = self.n_positions = 0.0
 
     def offer(self, x: Inputs, positions: Positions, rows: int) -> None:
         """Take note of a batch of so many ``rows``, given all its positions."""
-        batches, weight = self.network.batches, positions.weight.amax(1).view(rows, -1)
+        batches, weight = self.batches, positions.weight.amax(1).view(rows, -1)
         self.n_rows += float(weight.amax(1).sum())
         self.n_positions += float(weight.sum())
         sliced = batches.slices(x)
         if sliced:
             inputs = batches.without_labels(x) if isinstance(x, dict) else x
             labels = positions.y.where(positions.weight > 0, 0).reshape(rows, -1)
-            keys = _hashes([inputs, labels], rows)
+            keys = row_hashes([inputs, labels], rows)
         else:
-            keys, weight = _hashes(weight.new_full((1,), self.n_rows), 1), weight.view(1, -1)
+            keys, weight = row_hashes(weight.new_full((1,), self.n_rows), 1), weight.view(1, -1)
         labelled = {key for key, own in zip(keys, weight.any(1).tolist()) if own}
         kept = {*sorted({*self.rows, *labelled})[: self.count if sliced else _WHOLE_BATCHES]}
         self.rows = {key: row for key, row in self.rows.items() if key in kept}
@@ -94,5 +79,5 @@ def _shuffled(index: Tensor, seed: int) -> Tensor:
 def kept_rows(network: Network, names: list[str], has_training_rows: bool) -> list[KeptRows]:
     """Return an empty store for each loader, for the trained weights ``names``."""
     large = sum(network.module.get_parameter(name).numel() for name in names) > _MANY_WEIGHTS
-    counts = _COUNTS if has_training_rows else [sum(_COUNTS)]
-    return [KeptRows(network, names, count // (1 + large)) for count in counts]
+    counts = COUNTS if has_training_rows else [sum(COUNTS)]
+    return [KeptRows(network.batches, count // (1 + large)) for count in counts]

@@ -5,13 +5,12 @@ some validation positions, after a few hundred training positions and after a qu
 power law through the two leads to all the rows.
 """
 
-import math
 import warnings
 
 import torch
 from torch import Tensor
 
-from .._math.linalg import cholesky
+from .._math.gaussian_process import extrapolated_variance
 from .._math.subsample import subsample
 from .._warnings import CalibrationWarning
 from .gradients import GradientKernel
@@ -32,24 +31,6 @@ def held_out_average(sample: Sample, values: Tensor) -> Tensor:
     return (weight * values.minimum(most.nan_to_num())).sum(0) / weight.sum(0).clamp(min=1e-300)
 
 
-def extrapolated_variance(kernel: Tensor, weight: Tensor, count: int, rows: float) -> float:
-    """Return the average posterior variance of the values after the first ``count``, in unit noise.
-
-    It is for so many ``rows`` like those first values, each of which counts by its ``weight``.
-    """
-
-    def variance(seen: Tensor) -> float:
-        factor = cholesky(kernel[seen][:, seen] + weight[seen].reciprocal().diag())
-        explained = torch.linalg.solve_triangular(factor, kernel[seen, count:], upper=False)
-        left = (kernel.diagonal()[count:] - explained.square().sum(0)).clamp(min=1e-300)
-        return float(left @ weight[count:] / weight[count:].sum())
-
-    index = torch.arange(count, device=kernel.device)
-    whole, quarters = variance(index), list(map(variance, index.tensor_split(4)))
-    power = min(max(math.log(sum(quarters) / 4 / whole, 4), 0.0), 1.0)
-    return whole * (float(weight[:count].sum()) / rows) ** power
-
-
 def _anchored_share(sample: Sample, kernel: GradientKernel) -> float | None:
     """Return the share of the held-out error that the posterior over all the weights has."""
     moves = kernel.matrix.diagonal() > 0  # Exact values teach nothing.
@@ -59,12 +40,12 @@ def _anchored_share(sample: Sample, kernel: GradientKernel) -> float | None:
     matrix, weight = kernel.matrix[moves][:, moves], kernel.positions.weight[moves].amax(1)
     # Weights that stopped early are small. The prior must be wide enough for what they learned.
     own = matrix[:count, :count]
-    widening = kernel.learned[moves][:count].var() / (own.diagonal().mean() - own.mean())
-    if not widening.isfinite():
+    prior_factor = kernel.learned[moves][:count].var() / (own.diagonal().mean() - own.mean())
+    if not prior_factor.isfinite():
         return None
     rows = kept.n_rows * (kept.n_positions / kept.n_rows) ** _POWER_OF_POSITIONS
     rows *= count / int((~kernel.held_out).sum())
-    ratio = extrapolated_variance(matrix * widening.clamp(min=1), weight, count, rows)
+    ratio = extrapolated_variance(matrix * prior_factor.clamp(min=1), weight, count, rows)
     return ratio / (1 + ratio)
 
 

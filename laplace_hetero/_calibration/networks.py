@@ -13,12 +13,13 @@ from .._inference.fitted_model import FittedModel
 from .._inference.linearized import Linearized, Method
 from .._inference.predictor import Kept, Parts, join
 from .._math.builders import arranged, with_error
-from .._math.coupling import Coupling, circulant
+from .._math.coupling import Coupling
+from .._math.error_parts import ErrorParts, LocalError, error_parts
 from .._math.mean_error import (
     FEATURES,
     PILOTS,
+    AveragedDraws,
     MeanError,
-    SummedDraws,
     fixed_normal,
     row_coordinates,
     row_features,
@@ -44,17 +45,6 @@ class _Average(NamedTuple):
     apart: Tensor
 
 
-class _Parts(NamedTuple):
-    """The three moments, and the last one's parts, as in ``MeanError``."""
-
-    mean: Tensor
-    aleatoric: Tensor
-    epistemic: Tensor
-    gain: Tensor
-    columns: Tensor
-    local: Tensor
-
-
 @dataclass(frozen=True, eq=False)
 class NetworkAverage(Linearized):
     """The average of the ``members``. Without ``noise``, the only one gives its own.
@@ -64,15 +54,14 @@ class NetworkAverage(Linearized):
     epistemic one. A root has each member's columns, one for each member, the noise model's, and
     those of the local error.
 
-    The posteriors have the right variance for one row, but ``widening`` times too much for an
-    average of many. So that excess counts as local error.
+    ``excess`` is how many times too much variance the posteriors give an average of many rows.
     """
 
     members: tuple[FittedModel, ...]
     disagreement: float = 0.0
     noise: NoiseModel | StudentTNoise | None = None
     coupling: Coupling = Coupling()  # noqa: RUF009
-    widening: float = 1.0
+    excess: float = 1.0
 
     @property
     def network(self) -> Network:
@@ -132,103 +121,77 @@ class NetworkAverage(Linearized):
         return _Average(mean, parameters[0], torch.cat(spreads, -1) / count**0.5, apart)
 
     def _average_over(
-        self, batches: Iterable[Inputs], differentiable: bool, kept: list[Kept] | None = None
+        self, batches: Iterable[Inputs], method: Method, grad: bool, kept: list[Kept] | None = None
     ) -> _Average:
         # Each batch goes through all the networks before the next, since a loader may shuffle.
         inputs = filter(self.network.batches.rows, batches)
-        return _Average._make(
-            join(self._averaged(x, "marginals", differentiable, kept) for x in inputs)
-        )
+        return _Average._make(join(self._averaged(x, method, grad, kept) for x in inputs))
 
-    def _parts(self, average: _Average, variance: Tensor, widening: float) -> _Parts:
-        """Split the error of a mean whose posteriors have this ``variance``."""
+    def _parts(
+        self, average: _Average, variance: Tensor, for_draws: bool = False
+    ) -> tuple[Parts, ErrorParts]:
+        """Return the three moments and the last one's parts, for the posteriors' ``variance``."""
         assert self.noise is not None
         mean, parameters, _, apart = average
         found = self.noise.split(mean, parameters, variance + apart.square().sum(-1))
-        slope = torch.ones_like(mean) if found.slope is None else found.slope
-        columns = slope.unsqueeze(-1) * apart
-        if found.error is not None:
-            columns = torch.cat([columns, found.error.unsqueeze(-1)], -1)
-        local = found.remainder + (1 - 1 / widening) * slope.square() * variance
-        coupling = self.coupling.suited_to(mean)
-        if coupling.axes and self._has_local:
-            # The known errors cannot move a row's total by more than its whole error does.
-            most = coupling.total_variance((found.aleatoric + found.epistemic).sqrt())
-            totals = coupling.total(columns.movedim(-1, 0)).square().sum(0)
-            kept = (most / totals.maximum(most)).detach()
-            local = local + (1 - kept) * columns.square().sum(-1)
-            columns = columns * kept.sqrt().unsqueeze(-1)
-        return _Parts(*found[:3], slope / widening**0.5, columns, local)
+        excess = self.excess if self._has_local or for_draws else 1.0
+        parts = error_parts(found, variance, apart, excess, self.coupling)
+        if self._has_local:
+            parts = parts.with_bounded_totals(found.aleatoric + found.epistemic)
+        return found[:3], parts
 
-    def _with_noise(self, x: Inputs, method: Method, differentiable: bool) -> Parts:
-        """Return what ``over`` does. A root lacks the local error, whose two factors follow it."""
-        average = self._averaged(x, method, differentiable)
-        spread = variance = average.spread
-        if method == "covariances":
-            variance = spread.diagonal(0, -2, -1)
-        elif method == "whitened":
-            variance = spread.square().sum(-1)
-        elif method == "gradients":
+    def _with_root(self, x: Inputs, method: Method, differentiable: bool) -> Parts:
+        """Return the mean, the noise, a root without the local error, and that error's tensors."""
+        average, first = self._averaged(x, method, differentiable), self.members[0]
+        pilots = fixed_normal((PILOTS, first.root_size), average.spread)
+        if method == "whitened":
+            variance = average.spread.square().sum(-1)
+        else:
             variance = self._averaged(x, "marginals", differentiable).spread
-        parts = self._parts(average, variance, self.widening if self._has_local else 1.0)
-        if method == "marginals":
-            return parts[:3]
-        gain, columns = parts.gain.unsqueeze(-1), parts.columns
-        std = (parts.local + torch.finfo(gain.dtype).tiny).sqrt().unsqueeze(-1)
-        if method == "covariances":
-            covariance = gain * spread * gain.mT + columns @ columns.mT
-            return *parts[:2], covariance + std * self.coupling.of_targets(parts.mean) * std.mT
-        first = self.members[0]
-        pilots = fixed_normal((PILOTS, first.root_size), spread)
-        pilots = pilots if method == "whitened" else first.posterior.colour(pilots)
-        features = row_features(row_coordinates(spread[..., : pilots.shape[1]] @ pilots.T))
-        return *parts[:2], torch.cat([gain * spread, columns], -1), std, features
+            pilots = first.posterior.colour(pilots)
+        moments, parts = self._parts(average, variance)
+        features = row_features(row_coordinates(average.spread[..., : pilots.shape[1]] @ pilots.T))
+        return *moments[:2], parts.spanned_root(average.spread), parts.local_std, features
 
-    def _with_noise_over(self, batches: Iterable[Inputs], method: Method, grad: bool) -> Parts:
+    def _roots(
+        self, batches: Iterable[Inputs], method: Method, differentiable: bool
+    ) -> tuple[Tensor, Tensor, Tensor, LocalError]:
         inputs = filter(self.network.batches.rows, batches)
-        return join(self._with_noise(x, method, grad) for x in inputs)
+        each = (self._with_root(x, method, differentiable) for x in inputs)
+        mean, noise, root, std, features = join(each)
+        return mean, noise, root, LocalError(std, features, self.coupling)
 
     def over(self, batches: Iterable[Inputs], method: Method, differentiable: bool) -> Parts:
         """As for any ``Linearized``. Only outputs without positions get a whole root."""
         if self.noise is None:
             return self.members[0].over(batches, method, differentiable)
         with self._modes(differentiable):
-            mean, noise, spread, *local = self._with_noise_over(batches, method, differentiable)
-            if not (local and self._has_local and mean.ndim == 2):
-                return mean, noise, spread
-            std, features = local
-            identity = torch.eye(mean.shape[1], dtype=mean.dtype, device=mean.device)
-            columns = std * self.coupling.across_targets(identity).T
-            columns = (columns.unsqueeze(-1) * features[:, None, None]).flatten(-2)
-            return mean, noise, torch.cat([spread, columns], -1)
+            if method == "marginals":
+                return self.noise.split(*self.marginals(batches, differentiable))[:3]
+            if method == "covariances":
+                average = self._average_over(batches, method, differentiable)
+                variance = average.spread.diagonal(0, -2, -1)
+                moments, parts = self._parts(average, variance)
+                return *moments[:2], parts.between_targets(average.spread)
+            mean, noise, root, local = self._roots(batches, method, differentiable)
+            if self._has_local and mean.ndim == 2:
+                root = torch.cat([root, local.root()], -1)
+            return mean, noise, root
 
     def _joint(self, batches: Iterable[Inputs], differentiable: bool) -> Parts:
         if not self._has_local:
             return super()._joint(batches, differentiable)
         with self._modes(differentiable):
-            *parts, std, features = self._with_noise_over(batches, "whitened", differentiable)
-            mean, noise, covariance = self._flat(*parts)
-            outward, std = self.network.layout.outward, std.squeeze(-1)
-            order = outward(
-                torch.arange(std[0].numel(), device=std.device).view_as(std[:1])
-            ).flatten()
-            within = circulant(self.coupling.by_lag(std))[order][:, order]
-            correlation, std = torch.kron(features @ features.T, within), outward(std).flatten()
-            return mean, noise, covariance + std.unsqueeze(1) * correlation * std
+            *spanned, local = self._roots(batches, "whitened", differentiable)
+            mean, noise, covariance = self._flat(*spanned)
+            return mean, noise, covariance + local.joint(self.network.layout)
 
     def along_last_positions(self, batches: Iterable[Inputs], differentiable: bool) -> Parts:
         """Return one target's moments, with its covariance along the last axis of positions."""
         with self._modes(differentiable):
-            *parts, root, std, _ = self._with_noise_over(batches, "whitened", differentiable)
-            root, std = root.squeeze(-2), std.squeeze(-1)
-            by_lag = self.coupling.by_lag(std)
-            within = circulant(by_lag.flatten(0, -3)[: std.shape[-2]])
-            return *parts, root @ root.mT + std * within * std.mT
-
-    def _error(self, average: _Average, parts: _Parts, kept: list[Kept], grad: bool) -> MeanError:
-        each = [m.weight_draws(own, parts.mean, grad) for m, own in zip(self.members, kept)]
-        posterior = SummedDraws(each, [1 / len(each)] * len(each))
-        return MeanError(posterior, average.spread, *parts[3:], self.coupling)
+            mean, noise, root, local = self._roots(batches, "whitened", differentiable)
+            root = root.squeeze(-2)
+            return mean, noise, root @ root.mT + local.along_last_positions()
 
     def moments_and_error(
         self, batches: Iterable[Inputs], differentiable: bool
@@ -242,9 +205,11 @@ class NetworkAverage(Linearized):
             return *self.members[0].moments_and_error(batches, differentiable), None
         with self._modes(differentiable):
             kept = [Kept() for _ in self.members]
-            average = self._average_over(batches, differentiable, kept)
-            parts = self._parts(average, average.spread, self.widening)
-            return parts[:3], self._error(average, parts, kept, differentiable), average
+            average = self._average_over(batches, "marginals", differentiable, kept)
+            moments, parts = self._parts(average, average.spread, for_draws=True)
+            pairs = zip(self.members, kept)
+            each = [fitted.weight_draws(own, average.mean, differentiable) for fitted, own in pairs]
+            return moments, MeanError(AveragedDraws(each), average.spread, *parts), average
 
     def predictive(
         self, batches: Iterable[Inputs], differentiable: bool = False
@@ -260,7 +225,7 @@ class NetworkAverage(Linearized):
     def marginals(self, batches: Iterable[Inputs], differentiable: bool) -> Parts:
         """Return what the noise model takes: the mean, its parameters, and the mean's variance."""
         with self._modes(differentiable):
-            return _pooled(self._average_over(batches, differentiable))
+            return _pooled(self._average_over(batches, "marginals", differentiable))
 
 
 def _pooled(average: _Average) -> tuple[Tensor, Tensor, Tensor]:

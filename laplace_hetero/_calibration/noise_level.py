@@ -44,7 +44,8 @@ def checked_noise(noise_variance: object, sample: Sample) -> Tensor | None:
     mean_square = (weight * squares).sum(0) / weight.sum(0)
     # The noise is a part of the error, so only sampling can make it the larger of the two.
     error = (weight * (squares - mean_square)).square().sum(0).sqrt() / weight.sum(0)
-    for target in (noise > 2 * mean_square + 4 * error).nonzero().flatten().tolist():
+    if (too_large := noise > 2 * mean_square + 4 * error).any():
+        target = int(too_large.nonzero()[0])
         raise ValueError(
             f"`noise_variance` is {noise[target]:.3g} for target {target}, but its whole mean "
             f"squared error on `val_loader` is only {mean_square[target]:.3g}. Pass a variance and "

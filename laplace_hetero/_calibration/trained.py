@@ -128,14 +128,14 @@ def add_error_bars(
             noise = noise.with_share(share)
         networks = _networks(members, corrections, levels * factors, noise, request.refit_mean)
         coupling = fit_coupling(source, sample, networks, residuals, variance)
-        widening = _widening(sample, overstatement * networks.members[0].scale, coupling)
-        networks = replace(networks, coupling=coupling, widening=widening)
+        excess = _excess(sample, overstatement * networks.members[0].scale, coupling)
+        networks = replace(networks, coupling=coupling, excess=excess)
         novelty = fit_novelty(sample, noise)
     enable_backprop = laplace_options.get("enable_backprop", False)
     return ErrorBars(networks, novelty, min(sample.shares), enable_backprop)
 
 
-def _widening(sample: Sample, overstatement: float, coupling: Coupling) -> float:
+def _excess(sample: Sample, overstatement: float, coupling: Coupling) -> float:
     """Return the factor by which the posteriors overstate the unknown error of an average.
 
     The validation rows have made a part of that error known, and at most half is credited to them.

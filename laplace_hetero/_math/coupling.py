@@ -83,7 +83,10 @@ class Coupling(NamedTuple):
 
     def total_variance(self, std: Tensor) -> Tensor:
         """Return the variance of each row's total over its positions, before any damping."""
-        share = self.by_lag(std).diagonal(0, -2, -1).flatten(0, -2).mean(0)
+        assert self.bands is not None
+        count = std.shape[-self.axes - 1 : -1].numel()
+        own = self.bands.flatten(0, -3)[0].diagonal().to(std)
+        share = (own / count).clamp(max=1) if count > 1 else 1
         return share * self.total(std).square()
 
     def total(self, values: Tensor) -> Tensor:

@@ -7,10 +7,11 @@ from torch import Tensor
 
 from .clipped import ClippedMixture
 from .coupling import Coupling
+from .hermite import hermite_weights
 from .layout import Layout
-from .mean_error import MeanError
+from .mean_error import MeanError, tiny_of
 from .mixture import Mixture
-from .noise import GAUSSIAN, NoiseFamily
+from .noise import NoiseFamily
 
 
 class Sampler(NamedTuple):
@@ -35,7 +36,7 @@ class Sampler(NamedTuple):
     def sharing(self, error: MeanError, count: int, generator: torch.Generator | None) -> Tensor:
         """Return draws ``(S, ...)`` whose rows share the ``error`` of the mean."""
         coupling, std = self.coupling, self.layout.inward(self.std).detach()
-        tiny = torch.finfo(std.dtype).tiny ** 0.6
+        tiny = tiny_of(std)
         spanned = error.spanned_variance
         shared = spanned if error.local is None else spanned + error.local
         # Two draws have the covariance of their scores times the slopes of their laws.
@@ -67,8 +68,7 @@ class Sampler(NamedTuple):
             return self.std * self.family.mean_scale
         nodes = torch.linspace(-4.5, 4.5, 19, dtype=self.std.dtype, device=self.std.device)
         values = self.law.from_normal(nodes.view(-1, *[1] * self.std.ndim))
-        weights = nodes * GAUSSIAN.log_prob(nodes).softmax(0)
-        return torch.tensordot(weights, values - self.mean, 1)
+        return torch.tensordot(hermite_weights(nodes, 1)[0], values - self.mean, 1)
 
     def _from_scores(self, z: Tensor, generator: torch.Generator | None) -> Tensor:
         law, coupling, layout = self.law, self.coupling, self.layout

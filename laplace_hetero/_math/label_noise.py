@@ -5,40 +5,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .gaussian_process import fit_process
 from .subsample import subsample
 
-# The ratios of noise to signal that are tried, as powers of ten.
-_RATIOS = torch.arange(-10, 6.05, 0.1, dtype=torch.float64, device="cpu")
 # The weight and the steepness of the kernel's local term.
 _LOCAL_WEIGHT, _LOCAL_STEEPNESS = 0.03, 2.0
 # The local term starts so many nats ahead, since the gradients were trained on most of the labels.
 _HEAD_START = 6.0
-
-
-class Process(NamedTuple):
-    """Each target's log evidence and noise ``variance``, and the noise's expected ``squares``."""
-
-    log_evidence: Tensor
-    variance: Tensor
-    squares: Tensor
-
-
-def fit_process(kernel: Tensor, y: Tensor) -> Process:
-    """Model each column of ``y`` by a multiple of the ``kernel`` plus white noise.
-
-    The evidence chooses the sizes of both. It is given without its constant.
-    """
-    values, vectors = torch.linalg.eigh(kernel)
-    values, projected = values.clamp(min=0), vectors.T @ y
-    ratios = values.mean() * 10 ** _RATIOS.to(y.device)
-    variances = values + ratios.unsqueeze(1)
-    signals = variances.reciprocal() @ projected.square() / len(y)
-    surprise, best = (variances.log().mean(1, keepdim=True) + signals.log()).min(0)
-    noise = ratios[best] * signals.gather(0, best[None])[0]
-    left = (ratios[best].unsqueeze(1) / variances[best]).T
-    residuals = vectors @ (left * projected)
-    squares = residuals.square() + noise * (vectors.square() @ (1 - left))
-    return Process(-len(y) / 2 * surprise, noise, squares)
 
 
 def _kernels(gradients: Tensor) -> tuple[Tensor, Tensor]:

@@ -32,10 +32,10 @@ def fixed_normal(shape: tuple[int, ...], like: Tensor, seed: int = 0) -> Tensor:
 
 
 def _unit(vectors: Tensor) -> Tensor:
-    return vectors * (vectors.square().sum(-1, keepdim=True) + _tiny(vectors)).rsqrt()
+    return vectors * (vectors.square().sum(-1, keepdim=True) + tiny_of(vectors)).rsqrt()
 
 
-def _tiny(like: Tensor) -> float:
+def tiny_of(like: Tensor) -> float:
     return torch.finfo(like.dtype).tiny ** 0.6  # The gradient of its inverse root is finite.
 
 
@@ -83,16 +83,14 @@ class PosteriorDraws(Protocol):
         """Return the rows' ``row_coordinates``."""
 
 
-class SummedDraws(NamedTuple):
-    """Independent posteriors, whose variances add under these ``weights``."""
+class AveragedDraws(NamedTuple):
+    """Independent posteriors, whose variances are averaged."""
 
     parts: Sequence[PosteriorDraws]
-    weights: Sequence[float]
 
     def draws(self, count: int, generator: torch.Generator | None, apart: bool) -> Tensor:
-        pairs = zip(self.parts, self.weights)
-        each = (weight**0.5 * part.draws(count, generator, apart) for part, weight in pairs)
-        return reduce(torch.add, each)
+        each = (part.draws(count, generator, apart) for part in self.parts)
+        return reduce(torch.add, each) / len(self.parts) ** 0.5
 
     def coordinates(self) -> Tensor:
         return self.parts[0].coordinates()
@@ -187,6 +185,6 @@ class MeanError:
         draws = self.spanned(count, generator, apart)
         if self.local is None:
             return draws
-        std = (self.local + _tiny(self.local)).sqrt()
+        std = (self.local + tiny_of(self.local)).sqrt()
         local = std * self.local_scores(count, generator)
         return draws + self.coupling.suited_to(std).damped(local, std)

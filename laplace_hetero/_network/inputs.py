@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
+from .._math.subsample import subsample
+
 
 class WithKeywords(NamedTuple):
     """An input together with keyword arguments for the model's ``forward``."""
@@ -129,3 +131,18 @@ def detached(x: Inputs) -> Inputs:
 def copied(x: Inputs) -> Inputs:
     """Return an input or a batch that outlives a loader which refills the same tensors."""
     return map_inputs(lambda value: value.clone() if isinstance(value, Tensor) else value, x)
+
+
+def row_hashes(x: Inputs, rows: int) -> list[int]:
+    """Return a random number for each row that depends on its own values alone."""
+    total = torch.zeros(rows, dtype=torch.long, device="cpu")
+    for part in tensors(x):
+        if is_row_tensor(part, rows) and not part.is_sparse:
+            flat = part.detach().real.reshape(rows, -1)
+            columns = subsample(torch.arange(flat.shape[1], device=flat.device), 1024)
+            bits = flat[:, columns].float().contiguous().view(torch.int32).cpu()
+            factors = torch.arange(1, bits.shape[1] + 1, device="cpu") ** 3 * 2654435761 | 1
+            total = total * 1_000_003 + (bits * factors).sum(1)
+    for _ in range(2):
+        total = (total ^ (total >> 29)) * 0x2545F4914F6CDD1D
+    return (total >> 8 & (2**48 - 1)).tolist()

@@ -298,6 +298,12 @@ class Columns:
                 f"Column {name!r} must hold a {column.content}, as in `fit`, but {error}."
             ) from None
 
+    def labels(self, table: Table) -> np.ndarray:
+        """Return codes of the categorical columns, in which each new category has its own."""
+        places = [i for i, column in enumerate(self.columns or ()) if column.content == "category"]
+        codes = [pd.DataFrame(table).iloc[:, place].factorize()[0] for place in places]
+        return np.reshape(codes, (len(places), len(table))).T
+
     def learn(self, table: Table) -> np.ndarray:
         """Read the training rows, and remember the ranges of their numbers."""
         values, columns = self.read(table), self.columns or [_Column("number")] * len(self.names)

@@ -4,26 +4,24 @@ import torch
 from torch import Tensor
 
 from .._calibration.folds import folds_of
+from .._calibration.kept_rows import COUNTS
 from .._calibration.mixture import Epistemic, MixtureModel, fit_mixture
 from .._calibration.pooling import Opinion, joined
-from .._calibration.scale import Errors
+from .._calibration.scale import Errors, typical_square
 from .._math.label_noise import noise_share
 from .._math.split import split
 from .members import Members
 from .model import TableModel, covariates_of
 from .rows import MOST_HELD_OUT, Rows
 
-# The noise is estimated from so many held-out rows, and as many others.
-_ROWS_FOR_NOISE = 450
-
 
 def _noise_share(
     members: Members, rows: Rows, errors: Errors, mixture: MixtureModel, variance: Tensor
 ) -> Tensor:
     """Return how much of the mixture's own spread is noise, for a mean of this ``variance``."""
-    held_out = errors.held_out.nonzero().squeeze(1)
-    first = held_out[:_ROWS_FOR_NOISE]
-    index = torch.cat([first, torch.arange(len(first), len(rows.x)).flip(0)[:_ROWS_FOR_NOISE]])
+    half = sum(COUNTS) // 2  # As many rows as behind a network, up to half of them held out.
+    first = errors.held_out.nonzero().squeeze(1)[:half]
+    index = torch.cat([first, torch.arange(len(first), len(rows.x)).flip(0)[:half]])
     covariates, weight = errors.covariates.values[index], rows.weight[index]
     scale = (mixture.log_variance(covariates) / 2).exp()
     kernel, is_held_out = members.kernel(rows.x[index].double()), errors.held_out[index]
@@ -32,6 +30,14 @@ def _noise_share(
     weight = weight * is_held_out.unsqueeze(1) / scale.square()
     total = (weight * (found.aleatoric + found.epistemic)).sum(0)
     return share.of((weight * found.aleatoric).sum(0) / total)
+
+
+def _offset(opinion: Opinion, rows: Rows) -> tuple[Tensor, Tensor]:
+    """Return the residuals' robust mean ``(K,)``, and its unit in each row, ``(N, K)``."""
+    residuals, std = rows.y - opinion.location, (opinion.log_noise / 2).exp()
+    unit = std * typical_square(residuals / std, rows.weight).nan_to_num(1.0).sqrt()
+    total = (rows.weight * (residuals / unit).clamp(-3, 3)).sum(0)
+    return (total / rows.weight.sum(0)).nan_to_num(), unit
 
 
 def with_errors(model: TableModel, held_out: Opinion, rows: Rows) -> TableModel:
@@ -46,6 +52,10 @@ def with_errors(model: TableModel, held_out: Opinion, rows: Rows) -> TableModel:
     # The calibration is to hold for the final members, whose own noise may have another level.
     rise = (seen.log_noise[:count] - held_out.log_noise).mean(0)
     held_out = held_out._replace(log_noise=held_out.log_noise + rise)
+    # They have also learned whatever offset the held-out labels had by chance.
+    offset, unit = _offset(held_out, rows.take(slice(count)))
+    chance = unit * (offset - _offset(seen, rows)[0])
+    held_out = held_out._replace(location=held_out.location + chance)
     opinion = joined([held_out, seen.take(slice(count, None))])
     is_held_out = (index < count) | (count == 0)  # A tiny table has to judge itself.
     covariates, residuals = covariates_of(x, opinion), rows.y - opinion.location

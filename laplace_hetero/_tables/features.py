@@ -126,6 +126,16 @@ class Features:
         """Return which rows have a new or very rare category, or a gap where few were seen."""
         return self._versions_kept(table).min(1) < FILLINGS
 
+    def groups(self, table: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """Return a number for each row, which rows with the same unfamiliar categories share.
+
+        ``labels`` has the codes of the categorical columns. A gap in a number is the row's own.
+        """
+        cells = self._versions_kept(self.recoded(table)) < FILLINGS
+        own = np.where(cells[:, ~self.categorical].any(1), np.arange(len(table)), -1)
+        keys = np.column_stack([own, np.where(cells[:, self.categorical], labels, -2)])
+        return np.unique(keys, axis=0, return_inverse=True)[1].ravel()
+
     def versions(self, table: np.ndarray) -> np.ndarray:
         """Return ``FILLINGS`` versions of each row, with values from training for what is new."""
         own = np.arange(FILLINGS)[:, None] < self._versions_kept(table)[:, None]

@@ -1,8 +1,8 @@
 """How the estimator's members move the locations of many rows together."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,47 +18,61 @@ from .targets import Targets
 class MemberDraws(NamedTuple):
     """A ``PosteriorDraws`` of variance 1, from the members' posteriors and their disagreement.
 
-    ``weights`` ``(M,)`` are those of all the members, and ``factors`` those of the two parts.
+    Attributes
+    ----------
+    table, labels : numpy.ndarray
+        The rows, and codes of their categories that also tell the new ones apart.
+    weights, factors : Tensor
+        Those of all the members ``(M,)``, and those of the two parts.
+    unfamiliar : Tensor
+        ``(N, K)``: the share of the variance that comes from unfamiliar values instead.
     """
 
-    table: Tensor
+    table: np.ndarray
+    labels: np.ndarray
     features: Features
     targets: Targets
     members: Members
     weights: Tensor
     factors: Tensor
+    unfamiliar: Tensor
 
-    def _each(self, chosen: Tensor) -> Iterator[tuple[WeightDraws, Tensor, Tensor]]:
-        """Yield the source of draws, the location and its variance for each chosen member."""
-        x = self.features.over_versions(lambda x: x, self.table.numpy())[0]
+    def _encoded(self) -> Tensor:
+        return self.features.over_versions(lambda x: x, self.table)[0]
+
+    def _member(self, x: Tensor, number: int) -> tuple[WeightDraws, Tensor, Tensor]:
+        """Return a member's source of draws, its location and that location's variance."""
         pairs = [(kind, i) for kind in self.members.kinds for i in range(len(kind.members))]
-        for kind, index in (pairs[number] for number in chosen.tolist()):
-            la, inputs = kind.members[index], kind.inputs(x, index)
-            opinion = opinion_of(la, inputs)
-            source = la.fitted_model.weight_draws(Kept([inputs]), opinion.location, False)
-            yield source, opinion.location, opinion.laplace
+        kind, index = pairs[number]
+        la, inputs = kind.members[index], kind.inputs(x, index)
+        opinion = opinion_of(la, inputs)
+        source = la.fitted_model.weight_draws(Kept([inputs]), opinion.location, False)
+        return source, opinion.location, opinion.laplace
+
+    def _of_members(self, count: int, generator: torch.Generator | None) -> Tensor:
+        chosen, x, locations = self.weights.nonzero().squeeze(1), self._encoded(), []
+        weights = self.weights[chosen]
+        total = variance = weights.new_zeros(())
+        for weight, number in zip(self.factors[0] * weights, chosen.tolist()):
+            source, location, own = self._member(x, number)
+            total = total + weight.sqrt() * source.draws(count, generator, False)
+            variance = variance + weight * own
+            locations.append(location)
+        stack = torch.stack(locations, -1)
+        root = (stack - (stack @ weights).unsqueeze(-1)) * (self.factors[1] * weights).sqrt()
+        total = total + mixed(root, count, generator, False)
+        return total / (variance + root.square().sum(-1)).sqrt().clamp(min=1e-150)
 
     def draws(self, count: int, generator: torch.Generator | None, apart: bool) -> Tensor:
         _, varies, signs = self.targets
-        chosen = self.weights.nonzero().squeeze(1)
-        weights, locations = self.weights[chosen], []
-        total = weights.new_zeros(count, len(self.table), int(varies.sum()))
-        variance = torch.zeros_like(total[0])
         with own_settings():
-            for weight, (source, location, own) in zip(
-                self.factors[0] * weights, self._each(chosen)
-            ):
-                total += weight.sqrt() * source.draws(count, generator, False)
-                variance += weight * own
-                locations.append(location)
-        stack = torch.stack(locations, -1)
-        root = (stack - (stack @ weights).unsqueeze(-1)) * (self.factors[1] * weights).sqrt()
-        total += mixed(root, count, generator, False)
-        variance += root.square().sum(-1)
-        result = total.new_zeros(count, len(self.table), len(varies))
-        result[..., varies] = total / variance.sqrt().clamp(min=1e-150)
-        return signs * result
+            known = signs.new_zeros(count, *self.unfamiliar.shape)
+            known[..., varies] = self._of_members(count, generator)
+            groups = torch.from_numpy(self.features.groups(self.table, self.labels))
+            new = signs.new_empty(count, int(groups.max()) + 1, len(signs))
+            new = new.normal_(generator=generator)[:, groups]
+        return signs * known * (1 - self.unfamiliar).sqrt() + new * self.unfamiliar.sqrt()
 
     def coordinates(self) -> Tensor:
         with own_settings():
-            return next(self._each(self.weights.argmax()[None]))[0].coordinates()
+            return self._member(self._encoded(), int(self.weights.argmax()))[0].coordinates()

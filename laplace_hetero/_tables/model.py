@@ -99,25 +99,27 @@ class TableModel(NamedTuple):
             found.append((components, widened(unknown, 0.0)))
         return found
 
-    def _error(
-        self, table: Tensor, member: int | None, found: Split, posterior: Tensor, unknown: Tensor
-    ) -> MeanError | None:
-        """Return the error that the rows share, of one ``member`` or of the ensemble."""
-        if self.factors is None:
-            return None
+    def _error(self, draws: MemberDraws, found: Split, known: Tensor, unknown: Tensor) -> MeanError:
+        """Return the error that the rows share, for these two variances of the location."""
         assert found.slope is not None and found.error is not None
-        weights = self.members.member_weights
-        if member is not None:
-            weights = torch.eye(len(weights), dtype=weights.dtype)[member]
-        draws = MemberDraws(table, self.features, self.targets, self.members, weights, self.factors)
-        gain = found.slope * (posterior - unknown).clamp(min=0).sqrt()
-        columns = torch.stack([found.slope * unknown.sqrt(), found.error], -1)
-        local = torch.as_tensor(found.remainder)
-        return MeanError(draws, self.targets.varies.expand_as(gain).to(gain), gain, columns, local)
+        # A factor over 1 on the posteriors is right for one row, but not for an average of many.
+        spanned = known / draws.factors[0].clamp(min=1)
+        local = found.remainder + found.slope.square() * (known - spanned)
+        draws = draws._replace(unfamiliar=unknown / (spanned + unknown + 1e-300))
+        gain = found.slope * (spanned + unknown).sqrt()
+        ones = self.targets.varies.expand_as(gain).to(gain)
+        return MeanError(draws, ones, gain, found.error.unsqueeze(-1), local)
 
-    def predict(self, table: np.ndarray, apart: bool) -> list[HeteroscedasticPredictive]:
-        """Return each member's predictive, or the ensemble's alone."""
-        warp, predictions, kept = self.targets.warp, [], torch.tensor(table)
+    def predict(
+        self, table: np.ndarray, labels: np.ndarray, apart: bool
+    ) -> list[HeteroscedasticPredictive]:
+        """Return each member's predictive, or the ensemble's alone.
+
+        ``labels`` are as ``Columns`` gives them.
+        """
+        warp, predictions = self.targets.warp, []
+        own = self.members.member_weights
+        weights = torch.ones_like(own).diag() if apart else own[None]
         points = None if self.exact is None else self.exact(table)
         for member, (components, unknown) in enumerate(self._components(table, apart)):
             found = split(components, points, warp, self.noise_share)
@@ -127,10 +129,13 @@ class TableModel(NamedTuple):
             # A prediction that is certain keeps a positive variance.
             moments = mean, aleatoric.maximum(1e-16 * warp.slope.square()), epistemic
             prediction = from_law(moments, distribution(components, points, warp))
-            error = self._error(
-                kept, member if apart else None, found, components.posterior, unknown
-            )
-            predictions.append(with_error(prediction, error))
+            if self.factors is not None:
+                draws = MemberDraws(
+                    table.copy(), labels, *self[:3], weights[member], self.factors, unknown
+                )
+                known = (components.posterior - unknown).clamp(min=0)
+                prediction = with_error(prediction, self._error(draws, found, known, unknown))
+            predictions.append(prediction)
         return predictions
 
 
@@ -146,7 +151,8 @@ def with_zero_as_end(model: TableModel, table: np.ndarray, y: np.ndarray) -> Tab
     if not (above | below).any():
         return model
     rows = subsample(torch.arange(len(y)), MOST_HELD_OUT).numpy()
-    negative = model.predict(table[rows], False)[0].cdf(torch.zeros(())).mean(0)
+    (prediction,) = model.predict(table[rows], table[rows][:, model.features.categorical], False)
+    negative = prediction.cdf(torch.zeros(())).mean(0)
     counts = torch.tensor(np.isfinite(y).sum(0))
     floor = warp.floor.masked_fill(above & ((warp.bend > 0) | (counts * negative >= 5)), 0)
     ceiling = warp.ceiling.masked_fill(

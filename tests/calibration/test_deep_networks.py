@@ -9,8 +9,8 @@ from helpers import close, coverage, mlp, trained
 from torch import nn
 
 from laplace_hetero import Batch, ErrorBars, add_error_bars, conformalize
-from laplace_hetero._calibration.level import extrapolated_variance
 from laplace_hetero._math.coupling import Coupling
+from laplace_hetero._math.gaussian_process import extrapolated_variance
 
 
 def moments(bars, x):

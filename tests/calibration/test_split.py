@@ -9,7 +9,7 @@ from helpers import close, coverage, mlp, trained
 from torch import nn
 
 from laplace_hetero import Batch, ErrorBars, add_error_bars
-from laplace_hetero._math.label_noise import fit_process
+from laplace_hetero._math.gaussian_process import fit_process
 from laplace_hetero.estimator import HeteroscedasticMLPRegressor
 
 

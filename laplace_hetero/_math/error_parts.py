@@ -1,0 +1,90 @@
+"""The three parts of a mean's error, as ``MeanError`` draws them, and their covariances."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .coupling import Coupling, circulant
+from .layout import Layout
+from .split import Split
+
+
+class ErrorParts(NamedTuple):
+    """The arguments of ``MeanError`` that a ``Split`` decides."""
+
+    gain: Tensor
+    columns: Tensor
+    local: Tensor
+    coupling: Coupling
+
+    @property
+    def local_std(self) -> Tensor:
+        return (self.local + torch.finfo(self.local.dtype).tiny).sqrt()
+
+    def with_bounded_totals(self, variance: Tensor) -> "ErrorParts":
+        """Return columns that move a row's total no more than its whole error's ``variance`` does.
+
+        What they lose becomes local.
+        """
+        coupling = self.coupling.suited_to(variance)
+        if not coupling.axes:
+            return self
+        most = coupling.total_variance(variance.sqrt())
+        totals = coupling.total(self.columns.movedim(-1, 0)).square().sum(0)
+        kept = (most / totals.maximum(most)).detach()
+        local = self.local + (1 - kept) * self.columns.square().sum(-1)
+        return self._replace(columns=self.columns * kept.sqrt().unsqueeze(-1), local=local)
+
+    def between_targets(self, posterior: Tensor) -> Tensor:
+        """Return the covariance ``(..., K, K)``, given the posterior's."""
+        gain, std = self.gain.unsqueeze(-1), self.local_std.unsqueeze(-1)
+        spanned = gain * posterior * gain.mT + self.columns @ self.columns.mT
+        return spanned + std * self.coupling.of_targets(self.gain) * std.mT
+
+    def spanned_root(self, posterior: Tensor) -> Tensor:
+        """Return a root ``(..., K, R)`` of all but the local part, given the posterior's."""
+        return torch.cat([self.gain.unsqueeze(-1) * posterior, self.columns], -1)
+
+
+def error_parts(
+    found: Split, variance: Tensor, columns: Tensor, excess: float, coupling: Coupling
+) -> ErrorParts:
+    """Return the parts for a posterior of this ``variance``, beside ``columns`` ``(..., K, C)``.
+
+    The posterior is right for one row, but ``excess`` times too wide for an average of many. So
+    only its share of ``1 / excess`` moves the rows together, and the rest is local.
+    """
+    slope = torch.ones_like(variance) if found.slope is None else found.slope
+    columns = slope.unsqueeze(-1) * columns
+    if found.error is not None:
+        columns = torch.cat([columns, found.error.unsqueeze(-1)], -1)
+    local = found.remainder + (1 - 1 / excess) * slope.square() * variance
+    return ErrorParts(slope / excess**0.5, columns, local, coupling)
+
+
+class LocalError(NamedTuple):
+    """The local part's ``std`` ``(N, ..., K)``, and the rows' ``row_features`` ``(N, D)``."""
+
+    std: Tensor
+    features: Tensor
+    coupling: Coupling
+
+    def root(self) -> Tensor:
+        """Return a root ``(N, K, K * D)``, for outputs without positions."""
+        identity = torch.eye(self.std.shape[1], dtype=self.std.dtype, device=self.std.device)
+        columns = self.std.unsqueeze(-1) * self.coupling.across_targets(identity).T
+        return (columns.unsqueeze(-1) * self.features[:, None, None]).flatten(-2)
+
+    def joint(self, layout: Layout) -> Tensor:
+        """Return the covariance of all the values, in the order of the model's own output."""
+        row = self.std[:1]
+        order = layout.outward(torch.arange(row.numel(), device=row.device).view_as(row)).flatten()
+        within = circulant(self.coupling.by_lag(row))[order][:, order]
+        std = layout.outward(self.std).flatten()
+        return std.unsqueeze(1) * torch.kron(self.features @ self.features.T, within) * std
+
+    def along_last_positions(self) -> Tensor:
+        """Return one target's covariance ``(..., L, L)`` along the last axis of positions."""
+        by_lag = self.coupling.by_lag(self.std).flatten(0, -3)
+        return self.std * circulant(by_lag[: self.std.shape[-2]]) * self.std.mT

@@ -1,0 +1,56 @@
+"""Gaussian processes on a given kernel matrix."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .linalg import cholesky
+
+# The ratios of noise to signal that are tried, as powers of ten.
+_RATIOS = torch.arange(-10, 6.05, 0.1, dtype=torch.float64, device="cpu")
+
+
+class Process(NamedTuple):
+    """Each target's log evidence and noise ``variance``, and the noise's expected ``squares``."""
+
+    log_evidence: Tensor
+    variance: Tensor
+    squares: Tensor
+
+
+def fit_process(kernel: Tensor, y: Tensor) -> Process:
+    """Model each column of ``y`` by a multiple of the ``kernel`` plus white noise.
+
+    The evidence chooses the sizes of both. It is given without its constant.
+    """
+    values, vectors = torch.linalg.eigh(kernel)
+    values, projected = values.clamp(min=0), vectors.T @ y
+    ratios = values.mean() * 10 ** _RATIOS.to(y.device)
+    variances = values + ratios.unsqueeze(1)
+    signals = variances.reciprocal() @ projected.square() / len(y)
+    surprise, best = (variances.log().mean(1, keepdim=True) + signals.log()).min(0)
+    noise = ratios[best] * signals.gather(0, best[None])[0]
+    left = (ratios[best].unsqueeze(1) / variances[best]).T
+    residuals = vectors @ (left * projected)
+    squares = residuals.square() + noise * (vectors.square() @ (1 - left))
+    return Process(-len(y) / 2 * surprise, noise, squares)
+
+
+def extrapolated_variance(kernel: Tensor, weight: Tensor, count: int, rows: float) -> float:
+    """Return the average posterior variance of the values after the first ``count``, in unit noise.
+
+    It is for so many ``rows`` like those first values, each of which counts by its ``weight``.
+    """
+
+    def variance(seen: Tensor) -> float:
+        factor = cholesky(kernel[seen][:, seen] + weight[seen].reciprocal().diag())
+        explained = torch.linalg.solve_triangular(factor, kernel[seen, count:], upper=False)
+        left = (kernel.diagonal()[count:] - explained.square().sum(0)).clamp(min=1e-300)
+        return float(left @ weight[count:] / weight[count:].sum())
+
+    index = torch.arange(count, device=kernel.device)
+    whole, quarters = variance(index), list(map(variance, index.tensor_split(4)))
+    power = min(max(math.log(sum(quarters) / 4 / whole, 4), 0.0), 1.0)
+    return whole * (float(weight[:count].sum()) / rows) ** power
