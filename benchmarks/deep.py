@@ -17,6 +17,7 @@ from unittest.mock import patch
 import deep_tasks as tasks
 import pandas as pd
 import torch
+from scipy.stats import spearmanr
 from sizes import RESULTS, sized
 from sklearn.metrics import roc_auc_score
 from tables import print_table
@@ -135,11 +136,13 @@ def run(task, quarter_rows, networks, training_seconds):
         yield row | scores(bars.predict_distribution, task)
         if name != KEPT:
             continue
-        prediction, between = bars.predict_distribution(x), ensemble(x)[1].mean()
+        prediction, between = bars.predict_distribution(x), ensemble(x)[1]
+        by_row = (own.flatten(1).mean(1) for own in (prediction.epistemic_variance, between))
         fewer = add_error_bars(on_a_quarter, tasks.loader(quarter_rows), loaders[1])
         epistemic, p_values = prediction.epistemic_variance.mean(), bars.ood_p_value(x)
         figures = {
-            "epistemic over retrained": epistemic / between,
+            "epistemic over retrained": epistemic / between.mean(),
+            "their rank correlation": spearmanr(*by_row).statistic,
             "its growth on a quarter": fewer(x, diagonal_output=True)[2].mean() / epistemic,
             "aleatoric over label noise": prediction.aleatoric_variance.mean() / task.label_noise,
             "AUROC of the p-value": auroc(-p_values, -bars.ood_p_value(task.shifted[0])),

@@ -23,7 +23,8 @@ from torch import nn
 from laplace_hetero import add_error_bars
 from laplace_hetero.estimator import HeteroscedasticMLPRegressor
 
-STEPS, TABLES = sized((600, ["concrete", "power", "kin8nm", "wine"]), (10, ["wine"]))
+STEPS, REPEATS = sized((600, 5), (10, 1))
+TABLES = sized(["concrete", "power", "kin8nm", "wine"], ["wine"])
 # Each has a variance of about 1, for five inputs that are uniform with a variance of 1.
 FUNCTIONS = {
     "ridges": lambda a, b, c, d, e: (1.5 * a + b).sin() + 0.6 * c * d.tanh() + 0.5 * e,
@@ -100,8 +101,11 @@ def surrogate():
     return shares(bars, x[cut:], y[cut:], torch.zeros(1))
 
 
-def added_noise(method, data, table):
-    """Add as much noise as the predictor's own squared error, and fit again."""
+def added_noise(method, data, table, repeat):
+    """Add as much noise as the predictor's own squared error, and fit again.
+
+    The ``repeat`` is a part of the run's name, which seeds it.
+    """
     x, y, new, truth = (part.float() for part in tables.load(data, table, 0))
     std, mean = torch.std_mean(x, 0)
     x, new, unit = (x[:2000] - mean) / std, (new - mean) / std, y.std()
@@ -153,10 +157,11 @@ if __name__ == "__main__":
         lines.append([method, *cells, f"{(own.true - own.predicted).abs().mean():.2f}"])
     tables.print_table(["Share of noise, true / predicted", *means.index, "Mean distance"], lines)
     print(f"A convolutional surrogate without noise: {kept(args.results, surrogate)[1]:.2f}\n")
-    lines = [
-        [method, *(f"{kept(args.results, added_noise, method, args.data, t):.2f}" for t in TABLES)]
-        for method in args.methods
-    ]
+    lines = [[method] for method in args.methods]
+    for line, table in product(lines, TABLES):
+        arguments = args.results, added_noise, line[0], args.data, table
+        rises = pd.Series([kept(*arguments, repeat) for repeat in range(REPEATS)])
+        line.append(f"{rises.mean():.2f} ({rises.min():.2f} to {rises.max():.2f})")
     tables.print_table(["Rise of the aleatoric variance over the added noise", *TABLES], lines)
     if args.figure:
         draw(runs, args.figure)

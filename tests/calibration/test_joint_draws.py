@@ -2,6 +2,8 @@
 
 import pickle
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 from helpers import close, every, fitted, mlp, problem, trained
@@ -122,6 +124,32 @@ def test_the_estimators_total_has_the_variance_of_least_squares():
         draws = own.sample((500,))
         assert 0.6 < draws[..., 0].sum(1).var() / (1000 + 1000**2 * 2 / 400) < 2.5
         assert (draws[..., 1] - 1).abs().max() < 1e-9
+
+
+def small_estimator():
+    return HeteroscedasticMLPRegressor([(4,)], extra_members=True, max_rounds=4, random_state=0)
+
+
+@pytest.mark.filterwarnings("ignore:The evidence had not settled")
+def test_the_estimators_average_is_as_exact_as_that_of_all_its_labels():
+    distances = []
+    for _ in range(6):
+        x, y = torch.randn(400, 1), torch.randn(400)
+        distances.append(small_estimator().fit(x, y).predict(x).mean() - float(y.mean()))
+    # The held-out rows' average is about 0.09 from it.
+    assert np.square(distances).mean() ** 0.5 < 0.035
+
+
+@pytest.mark.filterwarnings("ignore:The evidence had not settled")
+def test_only_rows_of_the_same_new_category_share_its_error():
+    shop, size = torch.randint(6, (400,)), torch.randn(400)
+    table = pd.DataFrame({"shop": [f"shop {number}" for number in shop], "size": size})
+    estimator = small_estimator().fit(table, shop + 2 * size + 0.1 * torch.randn(400))
+    shops = ["north", "north", "south", "shop 1", "shop 1"]
+    rows = pd.DataFrame({"shop": shops, "size": [0.0, 0.1, 0.0, np.nan, np.nan]})
+    correlation = estimator.predict_distribution(rows).sample((4000,)).squeeze(2).T.corrcoef()
+    assert correlation[0, 1] > 0.9
+    assert correlation[0, 2].abs() < 0.1 and correlation[3, 4].abs() < 0.1
 
 
 @pytest.mark.parametrize("width", [3, 40], ids=["keeps the inputs", "keeps the features"])

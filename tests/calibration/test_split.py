@@ -7,6 +7,9 @@ import torch
 from botorch.test_functions import Hartmann
 from helpers import close, coverage, mlp, trained
 from torch import nn
+from torch_geometric.data import Batch as Graphs
+from torch_geometric.data import Data
+from torch_geometric.nn import GraphConv, global_mean_pool
 
 from laplace_hetero import Batch, ErrorBars, add_error_bars
 from laplace_hetero._math.gaussian_process import fit_process
@@ -125,11 +128,32 @@ def test_the_estimators_split_means_the_same(noise):
         assert aleatoric < 0.5 * epistemic
 
 
-def test_a_few_new_rows_remove_little_of_a_deep_networks_error():
-    x, y = waves(2650, 0.1)
-    first = nn.Unflatten(1, (3, 1)), nn.Conv1d(3, 32, 1), nn.ReLU(), nn.Flatten()
-    bars = bars_of(nn.Sequential(*first, nn.Linear(32, 8), nn.ReLU(), nn.Linear(8, 1)), x, y, 400)
-    later, new = bars.condition(x[600:650], y[600:650]), (x[650:], y[650:])
+class GraphNetwork(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = GraphConv(3, 32), GraphConv(32, 8)
+        self.last = nn.Linear(8, 1)
+
+    def forward(self, graphs):
+        h = self.first(graphs.x, graphs.edge_index).relu()
+        h = self.second(h, graphs.edge_index).relu()
+        return self.last(global_mean_pool(h, graphs.batch))
+
+
+def rings(count):
+    """Return a batch of graphs, whose labels are their nodes' average signal with some noise."""
+    listed = []
+    for size in torch.randint(3, 7, (count,)).tolist():
+        (x, signal), nodes = waves(size, 0.0), torch.arange(size)
+        listed.append(Data(x=x, edge_index=torch.stack([nodes, nodes.roll(1)]), y=signal.mean()))
+    graphs = Graphs.from_data_list(listed)
+    return graphs, graphs.pop("y").unsqueeze(1) + 0.05 * torch.randn(count, 1)
+
+
+def test_a_few_new_graphs_remove_little_of_a_deep_networks_error():
+    train, valid, further, new = map(rings, (400, 200, 50, 1500))
+    bars = add_error_bars(trained(GraphNetwork(), *train, 150), [train], [valid])
+    later = bars.condition(*further)
     assert bars.subset_of_weights == "last_layer" and bars.fitted_model.scale > 3
     assert 0.75 < averages(later, new[0])[1] / averages(bars, new[0])[1] < 1
     assert coverage(later, *new) > coverage(bars, *new) - 0.015
