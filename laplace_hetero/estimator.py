@@ -207,7 +207,7 @@ class HeteroscedasticMLPRegressor(Stored, MultiOutputMixin, RegressorMixin, Base
                 return model.predict(x, partial(members.opinions, apart=apart), apart)
             if isinstance(model, GaussianMixture):  # Format 1.
                 return model.predict(x, apart)
-            return model.predict(x, self._columns.labels(table), apart)
+            return model.predict(x, self._columns.category_codes(table), apart)
 
     def predict_members(self, X: ArrayLike) -> list[HeteroscedasticPredictive]:
         """Return each member's own predictive, with batch shape ``(N, K)``."""

@@ -36,7 +36,7 @@ def conditioned(networks: NetworkAverage, batch: Batch) -> NetworkAverage:
     warn_of_far_labels("the new rows", wild.nonzero()[:, 0].tolist(), y[wild].tolist(), True)
     precision = weight * ~wild / noise.double()
     if isinstance(networks.noise, NoiseModel):
-        # Each training row has narrowed a widened posterior that much less, and so does a new one.
+        # The posterior's covariance was multiplied by `scale`, so the new rows' noise is too.
         precision = precision / max(1.0, first.scale)
     members = tuple(
         fitted.condition(slope.unsqueeze(-1) * gradients, y - mean - shift, precision)

@@ -54,7 +54,7 @@ class Request:
     progress_bar: bool
 
     @property
-    def is_anchored(self) -> bool:
+    def level_from_kernel(self) -> bool:
         """Whether all the weights are to set the level of the epistemic variance."""
         free = self.subset in (None, "all") and "prior_precision" not in self.options
         return free and self.has_training_rows

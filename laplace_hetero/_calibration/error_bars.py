@@ -202,7 +202,7 @@ class ErrorBars(Stored):
         networks, novelty = self._networks, self._novelty
         parts = {
             "disagreement": networks.disagreement,
-            "excess": networks.excess,
+            "inflation": networks.inflation,
             "noise": networks.noise and networks.noise.state(),
             "coupling": dict(zip(storage.COUPLING, networks.coupling)),
             "novelty": novelty and dict(zip(storage.NOVELTY, novelty)),
@@ -216,9 +216,11 @@ class ErrorBars(Stored):
         noise, novelty = parts["noise"], parts["novelty"]
         if noise is not None:
             noise = (NoiseModel if "mixture" in noise else StudentTNoise).from_state(noise)
-        coupling = storage.coupling_of(parts)
+        coupling = Coupling._make(map(parts["coupling"].get, storage.COUPLING))
         return cls(
-            NetworkAverage(tuple(members), parts["disagreement"], noise, coupling, parts["excess"]),
+            NetworkAverage(
+                tuple(members), parts["disagreement"], noise, coupling, parts["inflation"]
+            ),
             novelty and Novelty._make(novelty[key] for key in storage.NOVELTY),
             parts["sampled"],
             parts["enable_backprop"],

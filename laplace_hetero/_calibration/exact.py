@@ -64,16 +64,19 @@ def predicted_exactly(residuals: Tensor, y: Tensor, weight: Tensor, eps: float) 
 class ChanceModel(Regressor):
     """Maps covariates to the chances of ``A`` outcomes and their variances, ``(..., K, 2 A)``.
 
-    The chance is the average of the folds', and its variance is their jackknife estimate.
+    The chance is the average of the folds', and its variance is their jackknife estimate. The folds
+    share the ``bias`` of the logits, so the effect of its own ``bias_variance`` is added.
     """
 
     bias: Tensor
+    bias_variance: Tensor
 
     def forward(self, covariates: Tensor) -> Tensor:
         logits = super().forward(covariates).unflatten(-1, (-1, FOLDS)) + self.bias
         chances = pad(logits, (0, 0, 1, 0)).softmax(-2)[..., 1:, :]
         mean = chances.mean(-1)
         variance = (FOLDS - 1) * (chances - mean.unsqueeze(-1)).square().mean(-1)
+        variance = variance + self.bias_variance * (mean * (1 - mean)).square()
         return torch.cat([mean, variance], -1)
 
 
@@ -111,9 +114,13 @@ def fit_chances(errors: Errors, outcomes: Tensor) -> ChanceModel:
     start.rates.mul_(2)  # A logit has further to go than a log scale.
     networks = train(start, rows, _losses)
     held = rows.some(rows.held_out, 2**13)
-    factors = _sharpening(held, networks.unseen(held) + networks.bias[:, None])
+    logits = networks.unseen(held) + networks.bias[:, None]
+    factors = _sharpening(held, logits)
+    chances = pad(factors * logits, (0, 0, 0, 0, 1, 0)).softmax(0)[1:]
+    information = (held.weight * chances * (1 - chances)).sum(1)
     shares = torch.eye(FOLDS, dtype=factors.dtype, device=factors.device)
     regressor = networks.regressor(projection, shares, factors.expand(len(bias), -1))
     # No rounding may leave a chance to an outcome that a target does not have.
     bias = (factors * networks.bias).masked_fill(counts == 0, -1e6)
-    return ChanceModel(**regressor.state(), bias=bias.T.unsqueeze(-1).to(projection.center))
+    bias, variance = (part.T.to(projection.center) for part in (bias, 1 / (1 + information)))
+    return ChanceModel(**regressor.state(), bias=bias.unsqueeze(-1), bias_variance=variance)

@@ -19,7 +19,6 @@ from .._serving.quantiles import SymmetricQuantiles
 from .._serving.traced import TracedModule
 from .._storage import error_bars_2
 from .networks import NetworkAverage
-from .pooling import pooled_moments
 
 
 class Live(Protocol):
@@ -55,7 +54,8 @@ class FrozenErrorBars(FrozenModule):
         mean, noise, variance = each[0]
         if len(each) > 1:
             means, variances = (torch.stack([own[index] for own in each]) for index in (0, 2))
-            mean, variance = pooled_moments(means, variances, self.disagreement)
+            mean = means.mean(0)
+            variance = variances.mean(0) + self.disagreement * means.var(0, correction=0)
         return (
             mean,
             noise if self.noise is None else self.noise.read(noise).to(mean.dtype),

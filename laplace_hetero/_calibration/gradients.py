@@ -48,7 +48,9 @@ def gradient_kernel(source: Source, sample: Sample, mean_square: Tensor) -> Grad
     rows = [row for side in sides for row in side]
     arguments = choice.trained, choice.last_layers, blend, ((row.x, row.index) for row in rows)
     try:
-        found = list(sketched_gradients(sample.network, *arguments))
+        sketches, learned = sketched_gradients(sample.network, *arguments)
+    except torch.OutOfMemoryError:
+        raise
     except RuntimeError as error:
         warnings.warn(
             f"The model has no gradient in all its weights ({error}), so error that more data "
@@ -58,11 +60,8 @@ def gradient_kernel(source: Source, sample: Sample, mean_square: Tensor) -> Grad
             stacklevel=3,
         )
         return None
-    sketches, learned = (torch.stack(parts).double() for parts in zip(*found))
     positions, matrix = join([row.positions for row in rows]), sketches @ sketches.T
     positions = positions._replace(covariates=positions.covariates[:, source.columns])
     count = sum(len(row.index) for row in sides[-1])
     held_out = torch.arange(len(matrix), device=matrix.device) >= len(matrix) - count
-    if not matrix.isfinite().all():
-        return None
     return GradientKernel(matrix, positions, held_out, learned)

@@ -11,7 +11,7 @@ from .._network.inputs import Inputs, copied, row_hashes, take
 from .._network.network import Network
 from .positions import Positions
 
-# The positions of training and of validation rows, of which a network beyond this size gets half.
+# How many training and validation positions are kept. A network with more weights keeps half.
 COUNTS, _MANY_WEIGHTS = (600, 300), 4_000_000
 _WHOLE_BATCHES = 32
 
@@ -25,7 +25,7 @@ class Row(NamedTuple):
 
 
 class KeptRows:
-    """Some of a loader's rows: the same ones in any order, and with a weight for copies."""
+    """A sample of rows that does not depend on their order. Repeated rows add their weights."""
 
     def __init__(self, batches: BatchFormat, count: int) -> None:
         self.batches, self.count = batches, count
@@ -34,22 +34,25 @@ class KeptRows:
 
     def offer(self, x: Inputs, positions: Positions, rows: int) -> None:
         """Take note of a batch of so many ``rows``, given all its positions."""
-        batches, weight = self.batches, positions.weight.amax(1).view(rows, -1)
+        weight = positions.weight.amax(1).view(rows, -1)
         self.n_rows += float(weight.amax(1).sum())
         self.n_positions += float(weight.sum())
-        sliced = batches.slices(x)
+        # Each row gets a random key, and the least keys stay. A batch of graphs counts as one row.
+        sliced = self.batches.slices(x)
         if sliced:
-            inputs = batches.without_labels(x) if isinstance(x, dict) else x
+            inputs = self.batches.without_labels(x) if isinstance(x, dict) else x
             labels = positions.y.where(positions.weight > 0, 0).reshape(rows, -1)
             keys = row_hashes([inputs, labels], rows)
         else:
-            keys, weight = row_hashes(weight.new_full((1,), self.n_rows), 1), weight.view(1, -1)
+            keys = row_hashes(weight.new_full((1,), self.n_rows), 1)
+            weight = weight.view(1, -1)
         labelled = {key for key, own in zip(keys, weight.any(1).tolist()) if own}
         kept = {*sorted({*self.rows, *labelled})[: self.count if sliced else _WHOLE_BATCHES]}
         self.rows = {key: row for key, row in self.rows.items() if key in kept}
+
         positions, width = positions._replace(jacobians=[]), weight.shape[1]
         for number, key in enumerate(keys):
-            if key in self.rows and self.rows[key].index.max() < width:
+            if key in self.rows and self.rows[key].index.max() < width:  # A repeated row.
                 row = self.rows[key]
                 row.positions.weight.add_(positions.weight[number * width + row.index])
             elif key in kept and weight[number].any():

@@ -31,7 +31,7 @@ def held_out_average(sample: Sample, values: Tensor) -> Tensor:
     return (weight * values.minimum(most.nan_to_num())).sum(0) / weight.sum(0).clamp(min=1e-300)
 
 
-def _anchored_share(sample: Sample, kernel: GradientKernel) -> float | None:
+def _posterior_share(sample: Sample, kernel: GradientKernel) -> float | None:
     """Return the share of the held-out error that the posterior over all the weights has."""
     moves = kernel.matrix.diagonal() > 0  # Exact values teach nothing.
     count, kept = int((moves & ~kernel.held_out).sum()), sample.kept[0]
@@ -67,11 +67,15 @@ def fit_level(
 
     shares = torch.stack([share_of(held_out_average(sample, part)) for part in parts.unbind(-1)])
     members, factors, is_free = len(source.networks), torch.ones_like(shares), True
-    share = _anchored_share(sample, kernel) if kernel and source.request.is_anchored else None
-    if share and shares[0] > 0:
-        factors[0], is_free = share / shares[0] / members, False
     if members > 1:
         factors[1] = members / (members - 1)
+    share = (
+        _posterior_share(sample, kernel) if kernel and source.request.level_from_kernel else None
+    )
+    if share and shares[0] > 0:
+        # Averaging removes only the part of a network's error in which it differs from the others.
+        between = factors[1] * shares[1] if members > 1 else 0
+        factors[0], is_free = max(share - between, share / members) / shares[0], False
     room = _MOST_SHARE
     if known_noise is not None:
         room = min(room, max(_LEAST_ROOM, 1 - float(share_of(known_noise))))

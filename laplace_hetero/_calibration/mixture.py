@@ -106,7 +106,8 @@ def calibrate(
         free.grad = None
         loss = evaluate()[1] * targets / weight.sum().clamp(min=1)
         loss.backward()
-        return loss
+        # After too long a step, a variance may underflow to 0. The line search must then turn back.
+        return loss.where(loss.isfinite(), torch.inf)
 
     options = {"max_iter": steps, "tolerance_change": 1e-5 * targets}
     with torch.enable_grad():

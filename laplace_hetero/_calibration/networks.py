@@ -25,6 +25,7 @@ from .._math.mean_error import (
     row_features,
 )
 from .._math.predictive import HeteroscedasticPredictive
+from .._math.warp import Clip
 from .._network.calling import own_modes
 from .._network.inputs import Inputs
 from .._network.network import Network
@@ -35,14 +36,13 @@ from .noise_model import NoiseModel
 class _Average(NamedTuple):
     """The networks' mean, the noise's parameters, and the two parts of that mean's error.
 
-    ``spread`` is what a method gives for the posteriors, and ``apart`` ``(..., K, M)`` is a root of
-    the disagreement.
+    ``spread`` is what a method gives for the posteriors. ``disagreement_root`` is ``(..., K, M)``.
     """
 
     mean: Tensor
     parameters: Tensor
     spread: Tensor
-    apart: Tensor
+    disagreement_root: Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,14 +54,14 @@ class NetworkAverage(Linearized):
     epistemic one. A root has each member's columns, one for each member, the noise model's, and
     those of the local error.
 
-    ``excess`` is how many times too much variance the posteriors give an average of many rows.
+    The posteriors overstate the variance of an average of many rows by the factor ``inflation``.
     """
 
     members: tuple[FittedModel, ...]
     disagreement: float = 0.0
     noise: NoiseModel | StudentTNoise | None = None
     coupling: Coupling = Coupling()  # noqa: RUF009
-    excess: float = 1.0
+    inflation: float = 1.0
 
     @property
     def network(self) -> Network:
@@ -109,16 +109,17 @@ class NetworkAverage(Linearized):
         each, count = [], len(self.members)
         for index, fitted in enumerate(self.members):
             read = None if index or self.noise is None else self.noise.read
-            each.append(fitted.over([x], method, differentiable, read, kept and kept[index]))  # type: ignore[arg-type]
+            own = None if kept is None else kept[index]
+            each.append(fitted.over([x], method, differentiable, read, own))
         means, parameters, spreads = zip(*each)
         if count == 1:
             return _Average(means[0], parameters[0], spreads[0], means[0].unsqueeze(-1)[..., :0])
         stack = torch.stack(means, -1)
         mean = stack.mean(-1)
-        apart = (stack - mean.unsqueeze(-1)) * (self.disagreement / count) ** 0.5
+        disagreement_root = (stack - mean.unsqueeze(-1)) * (self.disagreement / count) ** 0.5
         if method in ("marginals", "covariances"):
-            return _Average(mean, parameters[0], torch.stack(spreads).mean(0), apart)
-        return _Average(mean, parameters[0], torch.cat(spreads, -1) / count**0.5, apart)
+            return _Average(mean, parameters[0], torch.stack(spreads).mean(0), disagreement_root)
+        return _Average(mean, parameters[0], torch.cat(spreads, -1) / count**0.5, disagreement_root)
 
     def _average_over(
         self, batches: Iterable[Inputs], method: Method, grad: bool, kept: list[Kept] | None = None
@@ -127,15 +128,12 @@ class NetworkAverage(Linearized):
         inputs = filter(self.network.batches.rows, batches)
         return _Average._make(join(self._averaged(x, method, grad, kept) for x in inputs))
 
-    def _parts(
-        self, average: _Average, variance: Tensor, for_draws: bool = False
-    ) -> tuple[Parts, ErrorParts]:
+    def _parts(self, average: _Average, variance: Tensor) -> tuple[Parts, ErrorParts]:
         """Return the three moments and the last one's parts, for the posteriors' ``variance``."""
         assert self.noise is not None
-        mean, parameters, _, apart = average
-        found = self.noise.split(mean, parameters, variance + apart.square().sum(-1))
-        excess = self.excess if self._has_local or for_draws else 1.0
-        parts = error_parts(found, variance, apart, excess, self.coupling)
+        mean, parameters, _, disagreement_root = average
+        found = self.noise.split(mean, parameters, variance + disagreement_root.square().sum(-1))
+        parts = error_parts(found, variance, disagreement_root, self.inflation, self.coupling)
         if self._has_local:
             parts = parts.with_bounded_totals(found.aleatoric + found.epistemic)
         return found[:3], parts
@@ -193,6 +191,11 @@ class NetworkAverage(Linearized):
             root = root.squeeze(-2)
             return mean, noise, root @ root.mT + local.along_last_positions()
 
+    def _around(self, mean: Tensor, errors: Tensor, variance: Tensor) -> Tensor:
+        if isinstance(self.noise, NoiseModel) and self.noise.bounds is not None:
+            return Clip(*self.noise.bounds).inside(mean, errors, variance)
+        return mean + errors
+
     def moments_and_error(
         self, batches: Iterable[Inputs], differentiable: bool
     ) -> tuple[Parts, MeanError]:
@@ -206,7 +209,7 @@ class NetworkAverage(Linearized):
         with self._modes(differentiable):
             kept = [Kept() for _ in self.members]
             average = self._average_over(batches, "marginals", differentiable, kept)
-            moments, parts = self._parts(average, average.spread, for_draws=True)
+            moments, parts = self._parts(average, average.spread)
             pairs = zip(self.members, kept)
             each = [fitted.weight_draws(own, average.mean, differentiable) for fitted, own in pairs]
             return moments, MeanError(AveragedDraws(each), average.spread, *parts), average
@@ -229,4 +232,8 @@ class NetworkAverage(Linearized):
 
 
 def _pooled(average: _Average) -> tuple[Tensor, Tensor, Tensor]:
-    return average.mean, average.parameters, average.spread + average.apart.square().sum(-1)
+    return (
+        average.mean,
+        average.parameters,
+        average.spread + average.disagreement_root.square().sum(-1),
+    )

@@ -1,8 +1,5 @@
 """How much of the fitted distribution's spread is the labels' noise. The rest is epistemic."""
 
-from typing import NamedTuple
-
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,23 +12,14 @@ from .sample import Sample
 from .scale import Scale
 
 
-class _Predicted(NamedTuple):
-    """Some of the sample's positions, with the final mean's errors and the variances there."""
-
-    index: Tensor  # type: ignore[assignment]
-    errors: Tensor
-    aleatoric: Tensor
-    total: Tensor
-
-
 def checked_noise(noise_variance: object, sample: Sample) -> Tensor | None:
     """Return the argument ``noise_variance`` as ``(K,)``, or refuse it."""
     if noise_variance is None:
         return None
     positions = sample.positions
     try:
-        listed = torch.as_tensor(noise_variance, dtype=torch.float64).detach().cpu().reshape(-1)
-        noise = positions.y.new_tensor(np.broadcast_to(listed, positions.y.shape[1]).copy())
+        listed = torch.as_tensor(noise_variance, dtype=torch.float64).detach().reshape(-1)
+        noise = listed.to(positions.y).expand(positions.y.shape[1])
     except (TypeError, ValueError, RuntimeError):
         noise = positions.y.new_full((1,), torch.nan)
     if not (noise.isfinite() & (noise >= 0)).all():
@@ -49,21 +37,23 @@ def checked_noise(noise_variance: object, sample: Sample) -> Tensor | None:
         raise ValueError(
             f"`noise_variance` is {noise[target]:.3g} for target {target}, but its whole mean "
             f"squared error on `val_loader` is only {mean_square[target]:.3g}. Pass a variance and "
-            "not a standard deviation, in the labels' units, and validate on unseen rows."
+            "not a standard deviation, in the labels' squared units, and validate on rows that the "
+            "model was not trained on."
         )
     return noise
 
 
 def _predicted(
     sample: Sample, among: Tensor, noise: NoiseModel, residuals: Tensor, variance: Tensor
-) -> _Predicted:
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Return some marked positions, and their errors, aleatoric variances and whole variances."""
     positions = sample.positions
     index = subsample(among.nonzero().squeeze(1), max(1000, 2**15 // residuals.shape[1]))
     covariates, y = positions.covariates[index], positions.y[index]
     center = (y - residuals[index]).to(covariates)
     found = noise.split(center, noise.read(covariates), variance[index].to(center))
     aleatoric = found.aleatoric.double()
-    return _Predicted(index, y - found.mean, aleatoric, aleatoric + found.epistemic)
+    return index, y - found.mean, aleatoric, aleatoric + found.epistemic
 
 
 def estimated_share(
@@ -83,8 +73,9 @@ def estimated_share(
     weight = weight * ~wild_labels(kept.residuals / std * (weight > 0), kept.y, kept.covariates)
     found = noise_share(kernel.matrix, kept.y, kept.residuals, weight, std, kernel.held_out)
 
-    predicted = _predicted(sample, sample.held_out, noise, residuals, variance)
-    index, errors, aleatoric, total = predicted
+    index, errors, aleatoric, total = _predicted(
+        sample, sample.held_out, noise, residuals, variance
+    )
     weight = sample.errors.weight[index] / scale(sample.positions.covariates[index]).square()
 
     def ratio(first: Tensor, second: Tensor) -> Tensor:
@@ -92,7 +83,9 @@ def estimated_share(
 
     # With bounds or a refit, the final mean has other errors than the networks' own.
     factor = ratio(sample.positions.residuals[index].square(), errors.square())
-    return NoiseShare(factor * found.share, factor * found.error).of(ratio(aleatoric, total))
+    return NoiseShare(factor * found.share, factor * found.standard_error).of(
+        ratio(aleatoric, total)
+    )
 
 
 def known_share(

@@ -47,11 +47,6 @@ def pooled(each: Opinion, weights: Tensor, noise_weights: Tensor, factor: float 
     return Opinion(location, *noise, _average(weights, each.laplace), _average(weights, spread))
 
 
-def pooled_moments(means: Tensor, variances: Tensor, factor: float) -> tuple[Tensor, Tensor]:
-    """Return the mean and the epistemic variance that ``pooled`` gives members of equal weight."""
-    return means.mean(0), variances.mean(0) + factor * means.var(0, correction=0)
-
-
 def pooled_alike(each: Opinion, weights: Tensor) -> Opinion:
     """Pool networks of one kind, with a disagreement that means the same for two as for many."""
     overlap = min(0.5, float(weights @ weights))

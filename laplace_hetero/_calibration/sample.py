@@ -165,7 +165,7 @@ def draw_sample(
     if train_loader is not None:
         passes.append(opened.form.parsed(_shown(val_loader, request)))
     kept = []
-    if request.is_anchored or request.noise_variance is None:
+    if request.level_from_kernel or request.noise_variance is None:
         kept = kept_rows(reader.network, choices[0].trained, request.has_training_rows)
     drawn, shares, summaries = [], [], []
     for index, batches in enumerate(passes):

@@ -76,7 +76,8 @@ def add_error_bars(
         this and ``bounds``, the mean is the model's own, exactly.
     noise_variance : float or sequence of float, optional
         The average variance of the labels' noise, if it is known: one number, or one for each
-        target. It is 0 for a deterministic simulator. The rest of the error is epistemic.
+        target. It is 0 for a deterministic simulator. The rest of the error is epistemic. A value
+        above the validation error widens the intervals.
     subset_of_weights, hessian_structure : str, optional
         As in ``Laplace(...)``. By default they are chosen from the model's layers and their sizes.
     progress_bar : bool
@@ -128,18 +129,18 @@ def add_error_bars(
             noise = noise.with_share(share)
         networks = _networks(members, corrections, levels * factors, noise, request.refit_mean)
         coupling = fit_coupling(source, sample, networks, residuals, variance)
-        excess = _excess(sample, overstatement * networks.members[0].scale, coupling)
-        networks = replace(networks, coupling=coupling, excess=excess)
+        inflation = _inflation(sample, overstatement * networks.members[0].scale, coupling)
+        networks = replace(networks, coupling=coupling, inflation=inflation)
         novelty = fit_novelty(sample, noise)
     enable_backprop = laplace_options.get("enable_backprop", False)
     return ErrorBars(networks, novelty, min(sample.shares), enable_backprop)
 
 
-def _excess(sample: Sample, overstatement: float, coupling: Coupling) -> float:
+def _inflation(sample: Sample, overstatement: float, coupling: Coupling) -> float:
     """Return the factor by which the posteriors overstate the unknown error of an average.
 
-    The validation rows have made a part of that error known, and at most half is credited to them.
-    Positions whose errors move together have taught less than the curvature says.
+    The validation rows reveal a part of that error, which raises the factor at most twofold.
+    Correlated positions say less than the curvature assumes, which lowers it.
     """
     sides = zip((~sample.held_out, sample.held_out), sample.shares)
     train, valid = (float(sample.positions.weight[own].sum()) / share for own, share in sides)

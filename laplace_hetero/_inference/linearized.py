@@ -101,11 +101,17 @@ class Linearized(ABC):
             if across_rows:
                 batches = network.batches.read_inputs(x)
                 check_draws(n_samples)
-                (mean, variance, _), error = self.moments_and_error(batches, differentiable)
-                return mean + error.draws(n_samples, generator, not across_targets), variance
+                (mean, variance, spread), error = self.moments_and_error(batches, differentiable)
+                errors = error.draws(n_samples, generator, not across_targets)
+                return self._around(mean, errors, spread), variance
             kind: Covariance = "targets" if across_targets else "none"
             mean, variance, spread = self.moments(x, kind, differentiable)
             noise = self.normal((n_samples, *mean.shape), generator)
             if not across_targets:
-                return mean + spread.sqrt() * noise, variance
-            return mean + torch.einsum("...kl,s...l->s...k", cholesky(spread), noise), variance
+                return self._around(mean, spread.sqrt() * noise, spread), variance
+            errors = torch.einsum("...kl,s...l->s...k", cholesky(spread), noise)
+            return self._around(mean, errors, spread.diagonal(0, -2, -1)), variance
+
+    def _around(self, mean: Tensor, errors: Tensor, variance: Tensor) -> Tensor:
+        """Return draws of the mean, for Gaussian ``errors`` of this ``variance``."""
+        return mean + errors

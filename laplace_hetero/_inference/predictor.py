@@ -130,7 +130,6 @@ class Predictor:
         tracer: Tracer | None = None,
     ) -> Parts:
         """Apply a method to all the rows, check that its results are finite, and join them."""
-
         results, tracer, kept = [], tracer or self.tracer, self.kept
 
         def work(chunk: Chunk) -> tuple[tuple[Parts, object], Parts]:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .coupling import Coupling, circulant
 from .layout import Layout
+from .memory import require
 from .split import Split
 
 
@@ -48,19 +49,19 @@ class ErrorParts(NamedTuple):
 
 
 def error_parts(
-    found: Split, variance: Tensor, columns: Tensor, excess: float, coupling: Coupling
+    found: Split, variance: Tensor, columns: Tensor, inflation: float, coupling: Coupling
 ) -> ErrorParts:
     """Return the parts for a posterior of this ``variance``, beside ``columns`` ``(..., K, C)``.
 
-    The posterior is right for one row, but ``excess`` times too wide for an average of many. So
-    only its share of ``1 / excess`` moves the rows together, and the rest is local.
+    The posterior is right for one row, but ``inflation`` times too wide for an average of many. So
+    only its share of ``1 / inflation`` moves the rows together, and the rest is local.
     """
     slope = torch.ones_like(variance) if found.slope is None else found.slope
     columns = slope.unsqueeze(-1) * columns
     if found.error is not None:
         columns = torch.cat([columns, found.error.unsqueeze(-1)], -1)
-    local = found.remainder + (1 - 1 / excess) * slope.square() * variance
-    return ErrorParts(slope / excess**0.5, columns, local, coupling)
+    local = found.remainder + (1 - 1 / inflation) * slope.square() * variance
+    return ErrorParts(slope / inflation**0.5, columns, local, coupling)
 
 
 class LocalError(NamedTuple):
@@ -72,6 +73,8 @@ class LocalError(NamedTuple):
 
     def root(self) -> Tensor:
         """Return a root ``(N, K, K * D)``, for outputs without positions."""
+        size = self.std.numel() * self.std.shape[1] * self.features.shape[1] * self.std.itemsize
+        require(4 * size, self.std.device, "A root of the covariance", "Pass fewer points.")
         identity = torch.eye(self.std.shape[1], dtype=self.std.dtype, device=self.std.device)
         columns = self.std.unsqueeze(-1) * self.coupling.across_targets(identity).T
         return (columns.unsqueeze(-1) * self.features[:, None, None]).flatten(-2)

@@ -10,7 +10,7 @@ from .subsample import subsample
 
 # The weight and the steepness of the kernel's local term.
 _LOCAL_WEIGHT, _LOCAL_STEEPNESS = 0.03, 2.0
-# The local term starts so many nats ahead, since the gradients were trained on most of the labels.
+# The prior log odds for that term, since the plain kernel was trained on most of the labels.
 _HEAD_START = 6.0
 
 
@@ -31,23 +31,23 @@ def _noise_squares(kernels: list[Tensor], y: Tensor, std: Tensor) -> Tensor:
     chance = (local.log_evidence - plain.log_evidence + _HEAD_START).sigmoid()
     # The fitted variance rests mostly on labels that the network has seen, and so is too small. A
     # held-out label's own square is too large, as the process trusts those labels too much.
-    estimates = ((own.variance + own.squares) / 2 for own in (plain, local))
-    return torch.lerp(next(estimates), next(estimates), chance) * std.square()
+    without, with_local = ((own.variance + own.squares) / 2 for own in (plain, local))
+    return torch.lerp(without, with_local, chance) * std.square()
 
 
 class NoiseShare(NamedTuple):
     """The noise's share of the squared errors and its standard error, each ``(K,)``."""
 
     share: Tensor
-    error: Tensor
+    standard_error: Tensor
 
     def of(self, aleatoric: Tensor) -> Tensor:
-        """Return how much is noise of a part that has this share of the variance.
+        """Return the fraction of a part that is noise, given that part's share of the variance.
 
         The rest of it is shrunk by the James-Stein rule, so that chance alone seldom makes any.
         """
         rest = aleatoric - self.share
-        shrunk = rest * (1 - 2 * (self.error / rest).square()).clamp(min=0)
+        shrunk = rest * (1 - 2 * (self.standard_error / rest).square()).clamp(min=0)
         return (1 - shrunk / aleatoric).nan_to_num(1.0).clamp(max=1)
 
 
@@ -65,7 +65,8 @@ def noise_share(
     held_out : Tensor
         ``(N,)``.
     """
-    kernels, (shares, errors) = _kernels(kernel), y.new_full((2, y.shape[1]), torch.nan)
+    kernels = _kernels(kernel)
+    shares, errors = y.new_full((2, y.shape[1]), torch.nan)
     patterns, groups = (weight > 0).unique(dim=1, return_inverse=True)
     # Each pattern of gaps takes its own decompositions. Together they cost as much as two patterns.
     most = round(len(y) * min(1, 2 / patterns.shape[1]) ** (1 / 3))

@@ -151,7 +151,9 @@ class MeanError:
 
     @cached_property
     def _coordinates(self) -> Tensor:
-        return self.posterior.coordinates()
+        # The first draw may come under `no_grad`, and a later one may need gradients.
+        with torch.inference_mode(False), torch.enable_grad():
+            return self.posterior.coordinates()
 
     @property
     def spanned_variance(self) -> Tensor:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from copy import copy
 from typing import Any, ClassVar, Self
 
 import torch
@@ -144,7 +145,11 @@ class HeteroscedasticPredictive(Stored, Distribution):
 
     @property
     def covariance_matrix(self) -> Tensor:
-        """The covariance of the targets' draws under the ``correlation``, ``(..., K, K)``."""
+        """The targets' covariance under the ``correlation``, ``(..., K, K)``.
+
+        It is that of draws with ``joint=False``. Without a ``correlation`` it is diagonal, while
+        joint draws also have what shared weights give: the last result of ``la(x)``.
+        """
         layout, correlation = self._layout, self._coupling.matrix
         if correlation is None:
             return layout.along_last_axis(torch.diag_embed(layout.inward(self.variance)))
@@ -250,8 +255,8 @@ class HeteroscedasticPredictive(Stored, Distribution):
     ) -> Tensor:
         """Return targets, noise included: ``(*sample_shape, ..., K)``.
 
-        The rows of a draw share their epistemic error, so a sum, a difference or a ranking of rows
-        gets the right spread. After ``add_error_bars``, a row's targets and positions also move
+        The rows of a draw share their epistemic error, so the intervals of sums, differences and
+        rankings include it. After ``add_error_bars``, a row's targets and positions also move
         together as its errors do.
 
         Parameters
@@ -282,7 +287,9 @@ class HeteroscedasticPredictive(Stored, Distribution):
         """
         law, count = self._law, torch.Size(sample_shape).numel()
         if isinstance(law, Transformed):
-            return law(law.base.rsample(sample_shape, generator, joint=joint))
+            base = copy(law.base)
+            base._coupling = self._coupling
+            return law(base.rsample(sample_shape, generator, joint=joint))
         size = 96 * law.locs.numel() if law.needs_gradient else 32 * self.mean.numel()
         require(count * size, self.mean.device, f"{count} draws", "Draw fewer.")
         coupling = self._coupling.suited_to(self._layout.inward(self.mean))
@@ -309,7 +316,7 @@ class HeteroscedasticPredictive(Stored, Distribution):
             Increasing and elementwise. Its parameters may broadcast with the batch shape.
         """
         law = Transformed(self, straightened(transform, self))
-        result = HeteroscedasticPredictive(*law.moments())
+        result = HeteroscedasticPredictive(*law.moments(), df=self.df)
         result._layout, result._coupling, result._mixture = self._layout, self._coupling, law
         return result
 

@@ -84,15 +84,22 @@ def straightened(transform: Transform, base: Any) -> Straightened:
     if not (rises(ends) & values.isfinite()).all():
         raise ValueError(
             "`transform` must be finite and increasing wherever the prediction has mass, here from "
-            f"{float(ends.min()):.3g} to {float(ends.max()):.3g}. If the labels cannot go that "
-            "far, pass `bounds` to `add_error_bars`."
+            f"{float(ends.min()):.3g} to {float(ends.max()):.3g}. Choose another one or, if the "
+            "labels cannot go that far, pass `bounds` to `add_error_bars`."
         )
-    middle = ends.mean(0)
-    slopes = _log_slope(transform, middle).exp().expand_as(ends)
+    limits = transform(torch.stack([base.icdf(0.0), base.icdf(1.0)]).double())
+    slopes = _log_slope(transform, ends.mean(0)).exp().expand_as(ends)
     is_gaussian = law.is_single and base.df == math.inf
-    steepens = (_log_slope(transform, ends).exp() > slopes) & (not is_gaussian)
-    straight = (steepens | ~rises(far)) & slopes.isfinite() & (slopes > 0)
-    return Straightened(transform, ends, values, slopes.where(straight, 1), straight)
+    steepens = (_log_slope(transform, ends).exp() > slopes) & limits.isinf() & (not is_gaussian)
+    # One that turns or ends in a tail, as a square does, is continued too, and within its range.
+    low = getattr(transform.codomain, "lower_bound", -math.inf)
+    high = getattr(transform.codomain, "upper_bound", math.inf)
+    slopes = slopes.fmin(torch.stack([values[0] - low, high - values[1]]) / (far - ends).abs())
+    early = steepens | ~rises(far)
+    late = ~((values - limits) * inward >= 0)
+    ends = ends.where(early, far)
+    straight = (early | late) & slopes.isfinite() & (slopes > 0)
+    return Straightened(transform, ends, transform(ends), slopes.where(straight, 1), straight)
 
 
 def _nodes(law: Any) -> Iterator[tuple[Tensor, Tensor]]:
@@ -116,20 +123,18 @@ def _nodes(law: Any) -> Iterator[tuple[Tensor, Tensor]]:
         yield y, mass * weights.double().movedim(-1, 0)
 
 
-def _kept_by_mean(values: Tensor, share: Tensor) -> Tensor:
-    """Return the epistemic share of a function's variance, over that ``share`` of its argument's.
+def _share_of_bend(values: Tensor, share: Tensor) -> Tensor:
+    """Return the epistemic share of what a function's variance has beyond its linear term.
 
-    The function has these ``values`` at the scores. Its term of order ``k`` in Hermite polynomials
-    is epistemic by ``share ** k`` (Mehler's formula).
+    The function has these ``values`` at the scores, and its argument has that ``share``. Its term
+    of order ``k`` in Hermite polynomials is epistemic by ``share ** k`` (Mehler's formula).
     """
     values = values - values[len(values) // 2]
-    masses = _MASSES.to(values.device)
-    variance = torch.tensordot(masses, (values - torch.tensordot(masses, values, 1)).square(), 1)
-    squares = torch.tensordot(hermite_weights(_SCORES.to(values.device), 20), values, 1).square()
-    kept = (variance - squares.sum(0)).clamp(min=0)
+    squares = torch.tensordot(hermite_weights(_SCORES.to(values.device), 30), values, 1)[1:] ** 2
+    kept = torch.zeros_like(share)
     for square in squares.flip(0):
         kept = square + share * kept
-    return (kept + 1e-300) / (variance + 1e-300)
+    return share.square() * (kept + 1e-300) / (squares.sum(0) + 1e-300)
 
 
 class Transformed(NamedTuple):
@@ -149,34 +154,53 @@ class Transformed(NamedTuple):
     def _support(self) -> Tensor:
         return torch.stack([self.base.icdf(0.0), self.base.icdf(1.0)])
 
-    def moments(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the mean, and the variance in its two parts by the law of total variance."""
-        base, change = self.base, self.change
-        center, variance = base.mean.double(), base.variance.double()
-        origin, sums = change(center), center.new_zeros(5, *center.shape)
-        for y, mass in _nodes(base._law):
-            old, new = y - center, change(y) - origin
-            sums = sums + (mass * torch.stack([old, new, old * old, new * new, old * new])).sum(1)
-        old, new, old_square, new_square, product = sums
+    def _mean_and_steepness(self) -> tuple[Tensor, Tensor]:
+        """Return the mean, and the variance over the base's."""
+        center = self.base.mean.double()
+        origin = self.change(center)
+        old = new = old_square = new_square = product = torch.zeros_like(center)
+        for y, mass in _nodes(self.base._law):
+            before, after = y - center, self.change(y) - origin
+            old = old + (mass * before).sum(0)
+            new = new + (mass * after).sum(0)
+            old_square = old_square + (mass * before.square()).sum(0)
+            new_square = new_square + (mass * after.square()).sum(0)
+            product = product + (mass * before * after).sum(0)
         # The base's own moments correct the quadrature, so that an affine transform is exact.
         spread = old_square - old.square() + 1e-300
         mean = origin + new - old * (product - old * new) / spread
         steepness = (new_square - new.square()).clamp(min=0) / spread
-        variance = variance * steepness.where(spread > 1e-200, 1)
+        return mean, steepness.where(spread > 1e-200, 1)
 
+    def _mean_slope(self, on_bounds: Tensor) -> Tensor:
+        """Return the transform's average slope. Mass on a bound counts with ``on_bounds``."""
+        (floor, ceiling), total = self._support, on_bounds
+        for y, mass in _nodes(self.base._law):
+            inside = (floor < y.to(floor)) & (y.to(floor) < ceiling)
+            slope = self.change.log_slope(y.where(inside, self.base.mean)).exp()
+            total = total + (mass * (slope - on_bounds)).where(inside, 0).sum(0)
+        return total
+
+    def moments(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the mean, and the variance in its two parts by the law of total variance."""
+        base = self.base
+        mean, steepness = self._mean_and_steepness()
+        variance = steepness * base.variance
+        # An error of the mean moves every outcome, so to first order it takes the average slope.
+        linear = self._mean_slope((steepness + 1e-300).sqrt()).square() / (steepness + 1e-300)
+        scores = _SCORES.to(mean.device).view(-1, *[1] * mean.ndim)
+        y = (base.mean + base.stddev * scores).clamp(*self._support.double())
         share = base.epistemic_variance.double() / base.variance
-        scores = _SCORES.to(center.device).view(-1, *[1] * center.ndim)
-        y = (center + base.stddev * scores).clamp(*self._support.double())
-        share = (share * _kept_by_mean(change(y), share) / _kept_by_mean(y, share)).clamp(max=1)
+        share = torch.lerp(_share_of_bend(self.change(y), share), share, linear).clamp(0, 1)
         aleatoric = (1 - share).maximum(1e-3 * base.aleatoric_variance / base.variance) * variance
         found = mean, aleatoric, share * variance
-        first, second, third = (part.to(base.mean.dtype) for part in found)
-        if not (first.isfinite() & (second + third).isfinite()).all():
+        mean, aleatoric, epistemic = (part.to(base.mean.dtype) for part in found)
+        if not (mean.isfinite() & (aleatoric + epistemic).isfinite()).all():
             raise ValueError(
-                f"The transformed mean or variance is beyond the range of {first.dtype}. Check "
+                f"The transformed mean or variance is beyond the range of {mean.dtype}. Check "
                 "the transform's units, or use `model.double()`."
             )
-        return first, second.clamp(min=torch.finfo(second.dtype).tiny), third
+        return mean, aleatoric.clamp(min=torch.finfo(mean.dtype).tiny), epistemic
 
     def _before(self, value: Tensor) -> Tensor:
         """Return the base's value. A bound or a point mass is found without any rounding."""
@@ -205,7 +229,7 @@ class Transformed(NamedTuple):
         y = y.where(is_possible, self.base.mean)
         log_slope = self.change.log_slope(y).masked_fill(self.masses(value)[1] > 0, 0)
         result = self.base.log_prob(y) - log_slope.to(value.dtype)
-        return result.masked_fill(~is_possible, -math.inf)
+        return result.masked_fill(~is_possible, -math.inf).masked_fill(value.isnan(), math.nan)
 
     def icdf(self, level: Tensor) -> Tensor:
         return self(self.base._law.icdf(level))

@@ -36,6 +36,21 @@ class Clip(NamedTuple):
     def inverse(self, y: Tensor) -> Tensor:
         return y
 
+    def inside(self, mean: Tensor, errors: Tensor, variance: Tensor) -> Tensor:
+        """Return draws around a ``mean`` between the ends, for Gaussian ``errors``.
+
+        Their distance from the nearer end is log-normal, with the same mean and ``variance``.
+        """
+        room = torch.where(
+            mean - self.floor < self.ceiling - mean, mean - self.floor, mean - self.ceiling
+        )
+        tiny = torch.finfo(mean.dtype).tiny ** 0.4
+        usable = room.isfinite() & (room.abs() > tiny)
+        distance, std = room.where(usable, 1), (variance + tiny**2).sqrt()
+        spread = ((std / distance).clamp(-1e15, 1e15).square() + tiny).log1p().sqrt()
+        logs = spread * errors / std * distance.sign() - spread.square() / 2
+        return self(mean + (distance * logs.expm1()).where(usable, errors))
+
     def log_slope(self, z: Tensor) -> float:
         return 0.0
 

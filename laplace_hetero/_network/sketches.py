@@ -1,7 +1,7 @@
 """Gradients in many weights, folded into a few thousand numbers that keep their inner products."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -20,12 +20,12 @@ def sketched_gradients(
     last_layers: list[str],
     blend: Tensor,
     rows: Iterable[tuple[Inputs, Tensor]],
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yield the gradient of a ``blend`` ``(K,)`` of the means, in the weights ``names``.
+) -> tuple[Tensor, Tensor]:
+    """Return the gradients of a ``blend`` ``(K,)`` of the means, in the weights ``names``.
 
-    Each of the ``rows`` is an input and the numbers of its positions. With each gradient comes the
-    part of the blend that the last layers give. Each weight tensor is measured in its own root mean
-    square, so that no unit matters.
+    Each of the ``rows`` is an input and the numbers of its positions. Also return the part of the
+    blend that the last layers give. Each weight tensor is measured in its own root mean square, so
+    that no unit matters. Both results are in float64.
     """
     layers = [name.removesuffix("weight").rstrip(".") for name in names]
     last = [index for index, layer in enumerate(layers) if layer in last_layers]
@@ -35,12 +35,17 @@ def sketched_gradients(
     padding = leaves[0].new_zeros(-size % _SIZE)
     signs = torch.randint(2, (math.ceil(size / _SIZE),), generator=generator, device="cpu")
     signs = (2 * signs - 1).to(padding)
+    sketches, learned = [], []
     for x, positions in rows:
         with torch.enable_grad():
             mean = network.layout.mean(network.run(module, x))
             values = (mean.flatten(0, -2)[positions] * blend).sum(1).unbind()
         for value in values:
             grads = torch.autograd.grad(value, leaves, retain_graph=True, materialize_grads=True)
-            learned = sum(((grads[i] * leaves[i]).sum() for i in last), value.new_zeros(()))
+            learned.append(sum(((grads[i] * leaves[i]).sum() for i in last), value.new_zeros(())))
             scaled = (grad.flatten() for grad in torch._foreach_mul(grads, scales))
-            yield signs @ torch.cat([*scaled, padding]).view(-1, _SIZE), learned
+            sketches.append(signs @ torch.cat([*scaled, padding]).view(-1, _SIZE))
+    gradients = torch.stack(sketches).double()
+    if not gradients.isfinite().all():
+        raise RuntimeError("some are NaN or inf")
+    return gradients, torch.stack(learned).double()

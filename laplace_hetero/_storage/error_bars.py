@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from .._inference.fitted_model import FittedModel
 from .._inference.prior import Prior
-from .._math.coupling import Coupling
 from .._network.inputs import map_inputs
 from .._pickles import FORMAT_VERSION, check_version
 from . import checkpoint, error_bars_2
@@ -27,10 +26,6 @@ _STEPS = ("shift", "bias", "observations")
 def _own(values: Any, device: torch.device) -> Any:
     with torch.inference_mode(False):
         return map_inputs(lambda v: v.to(device, copy=True) if isinstance(v, Tensor) else v, values)
-
-
-def coupling_of(parts: State) -> Coupling:
-    return Coupling._make(map(parts["coupling"].get, COUPLING))
 
 
 def _stored(members: Sequence[FittedModel], fits: list[State], parts: State) -> dict[str, Any]:
@@ -56,11 +51,7 @@ def _restored(members: list[FittedModel], state: State) -> tuple[list[FittedMode
     if "law" in state and state["noise"] is not None:  # Up to format 3.
         state = {**state, "noise": {"buffers": state["noise"], "law": state["law"]}}
     keys = "disagreement", "noise", "coupling", "novelty", "sampled", "enable_backprop"
-    parts = {key: state[key] for key in keys}
-    if "excess" in state:
-        parts["excess"] = state["excess"]
-    else:  # Up to format 3, the factor on the posterior stood for it.
-        parts["excess"] = max(1.0, members[0].scale / coupling_of(state).design_effect)
+    parts = {key: state[key] for key in keys} | {"inflation": state.get("inflation", 1.0)}
     return members, _own(parts, device)
 
 

@@ -298,7 +298,7 @@ class Columns:
                 f"Column {name!r} must hold a {column.content}, as in `fit`, but {error}."
             ) from None
 
-    def labels(self, table: Table) -> np.ndarray:
+    def category_codes(self, table: Table) -> np.ndarray:
         """Return codes of the categorical columns, in which each new category has its own."""
         places = [i for i, column in enumerate(self.columns or ()) if column.content == "category"]
         codes = [pd.DataFrame(table).iloc[:, place].factorize()[0] for place in places]

@@ -126,14 +126,14 @@ class Features:
         """Return which rows have a new or very rare category, or a gap where few were seen."""
         return self._versions_kept(table).min(1) < FILLINGS
 
-    def groups(self, table: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    def groups(self, table: np.ndarray, codes: np.ndarray) -> np.ndarray:
         """Return a number for each row, which rows with the same unfamiliar categories share.
 
-        ``labels`` has the codes of the categorical columns. A gap in a number is the row's own.
+        ``codes`` tell the new categories apart. A gap in a number is the row's own.
         """
         cells = self._versions_kept(self.recoded(table)) < FILLINGS
         own = np.where(cells[:, ~self.categorical].any(1), np.arange(len(table)), -1)
-        keys = np.column_stack([own, np.where(cells[:, self.categorical], labels, -2)])
+        keys = np.column_stack([own, np.where(cells[:, self.categorical], codes, -2)])
         return np.unique(keys, axis=0, return_inverse=True)[1].ravel()
 
     def versions(self, table: np.ndarray) -> np.ndarray:

@@ -20,7 +20,7 @@ class MemberDraws(NamedTuple):
 
     Attributes
     ----------
-    table, labels : numpy.ndarray
+    table, codes : numpy.ndarray
         The rows, and codes of their categories that also tell the new ones apart.
     weights, factors : Tensor
         Those of all the members ``(M,)``, and those of the two parts.
@@ -29,7 +29,7 @@ class MemberDraws(NamedTuple):
     """
 
     table: np.ndarray
-    labels: np.ndarray
+    codes: np.ndarray
     features: Features
     targets: Targets
     members: Members
@@ -49,26 +49,26 @@ class MemberDraws(NamedTuple):
         source = la.fitted_model.weight_draws(Kept([inputs]), opinion.location, False)
         return source, opinion.location, opinion.laplace
 
-    def _of_members(self, count: int, generator: torch.Generator | None) -> Tensor:
+    def _of_members(self, count: int, generator: torch.Generator | None, apart: bool) -> Tensor:
         chosen, x, locations = self.weights.nonzero().squeeze(1), self._encoded(), []
         weights = self.weights[chosen]
         total = variance = weights.new_zeros(())
         for weight, number in zip(self.factors[0] * weights, chosen.tolist()):
             source, location, own = self._member(x, number)
-            total = total + weight.sqrt() * source.draws(count, generator, False)
+            total = total + weight.sqrt() * source.draws(count, generator, apart)
             variance = variance + weight * own
             locations.append(location)
         stack = torch.stack(locations, -1)
         root = (stack - (stack @ weights).unsqueeze(-1)) * (self.factors[1] * weights).sqrt()
-        total = total + mixed(root, count, generator, False)
+        total = total + mixed(root, count, generator, apart)
         return total / (variance + root.square().sum(-1)).sqrt().clamp(min=1e-150)
 
     def draws(self, count: int, generator: torch.Generator | None, apart: bool) -> Tensor:
         _, varies, signs = self.targets
         with own_settings():
             known = signs.new_zeros(count, *self.unfamiliar.shape)
-            known[..., varies] = self._of_members(count, generator)
-            groups = torch.from_numpy(self.features.groups(self.table, self.labels))
+            known[..., varies] = self._of_members(count, generator, apart)
+            groups = torch.from_numpy(self.features.groups(self.table, self.codes))
             new = signs.new_empty(count, int(groups.max()) + 1, len(signs))
             new = new.normal_(generator=generator)[:, groups]
         return signs * known * (1 - self.unfamiliar).sqrt() + new * self.unfamiliar.sqrt()

@@ -111,14 +111,14 @@ class TableModel(NamedTuple):
         return MeanError(draws, ones, gain, found.error.unsqueeze(-1), local)
 
     def predict(
-        self, table: np.ndarray, labels: np.ndarray, apart: bool
+        self, table: np.ndarray, codes: np.ndarray, apart: bool
     ) -> list[HeteroscedasticPredictive]:
         """Return each member's predictive, or the ensemble's alone.
 
-        ``labels`` are as ``Columns`` gives them.
+        ``codes`` are those of ``Columns.category_codes``.
         """
         warp, predictions = self.targets.warp, []
-        own = self.members.member_weights
+        own, sources = self.members.member_weights, (self.features, self.targets, self.members)
         weights = torch.ones_like(own).diag() if apart else own[None]
         points = None if self.exact is None else self.exact(table)
         for member, (components, unknown) in enumerate(self._components(table, apart)):
@@ -131,7 +131,7 @@ class TableModel(NamedTuple):
             prediction = from_law(moments, distribution(components, points, warp))
             if self.factors is not None:
                 draws = MemberDraws(
-                    table.copy(), labels, *self[:3], weights[member], self.factors, unknown
+                    table.copy(), codes, *sources, weights[member], self.factors, unknown
                 )
                 known = (components.posterior - unknown).clamp(min=0)
                 prediction = with_error(prediction, self._error(draws, found, known, unknown))

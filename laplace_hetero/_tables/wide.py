@@ -164,7 +164,9 @@ class Wide:
         first = self.stack.map(itemgetter(0))
         x, targets = self.ramps(x) * first.gate, first.last.shape[1] // 3
         network = TableNetwork(x.shape[1], (_WIDTH, _WIDTH), targets, torch.Generator())
-        for layer, weight, bias in zip([*network.hidden, network.mean], first[1::2], first[2::2]):
+        weights = first.first, first.second, first.last
+        biases = first.first_bias, first.second_bias, first.last_bias
+        for layer, weight, bias in zip([*network.hidden, network.mean], weights, biases):
             layer.weight.data.copy_(weight.T[: len(layer.weight)])
             layer.bias.data.copy_(bias[0, : len(layer.weight)])
         return network.kernel(x)

@@ -17,7 +17,7 @@ def moments(bars, x):
     return bars(x, diagonal_output=True)
 
 
-def test_the_anchor_is_the_posterior_variance_along_a_power_law():
+def test_the_posterior_variance_is_extrapolated_along_a_power_law():
     features, copies = torch.randn(30, 40).double(), torch.randint(1, 4, (30,))
 
     def average(own):

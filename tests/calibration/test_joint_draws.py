@@ -141,6 +141,30 @@ def test_the_estimators_average_is_as_exact_as_that_of_all_its_labels():
 
 
 @pytest.mark.filterwarnings("ignore:The evidence had not settled")
+def test_a_total_includes_the_error_in_the_chance_of_a_zero():
+    ratios = []
+    for _ in range(3):
+        y = (torch.rand(400) < 0.5) * (10 + 0.3 * torch.randn(400))
+        p = small_estimator().fit(torch.randn(400, 1), y).predict_distribution(torch.randn(2000, 1))
+        # The share of zeros is known from 400 rows, and varies by chance among the 2,000.
+        ratios.append(p.sample((300,)).mean(1).var() / (25 / 400 + 25 / 2000))
+    assert min(ratios) > 0.7 and max(ratios) < 3
+
+
+def test_draws_of_the_mean_keep_to_the_bounds_and_to_its_moments():
+    x = torch.randn(600, 1)
+    y = (2 * x + 0.3 * torch.randn(600, 1)).clamp(min=0)
+    model = trained(mlp(), x[:300], y[:300], 100)
+    bars = add_error_bars(model, [(x[:300], y[:300])], [(x[300:], y[300:])], bounds=(0, None))
+    p = bars.predict_distribution(x[:100])
+    for joint in True, False:
+        draws = bars.functional_samples(x[:100], n_samples=10_000, joint=joint)
+        assert draws.min() >= 0
+        assert ((draws.mean(0) - p.mean) / p.epistemic_variance.sqrt()).abs().max() < 0.05
+        assert (draws.var(0) / p.epistemic_variance).median() == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.filterwarnings("ignore:The evidence had not settled")
 def test_only_rows_of_the_same_new_category_share_its_error():
     shop, size = torch.randint(6, (400,)), torch.randn(400)
     table = pd.DataFrame({"shop": [f"shop {number}" for number in shop], "size": size})
@@ -177,6 +201,15 @@ def test_a_pickled_prediction_shares_its_error_but_holds_no_input():
     assert x[0].numpy().tobytes() not in stored and b"Linear" not in stored
     before, after = (own.sample((3000,)).sum(1).std(0) for own in (p, pickle.loads(stored)))
     close(after, before, 0.25)
+
+
+def test_an_earlier_draw_does_not_change_the_gradients():
+    bars, x, found = rough_bars(enable_backprop=True), torch.randn(3, 2).requires_grad_(), []
+    for earlier in 0, 1:
+        p = bars.predict_distribution(x)
+        p.sample((earlier,))
+        found += torch.autograd.grad(p.rsample((2,), torch.Generator().manual_seed(0)).sum(), x)
+    close(*found)
 
 
 def test_joint_draws_have_gradients_in_the_inputs():

@@ -1,5 +1,7 @@
 """The split of the variance, against labels whose noise is known."""
 
+from copy import deepcopy
+
 import numpy as np
 import pytest
 import reference
@@ -75,6 +77,30 @@ def test_the_epistemic_variance_does_not_depend_on_the_number_of_validation_rows
         for n in (850, 1200)
     )
     assert 0.6 < few / many < 1.6
+
+
+def test_networks_that_agree_are_no_more_certain_than_one():
+    x, y = waves(700, 0.3)
+    model, loaders = trained(mlp(3), x[:500], y[:500]), ([(x[:500], y[:500])], [(x[500:], y[500:])])
+    twins = [model, *(trained(deepcopy(model), x[:500], y[:500], steps) for steps in (30, 60, 90))]
+    one, several = (averages(add_error_bars(own, *loaders), 2 * x)[1] for own in (model, twins))
+    assert 0.6 < several / one < 1.5
+
+
+def test_a_calibration_does_not_end_where_a_variance_underflows():
+    torch.manual_seed(2)  # With these rows, one step of the line search is far too long.
+    x = torch.cat([torch.randn(rows, 2) + 0 * torch.randn(rows, 1) for rows in (400, 200)])
+    y, new = x[:, :1].sin() + 0.5 * x[:, 1:], torch.randn(500, 2)
+    model = nn.Sequential(nn.Linear(2, 16), nn.Tanh(), nn.Linear(16, 1))
+    optimizer = torch.optim.Adam(model.parameters(), 2e-2, weight_decay=1e-4)
+    for _ in range(300):
+        optimizer.zero_grad()
+        nn.functional.mse_loss(model(x[:400]), y[:400]).backward()
+        optimizer.step()
+    bars = add_error_bars(model, [(x[:400], y[:400])], [(x[400:], y[400:])])
+    p = bars.predict_distribution(new)
+    errors = p.mean - new[:, :1].sin() - 0.5 * new[:, 1:]
+    assert 0.5 < p.variance.mean() / errors.square().mean() < 2
 
 
 def test_a_convolutional_surrogate_of_a_solver_has_little_noise():

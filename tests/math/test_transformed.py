@@ -88,6 +88,45 @@ def test_moments_quantiles_density_and_draws_are_of_one_distribution(kind):
     assert twin.sample((2,)).shape == (2, 3, *p.batch_shape)
 
 
+def test_a_transform_keeps_to_its_range():
+    mean, variance = torch.tensor([[4.0]]), torch.tensor([[0.5]])
+    square = HeteroscedasticPredictive(mean, variance, variance).transformed(
+        transforms.PowerTransform(torch.tensor(2.0))
+    )
+    assert square.cdf(torch.zeros(1)) < 1e-9 and square.log_prob(torch.tensor([math.nan])).isnan()
+    close(square.mean, mean**2 + 1, 1e-4)
+    heavy = HeteroscedasticPredictive(-2 * mean, variance, variance, df=4)
+    share = heavy.transformed(transforms.SigmoidTransform())
+    assert share.icdf(1.0) <= 1 and share.df == 4
+
+
+def test_a_square_that_turns_far_in_a_tail_keeps_its_probabilities():
+    model, x = nn.Linear(1, 1), torch.randn(300, 1)
+    y = model(x).detach() + 0.3 * torch.randn(300, 1)
+    base = add_error_bars(model, None, [(x, y)]).predict_distribution(x[:3])
+    steps = [transforms.AffineTransform(30.0, 1.0), transforms.PowerTransform(torch.tensor(2.0))]
+    p, root = base.transformed(transforms.ComposeTransform(steps)), y[:3] + 30
+    close(p.cdf(root.square()), base.cdf(y[:3]), 1e-3)
+    close(p.log_prob(root.square()), base.log_prob(y[:3]) - (2 * root).log(), 1e-3)
+
+
+def test_an_error_of_the_logarithm_scales_the_mean_also_with_rare_jumps():
+    model, x = nn.Linear(1, 1), torch.randn(2000, 1)
+    jumps = 2 * (torch.rand(2000, 1) < 0.03)
+    y = model(x).detach() + 0.2 * torch.randn(2000, 1) + jumps - 0.06
+    bars = add_error_bars(model, [(x[:1200], y[:1200])], [(x[1200:], y[1200:])])
+    base = bars.predict_distribution(x[:20])
+    p = base.transformed(EXP)
+    close(p.epistemic_variance, p.mean.square() * base.epistemic_variance, 0.15)
+
+
+def test_a_correlation_that_is_set_reaches_the_draws():
+    ones = torch.ones(1, 2)
+    p = HeteroscedasticPredictive(ones, ones / 100, ones / 100).transformed(EXP)
+    p.correlation = torch.tensor([[1.0, 0.9], [0.9, 1.0]])
+    close(p.sample((20_000,))[:, 0].T.cov(), p.covariance_matrix[0], 0.05)
+
+
 def test_a_point_mass_keeps_its_probability():
     base = with_zeros()
     p = base.transformed(transforms.ComposeTransform([transforms.AffineTransform(0.3, 0.7), EXP]))
