@@ -47,6 +47,19 @@ class MixtureModel(Regressor):
         return 2 * (self(covariates)[..., 0] + self.bias[0])
 
 
+def recentred(
+    model: MixtureModel, covariates: Tensor, residuals: Tensor, variance: Tensor, weight: Tensor
+) -> MixtureModel:
+    """Return the mixture with each target's constant shift at its posterior mean on these rows."""
+    labels = torch.stack([residuals, model.rounding.expand_as(residuals), variance], -1)
+    variation, bias = model(covariates).movedim(-1, 0), model.bias.unsqueeze(1)
+    is_shift = (torch.arange(len(bias)) == 1).view(-1, 1, 1)
+    steps = torch.linspace(-0.3, 0.3, 41, dtype=bias.dtype)
+    losses = [(weight * shape.losses(labels, variation, bias + s * is_shift)).sum(0) for s in steps]
+    step = steps @ torch.stack(losses).neg().softmax(0)
+    return MixtureModel(**model.state() | {"bias": (bias + step * is_shift).squeeze(1)})
+
+
 def rounding_variance(y: Tensor, residuals: Tensor, weight: Tensor) -> Tensor:
     """Return the variance ``(K,)`` of the rounding that repeated labels show, as counts do.
 

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from .._calibration.folds import folds_of
 from .._calibration.kept_rows import COUNTS
-from .._calibration.mixture import Epistemic, MixtureModel, fit_mixture
+from .._calibration.mixture import Epistemic, MixtureModel, fit_mixture, recentred
 from .._calibration.pooling import Opinion, joined
-from .._calibration.scale import Errors, typical_square
+from .._calibration.scale import Errors
 from .._math.label_noise import noise_share
 from .._math.split import split
 from .members import Members
@@ -32,14 +32,6 @@ def _noise_share(
     return share.of((weight * found.aleatoric).sum(0) / total)
 
 
-def _offset(opinion: Opinion, rows: Rows) -> tuple[Tensor, Tensor]:
-    """Return the residuals' robust mean ``(K,)``, and its unit in each row, ``(N, K)``."""
-    residuals, std = rows.y - opinion.location, (opinion.log_noise / 2).exp()
-    unit = std * typical_square(residuals / std, rows.weight).nan_to_num(1.0).sqrt()
-    total = (rows.weight * (residuals / unit).clamp(-3, 3)).sum(0)
-    return (total / rows.weight.sum(0)).nan_to_num(), unit
-
-
 def with_errors(model: TableModel, held_out: Opinion, rows: Rows) -> TableModel:
     """Return the model with the distribution of its members' errors, and their split.
 
@@ -52,16 +44,15 @@ def with_errors(model: TableModel, held_out: Opinion, rows: Rows) -> TableModel:
     # The calibration is to hold for the final members, whose own noise may have another level.
     rise = (seen.log_noise[:count] - held_out.log_noise).mean(0)
     held_out = held_out._replace(log_noise=held_out.log_noise + rise)
-    # They have also learned whatever offset the held-out labels had by chance.
-    offset, unit = _offset(held_out, rows.take(slice(count)))
-    chance = unit * (offset - _offset(seen, rows)[0])
-    held_out = held_out._replace(location=held_out.location + chance)
     opinion = joined([held_out, seen.take(slice(count, None))])
     is_held_out = (index < count) | (count == 0)  # A tiny table has to judge itself.
     covariates, residuals = covariates_of(x, opinion), rows.y - opinion.location
     errors = Errors(covariates, residuals, rows.weight, folds_of(x, index), is_held_out)
     epistemic = Epistemic(opinion.parts * is_held_out.view(-1, 1, 1), is_free=True)
     mixture, factors = fit_mixture(errors, epistemic, rows.y, targets.warp.bend[targets.varies])
+    # The held-out labels have an offset by chance. All the rows locate the errors more exactly.
+    own = covariates_of(x, seen).values, rows.y - seen.location, seen.parts @ factors
+    mixture = recentred(mixture, *own, rows.weight)
     share = torch.ones_like(targets.signs)
     share[targets.varies] = _noise_share(members, rows, errors, mixture, epistemic.parts @ factors)
     return model._replace(mixture=mixture, factors=factors, noise_share=share)

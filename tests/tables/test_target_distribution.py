@@ -117,11 +117,12 @@ def test_an_exact_value_of_one_target_is_none_of_another():
 
 @pytest.mark.parametrize("rows", [400, 2000])
 def test_the_variance_of_a_log_normal_target(rows):
-    random = np.random.default_rng(rows)
-    X = random.normal(size=(rows, 2))
-    estimator = fit(X, np.exp(X[:, 0] + random.normal(size=rows)))
-    std = estimator.predict([[-1, 0], [0, 0], [1, 0]], return_std=True)[1]
-    assert np.abs(np.log(std / (2.16 * np.exp([-1, 0, 1])))).mean() < 0.4
+    random, stds = np.random.default_rng(rows), []
+    for _ in range(1 + 1200 // rows):  # With few rows, one fit's error varies by about 0.15.
+        X = random.normal(size=(rows, 2))
+        estimator = fit(X, np.exp(X[:, 0] + random.normal(size=rows)))
+        stds.append(estimator.predict([[-1, 0], [0, 0], [1, 0]], return_std=True)[1])
+    assert np.abs(np.log(stds / (2.16 * np.exp([-1, 0, 1])))).mean() < 0.4
 
 
 def test_a_binary_target_has_the_error_of_its_chance():
