@@ -22,6 +22,7 @@ from sklearn.utils.validation import (
 )
 from torch import Tensor
 
+from ._calibration.folds import LEAST_ROWS
 from ._evaluation.predictors import as_pandas, held_out_predictions, in_order, predictor_of
 from ._math.memory import advising
 from ._math.predictive import HeteroscedasticPredictive
@@ -174,6 +175,7 @@ class HeteroscedasticMLPRegressor(Stored, MultiOutputMixin, RegressorMixin, Base
         if not (kept := (weight > 0) & ~np.isnan(targets).all(1)).all():
             table, targets, weight, labels = table[kept], targets[kept], weight[kept], labels[kept]
 
+        _check_effective_rows(weight)
         self._columns = Columns(table)
         x, categorical = self._columns.learn(table), self._columns.categorical
         targets = with_true_zeros(without_wild(x, targets, names, labels))
@@ -340,6 +342,16 @@ def _weights(sample_weight: ArrayLike | None, rows: int) -> np.ndarray:
     if not weight.any():
         raise ValueError("Every sample weight is zero. Give some rows a positive weight.")
     return weight
+
+
+def _check_effective_rows(weight: np.ndarray) -> None:
+    weight = weight / weight.max()
+    effective = weight.sum() ** 2 / (weight @ weight)
+    if effective < min(LEAST_ROWS, len(weight) / 4):
+        raise ValueError(
+            f"A few rows have most of the `sample_weight`, so the {len(weight):,} rows count as "
+            f"{effective:.0f}, too few to calibrate on. Cap the largest weights, or add such rows."
+        )
 
 
 def _check_targets(y: np.ndarray, names: list[object]) -> None:

@@ -23,6 +23,11 @@ _LEAST_ROWS = 5
 FILLINGS = 16
 
 
+def least_rows_kept(rows: int) -> int:
+    """Return how many rows a category needs for its name and its mean target to be stored."""
+    return min(_LEAST_ROWS, max(2, rows // 50))
+
+
 class Features:
     """Encodes rows as numbers, mean targets of categories, flags of gaps, and one-hot columns.
 
@@ -177,9 +182,14 @@ def _mean_targets(codes: np.ndarray, target: np.ndarray) -> tuple[list[np.ndarra
     ranks = stats.rankdata(target, nan_policy="omit")
     scores = np.nan_to_num(special.ndtri((ranks - 0.5) / np.isfinite(ranks).sum()))
     encoder, by_row = TargetEncoder(target_type="continuous"), np.empty(codes.shape)
+    codes, least = codes.astype(int), least_rows_kept(len(codes))
+    # A rare category's mean would give its labels away, so it gets the mean of all rows.
+    is_rare = [np.bincount(column, np.isfinite(target)) < least for column in codes.T]
     for rest, fold in KFold(min(10, len(codes))).split(codes):
         by_row[fold] = encoder.fit(codes[rest], scores[rest]).transform(codes[fold])
-    return encoder.fit(codes, scores).encodings_, by_row
+    by_row[np.column_stack([rare[column] for rare, column in zip(is_rare, codes.T)])] = 0
+    means = encoder.fit(codes, scores).encodings_
+    return [np.where(rare, 0, own) for rare, own in zip(is_rare, means)], by_row
 
 
 def _fillings(column: np.ndarray, sign: float) -> np.ndarray:

@@ -26,14 +26,31 @@ def _limits(column: np.ndarray) -> tuple[float, ...]:
 class Ranges:
     """The range and the sizes of each training column ``(N, D)`` that is ``watched``."""
 
+    # Which of them held whole numbers alone. Estimators up to format 3 do not know.
+    whole: np.ndarray | bool = False
+
     def __init__(self, table: np.ndarray, watched: np.ndarray) -> None:
         self.watched = np.flatnonzero(watched)
         self.limits = np.reshape([_limits(table[:, index]) for index in self.watched], (-1, 5)).T
+        self.whole = ~(table[:, self.watched] % 1 > 0).any(0)
+
+    def largest(self, column: int) -> float:
+        """Return the largest size in a column, or 0 if it is not watched."""
+        return float(np.nansum(self.limits[-1, self.watched == column]))
 
     def check(self, table: np.ndarray, names: Sequence[object]) -> None:
-        """Warn of a value that is absurdly large or small, or a column that is mostly far off."""
+        """Refuse thousands that were read as decimals, and warn of values that are far off."""
         values, (low, high, least, small, most) = table[:, self.watched], self.limits
         sizes = np.where(values == 0, np.nan, np.abs(values))
+        is_fraction = (sizes % 1 > 0) & (np.abs(sizes - sizes.round(3)) < 1e-9)
+        misread = self.whole & is_fraction & (sizes > 1) & (1000 * sizes <= 2 * most)
+        if misread.any():
+            row, column = np.argwhere(misread)[0]
+            raise ValueError(
+                f"Column {names[self.watched[column]]!r} holds {values[row, column]:g}, where "
+                f"`fit` saw whole numbers up to {most[column]:g}. If the point stood between "
+                "thousands, set `thousands='.'` and `decimal=','` in `pd.read_csv`. If not, round."
+            )
         odd = (sizes > _FAR * most) | (sizes < least / _FAR)
         if len(values) >= _ROWS_TO_JUDGE:
             off = (values < 2 * low - high) | (values > 2 * high - low) | (sizes < small)

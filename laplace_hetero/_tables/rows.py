@@ -15,7 +15,8 @@ from .._warnings import DataWarning
 # Each fold is this part of the rows.
 PARTS = 8
 MOST_HELD_OUT = 5000
-# A row is one observation however heavy, so it may outweigh the next `sqrt(N)` only this far.
+# A row is one observation however many copies it has, so by those it may outweigh the next
+# `sqrt(N)` only this far.
 _MOST_RATIO = 5
 _NOTABLE = 0.1
 
@@ -27,21 +28,18 @@ def row_hashes(table: np.ndarray) -> np.ndarray:
     return pd.util.hash_array(values).reshape(table.shape) @ factors
 
 
-def _effective(weight: np.ndarray, warn: bool) -> np.ndarray:
-    """Return trimmed weights that sum to the effective number of rows, whatever their scale."""
-    most = _MOST_RATIO * np.sort(weight)[-math.ceil(len(weight) ** 0.5)]
-    trimmed = (weight / most).clip(max=1)
-    lost = 1 - most * trimmed.sum() / weight.sum()
-    weight = trimmed * trimmed.sum() / (trimmed @ trimmed)
-    if warn and (lost > _NOTABLE or weight.sum() < _NOTABLE * len(weight)):
+def _effective(weight: np.ndarray, copies: np.ndarray, warn: bool) -> np.ndarray:
+    """Return weights that sum to the effective number of rows, whatever their scale."""
+    most = _MOST_RATIO * np.sort(copies)[-math.ceil(len(copies) ** 0.5)]
+    trimmed = weight * (most / copies).clip(max=1)
+    if warn and trimmed.sum() < (1 - _NOTABLE) * weight.sum():
         warnings.warn(
-            "Some rows far outweigh the rest, by `sample_weight` or as copies. With "
-            f"{abs(lost):.0%} of the weight trimmed, the {len(weight):,} rows count as "
-            f"{weight.sum():,.0f}. Drop the copies, or even out the weights.",
+            f"A few rows have up to {copies.max():,.0f} exact copies each. Those are no new "
+            f"measurements, so each row counts at most {most:,.0f} times.",
             DataWarning,
             stacklevel=2,
         )
-    return weight
+    return trimmed * trimmed.sum() / (trimmed @ trimmed)
 
 
 def merged(
@@ -61,7 +59,8 @@ def merged(
     first, total = first[order], np.bincount(inverse, weight / weight.max())[order]
     measured_again = pd.Series(inputs[first]).duplicated(keep=False).to_numpy()
     pieces = np.where(measured_again, copies[order], 1)
-    return np.repeat(first, pieces), _effective(np.repeat(total / pieces, pieces), warn)
+    weight, repeats = (np.repeat(part / pieces, pieces) for part in (total, copies[order]))
+    return np.repeat(first, pieces), _effective(weight, repeats, warn)
 
 
 class Rows(NamedTuple):

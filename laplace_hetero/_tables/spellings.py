@@ -1,45 +1,72 @@
-"""Telling what text stands for: numbers or dates in another spelling, or a known category."""
+"""Numbers, dates and durations as people type them, rewritten for pandas' parsers.
+
+Each function returns NaN or NaT for a value that is not in its spelling.
+"""
 
 import pandas as pd
 
-_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
-_DATE = rf"\d{{1,4}}[-/.]\d\d?[-/.]\d{{1,4}}|\d\d?/\d{{4}}|\d.*{_MONTH}.*\d|.*{_MONTH}[-/ ]\d+"
-_NUMBER = r"[-+\u2212(]?\s*\d[\d.,'\u2019\s]*"
-# What text may hold, the pattern of it, and what would parse it. The first that fits is named.
-_SPELLINGS = (
-    (
-        "dates",
-        rf"(?:{_DATE})(?:[\sT,].*)?",
-        "`pd.to_datetime` with `format=` or `dayfirst=`, and `errors='coerce'` for other text",
-    ),
-    ("weeks or quarters", r"\d{4}[- ]?[wq]\d\d?|q\d[- /]\d{4}", "`pd.PeriodIndex` or `format=`"),
-    ("durations", r"-?\d+ days?,? \+?\d+:\d\d:[\d.]+", "`pd.to_timedelta`"),
-    ("times", r"\d+:\d\d(?::[\d.]+)?\s*(?:[ap]m)?", "`pd.to_datetime(..., format='%H:%M')`"),
-    (
-        "numbers with other separators or signs",
-        rf"{_NUMBER}(?:e[-+]?\d+|[-)])?",
-        "`decimal=','`, `thousands=` or `na_values=` in `pd.read_csv`",
-    ),
-    (
-        "numbers with a unit",
-        rf"{_NUMBER}[^\d\s][^\d]{{0,11}}[23]?|(?:[^\w\s]{{1,2}}|usd|eur|gbp|chf)\s*{_NUMBER}",
-        "`pd.to_numeric`, after `.str.replace` has taken the unit away",
-    ),
+CURRENCY = r"[$€£¥₹]|usd|eur|gbp|chf"
+_AMOUNT = (
+    rf"(?P<sign>[-+(]?)\s*(?P<prefix>{CURRENCY})?\s*(?P<inner>[-(]?)"
+    r"(?P<digits>[.,]?\d(?:[\d.,' ]*\d)?\.?(?:e[-+]?\d+)?)"
+    r"(?P<suffix> ?[^\d().,:+-][^\d()]{0,11}?[23]?)??\s*(?P<end>[-)]?)"
 )
-# With fewer distinct values than this, categories lose next to nothing against numbers.
-MANY_VALUES = 10
-_SAMPLE = 2000
+_CLOCK = r"\d+:\d\d(?::\d\d(?:\.\d+)?)?(?:\s*[ap]m)?"
+_WEEKDAY = r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*|(?<=\d)(?:st|nd|rd|th)\b"
+DATE_FORMATS = (
+    *("ISO8601", "%d %m %Y", "%m %d %Y", "%d %m %y", "%m %d %y", "%Y %m %d", "%m %Y"),
+    *("%d %b %Y", "%b %d %Y", "%d %b %y", "%b %d %y", "%b %Y", "%G w%V %u"),
+)
 
 
-def other_spelling(present: pd.Series) -> str | None:
-    """Return what most of a column's distinct values look like and what parses them, if any."""
-    text = pd.Series(present.astype(str).unique()[:_SAMPLE], dtype=object).str.strip()
-    for content, pattern, remedy in _SPELLINGS:
-        fits = text[text.str.fullmatch(pattern, case=False).astype(bool)]
-        if len(fits) >= MANY_VALUES and 2 * len(fits) > len(text):
-            example = max(fits[:MANY_VALUES], key=len)
-            return f"seems to hold {content}, such as {example!r}. Parse them with {remedy}."
-    return None
+def _tidy(values: pd.Series) -> pd.Series:
+    text = pd.Series(values.to_numpy(object).astype(str), dtype=object).str.normalize("NFKC")
+    return text.str.translate({0x2212: "-", 0x2019: "'"}).str.strip().str.lower()
+
+
+def amounts(values: pd.Series, decimal: str) -> tuple[pd.Series, pd.Series]:
+    """Return the numbers and their units, for text such as "$1,200.50" or "(12,5 kg)"."""
+    text = _tidy(values).replace({"true": "1", "false": "0"})
+    parts = text.str.extract(f"^{_AMOUNT}$").fillna("").astype(object)
+    thousands = "[' ,]" if decimal == "." else "[' .]"
+    whole = rf"(?:\d*|[1-9]\d{{0,2}}(?:{thousands}\d{{3}})+)"
+    fits = parts.digits.str.fullmatch(rf"{whole}(?:[{decimal}]\d*)?(?:e[-+]?\d+)?").astype(bool)
+    digits = parts.digits.str.replace(thousands, "", regex=True).str.replace(",", ".")
+    numbers = pd.to_numeric(digits.where(fits), errors="coerce").astype(float)
+    is_negative = (parts.sign + parts.inner + parts.end).str.contains("[-(]").astype(bool)
+    return numbers.mask(is_negative, -numbers), parts.prefix + parts.suffix.str.strip()
+
+
+def durations(values: pd.Series) -> pd.Series:
+    """Read times of day such as "8:30 pm", and pandas' own spelling of durations."""
+    text = _tidy(values)
+    text = text.where(
+        text.str.fullmatch(rf"(?:-?\d+ days?,? \+?)?{_CLOCK}|-?\d+ days").astype(bool)
+    )
+    is_pm = text.str.endswith("pm", na=False).to_numpy(bool)
+    text = text.str.replace(r"^12(?=:.*m$)", "0", regex=True).str.rstrip(" apm")
+    text = text.str.replace(r"^(\d+:\d\d)$", r"\1:00", regex=True)
+    return pd.to_timedelta(text, errors="coerce") + pd.to_timedelta(12 * is_pm, "h")
+
+
+def dates(values: pd.Series, form: str) -> pd.Series:
+    """Return times in UTC, for one of the ``DATE_FORMATS`` with any separators."""
+    if form == "ISO8601":
+        if values.dtype.kind in "iuf":  # Such as 20240317. A gap turns integers into floats.
+            values = values.astype(str).str.removesuffix(".0")
+        if pd.api.types.infer_dtype(values) == "string":
+            values = values.str.strip()
+        return pd.to_datetime(values, errors="coerce", format=form, utc=True).reset_index(drop=True)
+    parts = _tidy(values).str.extract(rf"^(.*?)(?:[\s,t]+({_CLOCK}))?$").astype(object)
+    day = parts[0].str.replace(_WEEKDAY, "", regex=True)
+    day = day.str.replace(r"^(?:\d\.\d+|\d+\.\d)\.\d\d$", "", regex=True)  # A version, as 1.2.10.
+    day = day.str.replace(r"([a-z]{3})[a-z]+", r"\1", regex=True)
+    day = day.str.replace(r"^(\d{4})\W?(w\d\d?)$", r"\1 \2 1", regex=True)
+    day = day.str.replace(r"^(\d{4})\W?(q\d)$", r"\2 \1", regex=True)
+    day = day.str.replace(r"^q([1-4])\b", lambda match: str(3 * int(match[1]) - 2), regex=True)
+    day = day.str.replace(r"[-/.,\s]+", " ", regex=True).str.strip()
+    clock = durations(parts[1].fillna("0:00"))
+    return pd.to_datetime(day, errors="coerce", format=form, utc=True) + clock
 
 
 def plain(labels: pd.Index) -> pd.Index:

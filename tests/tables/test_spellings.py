@@ -46,39 +46,101 @@ def fitted():
         return small(extra_members=True).fit(TABLE, Y)
 
 
+LARGE = (NUMBERS * 100).round() + RANDOM.integers(10, size=200)
+TIMES = DAYS + pd.to_timedelta(RANDOM.integers(24 * 60, size=200), "m")
+EARLY = pd.to_datetime({"year": 2024, "month": DAYS.dt.day % 12 + 1, "day": DAYS.dt.weekday + 1})
+
+
+def european(numbers, form):
+    return numbers.map(form.format).str.translate({ord(","): ".", ord("."): ","})
+
+
+def assert_same(first, second):
+    np.testing.assert_allclose(first, second, 1e-12, 1e-8)
+
+
 @pytest.mark.parametrize(
-    ("values", "message"),
+    ("clean", "typed"),
     [
         *(
-            (DAYS.dt.strftime(form), "dates.*dayfirst=")
-            for form in ("%d/%m/%Y", "%d.%m.%y", "%b %d, %Y", "%d-%b-%Y", "%m/%d/%Y 10:15")
+            (DAYS, DAYS.dt.strftime(form))
+            for form in (
+                "%d/%m/%Y",
+                "%m/%d/%y",
+                "%d.%m.%y",
+                "%b %d, %Y",
+                "%d-%b-%y",
+                "%A, %d %B %Y",
+            )
         ),
-        (DAYS.dt.strftime("%Y%m%d").astype(int), "dates.*format="),
-        (DAYS.dt.strftime("%Y%m%d").astype(float).mask(NUMBERS < 10), "dates.*format="),
-        (DAYS.dt.strftime("2023-W%d"), "weeks"),
-        (DAYS.dt.strftime("20%dQ1"), "quarters"),
-        ((DAYS - DAYS.min()).map(str), "durations.*to_timedelta"),
-        (DAYS.dt.strftime("08:%d"), "times.*format="),
-        (NUMBERS.astype(str).str.replace(".", ","), "separators.*decimal="),
-        (NUMBERS.map("1.2{:05.2f}".format).str.replace(r"\.(..)$", r",\1", regex=True), "decimal="),
-        (NUMBERS.map("{} kg".format), "unit.*to_numeric"),
-        (NUMBERS.map("EUR {}".format), "unit.*to_numeric"),
-        (TOWNS.mask(NUMBERS > 15, "york "), "'York' and 'york '.*strip"),
+        *((TIMES, TIMES.dt.strftime(form)) for form in ("%d.%m.%Y %H:%M", "%m/%d/%Y %I:%M:%S %p")),
+        (DAYS, DAYS.dt.strftime("%Y%m%d").astype(int)),
+        (DAYS.mask(NUMBERS < 10), DAYS.dt.strftime("%Y%m%d").astype(float).mask(NUMBERS < 10)),
+        (DAYS - pd.to_timedelta(DAYS.dt.weekday, "D"), DAYS.dt.strftime("%G-W%V")),
+        (EARLY.dt.to_period("Q"), EARLY.dt.to_period("Q").astype(str)),
+        (TIMES - DAYS[0], (TIMES - DAYS[0]).map(str)),
+        (TIMES - DAYS, TIMES.dt.strftime("%H:%M")),
+        (TIMES - DAYS, TIMES.dt.strftime("%I:%M %p")),
+        (NUMBERS, european(NUMBERS, "{}")),
+        (LARGE + 0.5, european(LARGE + 0.5, "{:,.2f} €")),
+        (LARGE, LARGE.map("${:,.0f}".format)),
+        (LARGE, LARGE.map("{:,.0f}".format).str.replace(",", "\N{NARROW NO-BREAK SPACE}")),
+        *(
+            (NUMBERS, NUMBERS.map(form.format))
+            for form in ("{} kg", "EUR {}", "{}%", "{} m2", "{:e}")
+        ),
+        (NUMBERS - 12, (NUMBERS - 12).map(lambda v: f"({-v:.2f})" if v < 0 else f"{v:.2f}")),
+        (NUMBERS - 12, (NUMBERS - 12).round(1).astype(str).str.replace("-", "\N{MINUS SIGN}")),
+        (TOWNS, TOWNS.mask((NUMBERS > 15) & (TOWNS == "York"), "york ")),
     ],
 )
-def test_another_spelling_is_named_with_what_parses_it(values, message):
-    with pytest.warns(DataWarning, match=f"'it'.*{message}"):
-        read(values)
+def test_a_spelling_with_one_reading_gives_the_clean_values(clean, typed):
+    assert_same(read(typed), read(clean))
+    assert_same(read(typed, typed[:1]), read(clean)[:1])
+    if not typed.astype(str).str.contains("%").any():
+        assert_same(read(typed, clean), read(clean))
+
+
+@pytest.mark.parametrize(
+    ("typed", "message"),
+    [
+        (EARLY.dt.strftime("%d/%m/%Y"), "two readings.*dayfirst="),
+        (european(LARGE, "{:,.0f}"), "two readings.*thousands="),
+        (european(LARGE, "{:,.0f}").astype(float), "between thousands.*thousands="),
+        (NUMBERS.astype(str).mask(NUMBERS > 15, european(NUMBERS, "{}")), "mixes spellings"),
+        (DAYS.astype(str).mask(NUMBERS > 15, DAYS.dt.strftime("%d/%m/%Y")), "mixes spellings"),
+        (NUMBERS.map("{} kg".format).mask(NUMBERS > 15, "300 g"), "mixes units"),
+        (NUMBERS.map("{}%".format).mask(NUMBERS > 15, "0.15"), "mixes units"),
+    ],
+)
+def test_a_spelling_with_two_readings_is_refused(typed, message):
+    with pytest.raises(ValueError, match=f"'it'.*{message}"):
+        read(typed)
+
+
+@pytest.mark.parametrize(
+    "form", ["A{}", "{}-{}", "{}{letter}", "1.{}.1{}", "E{}.{}", "{}/{}", "{letter}"]
+)
+def test_real_codes_are_categories(form):
+    numbers = RANDOM.integers(1, 6, (400, 3))
+    codes = pd.Series([form.format(a + 5 * (b > 3), b, letter=" aAbBc"[c]) for a, b, c in numbers])
+    columns = Columns(pd.DataFrame({"it": codes}))
+    assert columns.categorical.all() and len(columns.columns[0].levels) == codes.nunique()
+
+
+def test_measurements_with_three_decimals_are_numbers():
+    drawn = pd.Series(RANDOM.lognormal(2, 1, 200).clip(1).round(3))
+    for clean in drawn, drawn.mask(NUMBERS > 15, 999), drawn.mask(NUMBERS > 13, drawn.round()):
+        assert_same(read(clean)[:, 0], clean)
+        assert_same(read(clean, clean.astype(str)), read(clean))
+        assert_same(read(clean.astype(str)), read(clean))
 
 
 @pytest.mark.parametrize(("clean", "mark", "rows"), [(NUMBERS, "?", 60), (DAYS, "unknown", 1)])
 def test_marks_for_a_gap_are_gaps(clean, mark, rows):
     gap = np.arange(200) < rows
-    with pytest.warns(DataWarning, match="'it'.*na_values="):
-        close(
-            np.nan_to_num(read(clean.astype(str).mask(gap, mark))),
-            np.nan_to_num(read(clean.mask(gap))),
-        )
+    with pytest.warns(DataWarning, match="'it'.*That is a gap"):
+        assert_same(read(clean.astype(str).mask(gap, mark)), read(clean.mask(gap)))
 
 
 def test_what_differs_only_in_case_spaces_or_type_is_the_same():
@@ -94,9 +156,6 @@ def test_what_differs_only_in_case_spaces_or_type_is_the_same():
 @pytest.mark.parametrize(
     ("known", "later"),
     [
-        (NUMBERS / 100, NUMBERS.map("{}%".format)[:1]),
-        (NUMBERS * 100, ["1.800"]),
-        (NUMBERS * 100, [950, 1.8]),
         (NUMBERS, NUMBERS[:1] * 1000),
         (NUMBERS, NUMBERS * 2.54),
         (NUMBERS - 12, (NUMBERS - 12) / 100),
@@ -105,6 +164,40 @@ def test_what_differs_only_in_case_spaces_or_type_is_the_same():
 def test_another_scale_is_named(known, later):
     with pytest.warns(DataWarning, match="'it'.*thousands="):
         read(known, later)
+
+
+@pytest.mark.parametrize(
+    ("known", "later"),
+    [
+        (NUMBERS / 100, ["12%"]),
+        (NUMBERS.map("{}%".format), ["0.12"]),
+        (NUMBERS.map("{} kg".format), ["12 lb"]),
+        (LARGE, ["1.800"]),
+        (LARGE, [950, 1.8]),
+        (NUMBERS, ["1,800"]),
+        (european(NUMBERS, "{}"), ["12.5"]),
+    ],
+)
+def test_a_doubtful_number_at_predict_is_refused(known, later):
+    with pytest.raises(ValueError, match=r"'it'.*thousands="):
+        read(known, later)
+
+
+def test_a_clear_number_at_predict_is_read():
+    assert read(NUMBERS, ["12,5", "$13", "11.125"]).ravel().tolist() == [12.5, 13, 11.125]
+    assert read(LARGE, [1234.5]).item() == 1234.5
+
+
+def test_rare_categories_leave_neither_their_names_nor_their_labels():
+    addresses = [f"person{number}@example.org" for number in np.r_[:150, [0, 1, 2] * 30]]
+    table, y = pd.DataFrame({"it": addresses}), RANDOM.normal(size=240)
+    estimator = small().fit(table, y)
+    stored = pickle.dumps(estimator)
+    assert [number for number in range(150) if b"person%d@" % number in stored] == [0, 1, 2]
+    ((_, means),) = estimator._model.features.means
+    assert np.count_nonzero(means) == 3
+    rare = estimator.predict(pd.DataFrame({"it": [addresses[7], addresses[8], "new"]}))
+    assert np.ptp(rare) < 1e-12
 
 
 def test_ordinary_columns_get_no_warning():
@@ -182,7 +275,7 @@ def test_durations_and_dates_in_other_units_are_noticed():
         read(minutes, NUMBERS.astype(str))
     with pytest.warns(DataWarning, match="'it' seems to be on another scale"):
         read(minutes, 60 * minutes)
-    with pytest.warns(DataWarning, match=r"'it'.*nanoseconds"):
+    with pytest.raises(ValueError, match=r"'it'.*nanoseconds"):
         read(DAYS, pd.to_datetime(DAYS.dt.strftime("%Y%m%d").astype(int)))
 
 
@@ -190,7 +283,7 @@ def test_gaps_as_text_are_gaps_and_codes_for_labels_are_noticed():
     towns = TOWNS.mask(NUMBERS < 10)
     for mark in "", "nan":
         assert (read(towns, towns.fillna(mark)) == read(towns)).all()
-    with pytest.warns(DataWarning, match="none of its categories"):
+    with pytest.raises(ValueError, match="holds numbers, and no name"):
         read(towns, [3])
 
 

@@ -90,7 +90,6 @@ def test_text_numbers_and_identifiers_are_named(random):
     with pytest.warns(UserWarning) as caught:
         estimator = fit_briefly(messy, y)
     assert [str(w.message)[:22] for w in caught if w.category is DataWarning] == [
-        "Column 'price' holds n",
         "Column 'key' has anoth",
     ]
     close(estimator.predict(messy), fit_briefly(clean, y).predict(clean))
@@ -128,11 +127,10 @@ def test_more_categories_than_one_hot_columns_are_told_apart(random):
 def test_values_that_cannot_be_read_are_named(random):
     X, y = wave(random, 60)
     table = pd.DataFrame({"a": X[:, 0], "b": X[:, 1].astype(str), "c": pd.Categorical(y > 0)})
-    with pytest.warns(UserWarning, match="typed as text"):
-        estimator = fit(table, y, max_rounds=1)
+    estimator = fit(table, y, max_rounds=1)
     with pytest.raises(ValueError, match=r"'a'.*'85 m2'"):
         estimator.predict(table[:1].assign(a="85 m2"))
-    with pytest.warns(UserWarning, match="'b' holds '0,125'"):
+    with pytest.raises(ValueError, match=r"'b'.*'0,125'"):
         estimator.predict(table[:2].assign(b=["0,125", "1"]))
     with pytest.warns(UserWarning, match="'c' holds none of its categories"):
         estimator.predict(table.assign(c=np.where(table.c, "yes", "no")))
@@ -217,11 +215,18 @@ def test_only_the_ratios_of_weights_count_and_no_row_takes_over(random):
         fit_briefly(*train, np.full(200, 50)).predict(X, True), fit_briefly(*train).predict(X, True)
     )
     idle = np.vstack([X[:200], np.full((100, 2), 3.0)]), np.append(y[:200], np.full(100, 0.1))
-    with pytest.warns(UserWarning, match="32% of the weight trimmed"):
+    with pytest.warns(UserWarning, match="up to 100 exact copies"):
         mean, std = fit(*idle, max_rounds=20).predict(X[200:], return_std=True)
     assert rmse(mean, y[200:]) < 0.25 and std.mean() < 0.3
-    with pytest.warns(UserWarning, match="200 rows count as 15"):
-        fit(*train, 1 + 1e4 * (np.arange(200) < 15), max_rounds=1)
+    with pytest.raises(ValueError, match="200 rows count as 10"):
+        fit(*train, 1 + 199 * (np.arange(200) < 8))
+
+
+def test_a_few_heavy_rows_keep_their_weight(random):
+    X, is_heavy = random.normal(size=(1500, 1)), np.arange(1500) < 30
+    y, weight = 3 * is_heavy + 0.3 * random.normal(size=1500), 1 + 199 * is_heavy
+    predicted = fit(X, y, weight, max_rounds=10).predict(X).mean()
+    assert predicted == pytest.approx(np.average(y, weights=weight), abs=0.3)
 
 
 def test_awkward_features_spoil_nothing(random):
