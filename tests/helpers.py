@@ -61,6 +61,8 @@ def batches(x, y, size=6):
 def build(model, subset="last_layer", structure="full", **options):
     if subset == "subnetwork":
         options.setdefault("subnetwork_indices", SUBNETWORK)
+    if structure == "lowrank":
+        options.setdefault("backend_kwargs", {"low_rank": 10})
     if structure == "gp":
         options.setdefault("n_subset", 100)
     return Laplace(model, NAME, subset, structure, **options)

@@ -56,7 +56,12 @@ def plain_networks():
 
 def error_bars():
     """Yield each predictor with the name of its network, and some rows."""
-    kinds = [{}, {"refit_mean": True}, {"subset_of_weights": "last_layer"}, {"n_subset": 8}]
+    kinds = [
+        {},
+        {"refit_mean": True},
+        {"subset_of_weights": "last_layer"},
+        {"hessian_structure": "gp", "n_subset": 8},
+    ]
     for name, (model, shape) in plain_networks().items():
         x, spread = torch.randn(70, *shape).double(), "log_variance" if name == "spread" else None
         mean = model(x).detach()[..., : 2 if spread else None]

@@ -96,10 +96,11 @@ def _whole_rows(source: Source, networks: NetworkAverage, noise: NoiseModel) -> 
     for _, batch in network.batches.trimmed(source.batches(source.val_loader)):
         parts = networks.marginals([batch.x], False)
         y, weight = observed(batch.y, batch.weight, parts[0], network.layout)
-        if y.ndim == network.readout.axes + 2:
-            yield _labelled(
-                noise, parts, y.clone(), torch.ones_like(y) if weight is None else weight
-            )
+        weight = torch.ones_like(y) if weight is None else weight
+        if source.overlap is not None:
+            weight = source.overlap.by_labels(y, weight)
+        if y.ndim == network.readout.axes + 2 and weight.any():
+            yield _labelled(noise, parts, y.clone(), weight)
             rows, values = rows + len(y), values + y.numel()
         if rows >= 50 and values > 2**20:
             return

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -11,32 +12,28 @@ from .._inference.fit import Approximation
 from .._math.layout import Layout
 from .._network.axes import find_layout
 from .._network.checks import Opened, check_model
-from .._network.copies import replicate
 from .._network.inputs import Inputs
 from .._network.last_layers import last_layers, parameters_under
 from .._network.layers import Survey, feature_axis, survey
 from .._network.network import Network
+from .._network.padding import may_ignore_padding, padding_mask
 from .._network.readout import choose_readout
-from .._network.subsets import AllWeights, LastLayer, Subset
+from .._network.subsets import AllWeights, LastLayer, Subset, trained_weights
 from .._network.synthetic import layout_of
 from .._network.tracer import Tracer
 
-SET_BY_CALIBRATION = ("likelihood", "sigma_noise", "temperature", "backend")
-_FOR_ANY = (
-    "dict_key_x",
-    "dict_key_y",
-    "dict_key_weight",
-    "prior_precision",
-    "prior_mean",
-    "enable_backprop",
-    "asdl_fisher_kwargs",
-)
+# The arguments of `Laplace(...)` that have an effect here.
+OPTIONS = {
+    *("dict_key_x", "dict_key_y", "dict_key_weight", "prior_precision", "enable_backprop"),
+    *("prior_mean", "subnetwork_indices", "last_layer_name"),
+    *("damping", "backend_kwargs", "n_subset", "seed"),
+}
 # All the Linear layers are covered up to these numbers of weights and targets. The curvature is
 # full up to this many weights in a block and numbers in all, and Kronecker factors have at most
 # this many rows.
 _MOST_WEIGHTS, _MOST_TARGETS = 2_000_000, 16
 _MOST_FOR_FULL, _MOST_ELEMENTS, _MOST_FOR_KRON = 1200, 2**24, 4096
-_MOST_FOR_KERNEL, _FEW_GAPS = 1500, 0.02
+_MOST_FOR_KERNEL = 1500
 
 
 @dataclass(frozen=True)
@@ -45,6 +42,7 @@ class Request:
 
     spread: str | None
     target_axis: int | None
+    output_key: str | None
     subset: str | None
     structure: str | None
     options: Mapping[str, Any]
@@ -60,25 +58,17 @@ class Request:
         return free and self.has_training_rows
 
     def checked(self) -> "Request":
-        """Return the request with what its ``options`` imply, or refuse them."""
-        if refused := sorted({*self.options} & {*SET_BY_CALIBRATION}):
-            raise ValueError(f"`add_error_bars` sets {refused} by itself. Leave that out.")
-        if unknown := sorted({*self.options} - {*ONLY_FOR, *_FOR_ANY}):
-            raise TypeError(f"`add_error_bars` got the unexpected arguments {unknown}.")
-        given = {
-            key: ONLY_FOR[key]
-            for key, value in self.options.items()
-            if key in ONLY_FOR and value is not None
-        }
-        subsets = [name for name in given.values() if name in ("subnetwork", "last_layer")]
-        structures = [name for name in given.values() if name not in subsets]
-        structure = self.structure or next(iter(structures), None)
-        subset = self.subset or next(iter(subsets), "all" if structure == "lowrank" else None)
-        check_pair(subset or "all", structure or "diag")
-        for key, name in given.items():
-            if name not in (subset, structure) and self.options[key] != {}:
-                raise TypeError(f"`{key}` is only for {name!r}. Leave it out.")
-        return replace(self, subset=subset, structure=structure)
+        """Return the request with the subset that its ``options`` name, or refuse them."""
+        if unknown := sorted({*self.options} - OPTIONS):
+            raise TypeError(f"`add_error_bars` has no use for the arguments {unknown}. Omit them.")
+        given = [key for key in ONLY_FOR if self.options.get(key) is not None]
+        named = [ONLY_FOR[key] for key in given if ONLY_FOR[key] in ("subnetwork", "last_layer")]
+        subset = self.subset or next(iter(named), "all" if self.structure == "lowrank" else None)
+        check_pair(subset or "all", self.structure or "diag")
+        for key in given:
+            if ONLY_FOR[key] not in (subset, self.structure):
+                raise TypeError(f"`{key}` is only for {ONLY_FOR[key]!r}. Choose that, or omit it.")
+        return replace(self, subset=subset)
 
 
 class Choice(NamedTuple):
@@ -88,12 +78,6 @@ class Choice(NamedTuple):
     tracer: Tracer
     trained: list[str]
     last_layers: list[str]
-
-
-def _trainable(model: nn.Module) -> list[str]:
-    """Return the weights that were trained. A wholly frozen model counts as wholly trained."""
-    named = [pair for pair in replicate(model).named_parameters() if pair[1].is_floating_point()]
-    return [name for name, weight in named if weight.requires_grad] or [name for name, _ in named]
 
 
 def _dense_layers(module: nn.Module, trained: list[str], seen: Survey, layout: Layout) -> list[str]:
@@ -120,11 +104,12 @@ def choose_network(
     model: nn.Module, module: nn.Module, opened: Opened, request: Request, with_readout: bool
 ) -> Choice:
     """Return what to cover in a model's snapshot."""
-    x, layout = opened.few, Layout(request.spread, is_gradient=opened.is_gradient)
+    x = opened.few
+    layout = Layout(request.spread, is_gradient=opened.is_gradient, key=request.output_key)
     seen = survey(module, x, layout)
     layout = find_layout(seen, layout, request.target_axis)
     check_model(module, x, opened.form, layout)
-    ends, output, trained = seen.last(layout), layout.read(seen.output), _trainable(model)
+    ends, output, trained = seen.last(layout), layout.read(seen.output), trained_weights(model)
 
     def tracer_of(subset: Subset, names: list[str] | None = None) -> Tracer:
         names = (
@@ -168,26 +153,31 @@ def _with_readout(network: Network, x: Inputs, seen: Survey, output: Tensor) -> 
     series = network.layout.target_axis not in (-1, None) and any(
         feature_axis(own.layer) == -1 for own in seen.calls[-1:]
     )
+    inputs = network.batches.without_labels(x) if isinstance(x, Mapping) else x
+    is_padded = cache(lambda: may_ignore_padding(network.module, x, inputs, network.layout))
+
+    def can_pool(values: Tensor) -> bool:
+        return padding_mask(x, values) is not None or not is_padded()
+
+    readout = choose_readout(calls, output, ends, series, can_pool)
     # A subnetwork's gradients have other columns once they are frozen.
-    readout = choose_readout(calls, output, ends, series)._replace(gains=network.columns is None)
-    return replace(network, readout=readout)
+    return replace(network, readout=readout._replace(gains=network.columns is None))
 
 
 def choose_approximation(
-    request: Request, choice: Choice, weight: Tensor, groups: int
+    request: Request, choice: Choice, targets: int, groups: int
 ) -> Approximation:
     """Take the full curvature if it is affordable, and otherwise Kronecker factors if they suit.
 
-    They would pool targets that have different gaps, and suit only outer products.
+    They suit only outer products.
     """
     network, subset, factored = choice.tracer.network, choice.subset, choice.tracer.is_factored
-    structure, block, targets = request.structure, network.size // groups, weight.shape[1]
-    gaps = bool(((weight != weight.amax(1, keepdim=True)).double().mean(0) > _FEW_GAPS).any())
+    structure, block = request.structure, network.size // groups
     sides = [side for shape in network.shapes for side in (shape[0], shape[1:].numel())]
     if structure is None and block <= _MOST_FOR_FULL and groups * block**2 <= _MOST_ELEMENTS:
         structure = "full"
     elif structure is None:
-        suits = factored and not gaps and max(sides) <= _MOST_FOR_KRON and targets <= _MOST_TARGETS
+        suits = factored and max(sides) <= _MOST_FOR_KRON and targets <= _MOST_TARGETS
         structure = "kron" if suits and network.columns is None else "diag"
     arguments = {"n_subset": max(1, _MOST_FOR_KERNEL // targets), **request.options}
     return Approximation(

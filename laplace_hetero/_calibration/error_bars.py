@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from copy import deepcopy
-from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -75,11 +74,6 @@ class ErrorBars(Stored):
     def correlation(self) -> Tensor | None:
         """That of the normal scores of the targets' errors, ``(K, K)``, where it was estimated."""
         return self._networks.coupling.along_last_axis(self._networks.network.layout)
-
-    @correlation.setter
-    def correlation(self, matrix: Tensor | None) -> None:
-        coupling = Coupling.of(matrix, self._networks.network.layout)
-        self._networks = replace(self._networks, coupling=coupling)
 
     def predict_distribution(
         self, x: object, *, progress_bar: bool = False

@@ -6,48 +6,33 @@ import torch
 from torch import Tensor
 
 from .._warnings import DataWarning
-from .positions import Positions, first_copies, join
+from .positions import Positions, first_copies
 
 FOLDS, LEAST_ROWS = 5, 20
 # Held-out scores are noisy, so candidates are averaged, with `softmax(SHARPNESS * log-likelihood)`.
 SHARPNESS = 0.5
 
 
-def _warn(message: str) -> None:
-    warnings.warn(message, DataWarning, stacklevel=4)
-
-
-def check_validation_rows(train: Positions, valid: Positions) -> None:
-    """Refuse too few labels, and warn of rows that say less than their number suggests."""
+def check_validation_rows(valid: Positions) -> None:
+    """Refuse too few labels, also by their weights, and warn of few distinct rows."""
     if (count := int((valid.weight > 0).sum(0).min())) < LEAST_ROWS:
         raise ValueError(
             f"Calibration needs at least {LEAST_ROWS} validation rows with a label for "
             f"each target, but `val_loader` has {count}. Hold out more rows from training."
         )
-    size = len(train.y)
-    firsts = first_copies(join([part._replace(jacobians=[]) for part in (train, valid)]))
-    if (distinct := len(valid.row[first_copies(valid)].unique())) < LEAST_ROWS:
-        _warn(
-            f"`val_loader` has only {distinct} distinct rows. Copies say nothing new, and a row's "
-            "positions may share their noise, so the error bars may be far off. Hold out more rows "
-            "from training."
-        )
     total = valid.weight.sum(0)
     effective = float(total.minimum(total.square() / valid.weight.square().sum(0)).min())
-    if round(effective) < LEAST_ROWS:
-        _warn(
-            f"With their weights, the validation rows count as only {effective:.2g} rows, so the "
-            "error bars may be far off. A weight counts repeats: scale the weights of both loaders "
-            "to a mean of 1, and cap the largest."
+    if round(effective) < min(LEAST_ROWS, count / 2):
+        raise ValueError(
+            f"With their weights, the validation rows count as only {effective:.2g} rows. A weight "
+            "counts repeats: scale the weights of both loaders to a mean of 1, and cap the largest."
         )
-    # Data that repeat by nature do so among the training rows as well.
-    counts = firsts[:size].unique(return_counts=True)[1]
-    natural = float(counts[counts > 1].sum() / max(1, size))
-    repeated = float((firsts[size:] < size).double().mean())
-    if repeated > min(0.5, natural + 0.2) and natural < 0.9:
-        _warn(
-            f"{repeated:.0%} of the validation rows are training rows too, so the error bars will "
-            "be too narrow. Pass rows that the model was not trained on."
+    if (distinct := len(valid.row[first_copies(valid)].unique())) < LEAST_ROWS:
+        warnings.warn(
+            f"`val_loader` has only {distinct} distinct rows. Unless the data are discrete, or a "
+            "row's positions have independent noise, that is too few. Hold out more rows.",
+            DataWarning,
+            stacklevel=4,
         )
 
 

@@ -12,7 +12,7 @@ from .._math.layout import Layout
 from .._math.student_t import family_with
 from .._network.calling import own_modes
 from .._network.copies import replicate
-from .._network.inputs import Inputs, map_inputs, tensors
+from .._network.inputs import HALF_PRECISION, Inputs, map_inputs, tensors
 from .._network.network import Network
 from .._serving.frozen import FrozenModule
 from .._serving.quantiles import SymmetricQuantiles
@@ -87,6 +87,12 @@ class FrozenErrorBars(FrozenModule):
         super()._load_from_state_dict(state, prefix, *args)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        like = next(self.buffers(), None)
+        if like is not None and fn(like.new_empty(0, dtype=torch.float32)).dtype in HALF_PRECISION:
+            raise ValueError(
+                "The rounding of half precision would swamp the variances. Keep the module in "
+                "float32; it takes inputs in half precision as it is."
+            )
         if self.live is not None:
             network = self.live.networks.network
             self.live = self.live.to(fn(torch.empty(0, dtype=network.dtype, device=network.device)))

@@ -4,14 +4,12 @@ A last layer sees little of a deep network's freedom. This kernel describes the 
 network, at a cost that does not grow with the data.
 """
 
-import warnings
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._network.sketches import sketched_gradients
-from .._warnings import CalibrationWarning
 from .positions import Positions, join
 from .sample import Sample, Source
 
@@ -34,7 +32,7 @@ class GradientKernel(NamedTuple):
 
 
 def gradient_kernel(source: Source, sample: Sample, mean_square: Tensor) -> GradientKernel | None:
-    """Return the kernel of the kept rows, if they have gradients.
+    """Return the kernel of the kept rows, if there are any and the model has errors.
 
     Each target is measured in the root of its errors' ``mean_square`` ``(K,)``, unless that is 0.
     """
@@ -52,14 +50,11 @@ def gradient_kernel(source: Source, sample: Sample, mean_square: Tensor) -> Grad
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
-        warnings.warn(
-            f"The model has no gradient in all its weights ({error}), so error that more data "
-            "would remove may count as noise. Set `requires_grad=False` on the layers that have "
-            'none, or pass `noise_variance` and subset_of_weights="last_layer".',
-            CalibrationWarning,
-            stacklevel=3,
-        )
-        return None
+        raise ValueError(
+            f"The model has no gradient in some of its weights ({error}), and the split needs "
+            "them. Set `requires_grad=False` on those layers, or pass `noise_variance` and "
+            'subset_of_weights="last_layer".'
+        ) from error
     positions, matrix = join([row.positions for row in rows]), sketches @ sketches.T
     positions = positions._replace(covariates=positions.covariates[:, source.columns])
     count = sum(len(row.index) for row in sides[-1])

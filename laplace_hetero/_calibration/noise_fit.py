@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .._math.linalg import nanmedian
 from .exact import exact_values, fit_chances
 from .mixture import Epistemic, fit_mixture
 from .noise_model import NoiseModel
@@ -30,7 +31,7 @@ def fit_noise(
 
     errors = sample.errors._replace(residuals=residuals, weight=weight * ~outcomes.any(-1))
     mixture, factors = fit_mixture(errors, epistemic, y)
-    size = y.where(known & (y != 0), torch.nan).abs().nanmedian(0).values.nan_to_num(1.0)
+    size = nanmedian(y.where(known & (y != 0), torch.nan).abs()).nan_to_num(1.0)
     least = (sample.eps * size).square().clamp(min=torch.finfo(sample.network.dtype).tiny)
     values = values.nan_to_num() if bounds is None else values.nan_to_num().clamp(*bounds)
     share = torch.ones_like(least)

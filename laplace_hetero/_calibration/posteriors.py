@@ -77,13 +77,7 @@ def _training_rows(source: Source, sample: Sample) -> Iterator[Positions]:
         own = sample.positions.take((sample.held_out == alone).nonzero().squeeze(1))
         yield own._replace(weight=own.weight / share)
         return
-    if isinstance(source.train_loader, Iterator):
-        raise ValueError(
-            "`train_loader` has too many rows to keep, and is used up after one pass. Pass a "
-            "DataLoader."
-        )
-    loader = source.val_loader if source.train_loader is None else source.train_loader
-    yield from source.stream(loader)
+    yield from source.stream(validation=alone)
 
 
 def fit_posteriors(source: Source, sample: Sample, scale: Scale) -> tuple[list[FittedModel], float]:
@@ -92,12 +86,11 @@ def fit_posteriors(source: Source, sample: Sample, scale: Scale) -> tuple[list[F
     Also return the first posterior's variance of the rows' weighted average, over the variance that
     their noise gives it. That is at most 1 for a full curvature, and more for an approximate one.
     """
-    fits, labelled = [], sample.positions.weight
-    targets, unit = labelled.shape[1], sample.errors.unit
+    fits, targets, unit = [], sample.positions.y.shape[1], sample.errors.unit
     for choice, network in zip(source.choices, source.networks):
         most = targets if choice.tracer.by_target else 1
         groups = min([most, *(jacobian.groups for jacobian in sample.positions.jacobians)])
-        approximation = choose_approximation(source.request, choice, labelled, groups)
+        approximation = choose_approximation(source.request, choice, targets, groups)
         curvature = approximation.empty_curvature(network, groups)
         fits.append(Fit(approximation, network, curvature, targets, Totals()))
     waiting = list(enumerate(fit.curvature for fit in fits))
@@ -111,7 +104,7 @@ def fit_posteriors(source: Source, sample: Sample, scale: Scale) -> tuple[list[F
             direction = direction + torch.cat(jacobian.weighted_sum(pull.unsqueeze(1)))
             information += float((pull * unit).sum())
             for index, curvature in waiting:
-                curvature.add(positions.jacobians[index].scaled(root), weight.amax(1))
+                curvature.add(positions.jacobians[index].scaled(root), weight)
         waiting = [pair for pair in waiting if pair[1].wants_second_pass()]
     for fit in fits:
         fit.curvature.finish()
@@ -169,7 +162,7 @@ def posterior_variance(
     if sample.positions.jacobians:
         held = average(sample.positions.take(sample.held_out.nonzero().squeeze(1)))
     else:
-        stream = map(with_variance, source.stream(source.val_loader))
+        stream = map(with_variance, source.stream(validation=True))
         valid = merged(draw_positions(stream, needs_jacobians=True)[0])
         held = valid.jacobians[0].blocks[0].grads.squeeze(1)
         sample = screened(sample.with_validation(valid), scale)

@@ -1,7 +1,6 @@
 """Running the networks over a loader, position by position."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 import torch
@@ -10,10 +9,13 @@ from torch import Tensor
 from .._math.jacobian import Jacobian, concatenate
 from .._math.reservoir import Reservoir
 from .._network.batches import Batch, check_targets, labels_of, observed
-from .._network.readout import Readout, padding_mask, summaries
+from .._network.readout import Readout, summaries
 from .._network.tracer import Chunk, Tracer
 from .kept_rows import KeptRows
+from .overlap import row_keys
 from .positions import Positions
+
+Reweigh = Callable[[Tensor, Tensor], Tensor]
 
 
 class Reader:
@@ -22,7 +24,6 @@ class Reader:
     def __init__(self, tracers: list[Tracer]) -> None:
         self.tracers, self.network = tracers, tracers[0].network
         self.failed: set[int] = set()
-        self.lengths: dict[int, set[int]] = defaultdict(set)
 
     def _features(self, chunk: Chunk, jacobian: Jacobian) -> Tensor:
         network, shape = self.network, chunk.output.shape[:-1]
@@ -31,18 +32,13 @@ class Reader:
             if parts[index] is None:
                 self.failed.add(index)
                 parts[index] = chunk.output.new_zeros(*shape, tap.width)
-            elif tap.how == "pooled" and padding_mask(chunk.x, chunk.seen[tap.layer]) is None:
-                # Sequences of changing length may be padded, which must not move the noise.
-                is_image = chunk.seen[tap.layer].ndim > 3
-                self.lengths[index].add(0 if is_image else chunk.seen[tap.layer].shape[1])
         return network.readout.covariates(parts)
 
     def reliable(self) -> tuple[Readout, Tensor]:
         """Return the readout without the taps that failed, and the columns that it keeps."""
         readout, layout = self.network.readout, self.network.layout
-        failed = self.failed | {index for index, seen in self.lengths.items() if len(seen) > 1}
         widths = readout.widths(layout)
-        keeps = [index not in failed for index in range(len(widths))]
+        keeps = [index not in self.failed for index in range(len(widths))]
         columns = [keep for keep, width in zip(keeps, widths) for _ in range(width)]
         taps = tuple(tap for tap, keep in zip(readout.taps, keeps) if keep)
         return readout._replace(taps=taps), torch.tensor(columns, device=self.network.device)
@@ -65,10 +61,12 @@ class Reader:
         batches: Iterable[tuple[int, Batch]],
         kept: KeptRows | None = None,
         rows_of: Reservoir[Tensor] | None = None,
+        reweigh: Reweigh | None = None,
     ) -> Iterator[Positions]:
         """Yield the labelled positions of parsed batches, a few at a time.
 
-        ``kept`` is offered each row's input, and ``rows_of`` its summary.
+        ``kept`` is offered each row's input, and ``rows_of`` its summary. ``reweigh`` gets the
+        rows' keys and their labels' weights, and returns the weights to use.
         """
         first, start = self.tracers[0], 0
         for index, raw in batches:
@@ -84,6 +82,8 @@ class Reader:
                     means, jacobians = self._all_members(chunk, mean, jacobian, index)
                     y, weight = self._labels(batch, chunk.rows, means.mean(-1))
                     covariates = self._features(chunk, jacobian)
+                    if reweigh is not None:
+                        weight = reweigh(row_keys(y, weight, means[..., 0]), weight)
                     if rows_of is not None:
                         own = summaries(covariates, chunk.x, self.network.readout.axes)
                         own = own[weight.flatten(1).any(1)]

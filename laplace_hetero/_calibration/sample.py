@@ -1,25 +1,29 @@
 """What ``add_error_bars`` reads from its loaders. Every later step works on this one sample."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from .._math.layout import Layout
 from .._math.reservoir import Reservoir
 from .._network.batches import EMPTY_LOADER, Batch, BatchFormat, Loader, progress, repeatable
 from .._network.calling import accept_mappings
 from .._network.checks import Opened, open_loader
 from .._network.copies import snapshot
+from .._network.kept_batches import forget_batches
 from .._network.network import Network
 from .defaults import Choice, Request, choose_network
 from .exact import is_rounding, predicted_exactly
 from .features import Covariates
 from .folds import check_validation_rows, folds_of
 from .kept_rows import KeptRows, kept_rows
+from .overlap import Census, Overlap, find_overlap
 from .positions import Positions, draw_positions, join, merged
-from .reader import Reader
+from .reader import Reader, Reweigh
 from .scale import Errors
 
 
@@ -35,6 +39,8 @@ class Source:
         The first has the readout, without the layers that proved unreliable.
     columns : Tensor
         Which of the reader's covariates that readout has.
+    overlap : Overlap or None
+        The validation rows that are training rows too.
     """
 
     request: Request
@@ -44,13 +50,16 @@ class Source:
     networks: list[Network]
     reader: Reader
     columns: Tensor
+    overlap: Overlap | None
 
     def batches(self, loader: Loader) -> Iterator[tuple[int, Batch]]:
-        return self.networks[0].batches.parsed(_shown(loader, self.request))
+        return _again(self.networks[0].batches, loader, self.request)
 
-    def stream(self, loader: Loader) -> Iterator[Positions]:
-        """Yield all of a loader's positions."""
-        for part in self.reader.stream(self.batches(loader)):
+    def stream(self, validation: bool) -> Iterator[Positions]:
+        """Yield all the positions of the validation rows, or of the training rows."""
+        loader = self.val_loader if validation or self.train_loader is None else self.train_loader
+        reweigh = self.overlap.reweigh if validation and self.overlap else None
+        for part in self.reader.stream(self.batches(loader), reweigh=reweigh):
             yield part._replace(covariates=part.covariates[:, self.columns])
 
 
@@ -128,6 +137,18 @@ def _shown(loader: Loader, request: Request) -> Loader:
     return progress(loader, request.progress_bar, "Reading rows")
 
 
+def _again(form: BatchFormat, loader: Loader, request: Request) -> Iterator[tuple[int, Batch]]:
+    """Yield a loader's batches once more, or refuse one that the first pass has used up."""
+    index = None
+    for index, batch in form.parsed(_shown(loader, request)):
+        yield index, batch
+    if index is None:
+        raise ValueError(
+            "This fit needs a second pass, but a loader gave no rows for it. If it reads a stream "
+            "that one pass uses up, pass `list(loader)`, or open the stream in `__iter__`."
+        )
+
+
 def _stacked(train: Positions, valid: Positions) -> tuple[Positions, Tensor]:
     both = join([train, valid])
     return both, torch.arange(len(both.y), device=both.y.device) >= len(train.y)
@@ -138,11 +159,13 @@ def _opened(
 ) -> tuple[Opened, list[Choice]]:
     """Start to read a loader, and choose from its first batch what to cover in each model."""
     modules = list(map(snapshot, models))
-    opened = open_loader(modules[0], _shown(loader, request), BatchFormat.of(request.options))
+    form = BatchFormat.of(request.options)
+    opened = open_loader(modules[0], _shown(loader, request), form, request.output_key)
     if opened is None:
         raise ValueError(EMPTY_LOADER)
     for module in modules[1:]:
         accept_mappings(module, opened.form, opened.few)
+        forget_batches(module, opened.few, Layout(is_gradient=opened.is_gradient))
     choices = [
         choose_network(model, module, opened, request, module is modules[0])
         for model, module in zip(models, modules)
@@ -154,6 +177,15 @@ def _opened(
     return opened, choices
 
 
+class _Pass(NamedTuple):
+    """What one pass keeps of a loader. The fields are as in ``Sample``."""
+
+    positions: Positions
+    share: float
+    kept: KeptRows | None
+    summaries: Tensor
+
+
 def draw_sample(
     models: list[nn.Module], train_loader: Loader | None, val_loader: Loader, request: Request
 ) -> tuple[Source, Sample]:
@@ -161,31 +193,34 @@ def draw_sample(
     val_loader = repeatable(val_loader)
     opened, choices = _opened(models, val_loader if train_loader is None else train_loader, request)
     reader = Reader([choice.tracer for choice in choices])
-    passes = [opened.batches]
-    if train_loader is not None:
-        passes.append(opened.form.parsed(_shown(val_loader, request)))
-    kept = []
-    if request.level_from_kernel or request.noise_variance is None:
-        kept = kept_rows(reader.network, choices[0].trained, request.has_training_rows)
-    drawn, shares, summaries = [], [], []
-    for index, batches in enumerate(passes):
+
+    def read(batches: Iterable[tuple[int, Batch]], side: int, reweigh: Reweigh) -> _Pass:
+        kept = None
+        if request.level_from_kernel or request.noise_variance is None:
+            kept = kept_rows(reader.network, choices[0].trained, request.has_training_rows)[side]
         rows: Reservoir[Tensor] = Reservoir(2000, 0, torch.cat, Tensor.__getitem__)  # type: ignore[arg-type]
-        stream = reader.stream(batches, kept[index] if kept else None, rows)
-        positions, share = draw_positions(stream, request.refit_mean)
-        drawn.append(positions)
-        shares.append(share)
-        summaries.append(rows.sample())
-    valid = drawn[-1]
-    train = valid.take(valid.row[:0]) if train_loader is None else drawn[0]
-    check_validation_rows(train, valid)
+        stream = reader.stream(batches, kept, rows, reweigh)
+        return _Pass(*draw_positions(stream, request.refit_mean), kept, rows.sample())
+
+    seen, held, overlap = Census(), Census(), None
+    passes = [read(opened.batches, 0, seen)]
+    if train_loader is not None:
+        passes.append(read(opened.form.parsed(_shown(val_loader, request)), 1, held))
+        overlap = find_overlap(seen, held)
+    if overlap is not None:
+        passes[1] = read(_again(opened.form, val_loader, request), 1, overlap.reweigh)
+    valid = passes[-1].positions
+    train = valid.take(valid.row[:0]) if train_loader is None else passes[0].positions
+    check_validation_rows(valid)
 
     readout, columns = reader.reliable()
     networks = [replace(reader.network, readout=readout)]
     networks += [choice.tracer.network for choice in choices[1:]]
     positions, held_out = _stacked(merged(train), merged(valid))
     positions = positions._replace(covariates=positions.covariates[:, columns])
+    summaries = [own.summaries for own in passes]
     summaries = [own[:, columns.repeat(own.shape[1] // len(columns))] for own in summaries]
-    source = Source(request, train_loader, val_loader, choices, networks, reader, columns)
-    return source, Sample(
-        networks[0], positions, held_out, (shares[0], shares[-1]), kept, summaries
-    )
+    kept = [own.kept for own in passes if own.kept is not None]
+    shares = passes[0].share, passes[-1].share
+    source = Source(request, train_loader, val_loader, choices, networks, reader, columns, overlap)
+    return source, Sample(networks[0], positions, held_out, shares, kept, summaries)

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad, softplus
+from torch.nn.functional import softplus
 
+from .._math.linalg import nanmedian
 from .._math.memory import rows_per_chunk
 from .._math.subsample import subsample
 from .features import Covariates, Projection, fit_projection
@@ -55,7 +56,7 @@ class Errors(NamedTuple):
 def typical_square(residuals: Tensor, weight: Tensor) -> Tensor:
     """Return each target's median squared residual ``(K,)``, without those of 0; NaN for none."""
     squares = residuals.square().where((weight > 0) & (residuals != 0), torch.nan)
-    return pad(squares, (0, 0, 0, 1), value=torch.nan).nanmedian(0).values  # There may be no rows.
+    return nanmedian(squares)
 
 
 def _student_losses(labels: Tensor, variation: Tensor, bias: Tensor) -> Tensor:

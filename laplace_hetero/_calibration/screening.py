@@ -8,6 +8,7 @@ from itertools import product
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from .._math.outliers import NAMED_CODES, wild_labels
 from .._warnings import DataWarning
@@ -74,13 +75,36 @@ def check_errors(sample: Sample) -> None:
         )
 
 
+def check_units(sample: Sample) -> None:
+    """Refuse a network whose errors say that it predicts the labels in other units."""
+    y, mean = sample.positions.y, sample.positions.means.mean(-1)
+    weight = sample.positions.weight / sample.positions.weight.sum(0)
+    deviations = y - (weight * y).sum(0)
+    variance = (weight * deviations.square()).sum(0)
+    ratios = (weight * (y - mean).square()).sum(0) / variance
+    if_standardized = (weight * (deviations / variance.sqrt() - mean).square()).sum(0)
+    is_off = sample.varies & (ratios > 2) & (if_standardized < 0.9)
+    if is_off.any() or (sample.varies.any() and (ratios[sample.varies] > 30).all()):
+        target = int((is_off if is_off.any() else sample.varies).nonzero()[0])
+        raise ValueError(
+            f"For target {target}, the network's squared error is {ratios[target]:.3g} times that "
+            "of a constant. Most likely it was trained on standardized or transformed targets. "
+            "Pass the labels in those units, and convert predictions with `transformed`."
+        )
+
+
+def _numbers(end: object) -> np.ndarray:
+    plain = tree_map_only(Tensor, Tensor.tolist, end)  # A tensor may be on any device.
+    return np.array(plain, float).reshape(-1)
+
+
 def checked_bounds(bounds: object, y: Tensor, weight: Tensor) -> Tensor | None:
     """Return the argument ``bounds`` as ``(2, K)``, or refuse it or labels that lie outside."""
     if bounds is None:
         return None
     try:
         ends = zip(bounds, (-math.inf, math.inf), strict=True)  # type: ignore[call-overload]
-        listed = [np.array(usual if end is None else end, float).reshape(-1) for end, usual in ends]
+        listed = [_numbers(usual if end is None else end) for end, usual in ends]
         result = y.new_tensor(np.stack([np.broadcast_to(end, y.shape[1]) for end in listed]))
         result = result.where(~result.isnan(), y.new_tensor([[-math.inf], [math.inf]]))
     except (TypeError, ValueError):

@@ -27,7 +27,7 @@ from .novelty import fit_novelty
 from .posteriors import fit_corrections, fit_posteriors, posterior_variance
 from .sample import Sample, draw_sample
 from .scale import fit_scale
-from .screening import check_errors, checked_bounds, screened
+from .screening import check_errors, check_units, checked_bounds, screened
 
 
 def add_error_bars(
@@ -37,6 +37,7 @@ def add_error_bars(
     *,
     spread: str | None = None,
     target_axis: int | None = None,
+    dict_key_output: str | None = None,
     bounds: tuple[Any, Any] | None = None,
     refit_mean: bool = False,
     noise_variance: Any = None,
@@ -68,6 +69,8 @@ def add_error_bars(
     target_axis : int, optional
         The output's axis that lists the targets. By default it is that of the last layer's
         features, wherever the model has moved them.
+    dict_key_output : str, optional
+        The entry to predict, if the model returns a mapping. By default it is ``"logits"``.
     bounds : (low, high), optional
         The targets' support, which no quantile or draw leaves. Each end is a number, one number for
         each target, or None if it is open. The mean is then that of the fitted distribution.
@@ -97,6 +100,7 @@ def add_error_bars(
     request = Request(
         spread=spread,
         target_axis=target_axis,
+        output_key=dict_key_output,
         subset=subset_of_weights,
         structure=hessian_structure,
         options=laplace_options,
@@ -110,6 +114,8 @@ def add_error_bars(
         scale = fit_scale(sample.errors)
         sample = screened(sample, scale)
         check_errors(sample)
+        if not refit_mean:
+            check_units(sample)
         ends = checked_bounds(bounds, sample.positions.y, sample.positions.weight)
         known = checked_noise(noise_variance, sample)
         corrections = fit_corrections(source, sample, scale)

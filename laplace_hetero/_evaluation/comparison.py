@@ -10,7 +10,7 @@ import torch
 from laplace.likelihoods import Likelihood
 from torch import nn
 
-from .._calibration.defaults import SET_BY_CALIBRATION
+from .._calibration.defaults import OPTIONS
 from .._calibration.trained import add_error_bars
 from .._host.base import HeteroLaplace
 from .._host.likelihood import NAME, as_likelihood
@@ -25,6 +25,7 @@ from .._network.batches import BatchFormat, Loader, progress, repeatable
 from .._network.calling import accept_mappings, own_modes, run
 from .._network.copies import snapshot
 from .._network.inputs import Inputs, to_device
+from .._structures.lowrank import RankError
 from .predictors import HeldOut, Predicts, held_out_predictions
 from .report import Comparison, Row
 
@@ -112,11 +113,11 @@ def compare_structures(
                 )
             rows[-1] |= _fit(la, train_loader) | score(la)
             del la  # Free this curvature before the next one asks for room.
-        except (MemoryError, torch.cuda.OutOfMemoryError, TooWideError) as error:
+        except (MemoryError, torch.cuda.OutOfMemoryError, TooWideError, RankError) as error:
             rows[-1]["reason"] = str(error)
         if val_loader is not None and "reason" not in rows[-1]:
             start = time.perf_counter()
-            options = {k: v for k, v in options.items() if k not in SET_BY_CALIBRATION}
+            options = {k: v for k, v in options.items() if k in OPTIONS}
             options.update(spread="natural", subset_of_weights=subset, hessian_structure=structure)
             bars = add_error_bars(model, train_loader, val_loader, **options)
             rows.append({"subset": subset, "structure": f"{structure}, calibrated"})

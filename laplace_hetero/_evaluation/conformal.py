@@ -12,9 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._math.memory import rows_per_chunk
 from .._math.outliers import NORMAL_SPREAD, wild_labels
 from .._math.predictive import HeteroscedasticPredictive, check_level
 from .._math.scores import at_score, is_exact, is_fitted_mixture, own_multiplier, side_scores
+from .._math.subsample import subsample
 from .._network.batches import Loader
 from .._pickles import Stored
 from .._warnings import CalibrationWarning, DataWarning
@@ -25,6 +27,7 @@ from .predictors import Predicts, held_out_predictions, predictor_of
 # Keeps a product such as 0.9 * 10 from rounding up past a whole number.
 _SLACK = 1e-9
 _FAR_OFF, _ROWS_TO_JUDGE = 1.5, 20
+_MOST_DONORS = 512
 
 
 class ConformalIntervals(Stored):
@@ -160,16 +163,17 @@ def _largest_scores(scores: Tensor) -> Tensor:
     """
     known = ~scores.isnan()
     filled = scores.nan_to_num(0.0).clamp(min=0)
-    largest = filled.amax(1)
-    for row in (~known.all(1)).nonzero().flatten().tolist():
-        both, gaps = known & known[row], ~known[row]
+    largest, gaps = filled.amax(1), (~known).to(filled)
+    donors = subsample(torch.arange(len(scores), device=scores.device), _MOST_DONORS)
+    step = rows_per_chunk(len(donors) * scores.shape[1])
+    for rows in (~known.all(1)).nonzero().flatten().split(step):
         # The donor is the row whose largest score over this row's labels is closest to its own.
-        theirs = (filled * both).amax(1)
-        missed = (gaps & ~known).sum(1) + (known[row] & ~known).sum(1) / scores.shape[1]
-        distance = (theirs - filled[row].max()).abs().argsort().argsort() / len(scores) + missed
-        distance[row] = math.inf
-        donor = distance.argmin()
-        largest[row] = torch.maximum(largest[row], (filled[donor] * gaps).max())
+        theirs = (filled[donors] * known[rows].unsqueeze(1)).amax(2)
+        ranks = (theirs - largest[rows].unsqueeze(1)).abs().argsort(1).argsort(1)
+        missed = (gaps[rows] + known[rows] / scores.shape[1]) @ gaps[donors].T
+        distance = (ranks / len(donors) + missed).masked_fill(rows[:, None] == donors, math.inf)
+        borrowed = filled[donors[distance.argmin(1)]] * gaps[rows]
+        largest[rows] = torch.maximum(largest[rows], borrowed.amax(1))
     return largest
 
 

@@ -1,7 +1,6 @@
 """Conformal intervals that follow drift, as the labels arrive."""
 
 import math
-import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
@@ -13,7 +12,6 @@ from .._math.predictive import HeteroscedasticPredictive
 from .._math.scores import support_of
 from .._network.batches import Batch
 from .._pickles import FORMAT_VERSION, Stored, check_version, opened
-from .._warnings import DataWarning
 from .predictors import Predicts, held_out_predictions, labelled
 
 # For each label, the logarithm of the scale moves by this share of its error's relative excess,
@@ -24,8 +22,10 @@ _SCALE_RATE, _CORRECTION_RATE = 0.03, 0.03
 _RATE_IN_FLIGHT = 0.6
 # No error counts as more than this many usual ones.
 _LARGEST_ERROR = 4.0
-# The bound on both logarithms, and the rows whose intervals are remembered for their labels.
-_MOST_LOG, _MOST_PENDING, _MOST_PENDING_VALUES = 12.0, 1024, 2**20
+# The bound on both logarithms.
+_MOST_LOG = 12.0
+# The intervals of so many rows are remembered, or more if labels come later, up to so many values.
+_LEAST_PENDING, _MOST_PENDING_VALUES = 2**16, 2**22
 
 
 class Intervals(Protocol):
@@ -57,6 +57,22 @@ def _fingerprints(prediction: HeteroscedasticPredictive) -> Tensor:
     """Return each row's summed mean and standard deviation, by which it is known again."""
     parts = prediction.mean.detach(), prediction.stddev.detach()
     return torch.stack([part.flatten(1).sum(1) for part in parts], 1).double()
+
+
+def _places(keys: Tensor, remembered: Tensor, eps: float) -> Tensor:
+    """Return the first place of each fingerprint among the remembered ones, or their number."""
+    if not len(remembered):
+        return keys.new_zeros(len(keys), dtype=torch.long)
+    blend = keys.new_tensor([1.0, math.pi])
+    values, order = (remembered * blend).sum(1).sort(stable=True)
+    own = (keys * blend).sum(1)
+    above = torch.searchsorted(values, own).clamp(max=len(values) - 1)
+    below = (above - 1).clamp(min=0)
+    nearest = torch.where(own - values[below] < values[above] - own, values[below], values[above])
+    places = order[torch.searchsorted(values, nearest)]
+    # In another batch, the same row's prediction may differ by rounding.
+    slack = 1e-4 * keys[:, 1:] + 4 * eps * keys.abs()
+    return places.where(((keys - remembered[places]).abs() <= slack).all(1), len(remembered))
 
 
 class OnlineIntervals(Stored):
@@ -111,30 +127,22 @@ class OnlineIntervals(Stored):
             ceiling
         )
 
-    def _issued(self, prediction: HeteroscedasticPredictive) -> tuple[Tensor, int]:
-        """Return the log multiplier that each row last got, or the present one if it got none.
-
-        With it comes the number of rows that have had an interval since the earliest of these.
-        """
-        state, keys = self._state, _fingerprints(prediction)
-        slack = 1e-4 * keys[:, 1:] + 4 * torch.finfo(prediction.mean.dtype).eps * keys.abs()
-        same = ((keys.unsqueeze(1) - state.keys).abs() <= slack.unsqueeze(1)).all(-1)
-        place = torch.cat([same, same.new_ones(len(same), 1)], 1).byte().argmax(1)
-        found = place < len(state.keys)
-        if len(state.keys) == self._room and not found.all():
-            warnings.warn(
-                f"Some rows are not among the last {self._room:,} that got an interval, so the "
-                "present one judges their labels. The tracker still follows drift, but its "
-                "`coverage` is not that of the intervals that it gave. Count those yourself.",
-                DataWarning,
-                stacklevel=3,
-            )
-        issued = torch.cat([state.issued, (state.log_scale + state.correction)[None]])[place]
-        return issued, max(len(keys), int((place * found).max()) + 1)
-
     @property
     def _room(self) -> int:
-        return max(1, min(_MOST_PENDING, _MOST_PENDING_VALUES // self._usual.numel()))
+        return max(1, _MOST_PENDING_VALUES // self._usual.numel())
+
+    def _issued(self, prediction: HeteroscedasticPredictive) -> tuple[Tensor, Tensor, int]:
+        """Return the log multiplier that each row last got, or the present one if it got none.
+
+        Also return which rows may have been forgotten, and the number of rows that have had an
+        interval since the earliest of the others.
+        """
+        state, eps = self._state, torch.finfo(prediction.mean.dtype).eps
+        places = _places(_fingerprints(prediction), state.keys, eps)
+        found = places < len(state.keys)
+        is_full = len(state.keys) >= min(self._room, _LEAST_PENDING)
+        issued = torch.cat([state.issued, (state.log_scale + state.correction)[None]])[places]
+        return issued, ~found & is_full, max(len(places), int((places * found).max()) + 1)
 
     def update(self, x: object, y: Any) -> None:
         """Learn from labels, which may be late. After a failure the tracker is as it was.
@@ -143,7 +151,7 @@ class OnlineIntervals(Stored):
         ----------
         x
             The inputs, as they went to ``interval``. Each label is judged by the interval that its
-            row got, if that is among the last thousand or so, and otherwise by the present one.
+            row got. Without one, it is judged by the present interval.
         y : Tensor or array-like
             Their labels, with NaN for those that are missing.
         """
@@ -160,7 +168,7 @@ class OnlineIntervals(Stored):
             self._intervals._band(self.level, prediction, x),
         )
         scores = torch.where(y < center, (center - y) / below, (y - center) / above).double()
-        issued, in_flight = self._issued(prediction)
+        issued, forgotten, in_flight = self._issued(prediction)
         inside = (scores <= issued.exp()) * (known := weight > 0)
         # A label at the very centre, as an exact zero is, fits any width, and so says nothing.
         telling = known & (scores > 0)
@@ -172,11 +180,15 @@ class OnlineIntervals(Stored):
             state.log_scale + ((1 - (1 - _SCALE_RATE) ** count) * excess).clamp(min=-0.9).log1p()
         )
         correction = state.correction + min(_CORRECTION_RATE, _RATE_IN_FLIGHT / in_flight) * misses
-        self._state = state._replace(
+        counted = known & ~forgotten.view(-1, *[1] * (known.ndim - 1))
+        room = max(_LEAST_PENDING, 4 * in_flight)
+        self._state = _State(
             log_scale=log_scale.clamp(-_MOST_LOG, _MOST_LOG),
             correction=correction.clamp(-_MOST_LOG, _MOST_LOG),
-            covered=state.covered + inside.sum(0),
-            seen=state.seen + known.sum(0),
+            covered=state.covered + (inside & counted).sum(0),
+            seen=state.seen + counted.sum(0),
+            keys=state.keys[:room].clone(),
+            issued=state.issued[:room].clone(),
         )
 
     def state_dict(self) -> dict[str, Any]:

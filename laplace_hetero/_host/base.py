@@ -18,13 +18,14 @@ from .._inference import distributed, prior_search
 from .._inference.choices import options_for
 from .._inference.fit import Approximation, Totals
 from .._inference.fitted_model import FittedModel, check_draws
-from .._inference.fitting import continued, fit_curvature, warn_of_gaps, warn_of_residuals
+from .._inference.fitting import continued, fit_curvature, warn_of_residuals
 from .._inference.prior import Prior
 from .._math.predictive import HeteroscedasticPredictive
 from .._network.batches import BatchFormat, Loader, progress, repeatable
 from .._network.calling import own_modes, refuse_tracing
 from .._network.copies import replicate
 from .._network.inputs import Inputs, WithKeywords
+from .._network.kept_batches import ERASED, erase
 from .._network.network import working_dtype
 from .._network.subsets import AllWeights, Subset
 from .._pickles import Stored, opened
@@ -65,7 +66,7 @@ class HeteroLaplace(Stored, ParametricLaplace):
         ``HeteroGGN`` (the default), ``HeteroEF``, or laplace-torch's Curvlinops or BackPACK GGN
         or EF.
     backend_kwargs : dict, optional
-        ``{"low_rank": rank}`` or ``{"low_rank": "auto"}``, for the low-rank structure alone.
+        ``{"low_rank": rank}``, for the low-rank structure alone.
     asdl_fisher_kwargs : None
         laplace-torch's argument, for a backend that is not used here.
     dict_key_weight : str, optional
@@ -75,7 +76,6 @@ class HeteroLaplace(Stored, ParametricLaplace):
     # The host finds classes by `_key`. This one matches no request, so its own keep their classes.
     _key: ClassVar[Any] = (NAME, None)
     _structure: ClassVar[str]
-    _default_settings: ClassVar[dict[str, int]] = {}
     _fitted: FittedModel | None = None
     dict_key_weight: str | None = None
     history: list[dict[str, float | list[float]]]  # Set by `train_by_evidence`.
@@ -100,7 +100,7 @@ class HeteroLaplace(Stored, ParametricLaplace):
         # The host's own constructor would assign what is derived from the fit here.
         if next(model.parameters(), None) is None:
             raise ValueError("The model has no parameters to put a posterior on.")
-        self._settings = {**self._default_settings, **(backend_kwargs or {})}
+        self._settings = dict(backend_kwargs or {})
         options_for(self._structure, self._choices() | {"asdl_fisher_kwargs": asdl_fisher_kwargs})
         self.model, self.enable_backprop = model, enable_backprop
         self.is_subset_params = not all(weight.requires_grad for weight in model.parameters())
@@ -375,7 +375,6 @@ class HeteroLaplace(Stored, ParametricLaplace):
         check = partial(self._prior.check_lengths, structure=self._structure)
         fit = fit_curvature(self.model, loader, self.approximation, process_group, check)
         warn_of_residuals(fit)
-        warn_of_gaps(fit)
         if not override and self._fitted is not None:
             fit = continued(fit, self._fitted.fit)
         prior = self._prior.to(fit.network.dtype, fit.network.device)
@@ -661,6 +660,9 @@ class HeteroLaplace(Stored, ParametricLaplace):
         """Pickle the fit in the checkpoint format, so that no private class is stored."""
         state = vars(self.__copy__()) | {"_backend": None}
         fitted = state.pop("_fitted", None)
+        if fitted is not None and ERASED in vars(fitted.network.module):
+            state["model"] = model = replicate(self.model)
+            erase(model, vars(fitted.network.module)[ERASED])
         return state | {"_fit": None if fitted is None else checkpoint.pack(fitted.fit)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

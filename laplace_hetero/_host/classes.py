@@ -1,6 +1,7 @@
 """The classes that ``Laplace(...)`` returns, with the host's signatures and base classes."""
 
-from typing import Any, ClassVar
+from collections.abc import Mapping
+from typing import Any
 
 import laplace
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from .._inference.choices import subset_for
 from .._network.subsets import Subnetwork, Subset
+from .._storage import checkpoint
 from . import matrices
 from .arguments import KEYS, PRIOR, constructor
 from .base import HeteroLaplace
@@ -68,10 +70,24 @@ class HeteroKronLaplace(_Kronecker, laplace.KronLaplace):
 
 
 class HeteroLowRankLaplace(HeteroLaplace, laplace.LowRankLaplace):
-    """The curvature's leading eigenpairs: 10, or ``backend_kwargs={"low_rank": rank}``."""
+    """The curvature's leading eigenpairs.
+
+    By default it keeps those that matter beside the prior. ``backend_kwargs={"low_rank": rank}``
+    fixes their number.
+    """
 
     _structure = "lowrank"
-    _default_settings: ClassVar[dict[str, int]] = {"low_rank": 10}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Take over a stored fit, with its rank unless this object was given one."""
+        settings, options = self._settings, checkpoint.stored_choices(state_dict).get("options", {})
+        if "low_rank" not in settings and options.get("rank") is not None:
+            self._settings = {"low_rank": options["rank"] or "auto"}
+        try:
+            super().load_state_dict(state_dict)
+        except BaseException:
+            self._settings = settings
+            raise
 
 
 class LastLayerLaplace(HeteroLaplace):

@@ -36,6 +36,11 @@ def kronecker_factors(fitted: FittedModel) -> Kron:
 def _by_parameter(fitted: FittedModel, pairs: list[list[Tensor]]) -> list:
     """Drop the second factor of each vector, for which the host keeps one."""
     network = fitted.fit.network
+    if any(part.ndim > 2 for pair in pairs for part in pair):
+        raise AttributeError(
+            "The labels have gaps, so each target has its own input factor, which laplace-torch's "
+            'Kronecker classes cannot hold. Use hessian_structure="full" to get `H`.'
+        )
     return [
         [part.to(network.dtype, copy=True) for part in pair][: 2 if len(shape) > 1 else 1]
         for pair, shape in zip(pairs, network.shapes)

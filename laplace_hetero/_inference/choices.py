@@ -60,21 +60,23 @@ def subset_for(name: str, model: nn.Module, arguments: Mapping[str, Any]) -> Sub
     return Subnetwork(indices.clone())
 
 
-def options_for(structure: str, arguments: Mapping[str, Any]) -> dict[str, int | bool]:
+def options_for(structure: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Return the checked arguments of a ``hessian_structure``'s curvature."""
     settings = {
         **(arguments.get("backend_kwargs") or {}),
         **(arguments.get("asdl_fisher_kwargs") or {}),
     }
-    rank = settings.pop("low_rank", 10) if structure == "lowrank" else None
+    rank = settings.pop("low_rank", None) if structure == "lowrank" else None
     if settings:
         raise ValueError(f"{sorted(settings)} cannot be set for this structure; leave them out.")
     if structure == "kron":
         return {"damping": bool(arguments.get("damping"))}
     if structure == "lowrank":
+        if rank is None:
+            return {"rank": None}
         if rank != "auto" and not _is_count(rank):
             raise ValueError(f'`low_rank` must be a positive integer or "auto", not {rank!r}.')
-        return {"rank": 0 if rank == "auto" else int(rank)}  # type: ignore[arg-type]
+        return {"rank": 0 if rank == "auto" else int(rank)}
     if structure != "gp":
         return {}
     if not _is_count(n_subset := arguments.get("n_subset")):

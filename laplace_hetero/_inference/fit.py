@@ -39,7 +39,7 @@ class Approximation:
 
     subset: Subset
     structure: str
-    options: Mapping[str, int | bool] = field(default_factory=dict)
+    options: Mapping[str, int | bool | None] = field(default_factory=dict)
     family: NoiseFamily = GAUSSIAN
     empirical: bool = False
     backpack: bool = False

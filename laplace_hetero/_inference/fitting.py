@@ -34,9 +34,10 @@ from .._network.network import Network
 from .._network.synthetic import layout_of
 from .._network.tracer import Chunk, Tracer
 from .._structures import Curvature
-from .._warnings import CalibrationWarning, DataWarning
+from .._warnings import DataWarning
 from . import distributed
 from .fit import Approximation, Fit, Totals
+from .readings import check_reading, reading_sums
 
 # Bounds on the mean squared standardized residual, and the values it takes to judge it.
 _USUAL_RESIDUALS = 0.1, 3.0
@@ -109,20 +110,24 @@ def _examine(
 
 
 class _Terms(NamedTuple):
-    """One chunk's Jacobian, how often each position counts, and its share of the ``Totals``."""
+    """One chunk's Jacobian, its labels' weights, and its share of the ``Totals``.
+
+    ``readings`` has the ``reading_sums``, unless one of this package's heads gave the output.
+    """
 
     jacobian: Jacobian
-    counts: Tensor | None
+    weight: Tensor | None
+    readings: Tensor | None
     n_targets: int
     sums: Tensor
     totals: Totals
 
 
 def _terms(
-    approximation: Approximation, dtype: torch.dtype, batch: Batch, chunk: Chunk
+    approximation: Approximation, network: Network, batch: Batch, chunk: Chunk
 ) -> tuple[_Terms, list[Tensor]]:
     family, shape = approximation.family, (*chunk.output.shape[:-1], count_targets(chunk.output))
-    mean, precision = chunk.moments(dtype)
+    mean, precision = chunk.moments(network.dtype)
     y, weight = observed(*labels_of(batch, chunk.rows), mean.view(shape))
     y = y.reshape(mean.shape)
     if approximation.empirical:
@@ -133,7 +138,7 @@ def _terms(
     squares = precision * residual * residual
     values = torch.stack([family.energy(squares).sub(precision.log(), alpha=0.5), squares])
     if weight is None:
-        counts, sums = None, values.sum((1, 2), dtype=torch.float64)
+        sums = values.sum((1, 2), dtype=torch.float64)
         totals = Totals(0.0, 0.0, shape[0], len(mean), mean.numel())
     else:
         # A row, or a position, counts as often as the most repeated of its targets.
@@ -142,7 +147,8 @@ def _terms(
         parts = *(values * weight), counts.view(shape[0], -1).amax(1), counts, weight
         sums, totals = torch.stack([part.sum(dtype=torch.float64) for part in parts]), Totals()
     jacobian = chunk.jacobian(directions, approximation.empirical)
-    return _Terms(jacobian, counts, shape[-1], sums, totals), [sums]
+    readings = None if network.has_natural_layer else reading_sums(mean, precision, y, weight)
+    return _Terms(jacobian, weight, readings, shape[-1], sums, totals), [sums]
 
 
 def _accumulate(
@@ -154,18 +160,25 @@ def _accumulate(
     """Add the batches to a curvature; also return the number of targets and the rows' totals."""
     network, terms, totals = tracer.network, None, Totals()
     sums = torch.zeros(len(totals), dtype=torch.float64, device=network.device)
+    readings = sums.new_zeros(())
     for index, batch in batches:
-        work = partial(_terms, approximation, network.dtype, batch)
+        work = partial(_terms, approximation, network, batch)
         for terms, finite in tracer.map(work, batch.x, index):
             if not finite:
                 check_targets(batch.y, batch.weight, index)
             if curvature is None:
                 curvature = approximation.empty_curvature(network, terms.jacobian.groups)
-            curvature.add(terms.jacobian, terms.counts)
+            if terms.weight is not None:
+                _check_gaps(approximation, terms.weight)
+            curvature.add(terms.jacobian, terms.weight)
+            if terms.readings is not None:
+                readings = readings + terms.readings
             sums[: len(terms.sums)] += terms.sums
             totals = totals.plus(terms.totals)
     if curvature is None or terms is None:
         raise ValueError(EMPTY_LOADER)
+    if readings.ndim:
+        check_reading(readings)
     return curvature, terms.n_targets, totals.plus(Totals(*sums.tolist()))
 
 
@@ -179,24 +192,19 @@ def warn_of_residuals(fit: Fit) -> None:
     ):
         warnings.warn(
             f"The standardized residuals have a root mean square of {squares**0.5:.3g}, far from "
-            "1, so the error bars will be wrong. Likely causes: the model returns a mean and a "
-            'log-variance (append `ToNatural("log_variance")`), it is not trained, or the targets '
-            "are scaled differently than in training.",
+            "1, so the model's own noise does not fit these rows. That is to be expected if it is "
+            "not trained yet. Otherwise check that the targets are scaled as in training.",
             DataWarning,
             stacklevel=3,
         )
 
 
-def warn_of_gaps(fit: Fit) -> None:
-    """Warn if Kronecker factors have had to pool targets that were weighted differently."""
-    pooled = fit.totals.n_values < (1 - 1e-6) * fit.totals.n_obs * fit.n_targets
-    if pooled and fit.approximation.structure == "kron":
-        warnings.warn(
-            'Under hessian_structure="kron" all targets share one factor of the inputs. If a '
-            "target's labels are missing in some region, and not at random, its epistemic variance "
-            'there will be far too small. "full", "gp" and "diag" keep the targets apart.',
-            CalibrationWarning,
-            stacklevel=3,
+def _check_gaps(approximation: Approximation, weight: Tensor) -> None:
+    pools = approximation.empirical and approximation.structure == "kron"
+    if pools and (weight != weight[:, :1]).any():
+        raise ValueError(
+            "The targets have different gaps or weights, which Kronecker factors of the empirical "
+            'Fisher cannot keep apart. Leave `backend` out, or use hessian_structure="full".'
         )
 
 

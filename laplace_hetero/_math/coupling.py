@@ -119,13 +119,6 @@ class Coupling(NamedTuple):
         """The number of position axes that are coupled."""
         return 0 if self.bands is None else self.bands.ndim - 2
 
-    @classmethod
-    def of(cls, matrix: Tensor | None, layout: Layout) -> "Coupling":
-        """Return the coupling with this correlation along the last axis of the targets."""
-        if matrix is None or len(layout.targets) == 1:
-            return cls(matrix)
-        return cls(torch.block_diag(*[matrix] * math.prod(layout.targets[:-1])))
-
     def along_last_axis(self, layout: Layout) -> Tensor | None:
         """Return the correlation, averaged over any other axes of the targets."""
         if (matrix := self.matrix) is None:

@@ -5,7 +5,7 @@ spread is ``(B, ..., 2K)`` there, and one without is ``(B, ..., K)``.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -32,6 +32,8 @@ class Layout(NamedTuple):
         Whether the model calls ``torch.autograd.grad`` to compute its output.
     exact : tuple of int
         The targets that have no error, so that the weights are taken not to move them.
+    key : str, optional
+        The entry to read, if the model returns a mapping.
     """
 
     spread: str | None = None
@@ -39,6 +41,7 @@ class Layout(NamedTuple):
     targets: tuple[int, ...] = (1,)
     is_gradient: bool = False
     exact: tuple[int, ...] = ()
+    key: str | None = None
 
     @property
     def parts(self) -> int:
@@ -83,9 +86,22 @@ class Layout(NamedTuple):
         blocks = matrix.unflatten(-1, sizes).unflatten(-3, sizes).diagonal(0, -4, -2)
         return blocks.movedim(-1, -3).unflatten(-3, self.targets[:-1])
 
+    def picked(self, output: object) -> object:
+        """Return the entry ``key`` of a model's output, or else its logits or all of it."""
+        if self.key is None:
+            return natural.unwrap_logits(output)
+        if not (isinstance(output, Mapping) and self.key in output):
+            found = list(output) if isinstance(output, Mapping) else f"a {type(output).__name__}"
+            raise ValueError(f"`dict_key_output` is {self.key!r}, but the model returns {found}.")
+        return output[self.key]
+
     def read(self, output: object) -> Tensor:
         """Return what the model returned in the package's layout."""
-        output = natural.unwrap_logits(output)
+        output = self.picked(output)
+        if isinstance(output, Mapping):
+            raise ValueError(
+                f"The model returns the entries {list(output)}. Name one with `dict_key_output`."
+            )
         if self.spread is None:
             if not isinstance(output, Tensor):
                 raise ValueError(

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 _TILE = 128
 # Narrower strips of a triangle waste fewer products, and wider ones run at a higher rate.
@@ -165,6 +166,16 @@ def shifted_cholesky(matrix: Tensor, scale: float, shift: Tensor) -> Tensor:
     shifted = scale * matrix
     shifted.diagonal(0, -2, -1).add_(shift)
     return cholesky(shifted.mT)  # The same matrix, in the memory order that LAPACK wants.
+
+
+def nanmedian(values: Tensor) -> Tensor:
+    """Return the lower median of each column, without its NaN; NaN if it has nothing else.
+
+    torch's own has no deterministic kernel on CUDA.
+    """
+    ordered = pad(values, (0, 0, 0, 1), value=torch.nan).sort(0).values
+    middle = ((~values.isnan()).sum(0, keepdim=True) - 1).clamp(min=0) // 2
+    return ordered.gather(0, middle).squeeze(0)
 
 
 def leading_directions(values: Tensor, count: int, generator: torch.Generator) -> Tensor:

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from .linalg import nanmedian
+
 # A wild label lies this many spreads off, and at least this many times as far as any other.
 _SPREADS, _GAP = 100.0, 4.0
 # Of a target's labels, at most this share is wild, with at most this many different values.
@@ -55,7 +57,7 @@ def wild_labels(
     ``spread`` is by default the median size of a target's errors.
     """
     sizes = errors.abs()
-    unit = sizes.where(sizes > 0, torch.nan).nanmedian(0).values if spread is None else spread
+    unit = nanmedian(sizes.where(sizes > 0, torch.nan)) if spread is None else spread
     sizes = (sizes / unit).nan_to_num()
     wild = torch.zeros_like(sizes, dtype=torch.bool)
     for target in (sizes > _SPREADS).any(0).nonzero().flatten().tolist():

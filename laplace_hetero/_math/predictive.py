@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from copy import copy
 from typing import Any, ClassVar, Self
 
 import torch
@@ -51,8 +50,6 @@ class HeteroscedasticPredictive(Stored, Distribution):
     df : float
         Degrees of freedom, above 2. The default gives a Gaussian. A finite number gives the
         Student-t with that mean whose variance is the sum of the two.
-    correlation : Tensor, optional
-        That of each row's targets, ``(K, K)``. Draws and ``covariance_matrix`` carry it.
 
     Attributes
     ----------
@@ -84,7 +81,6 @@ class HeteroscedasticPredictive(Stored, Distribution):
         epistemic_variance: Tensor,
         *,
         df: float = math.inf,
-        correlation: Tensor | None = None,
     ) -> None:
         shape = mean.shape
         if not shape == aleatoric_variance.shape == epistemic_variance.shape:
@@ -93,10 +89,6 @@ class HeteroscedasticPredictive(Stored, Distribution):
         self.aleatoric_variance = aleatoric_variance
         self.epistemic_variance = epistemic_variance
         self._family = family_with(df)
-        if correlation is not None:
-            if correlation.shape != (*shape[-1:], *shape[-1:]):
-                raise ValueError("`correlation` must have the shape (K, K), for K targets.")
-            self._coupling = Coupling(correlation.to(mean.device))
         super().__init__(shape, validate_args=False)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -105,17 +97,13 @@ class HeteroscedasticPredictive(Stored, Distribution):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(opened(state))
-        if "correlation" in state:
-            self.correlation = vars(self).pop("correlation")
+        if "correlation" in state:  # Format 2.
+            self._coupling = Coupling(vars(self).pop("correlation"))
 
     @property
     def correlation(self) -> Tensor | None:
         """That of each row's targets, ``(K, K)``, or None."""
         return self._coupling.along_last_axis(self._layout)
-
-    @correlation.setter
-    def correlation(self, matrix: Tensor | None) -> None:
-        self._coupling = Coupling.of(matrix, self._layout)
 
     @property
     def _law(self) -> Law:
@@ -287,9 +275,7 @@ class HeteroscedasticPredictive(Stored, Distribution):
         """
         law, count = self._law, torch.Size(sample_shape).numel()
         if isinstance(law, Transformed):
-            base = copy(law.base)
-            base._coupling = self._coupling
-            return law(base.rsample(sample_shape, generator, joint=joint))
+            return law(law.base.rsample(sample_shape, generator, joint=joint))
         size = 96 * law.locs.numel() if law.needs_gradient else 32 * self.mean.numel()
         require(count * size, self.mean.device, f"{count} draws", "Draw fewer.")
         coupling = self._coupling.suited_to(self._layout.inward(self.mean))

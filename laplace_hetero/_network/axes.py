@@ -1,6 +1,5 @@
 """Which axis of a model's output lists the targets: that of its last layers' features."""
 
-import warnings
 from collections.abc import Sequence
 
 import torch
@@ -8,7 +7,6 @@ from torch import Tensor
 
 from .._math.layout import Layout
 from .._math.natural import unwrap_logits
-from .._warnings import DataWarning
 from .layers import Call, Survey, feature_axis
 
 
@@ -54,18 +52,16 @@ def _default_axis(output: Tensor, calls: list[Call]) -> tuple[int | None, bool]:
     first = 1 - output.ndim if any(feature_axis(own.layer) == 1 for own in calls) else -1
     choice = min(axes or [first], key=lambda axis: (sizes[axis], axis != first))
     if len(axes) != 1 and sizes[choice] > 1:
-        warnings.warn(
+        raise ValueError(
             f"It is not clear which axis of the model's output {tuple(output.shape)} lists the "
-            f"targets, so axis {choice % output.ndim} is taken. Set `target_axis`.",
-            DataWarning,
-            stacklevel=2,
+            "targets, and which list positions. Set `target_axis`."
         )
     return choice, False
 
 
 def find_layout(seen: Survey, layout: Layout, target_axis: int | None) -> Layout:
     """Return the ``layout`` with its targets, which are on ``target_axis`` if that is given."""
-    output = unwrap_logits(seen.output)
+    output = layout.picked(seen.output)
     joined = layout.spread is not None and isinstance(output, Tensor)
     output = output[0] if isinstance(output, Sequence) and layout.spread else output
     if not isinstance(output, Tensor) or output.ndim < 2:

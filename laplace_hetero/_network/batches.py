@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 
 from .._math.layout import NATURAL, Layout
 from .._math.natural import check_weight, match_targets, match_weight
+from .graphs import seeds_only
 from .inputs import (
     Inputs,
     WithKeywords,
@@ -174,6 +175,7 @@ class BatchFormat(NamedTuple):
             raise ValueError("A loader gives batches. Put a single batch or graph in a list.")
         for index, raw in enumerate(loader):
             x, y, weight = self._parse(raw, index)
+            y, weight = seeds_only(x, (y, weight))
             if weight is not None:
                 try:
                     check_weight(weight)

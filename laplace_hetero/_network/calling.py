@@ -5,7 +5,6 @@ inference mode, and gradients are on exactly where this package needs them.
 """
 
 import threading
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from inspect import signature
@@ -19,9 +18,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from .._math.layout import NATURAL, Layout
-from .._warnings import DataWarning
 from .batches import BatchFormat
 from .copies import WAS_WIDENED, replicate, widened
+from .graphs import named_arguments, seeds_only
 from .inputs import Inputs, WithKeywords, is_record, map_inputs
 
 _ATTENTION_LOCK = threading.RLock()
@@ -89,25 +88,8 @@ def _arguments(module: nn.Module, x: Inputs) -> tuple[tuple[object, ...], dict[s
     """Return a ``forward``'s arguments. One that needs several gets a record's tensors by name."""
     x, keywords = x if isinstance(x, WithKeywords) else (x, {})
     if is_record(x):
-        named = signature(module.forward).parameters
-        if (
-            sum(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in named.values())
-            > 1
-        ):
-            found = {name: getattr(x, name, None) for name in named}
-            found = {name: v for name, v in found.items() if isinstance(v, Tensor | dict)}
-            optional = [n for n, p in named.items() if p.default is None and n.startswith("edge_")]
-            if optional and any(
-                getattr(x, n, None) is not None for n in ("edge_attr", "edge_weight")
-            ):
-                warnings.warn(
-                    f"The model gets the graph's {list(found)} by name, and could also take "
-                    f"{optional}. If training passed it other edge values, the mean is wrong. Wrap "
-                    "it in a module whose `forward` takes the whole batch.",
-                    DataWarning,
-                    stacklevel=2,
-                )
-            return (), found | keywords
+        if (named := named_arguments(module, x)) is not None:
+            return (), named | keywords
         x = map_inputs(lambda value: value, x)  # The model may write to it.
     return (x,), keywords
 
@@ -125,8 +107,8 @@ def call(
             stack.enter_context(KeptGraphs())
         args, keywords = _arguments(module, x)
         if weights is None:
-            return module(*args, **keywords)
-        return functional_call(module, weights, args, keywords)
+            return seeds_only(x, module(*args, **keywords))
+        return seeds_only(x, functional_call(module, weights, args, keywords))
 
 
 def run(

@@ -2,18 +2,29 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import chain
+from inspect import signature
+from itertools import chain, product
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .._math.layout import NATURAL, Layout
-from .._math.natural import unwrap_logits
 from .batches import Batch, BatchFormat, Loader
 from .calling import KeptGraphs, accept_mappings, call, run
 from .copies import replicate
-from .inputs import Inputs, detached, splits_by_row, take, tensors, to_device
+from .graphs import edge_values, named_arguments
+from .inputs import (
+    Inputs,
+    WithKeywords,
+    detached,
+    is_record,
+    splits_by_row,
+    take,
+    tensors,
+    to_device,
+)
+from .kept_batches import forget_batches
 
 ROW_REMEDY = (
     "Each row's output must depend on that row alone, and be repeatable in evaluation mode. Look "
@@ -35,26 +46,28 @@ class Opened(NamedTuple):
     is_gradient: bool
 
 
-def open_loader(module: nn.Module, loader: Loader, form: BatchFormat) -> Opened | None:
+def open_loader(
+    module: nn.Module, loader: Loader, form: BatchFormat, output_key: str | None = None
+) -> Opened | None:
     """Start to read a loader for a snapshot, or return None if it has no rows."""
     parsed, device = form.parsed(loader), next(module.parameters()).device
     if (first := next(form._replace(whole=True).trimmed(parsed), None)) is None:
         return None
     x, y, _ = first[1]
     accept_mappings(module, form, to_device(form.few_rows(x), device))
-    trial, mode = replicate(module), KeptGraphs()
+    trial, mode, picked = replicate(module), KeptGraphs(), Layout(key=output_key).picked
 
     def output_rows(rows: Inputs) -> int | None:
         # Some of a graph's rows may fail anywhere in the model's own code.
         with suppress(Exception), mode:
             output = call(trial, to_device(detached(rows), device))
-            return tensors(unwrap_logits(output))[0].shape[0]
+            return tensors(picked(output))[0].shape[0]
         if mode.used:
             with suppress(Exception):
                 output = call(
                     trial, to_device(detached(rows), device), None, Layout(is_gradient=True)
                 )
-                return tensors(output)[0].shape[0]
+                return tensors(picked(output))[0].shape[0]
         return None
 
     rows, some = form.rows(x), 3 if form.rows(x) == 2 else 2
@@ -63,7 +76,31 @@ def open_loader(module: nn.Module, loader: Loader, form: BatchFormat) -> Opened 
         form = form._replace(whole=y.shape[:1] == (output_rows(x),))
     ((_, batch),) = form.trimmed([first])
     few = to_device(form.few_rows(batch.x), device)
+    layout = Layout(is_gradient=mode.used)
+    forget_batches(module, few, layout)
+    _check_edge_values(replicate(module), few, layout)
     return Opened(chain([first], parsed), form, few, mode.used)
+
+
+def _check_edge_values(module: nn.Module, x: Inputs, layout: Layout) -> None:
+    """Raise if the graph has edge values that an unfilled argument of the model could be for."""
+    given = named_arguments(module, x) if is_record(x) else None
+    if given is None:
+        return
+    unfilled = [name for name in signature(module.forward).parameters if name not in given]
+    arguments = [name for name in unfilled if "edge" in name or "weight" in name]
+    for argument, (name, values) in product(arguments, edge_values(x).items()):
+        matters = False
+        with suppress(Exception):  # The model may not take these values there.
+            inputs = x, WithKeywords(x, {argument: values.squeeze(-1)})
+            plain, filled = (tensors(call(module, own, layout=layout))[0] for own in inputs)
+            matters = not torch.allclose(plain, filled, rtol=1e-4, atol=1e-6)
+        if matters:
+            raise ValueError(
+                f"The model takes `{argument}`, and the graph has `{name}`, which training may "
+                f"have passed as that. If it did, store it as `graph.{argument}`. If not, delete "
+                "it, or wrap the model in a module whose `forward` takes the whole batch."
+            )
 
 
 def check_rows_first(output: Tensor, rows: int) -> None:

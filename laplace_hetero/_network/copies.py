@@ -168,6 +168,22 @@ def replicate(model: nn.Module, convert: Callable[[Tensor], Tensor] | None = Non
     return twin
 
 
+def _check_copyable(model: nn.Module) -> None:
+    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+        raise ValueError("TorchScript modules cannot be hooked. Pass the eager `nn.Module`.")
+    if any(hasattr(module, "range_constraints") for module in model.modules()):
+        raise ValueError("An exported module has no layers to hook. Pass the eager `nn.Module`.")
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise ValueError("The model has lazy layers without weights. Run it once, and train it.")
+    if any(hasattr(weight, "device_mesh") for weight in model.parameters()):
+        raise ValueError(
+            "The model's weights are sharded, as by FSDP. Load its full state dict into a model "
+            "that is not sharded, and pass that."
+        )
+    if any(weight.is_mps for weight in model.parameters()):
+        raise ValueError("The curvature needs float64, which MPS lacks. Pass `model.cpu()`.")
+
+
 def snapshot(model: nn.Module) -> nn.Module:
     """Return a copy with its own frozen weights, in evaluation mode and at least float32."""
 
@@ -175,10 +191,7 @@ def snapshot(model: nn.Module) -> nn.Module:
         data = widened(tensor.detach()).clone()
         return nn.Parameter(data, requires_grad=False) if isinstance(tensor, nn.Parameter) else data
 
-    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
-        raise ValueError("TorchScript modules cannot be hooked. Pass the eager `nn.Module`.")
-    if any(map(nn.parameter.is_lazy, model.parameters())):
-        raise ValueError("The model has lazy layers without weights. Run it once, and train it.")
+    _check_copyable(model)
     twin = replicate(model)
     for module in twin.modules():
         if any(weight.dtype in HALF_PRECISION for weight in module.parameters(recurse=False)):

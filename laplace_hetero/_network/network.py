@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor, nn
 
-from .._math.heads import NaturalHeteroscedasticHead
+from .._math.heads import NaturalHeteroscedasticHead, ToNatural
 from .._math.layout import NATURAL, Layout, NaturalLayout
 from .._math.memory import require
 from .batches import BatchFormat
@@ -162,6 +162,12 @@ class Network:
             if type(module).forward is NaturalHeteroscedasticHead.forward
             and "forward" not in vars(module)
         ]
+
+    @cached_property
+    def has_natural_layer(self) -> bool:
+        """Whether the model has one of this package's layers that give natural parameters."""
+        kinds = NaturalHeteroscedasticHead, ToNatural
+        return any(isinstance(module, kinds) for module in self.module.modules())
 
     @cached_property
     def sole_head(self) -> str | None:

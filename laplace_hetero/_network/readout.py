@@ -1,6 +1,6 @@
 """The features of several layers that one pass of a network gives for each output position."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -10,8 +10,10 @@ from torch.nn.functional import interpolate
 
 from .._math.jacobian import Jacobian
 from .._math.layout import Layout
+from .graphs import seeds_only
 from .inputs import Inputs
 from .layers import Call, feature_axis
+from .padding import padding_mask
 
 _MOST_LAYERS = 8
 # Behind an image, each pixel pays for every feature. So fewer layers are read, and of those only
@@ -49,12 +51,6 @@ def _pooled(values: Tensor, x: Inputs) -> Tensor:
         mean, square = (shares @ values).squeeze(1), (shares @ values.square()).squeeze(1)
     # With the whole square of the mean taken off, a constant channel would leave only rounding.
     return torch.cat([mean, (square - 0.99 * mean.square() + 1e-30).sqrt()], -1)
-
-
-def padding_mask(x: Inputs, values: Tensor) -> Tensor | None:
-    """Return a tokenizer's mask, if the input has one for these sequences ``(B, T, C)``."""
-    mask = x.get("attention_mask") if isinstance(x, Mapping) else None
-    return mask if isinstance(mask, Tensor) and mask.shape == values.shape[:2] else None
 
 
 class Readout(NamedTuple):
@@ -119,7 +115,7 @@ class Readout(NamedTuple):
                 if inputs is None:
                     return grads.reshape(*shape, -1, tap.width).sum(-2)
                 return (grads.sum((1, 2, 3)).unsqueeze(1) * inputs).reshape(*shape, -1)
-            values = seen.get(tap.layer)
+            values = seeds_only(x, seen.get(tap.layer))
             if values is None or values.ndim < 2 or values.shape[0] != shape[0]:
                 return None
             if tap.how != "pooled" and values.shape[-1] > tap.width:
@@ -182,9 +178,16 @@ def _coordinates(output: Tensor, axis: int) -> Tensor:
 
 
 def choose_readout(
-    calls: list[Call], output: Tensor, by_gradient: list[Call], are_series: bool
+    calls: list[Call],
+    output: Tensor,
+    by_gradient: list[Call],
+    are_series: bool,
+    can_pool: Callable[[Tensor], bool],
 ) -> Readout:
-    """Tap the first layer, the last and some between, of those that keep the output's rows."""
+    """Tap the first layer, the last and some between, of those that keep the output's rows.
+
+    ``can_pool`` says whether an average of some features over a row is free of its padding.
+    """
     shape, taps = output.shape[:-1], {}
     for own in calls:
         axis = feature_axis(own.layer)
@@ -195,7 +198,7 @@ def choose_readout(
             taps[own.name] = Tap(own.name, "local", values.shape[-1])
         elif axis == 1 and values.ndim == output.ndim > 3:
             taps[own.name] = Tap(own.name, "stretched", values.shape[-1])
-        else:
+        elif can_pool(values):
             taps[own.name] = Tap(own.name, "pooled", 2 * values.shape[-1])
     is_image = len(shape) > 2 and any(feature_axis(own.layer) == 1 for own in calls)
     listed, count = (

@@ -70,3 +70,21 @@ class Subnetwork:
 
 
 Subset = AllWeights | LastLayer | Subnetwork
+
+
+def trained_weights(model: nn.Module) -> list[str]:
+    """Return the weights that were trained: those that require a gradient, if any does.
+
+    A model that was loaded for inference is wholly frozen. Then they are its adapters, as peft
+    marks them, and without adapters they are all its weights.
+    """
+    model = replicate(model)
+    named = {name: own for name, own in model.named_parameters() if own.is_floating_point()}
+    adapters = tuple(
+        f"{name}.{part}."
+        for name, module in model.named_modules()
+        for part in getattr(module, "adapter_layer_names", ())
+    )
+    unfrozen = [name for name, weight in named.items() if weight.requires_grad]
+    adapted = [name for name in named if name.startswith(adapters)]
+    return unfrozen or adapted or list(named)

@@ -16,7 +16,7 @@ from .._structures import Posterior
 from .._structures.diag import DiagPosterior
 from .._structures.full import FullPosterior
 from .._structures.kernel import KernelPosterior
-from .._structures.kron import KronPosterior
+from .._structures.kron import KronPosterior, rotated, unit_variances
 from .._structures.lowrank import LowRankPosterior
 from .._structures.reduced import ConditionedPosterior
 from .._structures.widened import WidenedPosterior
@@ -26,7 +26,7 @@ class ParameterVariance(Stored, nn.Module):
     """One parameter's share of the variances, ``(N, K)``.
 
     ``variance`` ``(O, I)`` is that of its independent coordinates, which are its entries or lie
-    along the eigenvectors ``left`` ``(O, O)`` and ``right`` ``(I, I)``.
+    along the eigenvectors ``left`` ``(O, O)`` and ``right`` ``(I, I)`` or ``(K, I, I)``.
     """
 
     variance: Tensor
@@ -48,12 +48,14 @@ class ParameterVariance(Stored, nn.Module):
         if inputs is None and variance.shape[1] > 1:
             matrices = torch.unflatten(grads, -1, (-1, variance.shape[1]))
             if left is not None and right is not None:
-                matrices = left.T @ matrices @ right
+                matrices = rotated(left.T @ matrices, right)
             return (matrices.square() * variance).sum((-2, -1))
         if inputs is None:
             per_unit = variance.T
+        elif right is None:
+            per_unit = inputs.square() @ variance.T
         else:
-            per_unit = (inputs if right is None else inputs @ right).square() @ variance.T
+            per_unit = unit_variances(inputs, right, variance)
         if by_target and left is None:
             return (grads.square() * torch.unflatten(per_unit, 1, (-1, targets)).mT).sum(-1)
         if left is not None and by_target:

@@ -21,6 +21,7 @@ from .._math.student_t import family_with
 from .._network.batches import BatchFormat
 from .._network.calling import accept_mappings, own_modes
 from .._network.copies import snapshot
+from .._network.kept_batches import ERASED, erase
 from .._network.network import Network
 from .._network.readout import Readout, Tap
 from .._network.subsets import AllWeights, LastLayer, Subnetwork, Subset
@@ -39,6 +40,11 @@ def migrated(state: State) -> State:
     if state["format_version"] < 3:  # Natural parameters, from inputs that can be sliced.
         state = {**state, "whole": False, "layout": None, "readout": {"taps": []}}
     return state
+
+
+def stored_choices(state: State) -> State:
+    """Return what a checkpoint says of its structure, its curvature and their options."""
+    return migrated(state).get("identity", {})
 
 
 def _sums(fit: Fit) -> dict[str, Any]:
@@ -84,6 +90,7 @@ def save(fitted: FittedModel) -> dict[str, Any]:
         return _sums(fit) | {
             "identity": identity.of_choices(fit.approximation) | identity.of_network(fit.network),
             "outputs": identity.synthetic_outputs(fit.network),
+            "erased": vars(fit.network.module).get(ERASED, []),
             "prior_precision": prior.precision,
             "prior_mean": prior.mean,
             "temperature": prior.temperature,
@@ -102,7 +109,8 @@ def load(state: State, model: nn.Module, approximation: Approximation) -> Fitted
             known = dict(module.named_parameters())
             identity.check_same(stored, {"parameters": [name for name in names if name in known]})
             network = _network(state, module, names, approximation)
-            identity.check_same(stored, identity.of_network(network))
+            identity.check_network(stored, network)
+            erase(module, state.get("erased", []))
             accept_mappings(module, approximation.batches, network.example())
             identity.check_outputs(state["outputs"], network)
             prior = Prior(state["prior_precision"], state["prior_mean"], state["temperature"])

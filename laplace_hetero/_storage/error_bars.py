@@ -28,10 +28,20 @@ def _own(values: Any, device: torch.device) -> Any:
         return map_inputs(lambda v: v.to(device, copy=True) if isinstance(v, Tensor) else v, values)
 
 
+def _mixed(observations: Tensor | None) -> Tensor | None:
+    """Return rows with the same sum of outer products, which depend on that sum alone."""
+    if observations is None:
+        return None
+    with torch.inference_mode(False):
+        _, singular, directions = torch.linalg.svd(observations.detach(), full_matrices=False)
+        return singular.unsqueeze(1) * directions
+
+
 def _stored(members: Sequence[FittedModel], fits: list[State], parts: State) -> dict[str, Any]:
     listed = [
         {**fit, "approximation": checkpoint.describe(fitted.fit), "scale": fitted.scale}
-        | _own({key: getattr(fitted, key) for key in _STEPS}, fitted.network.device)
+        | _own({"shift": fitted.shift, "bias": fitted.bias}, fitted.network.device)
+        | {"observations": _mixed(fitted.observations)}
         for fitted, fit in zip(members, fits)
     ]
     return {"format_version": FORMAT_VERSION, "members": listed, **parts}

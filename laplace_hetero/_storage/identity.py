@@ -1,7 +1,8 @@
 """What a model must match for a stored fit to be about it. All of this is part of the format."""
 
 import hashlib
-from collections.abc import Mapping
+import zlib
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import zip_longest
 from typing import Any
@@ -24,14 +25,29 @@ _SETTINGS = (
 _MOST_OUTPUTS = 256
 
 
+def _values(module: nn.Module) -> Iterator[tuple[str, bytes]]:
+    for name, value in module.state_dict().items():
+        if isinstance(value, Tensor):
+            values = value.detach().to_dense().real.to("cpu", torch.float64)
+            yield name, values.numpy().astype("<f8").tobytes()
+
+
 def weights_digest(module: nn.Module) -> str:
     """Hash the values of the parameters and buffers, whatever their names, dtype and device."""
     digest = hashlib.sha256()
-    for value in module.state_dict().values():
-        if isinstance(value, Tensor):
-            values = value.detach().to_dense().real.to("cpu", torch.float64)
-            digest.update(values.numpy().astype("<f8").tobytes())
+    for _, values in _values(module):
+        digest.update(values)
     return digest.hexdigest()
+
+
+def _checksums(module: nn.Module) -> dict[str, int]:
+    """Return one checksum for each tensor, but not for the unused layers that peft has replaced."""
+    replaced = tuple(
+        f"{name}.original_module."
+        for name, part in module.named_modules()
+        if getattr(part, "modules_to_save", None) and "original_module" in part._modules
+    )
+    return {name: zlib.crc32(own) for name, own in _values(module) if not name.startswith(replaced)}
 
 
 def links(module: nn.Module) -> list[str]:
@@ -54,6 +70,7 @@ def of_network(network: Network) -> dict[str, object]:
     """Return the weights' hash, the layers' settings, and which weights are covered."""
     return {
         "weights": weights_digest(network.module),
+        "checksums": list(_checksums(network.module).values()),
         "links": links(network.module),
         "parameters": list(network.names),
         "columns": None if network.columns is None else network.columns.tolist(),
@@ -133,6 +150,22 @@ _REMEDIES = {
     "options": "Pass the same `damping`, `low_rank`, `n_subset` or `seed`.",
     "df": "Pass the same `likelihood`.",
 }
+
+
+def check_network(stored: Mapping[str, Any], network: Network) -> None:
+    """Raise unless the network has the stored one's weights and settings, and name what differs."""
+    own = of_network(network)
+    del own["checksums"]
+    if "checksums" in stored and own.pop("weights") != stored["weights"]:
+        pairs = zip_longest(_checksums(network.module).items(), stored["checksums"])
+        for tensor, expected in pairs:
+            if tensor is None or tensor[1] != expected:
+                where = "their number" if tensor is None else repr(tensor[0])
+                raise ValueError(
+                    f"The checkpoint differs in its weights, first in {where}. "
+                    + _REMEDIES["weights"]
+                )
+    check_same(stored, own)
 
 
 def check_same(stored: Mapping[str, Any], own: Mapping[str, object]) -> None:

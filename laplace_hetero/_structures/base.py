@@ -82,11 +82,10 @@ class Curvature(ABC):
         return sum(part.nbytes for part in (*self.sums, self.basis) if part is not None)
 
     @abstractmethod
-    def add(self, jacobian: Jacobian, counts: Tensor | None = None) -> None:
+    def add(self, jacobian: Jacobian, weight: Tensor | None = None) -> None:
         """Add the outer product of each of the Jacobian's vectors with itself.
 
-        They are already scaled by the root of any weight. ``counts`` ``(N,)`` says how many times
-        each position counts; once by default.
+        They are already scaled by the root of the labels' ``weight`` ``(N, K)``, if there is one.
         """
 
     def wants_second_pass(self) -> bool:

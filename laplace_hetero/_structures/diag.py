@@ -35,7 +35,7 @@ class DiagCurvature(Curvature):
         super().__init__(shapes, device)
         self._sums = [self._zeros(self.size)]
 
-    def add(self, jacobian: Jacobian, counts: Tensor | None = None) -> None:
+    def add(self, jacobian: Jacobian, weight: Tensor | None = None) -> None:
         start, total = 0, self._sums[0]
         shared = units = None  # A weight and its bias hold the same grads.
         for grads, inputs in jacobian.blocks:

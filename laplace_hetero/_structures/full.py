@@ -127,7 +127,7 @@ class FullCurvature(Curvature):
         self.conform([other.layout()])
         self.sums[0] += other.sums[0] if other.groups == self.groups else other.matrix()
 
-    def add(self, jacobian: Jacobian, counts: Tensor | None = None) -> None:
+    def add(self, jacobian: Jacobian, weight: Tensor | None = None) -> None:
         self.conform([(jacobian.groups,)])
         self._unfinished = True
         if self.groups != jacobian.groups or (self.groups == 1 and jacobian.units > _FEW_UNITS):

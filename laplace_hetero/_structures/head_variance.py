@@ -130,13 +130,14 @@ def head_variance(posterior: Posterior, weight: Tensor, bias: Tensor | None) -> 
 
     ``posterior`` covers exactly the ``weight`` and ``bias`` of the layer that gives ``(f1, f2)``,
     and may share memory with the module. There is none if a full or low-rank root is too large to
-    write out, if diag or kron needs more precision than the weights have, or for other kinds.
+    write out, if diag or kron needs more precision than the weights have, if each target has its
+    own Kronecker factors, or for other kinds.
     """
     if isinstance(posterior, DiagPosterior):
         fits = posterior.std.dtype == weight.dtype
         return DiagHeadVariance(posterior, len(weight)) if fits else None
     if isinstance(posterior, KronPosterior):
-        fits = all(basis.variance.dtype == weight.dtype for basis in posterior.bases)
+        fits = all(b.variance.dtype == weight.dtype and b.right.ndim == 2 for b in posterior.bases)
         return KronHeadVariance(posterior) if fits else None
     if isinstance(posterior, FullPosterior | LowRankPosterior):
         return _dense_variance(posterior, weight, bias is not None)

@@ -70,7 +70,7 @@ class KernelCurvature(Curvature):
             'Lower `n_subset`, since the other rows still count, or use hessian_structure="kron".',
         )
 
-    def add(self, jacobian: Jacobian, counts: Tensor | None = None) -> None:
+    def add(self, jacobian: Jacobian, weight: Tensor | None = None) -> None:
         jacobian = jacobian.expanded()
         if (reservoir := self._reservoir) is not None:
             positions = jacobian.shape[0]

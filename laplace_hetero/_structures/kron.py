@@ -7,6 +7,8 @@ convolution, a recurrent or a tied weight) has a per-row gradient matrix ``J``, 
 
 Sums of the two forms do not add. The partial-trace form can hold any Kronecker product, so it is
 the one that is kept where they meet.
+
+Where the targets' labels have different gaps, each target of a head gets an ``A`` of its own rows.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,16 +22,37 @@ from torch import Tensor
 from .._math.jacobian import Block, Jacobian
 from .._math.linalg import graded_eigh
 from .._math.memory import require
-from .base import Curvature, Layout, Posterior, Root, product_dtype, scaled_root
-from .kron_sums import Factors, OuterSums, TraceSums
+from .base import Curvature, Layout, Posterior, Root, product_dtype
+from .kron_sums import Factors, OuterSums, TraceSums, layer_counts
 
 # A rotation's rounding is magnified by the root of the ratio among the variances. Above this
 # ratio float32 would leave fewer than three digits, so the eigenbasis stays in float64.
 _MOST_CONDITION = 1e8
+_REMEDY = 'Use hessian_structure="diag", or freeze the widest layers.'
+
+
+def rotated(matrices: Tensor, right: Tensor) -> Tensor:
+    """Multiply ``(..., O, I)`` by ``right`` ``(I, I)``, or row ``u K + k`` by ``right[k]``."""
+    if right.ndim == 2:
+        return matrices @ right
+    by_target = torch.unflatten(matrices, -2, (-1, right.shape[0]))
+    return torch.einsum("...uki,kij->...ukj", by_target, right).flatten(-3, -2)
+
+
+def unit_variances(inputs: Tensor, right: Tensor, variance: Tensor) -> Tensor:
+    """Return the variances ``(N, O)`` of the rotated units, for ``inputs`` ``(N, I)``."""
+    squares = (inputs @ right).square()
+    if right.ndim == 2:
+        return squares @ variance.T
+    by_target = torch.unflatten(variance, 0, (-1, right.shape[0]))
+    return torch.einsum("kni,uki->nuk", squares, by_target).flatten(1)
 
 
 class _Eigenbasis(NamedTuple):
-    """One parameter's eigenvectors, ``(O, O)`` and ``(I, I)``, and its variances ``(O, I)``."""
+    """One parameter's eigenvectors and its variances ``(O, I)``.
+
+    ``left`` is ``(O, O)``, and ``right`` is ``(I, I)``, or ``(K, I, I)`` with one for each target.
+    """
 
     left: Tensor
     right: Tensor
@@ -37,22 +60,35 @@ class _Eigenbasis(NamedTuple):
 
     def whiten(self, rows: Tensor) -> Tensor:
         matrices = rows.unflatten(-1, self.variance.shape).to(self.left.dtype)
-        whitened = self.left.T @ matrices @ self.right * self.variance.sqrt()
+        whitened = rotated(self.left.T @ matrices, self.right) * self.variance.sqrt()
         return whitened.flatten(-2).to(rows.dtype)
 
     def colour(self, noise: Tensor) -> Tensor:
         matrices = noise.unflatten(-1, self.variance.shape) * self.variance.sqrt()
-        return (self.left @ matrices @ self.right.T).flatten(-2).to(noise.dtype)
+        return rotated(self.left @ matrices, self.right.mT).flatten(-2).to(noise.dtype)
 
     def root(self, block: Block, by_target: bool) -> Tensor:
         grads, inputs = block
-        if inputs is None and len(self.right) > 1:
+        if inputs is None and self.variance.shape[1] > 1:
             return self.whiten(grads)
         left = self.left.unflatten(0, (-1, grads.shape[2] if by_target else 1))
         units = grads.to(left.dtype)
-        rotated = torch.einsum("nrku,uko->nrko", units, left) if by_target else units @ self.left
-        inputs = None if inputs is None else inputs.to(left.dtype) @ self.right
-        return scaled_root(rotated, inputs, self.variance, by_target=False).to(grads.dtype)
+        units = torch.einsum("nrku,uko->nrko", units, left) if by_target else units @ self.left
+        variances = self.variance.T
+        if inputs is not None:
+            variances = unit_variances(inputs.to(left.dtype), self.right, self.variance)
+        std = variances.clamp(min=torch.finfo(left.dtype).tiny).sqrt()
+        return (units * std[:, None, None]).to(grads.dtype)
+
+
+def _spectra_by_target(left: Tensor, right: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Decompose factors whose ``left`` has one block for each target, and keep the units' order."""
+    values, vectors, targets = torch.empty_like(left[0]), torch.zeros_like(left), len(right)
+    for target in range(targets):
+        own = slice(target, None, targets)
+        values[own], vectors[own, own] = graded_eigh(left[own, own])
+    right_values, right_vectors = map(torch.stack, zip(*map(graded_eigh, right)))
+    return [(values, vectors), (right_values.repeat(len(left) // targets, 1), right_vectors)]
 
 
 class KronPosterior(Posterior):
@@ -89,7 +125,7 @@ class KronCurvature(Curvature):
             8 * 4 * sum(left**2 + right**2 for left, right in sides),
             device,
             f"Kronecker factors of up to {max(map(max, sides)):,} rows",
-            'Use hessian_structure="diag", or freeze the widest layers.',
+            _REMEDY,
         )
         self._sums = [
             part
@@ -98,10 +134,10 @@ class KronCurvature(Curvature):
         ]
         self._sides = sides
         # Each form is summed apart until `finish`, so that the order of the batches has no effect.
-        self._outer: dict[tuple[int, ...], OuterSums] = {}
+        self._outer: dict[tuple[tuple[int, ...], int], OuterSums] = {}
         self._traces: dict[int, TraceSums] = {}
 
-    def add(self, jacobian: Jacobian, counts: Tensor | None = None) -> None:
+    def add(self, jacobian: Jacobian, weight: Tensor | None = None) -> None:
         for layer in jacobian.layers():
             dense = [i for i in layer if jacobian.blocks[i].inputs is None and self._is_matrix(i)]
             for index in dense:
@@ -109,14 +145,23 @@ class KronCurvature(Curvature):
                     self._traces[index] = TraceSums(self._sides[index], self.device)
                 self._traces[index].add(jacobian.blocks[index].grads)
             if outer := tuple(index for index in layer if index not in dense):
-                if outer not in self._outer:
-                    self._outer[outer] = OuterSums([self._sides[i] for i in outer], self.device)
                 blocks = [jacobian.blocks[index] for index in outer]
-                self._outer[outer].add(Jacobian(blocks, jacobian.by_target), counts)
+                self._add_outer(outer, Jacobian(blocks, jacobian.by_target), weight)
+
+    def _add_outer(self, indices: tuple[int, ...], layer: Jacobian, weight: Tensor | None) -> None:
+        counts = None if weight is None else layer_counts(layer, weight)
+        targets = 1 if counts is None else counts.shape[1]
+        if (indices, targets) not in self._outer:
+            sides = [self._sides[index] for index in indices]
+            if targets > 1:
+                size = 8 * 4 * targets * sum(right**2 for _, right in sides)
+                require(size, self.device, f"Kronecker factors for {targets:,} targets", _REMEDY)
+            self._outer[indices, targets] = OuterSums(sides, targets, self.device)
+        self._outer[indices, targets].add(layer, counts)
 
     def finish(self) -> None:
         while self._outer:
-            layer, sums = self._outer.popitem()
+            (layer, _), sums = self._outer.popitem()
             for index, factors in zip(layer, sums.factors()):
                 self._include(index, factors, traces=False)
         while self._traces:
@@ -129,37 +174,56 @@ class KronCurvature(Curvature):
     def _include(self, index: int, more: Factors, traces: bool) -> None:
         """Add to one parameter's sums; ``traces`` says whether ``more`` are partial traces."""
         own = Factors._make(self._sums[3 * index : 3 * index + 3])
-        if self._is_matrix(index) and own.holds_traces() != traces:
-            if traces:
-                own.to_traces_()
-            else:
-                more = Factors._make(part.clone() for part in more)
-                more.to_traces_()
-        for total, part in zip(own, more):
-            total += part
+        if not self._is_matrix(index):
+            more = more.for_targets(1)
+        elif own.holds_traces() and not traces:
+            more = more.as_traces()
+        elif traces and not own.holds_traces():
+            own = own.as_traces()
+        targets = max(own.targets, more.targets)
+        pairs = zip(own.for_targets(targets), more.for_targets(targets))
+        self._sums[3 * index : 3 * index + 3] = [total.add_(part) for total, part in pairs]
 
     def _parameters(self) -> list[Factors]:
         return list(map(Factors, self.sums[0::3], self.sums[1::3], self.sums[2::3]))
 
     def layout(self) -> Layout:
-        """Return, for each parameter, whether it is in the partial-trace form."""
-        parameters = enumerate(self._parameters())
-        return tuple(self._is_matrix(index) and own.holds_traces() for index, own in parameters)
+        """Return each parameter's number of input factors, or 0 for the partial-trace form."""
+        return tuple(
+            0 if self._is_matrix(index) and own.holds_traces() else own.targets
+            for index, own in enumerate(self._parameters())
+        )
 
     def conform(self, layouts: Iterable[Layout]) -> None:
+        sums: list[Tensor] = []
         for factors, own, *others in zip(self._parameters(), self.layout(), *layouts):
-            if any(others) and not own:
-                factors.to_traces_()
+            if own and 0 in others:
+                factors = factors.as_traces()
+            elif own:
+                factors = factors.for_targets(max([own, *others]))
+            sums += factors
+        self.sums = sums
+
+    def load(self, sums: Sequence[Tensor], basis: Tensor | None) -> None:
+        if len(sums) == len(self.sums):
+            self.conform([tuple(divisor.numel() for divisor in sums[2::3])])
+        super().load(sums, basis)
 
     def merge(self, other: Curvature) -> None:
         assert isinstance(other, KronCurvature)
         self.finish()
-        for index, (factors, traces) in enumerate(zip(other._parameters(), other.layout())):
-            self._include(index, factors, bool(traces))
+        for index, (factors, targets) in enumerate(zip(other._parameters(), other.layout())):
+            self._include(index, factors, traces=not targets)
 
     def factors(self) -> list[tuple[Tensor, Tensor]]:
         """Return ``(G, A)`` for each parameter. ``A`` is ``[[1]]`` for a vector."""
-        return [(left, right / n.clamp(min=1e-300)) for left, right, n in self._parameters()]
+        found = []
+        for own in self._parameters():
+            if own.targets > 1:  # A hidden layer can pass for a head in a few rows.
+                owners = torch.arange(len(own.left), device=self.device) % own.targets
+                own = own.for_targets(1) if own.left[owners != owners[:, None]].any() else own
+            found.append((own.left, own.right / own.divisor.clamp(min=1e-300)[..., None, None]))
+        return found
 
     @cached_property
     def spectra(self) -> list[list[tuple[Tensor, Tensor]]]:
@@ -168,7 +232,12 @@ class KronCurvature(Curvature):
         previous = None
         for left, right in self.factors():
             shared = previous is not None and torch.equal(left, previous)  # A weight and its bias.
-            spectra.append([spectra[-1][0] if shared else graded_eigh(left), graded_eigh(right)])
+            if right.ndim > 2:
+                spectra.append(_spectra_by_target(left, right))
+            else:
+                spectra.append(
+                    [spectra[-1][0] if shared else graded_eigh(left), graded_eigh(right)]
+                )
             previous = left
         return spectra
 
@@ -178,14 +247,14 @@ class KronCurvature(Curvature):
         for ((left, _), (right, _)), shape, start in zip(self.spectra, self.shapes, starts):
             if self.damping and len(shape) > 1:
                 root = prior[start].sqrt()
-                yield torch.outer(scale**0.5 * left + root, scale**0.5 * right + root)
+                yield (scale**0.5 * left + root).unsqueeze(1) * (scale**0.5 * right + root)
             else:
-                yield scale * torch.outer(left, right) + prior[start]
+                yield scale * (left.unsqueeze(1) * right) + prior[start]
 
     def quadratic_form(self, offset: Tensor, prior: Tensor, scale: float) -> Tensor:
         parts = zip(self.spectra, self._precisions(prior, scale), offset.split(self.sizes))
         terms = [
-            ((left.T @ part.reshape(precision.shape) @ right).square() * precision).sum()
+            (rotated(left.T @ part.reshape(precision.shape), right).square() * precision).sum()
             for ((_, left), (_, right)), precision, part in parts
         ]
         return torch.stack(terms).sum()

@@ -15,36 +15,73 @@ def _zeros(device: torch.device, *shape: int) -> Tensor:
 
 
 class Factors(NamedTuple):
-    """One parameter's block ``left (x) right / divisor``: ``(O, O)``, ``(I, I)`` and a scalar."""
+    """One parameter's block ``left (x) right / divisor``: ``(O, O)``, ``(I, I)`` and a scalar.
+
+    If each target has an input factor of its own, the last two are ``(K, I, I)`` and ``(K,)``.
+    """
 
     left: Tensor
     right: Tensor
     divisor: Tensor
 
+    @property
+    def targets(self) -> int:
+        """The number of input factors."""
+        return self.divisor.numel()
+
+    def for_targets(self, targets: int) -> "Factors":
+        """Return the sums with one input factor for each of so many targets, or with their mean."""
+        if targets == self.targets:
+            return self
+        if targets == 1:
+            return Factors(self.left, self.right.mean(0), self.divisor.mean())
+        return Factors(self.left, self.right.repeat(targets, 1, 1), self.divisor.repeat(targets))
+
     def holds_traces(self) -> bool:
         """Whether these are partial traces, for which ``tr left = tr right = divisor > 0``."""
+        if self.targets > 1:
+            return False
         traces = torch.stack([self.left.trace(), self.right.trace()])
         return bool(((traces - self.divisor).abs() < 1e-10 * self.divisor).all())
 
-    def to_traces_(self) -> None:
-        """Rescale to the block's partial traces, which stand for the same block."""
-        self.right.div_(self.divisor.clamp(min=1e-300))
-        left, right = self.left.trace(), self.right.trace()
-        self.left.mul_(right)
-        self.right.mul_(left)
-        self.divisor.copy_(left * right)
+    def as_traces(self) -> "Factors":
+        """Return the block's partial traces, which stand for the same block."""
+        left, right, divisor = self.for_targets(1)
+        right = right / divisor.clamp(min=1e-300)
+        return Factors(left * right.trace(), right * left.trace(), left.trace() * right.trace())
+
+
+def layer_counts(layer: Jacobian, weight: Tensor) -> Tensor:
+    """Return how often each position counts in a layer, given the labels' ``weight`` ``(N, K)``.
+
+    That is ``(N, K)`` if the weights differ and unit ``u K + k`` moves target ``k`` alone, as in a
+    head. Otherwise it is ``(N, 1)``: the largest weight of the targets that the layer moves.
+    """
+    grads, targets = layer.blocks[0].grads, weight.shape[1]
+    if (weight == weight[:, :1]).all() or grads.shape[2] != targets:
+        return weight.amax(1, keepdim=True)
+    if layer.by_target:
+        return weight
+    moves = (grads != 0).flatten(0, 1).any(0)
+    owners = torch.arange(moves.shape[1], device=moves.device) % targets
+    others = owners != torch.arange(targets, device=moves.device).unsqueeze(1)
+    if moves.shape[1] % targets == 0 and not (moves & others).any():
+        return weight
+    return (weight * moves.any(1)).amax(1, keepdim=True)
 
 
 class OuterSums:
-    """``sum g g^T`` ``(O, O)`` of one layer, and ``sum a a^T`` ``(I, I)`` for each parameter."""
+    """``sum g g^T`` ``(O, O)`` of one layer, and ``sum a a^T`` for each parameter and target."""
 
-    def __init__(self, sides: Sequence[tuple[int, int]], device: torch.device) -> None:
+    def __init__(
+        self, sides: Sequence[tuple[int, int]], targets: int, device: torch.device
+    ) -> None:
         self.left = _zeros(device, sides[0][0], sides[0][0])
-        self.rights = [_zeros(device, size, size) for _, size in sides]
-        self.count = _zeros(device)
+        self.rights = [_zeros(device, targets, size, size) for _, size in sides]
+        self.count = _zeros(device, targets)
 
     def add(self, layer: Jacobian, counts: Tensor | None) -> None:
-        """Add blocks that share their ``grads``, counting positions by ``counts`` ``(N,)``."""
+        """Add blocks that share their ``grads``, counting positions by ``layer_counts``."""
         grads = layer.blocks[0].grads
         if layer.by_target:
             grads = grads.double()
@@ -54,19 +91,20 @@ class OuterSums:
         else:
             rows = padded_double(grads.flatten(0, 2))
             add_upper_(self.left, rows, rows)
-        count = len(grads) if counts is None else counts.sum(dtype=torch.float64)
+        count = len(grads) if counts is None else counts.sum(0, dtype=torch.float64)
         self.count += count
         for right, (_, inputs) in zip(self.rights, layer.blocks):
             if inputs is None:
-                right += count
-            else:
-                rows = padded_double(inputs)
-                add_upper_(right, rows, rows if counts is None else rows * counts.unsqueeze(1))
+                right[:, 0, 0] += count
+                continue
+            rows = padded_double(inputs)
+            for target, total in enumerate(right):
+                add_upper_(total, rows, rows if counts is None else rows * counts[:, target, None])
 
     def factors(self) -> list[Factors]:
         for matrix in self.left, *self.rights:
             mirror_(matrix)
-        return [Factors(self.left, right, self.count) for right in self.rights]
+        return [Factors(self.left, own.squeeze(0), self.count.squeeze(0)) for own in self.rights]
 
 
 class TraceSums:

@@ -24,6 +24,10 @@ _FREE_ELEMENTS = 2048**2
 _AUTO_ELEMENTS, _AUTO_WIDTHS, _AUTO_SHARE = 2**24, (64, 2048), 1e-3
 
 
+class RankError(ValueError):
+    """The default sketch cannot hold the directions that the data constrain."""
+
+
 class LowRankPosterior(Posterior):
     """The root is ``diag(std) (I + basis diag(shrink) basis^T)``, applied in float64."""
 
@@ -49,15 +53,21 @@ class LowRankCurvature(Curvature):
     """``sums`` is ``H Omega`` alone, and ``basis`` is ``Omega`` unless that is the identity.
 
     ``rank=0`` keeps the whole sketch, and lets each posterior take the eigenpairs that matter.
+    ``rank=None`` does the same, but refuses a sketch that is too small instead of warning.
     """
 
     def __init__(
-        self, shapes: Sequence[torch.Size], device: torch.device, groups: int = 1, rank: int = 10
+        self,
+        shapes: Sequence[torch.Size],
+        device: torch.device,
+        groups: int = 1,
+        rank: int | None = None,
     ) -> None:
         super().__init__(shapes, device)
-        self.automatic = not rank
-        width = max(2 * rank + 10, _FREE_ELEMENTS // self.size)
-        if self.automatic:
+        self.automatic, self.is_default = not rank, rank is None
+        if rank:
+            width = max(2 * rank + 10, _FREE_ELEMENTS // self.size)
+        else:
             rank = width = min(max(_AUTO_ELEMENTS // self.size, _AUTO_WIDTHS[0]), _AUTO_WIDTHS[1])
         self.rank, width = min(rank, self.size), min(width, self.size)
         require(
@@ -76,7 +86,7 @@ class LowRankCurvature(Curvature):
     def _project(self, rows: Tensor) -> Tensor:
         return rows if self.basis is None else rows @ self.basis
 
-    def add(self, jacobian: Jacobian, counts: Tensor | None = None) -> None:
+    def add(self, jacobian: Jacobian, weight: Tensor | None = None) -> None:
         for rows in jacobian.double().dense_chunks():
             rows = rows.flatten(0, 2)
             self.sums[0].addmm_(rows.T, self._project(rows))
@@ -99,8 +109,8 @@ class LowRankCurvature(Curvature):
         """The eigenvectors ``(P, rank)`` and the eigenvalues, largest first."""
         return self._spectrum[0], self._spectrum[1][: self.rank]
 
-    def _warn_of_rank(self, prior: Tensor, scale: float) -> None:
-        """Warn if directions that the data constrain are left at the prior."""
+    def _check_rank(self, prior: Tensor, scale: float) -> None:
+        """Warn or raise if directions that the data constrain are left at the prior."""
         values = self._spectrum[1]
         needed = int((scale * values > prior.min()).sum())
         # A sketch understates the second half of its eigenvalues.
@@ -109,14 +119,14 @@ class LowRankCurvature(Curvature):
             enough = (
                 f"{min(self.size, needed + 1)}" if needed < reliable else f"{2 * needed} or more"
             )
-            warnings.warn(
+            message = (
                 f"At rank {self.rank} the smallest kept eigenvalue still outweighs the prior, so "
                 f"the epistemic variance is too large. A rank of {enough} would do: pass it as "
-                '`backend_kwargs={"low_rank": rank}`, pass "auto" there, or use '
-                'hessian_structure="gp" or "kron".',
-                CalibrationWarning,
-                stacklevel=2,
+                '`backend_kwargs={"low_rank": rank}`, or use hessian_structure="gp" or "kron".'
             )
+            if self.is_default:
+                raise RankError(message)
+            warnings.warn(message, CalibrationWarning, stacklevel=2)
 
     def _relative_root(self, prior: Tensor, scale: float) -> Tensor:
         vectors, values = self.eigenpairs
@@ -137,7 +147,7 @@ class LowRankCurvature(Curvature):
         return prior.expand(self.size).log().sum() + 2 * factor.diagonal().abs().log().sum()
 
     def posterior(self, prior: Tensor, scale: float, dtype: torch.dtype) -> Posterior:
-        self._warn_of_rank(prior, scale)
+        self._check_rank(prior, scale)
         root = self._relative_root(prior, scale)
         if self.automatic:
             needed = int((scale * self.eigenpairs[1] > _AUTO_SHARE * prior.min()).sum())

@@ -17,7 +17,7 @@ from .._host.likelihood import NAME
 from .._host.registration import our_class
 from .._inference.fit import Fit
 from .._inference.fitted_model import FittedModel
-from .._inference.fitting import fit_curvature, warn_of_gaps
+from .._inference.fitting import fit_curvature
 from .._inference.prior import Prior
 from .._math.memory import advising
 from .._network.batches import Loader, progress
@@ -160,7 +160,6 @@ def _train(
     with own_modes(la.params[0].device, grad=True), restored_on_failure(model):
         # Bad data is refused here, before any step.
         first = FittedModel(refit(), prior or Prior(la.prior_precision, la.prior_mean))
-        warn_of_gaps(first.fit)
         twin = training_copy(model, approximation.batches, first.fit.network.example())
         problem = Problem(twin, la.params, loader, first.network.batches, approximation.family)
         newton = approximation.structure == "full" and problem.repeats()

@@ -13,7 +13,7 @@ from .._host.base import HeteroLaplace
 from .._host.registration import our_class
 from .._inference.fit import Approximation
 from .._inference.fitted_model import check_draws
-from .._math.heads import ToNatural
+from .._math.heads import NaturalHeteroscedasticHead, ToNatural
 from .._math.natural import NaturalNLLLoss
 from .._math.predictive import HeteroscedasticPredictive
 from .._network.batches import Loader, check_finite, progress, repeatable
@@ -22,6 +22,9 @@ from .._network.inputs import to_device
 from .._pickles import Stored
 from .._storage import checkpoint, identity
 from .loop import restored_on_failure, start_training, training_copy
+
+# The curvature is full up to this many weights in a block, and this many numbers in all.
+_MOST_FOR_FULL, _MOST_ELEMENTS = 2048, 2**25
 
 
 class _RegressorPredictive(HeteroscedasticPredictive):
@@ -44,7 +47,8 @@ class _RegressorPredictive(HeteroscedasticPredictive):
 class HeteroscedasticLaplaceRegressor(Stored, nn.Module):
     """Train a backbone and a head, then fit a Laplace posterior; the interface of torchregress.
 
-    The default posterior covers the head, with variance
+    The default posterior covers the head with the GGN. ``hessian_structure="diag"`` with
+    ``backend=HeteroEF`` gives torchregress's variance,
     ``1 / (sum of squared per-row gradients + prior_precision + jitter)``.
 
     Parameters
@@ -60,7 +64,10 @@ class HeteroscedasticLaplaceRegressor(Stored, nn.Module):
         Default number of draws in a prediction.
     jitter : float
         Added to the posterior's prior precision.
-    hessian_structure, subset_of_weights, backend
+    hessian_structure : str, optional
+        As in ``Laplace(...)``. By default it is full, or kron beyond 2,048 covered weights for
+        each target.
+    subset_of_weights, backend
         As in ``Laplace(...)``.
     **laplace_options
         Further arguments of ``Laplace(...)``, such as ``likelihood`` or ``dict_key_y``.
@@ -79,9 +86,9 @@ class HeteroscedasticLaplaceRegressor(Stored, nn.Module):
         n_samples: int = 30,
         jitter: float = 1e-6,
         *,
-        hessian_structure: str = "diag",
+        hessian_structure: str | None = None,
         subset_of_weights: str = "last_layer",
-        backend: type = HeteroEF,
+        backend: type | None = None,
         **laplace_options: Any,
     ) -> None:
         super().__init__()
@@ -106,14 +113,33 @@ class HeteroscedasticLaplaceRegressor(Stored, nn.Module):
     def _model(self) -> nn.Module:
         return nn.Sequential(self.base_model, self.head, self.link)
 
-    def _new_laplace(self) -> HeteroLaplace:
+    def _affordable_structure(self) -> str:
+        if self.subset_of_weights == "subnetwork":
+            return "full"
+        covered = self.head if self.subset_of_weights == "last_layer" else self._model()
+        size = sum(weight.numel() for weight in covered.parameters())
+        targets = 1
+        if isinstance(covered, NaturalHeteroscedasticHead):
+            targets = covered.out_features
+        elif isinstance(covered, nn.Linear):
+            targets = max(1, covered.out_features // 2)
+        block = size // targets
+        return "full" if block <= _MOST_FOR_FULL and size * block <= _MOST_ELEMENTS else "kron"
+
+    def _new_laplace(self, stored: Mapping[str, Any] | None = None) -> HeteroLaplace:
+        """Return an unfitted posterior. A ``stored`` one settles what was left open."""
+        structure, backend = self.hessian_structure, self.backend
+        choices = {} if stored is None else checkpoint.stored_choices(stored)
+        if choices:
+            structure = structure or choices["structure"][1]
+            backend = backend or (HeteroEF if choices["curvature"] == "ef" else None)
         head: dict[str, Any] = {}
         if self.subset_of_weights == "last_layer":
             head["last_layer_name"] = "1"
-        return our_class(self.subset_of_weights, self.hessian_structure)(
+        return our_class(self.subset_of_weights, structure or self._affordable_structure())(
             self._model(),
             prior_precision=self.prior_precision + self.jitter,
-            backend=self.backend,
+            backend=backend,
             **(head | self.laplace_options),
         )
 
@@ -264,6 +290,6 @@ class HeteroscedasticLaplaceRegressor(Stored, nn.Module):
 def _load_posterior(regressor: HeteroscedasticLaplaceRegressor, keys: object) -> None:
     stored, la = vars(regressor).pop("_stored", {}).get("laplace"), None
     if stored is not None:
-        la = regressor._new_laplace()
+        la = regressor._new_laplace(stored)
         la.load_state_dict(stored)
     regressor.laplace = la

@@ -167,7 +167,7 @@ def test_a_shared_scale_makes_gaussian_draws_student_t():
 
 
 @pytest.mark.parametrize(
-    ("width", "gaps", "structure"), [(8, False, "full"), (300, False, "kron"), (300, True, "diag")]
+    ("width", "gaps", "structure"), [(8, False, "full"), (300, False, "kron"), (300, True, "kron")]
 )
 def test_the_default_structure(width, gaps, structure):
     model = nn.Sequential(nn.Linear(3, width), nn.Tanh(), nn.Linear(width, 2))

@@ -146,7 +146,7 @@ def test_any_units(unit, refit_mean):
         {},
         {"subset_of_weights": "last_layer"},
         {"hessian_structure": "kron"},
-        {"n_subset": 20},
+        {"hessian_structure": "gp", "n_subset": 20},
         {"subnetwork_indices": torch.arange(5, 60, 2), "hessian_structure": "diag"},
     ],
 )
@@ -197,7 +197,7 @@ def test_rows_beyond_the_cache_still_count(subset, monkeypatch):
     sampled = add_error_bars(model, train, valid, **options)
     for ratio in map(torch.div, moments(sampled, x)[1:], moments(whole, x)[1:]):
         assert 0.6 < ratio.median() < 1.6
-    with pytest.raises(ValueError, match="used up"):
+    with pytest.raises(ValueError, match="second pass"):
         add_error_bars(model, iter(train), valid)
 
 
@@ -255,11 +255,12 @@ def test_mistakes():
             {"model": nn.Sequential(model, Lambda(lambda f: (f, f - 9))), "spread": "std"},
             "negative",
         ),
-        ({"temperature": 2.0}, "by itself"),
     ]:
         with pytest.raises(ValueError, match=message):
             add_error_bars(**good | change)
-    with pytest.warns(UserWarning, match="training rows too"):
+    with pytest.raises(TypeError, match="no use for the arguments"):
+        add_error_bars(**good, temperature=2.0)
+    with pytest.raises(ValueError, match="training rows too"):
         add_error_bars(model, train, [(train[0][0][5:], train[0][1][5:])])
 
 
@@ -288,18 +289,19 @@ def test_normalization_layers_freeze_and_a_squeezed_output_has_one_row():
     close(moments(squeezed, x[:1]), moments(bars, x[:1]), 1e-5)
 
 
-def test_validation_rows_that_count_as_few_get_a_warning():
+def test_validation_rows_that_count_as_few():
     model, train, [(x, y)], _ = small()
     with pytest.warns(UserWarning, match="only 2 distinct rows"):
         add_error_bars(model, train, [(x.view(2, 30, 3), y.view(2, 30, 2))])
     for weight in torch.full((60,), 1 / 60), torch.tensor([100.0] + [1.0] * 59):
-        with pytest.warns(UserWarning, match="count as only .* mean of 1"):
+        with pytest.raises(ValueError, match=r"count as only .* mean of 1"):
             add_error_bars(model, train, [Batch(x, y, weight)])
+    assert add_error_bars(model, train, [Batch(x[:22], y[:22], 0.5 + torch.rand(22))])(x)[1].all()
 
 
 def test_copies_among_the_validation_rows_get_a_warning():
     model, train, [(x, y)], _ = small()
     with pytest.warns(UserWarning, match="only 5 distinct rows"):
         add_error_bars(model, train, [(x[:5], y[:5])] * 20)
-    with pytest.warns(UserWarning, match="33% of the validation rows"):
+    with pytest.warns(UserWarning, match="30 of the 90 validation rows"):
         add_error_bars(model, train, [(x, y), tuple(part[:30] for part in train[0])])

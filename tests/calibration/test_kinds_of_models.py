@@ -15,7 +15,6 @@ from torch_geometric.nn import GCNConv, Linear, global_add_pool
 
 from laplace_hetero import (
     Batch,
-    DataWarning,
     ErrorBars,
     ToNatural,
     add_error_bars,
@@ -108,7 +107,7 @@ def test_the_targets_axis_is_followed_to_the_output(make, shape, options, target
 def test_an_unclear_axis_is_named():
     model = nn.Sequential(convolutions(3), nn.Softmax(1))
     train, valid = ([noisy(model, torch.randn(24, 1, 3, 3), 0.1)] for _ in range(2))
-    with pytest.warns(DataWarning, match="axis 1 is taken. Set `target_axis`"):
+    with pytest.raises(ValueError, match=r"not clear which axis.*Set `target_axis`"):
         add_error_bars(model, train, valid)
     with pytest.raises(ValueError, match="target_axis"):
         add_error_bars(model, train, valid, target_axis=0)
@@ -229,7 +228,7 @@ def test_one_graph_with_masks(kind):
     bars = add_error_bars(model, *([Batch(x, y, part == i)] for i in range(2)))
     assert follows(bars, x, graph.std) > 0.8
     kept_and_served(bars, model, x)
-    with pytest.warns(DataWarning, match="training rows too"):
+    with pytest.raises(ValueError, match="training rows too"):
         add_error_bars(model, *([Batch(x, y, part <= i)] for i in (1, 0)))
 
 
@@ -437,13 +436,6 @@ def test_a_pixel_shuffle_has_outer_products_that_equal_autograds(outputs):
     parts = torch.autograd.functional.jacobian(output, (last.weight, last.bias))
     expected = torch.cat([part.flatten(1) for part in parts], 1)
     close(bars.fitted_model.gradients(x, None)[2].flatten(0, -2), expected)
-
-
-def test_edge_values_that_are_passed_by_name_are_pointed_out():
-    graph = next(iter(DataLoader(list(graphs(20)), 20)))
-    graph.edge_attr, graph.y = torch.rand(graph.num_edges), torch.randn(graph.num_nodes)
-    with pytest.warns(DataWarning, match="edge_weight.*takes the whole batch"):
-        add_error_bars(GCNConv(3, 1), None, [graph])
 
 
 def test_a_frozen_module_loads_another_fit_wholly_or_not_at_all():

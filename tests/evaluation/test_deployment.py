@@ -9,6 +9,7 @@ import pytest
 import torch
 from helpers import close, fitted, mlp, problem
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from laplace_hetero import (
     CalibrationWarning,
@@ -19,6 +20,8 @@ from laplace_hetero import (
     check_calibration,
     conformalize,
 )
+from laplace_hetero._evaluation import conformal as conformal_module
+from laplace_hetero._evaluation import online
 from laplace_hetero.estimator import HeteroscedasticMLPRegressor
 
 
@@ -75,7 +78,8 @@ def test_late_labels_that_move_together_batches_and_gaps(size, delay, level):
     assert inside[~gaps].mean() == pytest.approx(level, abs=0.025)
 
 
-def test_units_wild_labels_failures_and_resuming():
+def test_units_wild_labels_failures_and_resuming(monkeypatch):
+    monkeypatch.setattr(online, "_LEAST_PENDING", 1024)
     x, y = rows(2 * torch.ones(60))
     trackers = [(torch.manual_seed(0), tracker_for(unit=unit))[1] for unit in (1, 1e-9)]
     for tracker, unit in zip(trackers, (1, 1e-9)):
@@ -99,7 +103,7 @@ def test_units_wild_labels_failures_and_resuming():
         tracker_for(level=0.8).load_state_dict(tracker.state_dict())
     sizes = []
     for _ in range(2):
-        followed(tracker, *rows(torch.ones(3000)), 0, 1500)
+        followed(tracker, *rows(torch.ones(3000)), 0, 250)
         sizes.append(len(pickle.dumps(tracker.state_dict())))
     assert sizes[1] < sizes[0] + 100
 
@@ -202,11 +206,32 @@ def test_very_late_labels_do_not_make_the_tracker_swing(delay):
     assert 2.2 < tracker.multiplier < 4.5
 
 
-def test_labels_of_forgotten_rows_get_a_warning():
-    (x, y), tracker = rows(torch.ones(1100)), tracker_for()
-    tracker.interval(x)
-    with pytest.warns(DataWarning, match="not among the last 1,024"):
-        tracker.update(x[:5], y[:5])
+def test_the_trackers_coverage_is_true_for_many_rows_and_late_labels():
+    x, y = rows(torch.tensor([1.0, 3.0]).repeat_interleave(5000))
+    inside = followed(tracker := tracker_for(), x, y, 3, 500)
+    assert tracker.coverage == pytest.approx(float(inside[: -3 * 500].mean()), abs=0.002)
+
+
+def test_labels_of_forgotten_rows_do_not_count_in_the_coverage(monkeypatch):
+    monkeypatch.setattr(online, "_MOST_PENDING_VALUES", 100)
+    (x, y), tracker = rows(torch.ones(300)), tracker_for()
+    lower, upper = tracker.interval(x)
+    tracker.update(x, y)
+    # An earlier row can pass for a remembered one if it has nearly the same prediction.
+    assert 100 <= tracker.state_dict()["seen"] < 105
+    assert abs(tracker.coverage - ((lower <= y) & (y <= upper))[-100:].float().mean()) < 0.02
+
+
+def test_the_work_for_labels_with_gaps_is_linear_in_the_rows():
+    def multiplications(count):
+        scores = torch.randn(count, 4).abs().masked_fill(torch.rand(count, 4) < 0.2, torch.nan)
+        with FlopCounterMode(display=False) as counter:
+            largest = conformal_module._largest_scores(scores)
+        # 90% of the largest of four absolute normal scores lie below 2.23.
+        assert largest.quantile(0.9) == pytest.approx(2.23, abs=0.08)
+        return counter.get_total_flops()
+
+    assert 0 < multiplications(20_000) < 11 * multiplications(2000)
 
 
 def test_labels_may_be_lists():

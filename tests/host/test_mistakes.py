@@ -91,7 +91,7 @@ def test_other_outputs_are_refused_with_the_line_to_add(subset, structure, backe
 
 
 @every
-def test_a_log_variance_that_passes_for_eta_is_warned_of(subset, structure, recwarn):
+def test_a_log_variance_that_passes_for_eta_is_refused(subset, structure, recwarn):
     model, x, _ = problem(rows=50)
     plain = nn.Sequential(*model[:2], model[2].linear)
     plain[2].bias.data[1] = -5
@@ -100,7 +100,7 @@ def test_a_log_variance_that_passes_for_eta_is_warned_of(subset, structure, recw
     fitted(nn.Sequential(*plain, ToNatural("log_variance")), x, y, subset, structure)
     assert not recwarn
     plain[2].bias.data[0] += 3
-    with pytest.warns(UserWarning, match="log_variance"):
+    with pytest.raises(ValueError, match="log_variance"):
         fitted(plain, x, y + 3, subset, structure)
 
 

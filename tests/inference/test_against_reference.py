@@ -126,7 +126,8 @@ def test_lowrank_keeps_the_leading_eigenpairs(backend):
     whole = fitted(model, x, y, "all", "lowrank", backend=backend, backend_kwargs={"low_rank": 99})
     close(whole.log_marginal_likelihood(), full.log_marginal_likelihood())
     close(whole(x), full(x))
-    leading = fitted(model, x, y, "all", "lowrank", backend=backend).H[1]
+    ten = {"backend": backend, "backend_kwargs": {"low_rank": 10}}
+    leading = fitted(model, x, y, "all", "lowrank", **ten).H[1]
     close(leading, torch.linalg.eigvalsh(full.H).flip(0)[:10])
 
 

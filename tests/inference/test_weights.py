@@ -100,9 +100,10 @@ def test_kron_has_the_masked_student_t_blocks_of_one_input(subset):
     oracle = Reference(model, HEAD if subset == "last_layer" else None)
     blocks = torch.block_diag(*(torch.ones(w.numel(), w.numel()) for w in oracle.weights.values()))
     la = Laplace(model, StudentTLikelihood(3), subset, "kron")
-    with pytest.warns(RuntimeWarning, match="not at random"):
-        la.fit(split(x, y, known))
-    close(dense(la), oracle.curvature(x, y, df=3, weight=known.double()) * blocks)
+    la.fit(split(x, y, known))
+    expected = oracle.curvature(x, y, df=3, weight=known.double()) * blocks
+    root = la.fitted_model.posterior.whiten(torch.eye(len(blocks), dtype=x.dtype))
+    close(root @ root.T, torch.linalg.inv(expected + torch.eye(len(blocks))))
 
 
 def test_a_student_t_fit_predicts_and_draws_heavy_tails():

@@ -120,13 +120,6 @@ def test_an_error_of_the_logarithm_scales_the_mean_also_with_rare_jumps():
     close(p.epistemic_variance, p.mean.square() * base.epistemic_variance, 0.15)
 
 
-def test_a_correlation_that_is_set_reaches_the_draws():
-    ones = torch.ones(1, 2)
-    p = HeteroscedasticPredictive(ones, ones / 100, ones / 100).transformed(EXP)
-    p.correlation = torch.tensor([[1.0, 0.9], [0.9, 1.0]])
-    close(p.sample((20_000,))[:, 0].T.cov(), p.covariance_matrix[0], 0.05)
-
-
 def test_a_point_mass_keeps_its_probability():
     base = with_zeros()
     p = base.transformed(transforms.ComposeTransform([transforms.AffineTransform(0.3, 0.7), EXP]))

@@ -108,8 +108,8 @@ def test_counts_equal_repeated_rows(structure, targets):
     weighted = empty(structure, jacobian)
     for share in 0.25, 0.75:
         part = share * counts.double()
-        weighted.add(layer(grads * part.sqrt().view(-1, 1, 1, 1), inputs, by_target), part)
-    weighted.add(layer(0 * grads, inputs, by_target), 0 * counts)
+        weighted.add(layer(grads * part.sqrt().view(-1, 1, 1, 1), inputs, by_target), part[:, None])
+    weighted.add(layer(0 * grads, inputs, by_target), 0 * counts[:, None])
     repeated = layer(*(part.repeat_interleave(counts, 0) for part in (grads, inputs)), by_target)
     close(weighted.sums, summed(structure, repeated).sums)
 

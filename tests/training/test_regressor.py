@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from laplace_hetero import (
+    HeteroEF,
     HeteroGGN,
     HeteroKronLaplace,
     HeteroscedasticLaplaceRegressor,
@@ -56,11 +57,12 @@ def test_two_noise_levels_are_recovered():
 
 
 @pytest.mark.parametrize("plain", [False, True])
-def test_the_default_posterior_is_the_diagonal_empirical_fisher(plain):
+def test_the_published_recipe_is_the_diagonal_empirical_fisher(plain):
     model, x, y = problem(3)
     if plain:
         model = nn.Sequential(*model[:2], model[2].linear, ToNatural("log_variance"))
-    regressor = wrap(model, prior_precision=0.5, jitter=0.01).fit(batches(x, y), epochs=0)
+    recipe = {"hessian_structure": "diag", "backend": HeteroEF}
+    regressor = wrap(model, prior_precision=0.5, jitter=0.01, **recipe).fit(batches(x, y), epochs=0)
     names = [name for name, _ in model.named_parameters()][2:]
     fisher = Reference(model, names).curvature(x, y, "ef").diag()
     close(regressor.laplace.posterior_variance, 1 / (fisher + 0.51))

@@ -1,0 +1,62 @@
+"""What torch_geometric's batches mean: their seed nodes, and which attributes a model takes."""
+
+from inspect import Parameter, signature
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from .inputs import Inputs, is_record
+
+
+def seeds_only(x: Inputs, values: Any) -> Any:
+    """Return values of the nodes for the seeds alone, if ``x`` is a sampled subgraph.
+
+    The other nodes are there as neighbours. Their own neighbours are cut off, and their labels may
+    belong to another split.
+    """
+    for store in getattr(x, "stores", ()) if is_record(x) else ():
+        seeds = store.get("batch_size")
+        if isinstance(seeds, int):
+
+            def cut(own: Tensor, nodes: int = store.num_nodes, seeds: int = seeds) -> Tensor:
+                return own[:seeds] if own.shape[:1] == (nodes,) else own
+
+            return tree_map_only(Tensor, cut, values)
+    return values
+
+
+def named_arguments(module: nn.Module, x: Inputs) -> dict[str, object] | None:
+    """Return a record's attributes by name, or None if the ``forward`` takes it whole."""
+    named = signature(module.forward).parameters
+    required = [p for p in named.values() if p.default is Parameter.empty]
+    if sum(p.kind is Parameter.POSITIONAL_OR_KEYWORD for p in required) < 2:
+        return None
+    found: dict[str, object] = {}
+    for name in named:
+        # A heterogeneous graph collects each attribute of its types in a dictionary.
+        for attribute in name, f"{name}_dict":
+            try:
+                value = getattr(x, attribute)
+            except (AttributeError, KeyError):
+                continue
+            if isinstance(value, Tensor | dict):
+                found[name] = value
+                break
+    return found
+
+
+def edge_values(x: Inputs) -> dict[str, Tensor]:
+    """Return a graph's floating-point tensors that have one row for each edge."""
+    edges = getattr(x, "edge_index", None)
+    if not isinstance(edges, Tensor):
+        return {}
+    attributes = x.to_dict() if hasattr(x, "stores") else vars(x)
+    return {
+        name: value
+        for name, value in attributes.items()
+        if isinstance(value, Tensor)
+        and value.is_floating_point()
+        and value.shape[:1] == edges.shape[1:]
+        and (not hasattr(x, "stores") or x.is_edge_attr(name))
+    }
