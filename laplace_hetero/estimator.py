@@ -30,6 +30,7 @@ from ._network.batches import Batch
 from ._pickles import Stored, opened
 from ._storage.estimator_1 import GaussianMixture
 from ._storage.estimator_3 import Ensemble
+from ._tables.column_types import target_numbers
 from ._tables.columns import Columns, as_table
 from ._tables.errors import with_errors
 from ._tables.exact_values import fit_exact_values, with_true_zeros
@@ -235,7 +236,7 @@ class HeteroscedasticMLPRegressor(Stored, MultiOutputMixin, RegressorMixin, Base
         """Return the mean's R², averaged over the targets. As in ``fit``, several may have gaps."""
         y = in_order(y, getattr(self, "target_names_in_", None))
         if np.ndim(gaps := np.asarray(pd.isna(y))) < 2 or not gaps.any():
-            return super().score(X, y, sample_weight)
+            return super().score(X, _targets(y) if hasattr(y, "iloc") else y, sample_weight)
         counts = _weights(sample_weight, len(gaps)) * ~gaps.T
         columns = zip(np.nan_to_num(_targets(y).T), self.predict(X).T, counts)
         return float(np.mean([r2_score(a, b, sample_weight=w) for a, b, w in columns if w.any()]))
@@ -308,10 +309,8 @@ vars(crps_scorer)["get_metadata_routing"] = _scorer_request
 
 def _targets(y: ArrayLike) -> np.ndarray:
     if isinstance(y, pd.Series | pd.DataFrame):
-        for name, values in pd.DataFrame(y).items():
-            if values.dtype.kind == "O":
-                _check_numeric(name, values.dropna().astype(object))
-        y = y.mask(y.isna(), np.nan)
+        parsed = [target_numbers(name, values) for name, values in pd.DataFrame(y).items()]
+        y = parsed[0] if isinstance(y, pd.Series) else np.column_stack(parsed)
     return check_array(
         y,
         dtype=float,
@@ -320,14 +319,6 @@ def _targets(y: ArrayLike) -> np.ndarray:
         ensure_min_samples=2,
         input_name="y",
     )
-
-
-def _check_numeric(name: object, values: pd.Series) -> None:
-    if len(words := values[pd.to_numeric(values, errors="coerce").isna()]):
-        raise ValueError(
-            f"Target {name!r} holds {words.iloc[0]!r} in row {words.index[0]}, which is no number. "
-            "Set `na_values=`, `thousands=` or `decimal=` in `pd.read_csv`."
-        )
 
 
 def _weights(sample_weight: ArrayLike | None, rows: int) -> np.ndarray:

@@ -98,7 +98,7 @@ def _whole_rows(source: Source, networks: NetworkAverage, noise: NoiseModel) -> 
         y, weight = observed(batch.y, batch.weight, parts[0], network.layout)
         weight = torch.ones_like(y) if weight is None else weight
         if source.overlap is not None:
-            weight = source.overlap.by_labels(y, weight)
+            weight = source.overlap.without_copies(y, weight)
         if y.ndim == network.readout.axes + 2 and weight.any():
             yield _labelled(noise, parts, y.clone(), weight)
             rows, values = rows + len(y), values + y.numel()

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -16,7 +15,6 @@ from .._network.inputs import Inputs
 from .._network.last_layers import last_layers, parameters_under
 from .._network.layers import Survey, feature_axis, survey
 from .._network.network import Network
-from .._network.padding import may_ignore_padding, padding_mask
 from .._network.readout import choose_readout
 from .._network.subsets import AllWeights, LastLayer, Subset, trained_weights
 from .._network.synthetic import layout_of
@@ -62,6 +60,7 @@ class Request:
         if unknown := sorted({*self.options} - OPTIONS):
             raise TypeError(f"`add_error_bars` has no use for the arguments {unknown}. Omit them.")
         given = [key for key in ONLY_FOR if self.options.get(key) is not None]
+        given = [key for key in given if key != "backend_kwargs" or self.options[key]]
         named = [ONLY_FOR[key] for key in given if ONLY_FOR[key] in ("subnetwork", "last_layer")]
         subset = self.subset or next(iter(named), "all" if self.structure == "lowrank" else None)
         check_pair(subset or "all", self.structure or "diag")
@@ -153,13 +152,7 @@ def _with_readout(network: Network, x: Inputs, seen: Survey, output: Tensor) -> 
     series = network.layout.target_axis not in (-1, None) and any(
         feature_axis(own.layer) == -1 for own in seen.calls[-1:]
     )
-    inputs = network.batches.without_labels(x) if isinstance(x, Mapping) else x
-    is_padded = cache(lambda: may_ignore_padding(network.module, x, inputs, network.layout))
-
-    def can_pool(values: Tensor) -> bool:
-        return padding_mask(x, values) is not None or not is_padded()
-
-    readout = choose_readout(calls, output, ends, series, can_pool)
+    readout = choose_readout(calls, x, output, ends, series)
     # A subnetwork's gradients have other columns once they are frozen.
     return replace(network, readout=readout._replace(gains=network.columns is None))
 

@@ -21,7 +21,7 @@ from .exact import is_rounding, predicted_exactly
 from .features import Covariates
 from .folds import check_validation_rows, folds_of
 from .kept_rows import KeptRows, kept_rows
-from .overlap import Census, Overlap, find_overlap
+from .overlap import KeyCollector, Overlap, find_overlap
 from .positions import Positions, draw_positions, join, merged
 from .reader import Reader, Reweigh
 from .scale import Errors
@@ -202,7 +202,7 @@ def draw_sample(
         stream = reader.stream(batches, kept, rows, reweigh)
         return _Pass(*draw_positions(stream, request.refit_mean), kept, rows.sample())
 
-    seen, held, overlap = Census(), Census(), None
+    seen, held, overlap = KeyCollector(), KeyCollector(), None
     passes = [read(opened.batches, 0, seen)]
     if train_loader is not None:
         passes.append(read(opened.form.parsed(_shown(val_loader, request)), 1, held))

@@ -83,7 +83,11 @@ def check_units(sample: Sample) -> None:
     variance = (weight * deviations.square()).sum(0)
     ratios = (weight * (y - mean).square()).sum(0) / variance
     if_standardized = (weight * (deviations / variance.sqrt() - mean).square()).sum(0)
-    is_off = sample.varies & (ratios > 2) & (if_standardized < 0.9)
+    # Least squares on standardized labels leaves outputs with a mean of 0 and this mean square.
+    looks_trained = ((weight * mean.square()).sum(0) - (1 - if_standardized)).abs() < 0.15
+    looks_trained &= (weight * mean).sum(0).abs() < 0.1
+    is_worse = (ratios > 2) | (looks_trained & (ratios > 0.6) & (ratios > if_standardized + 0.2))
+    is_off = sample.varies & (if_standardized < 0.75) & is_worse
     if is_off.any() or (sample.varies.any() and (ratios[sample.varies] > 30).all()):
         target = int((is_off if is_off.any() else sample.varies).nonzero()[0])
         raise ValueError(

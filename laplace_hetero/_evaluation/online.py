@@ -151,7 +151,8 @@ class OnlineIntervals(Stored):
         ----------
         x
             The inputs, as they went to ``interval``. Each label is judged by the interval that its
-            row got. Without one, it is judged by the present interval.
+            row got. Without one, it is judged by the present interval, and once the tracker's
+            memory is full, it does not count in ``coverage``.
         y : Tensor or array-like
             Their labels, with NaN for those that are missing.
         """

@@ -1,6 +1,8 @@
 """The classes that ``Laplace(...)`` returns, with the host's signatures and base classes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import wraps
 from typing import Any
 
 import laplace
@@ -9,6 +11,7 @@ from laplace.utils.feature_extractor import FeatureReduction
 from torch import Tensor
 
 from .._inference.choices import subset_for
+from .._network.batches import Loader
 from .._network.subsets import Subnetwork, Subset
 from .._storage import checkpoint
 from . import matrices
@@ -77,17 +80,30 @@ class HeteroLowRankLaplace(HeteroLaplace, laplace.LowRankLaplace):
     """
 
     _structure = "lowrank"
+    _stored_settings: dict[str, Any] = {}  # noqa: RUF012 (those of a loaded fit)
+
+    def _choices(self) -> dict[str, Any]:
+        return {"backend_kwargs": self._stored_settings | self._settings}
+
+    @contextmanager
+    def _with_stored(self, settings: dict[str, Any]) -> Iterator[None]:
+        earlier, self._stored_settings = self._stored_settings, settings
+        try:
+            yield
+        except BaseException:
+            self._stored_settings = earlier
+            raise
+
+    @wraps(HeteroLaplace.fit)
+    def fit(self, train_loader: Loader, override: bool = True, *args: Any, **kwargs: Any) -> None:
+        with self._with_stored({} if override else self._stored_settings):
+            super().fit(train_loader, override, *args, **kwargs)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Take over a stored fit, with its rank unless this object was given one."""
-        settings, options = self._settings, checkpoint.stored_choices(state_dict).get("options", {})
-        if "low_rank" not in settings and options.get("rank") is not None:
-            self._settings = {"low_rank": options["rank"] or "auto"}
-        try:
+        """Take over a stored fit. Unless this object was given a rank, that fit keeps its own."""
+        rank = checkpoint.stored_choices(state_dict).get("options", {}).get("rank")
+        with self._with_stored({} if rank is None else {"low_rank": rank or "auto"}):
             super().load_state_dict(state_dict)
-        except BaseException:
-            self._settings = settings
-            raise
 
 
 class LastLayerLaplace(HeteroLaplace):

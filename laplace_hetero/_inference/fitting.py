@@ -160,7 +160,7 @@ def _accumulate(
     """Add the batches to a curvature; also return the number of targets and the rows' totals."""
     network, terms, totals = tracer.network, None, Totals()
     sums = torch.zeros(len(totals), dtype=torch.float64, device=network.device)
-    readings = sums.new_zeros(())
+    readings: Tensor | int = 0
     for index, batch in batches:
         work = partial(_terms, approximation, network, batch)
         for terms, finite in tracer.map(work, batch.x, index):
@@ -177,7 +177,7 @@ def _accumulate(
             totals = totals.plus(terms.totals)
     if curvature is None or terms is None:
         raise ValueError(EMPTY_LOADER)
-    if readings.ndim:
+    if isinstance(readings, Tensor):
         check_reading(readings)
     return curvature, terms.n_targets, totals.plus(Totals(*sums.tolist()))
 

@@ -1,6 +1,6 @@
 """What the first batch shows of a model: how it takes its inputs, and whether it is repeatable."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from inspect import signature
 from itertools import chain, product
@@ -13,12 +13,13 @@ from .._math.layout import NATURAL, Layout
 from .batches import Batch, BatchFormat, Loader
 from .calling import KeptGraphs, accept_mappings, call, run
 from .copies import replicate
-from .graphs import edge_values, named_arguments
+from .graphs import FILLED, edge_values, named_arguments
 from .inputs import (
     Inputs,
     WithKeywords,
     detached,
     is_record,
+    map_inputs,
     splits_by_row,
     take,
     tensors,
@@ -78,23 +79,23 @@ def open_loader(
     few = to_device(form.few_rows(batch.x), device)
     layout = Layout(is_gradient=mode.used)
     forget_batches(module, few, layout)
-    _check_edge_values(replicate(module), few, layout)
+    if is_record(few) and (given := named_arguments(module, few)) is not None:
+        _check_edge_values(replicate(module), few, given, layout)
+        vars(module)[FILLED] = [name for name in given if "edge" in name or "weight" in name]
     return Opened(chain([first], parsed), form, few, mode.used)
 
 
-def _check_edge_values(module: nn.Module, x: Inputs, layout: Layout) -> None:
+def _check_edge_values(module: nn.Module, x: Inputs, given: Container[str], layout: Layout) -> None:
     """Raise if the graph has edge values that an unfilled argument of the model could be for."""
-    given = named_arguments(module, x) if is_record(x) else None
-    if given is None:
-        return
     unfilled = [name for name in signature(module.forward).parameters if name not in given]
     arguments = [name for name in unfilled if "edge" in name or "weight" in name]
     for argument, (name, values) in product(arguments, edge_values(x).items()):
         matters = False
         with suppress(Exception):  # The model may not take these values there.
-            inputs = x, WithKeywords(x, {argument: values.squeeze(-1)})
-            plain, filled = (tensors(call(module, own, layout=layout))[0] for own in inputs)
-            matters = not torch.allclose(plain, filled, rtol=1e-4, atol=1e-6)
+            flat = map_inputs(lambda own: own.squeeze(-1), values)
+            inputs = x, WithKeywords(x, {argument: flat})
+            plain, filled = (tensors(call(module, own, layout=layout)) for own in inputs)
+            matters = not all(torch.allclose(*pair, 1e-4, 1e-6) for pair in zip(plain, filled))
         if matters:
             raise ValueError(
                 f"The model takes `{argument}`, and the graph has `{name}`, which training may "

@@ -6,7 +6,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from .inputs import Inputs, is_record
+from .inputs import Inputs, is_record, tensors
+
+# The attribute of a snapshot that lists the arguments which its first graph filled.
+FILLED = "_filled_arguments"
 
 
 def seeds_only(x: Inputs, values: Any) -> Any:
@@ -43,11 +46,20 @@ def named_arguments(module: nn.Module, x: Inputs) -> dict[str, object] | None:
             if isinstance(value, Tensor | dict):
                 found[name] = value
                 break
+    if missing := [name for name in vars(module).get(FILLED, ()) if name not in found]:
+        raise ValueError(
+            f"The model was fitted on graphs that have `{missing[0]}`, and this one lacks it. "
+            "Store it under that name."
+        )
     return found
 
 
-def edge_values(x: Inputs) -> dict[str, Tensor]:
-    """Return a graph's floating-point tensors that have one row for each edge."""
+def edge_values(x: Inputs) -> dict[str, Any]:
+    """Return a graph's floating-point tensors that have one row for each edge, by their names."""
+    if hasattr(x, "edge_types"):  # For a heterogeneous graph, each is a dictionary by type.
+        names = {name for store in x.edge_stores for name in store.edge_attrs()}
+        found = {name: x.collect(name) for name in sorted(names)}
+        return {name: own for name, own in found.items() if tensors(own)[0].is_floating_point()}
     edges = getattr(x, "edge_index", None)
     if not isinstance(edges, Tensor):
         return {}

@@ -1,6 +1,6 @@
 """The features of several layers that one pass of a network gives for each output position."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -11,9 +11,8 @@ from torch.nn.functional import interpolate
 from .._math.jacobian import Jacobian
 from .._math.layout import Layout
 from .graphs import seeds_only
-from .inputs import Inputs
+from .inputs import Inputs, tensors
 from .layers import Call, feature_axis
-from .padding import padding_mask
 
 _MOST_LAYERS = 8
 # Behind an image, each pixel pays for every feature. So fewer layers are read, and of those only
@@ -51,6 +50,22 @@ def _pooled(values: Tensor, x: Inputs) -> Tensor:
         mean, square = (shares @ values).squeeze(1), (shares @ values.square()).squeeze(1)
     # With the whole square of the mean taken off, a constant channel would leave only rounding.
     return torch.cat([mean, (square - 0.99 * mean.square() + 1e-30).sqrt()], -1)
+
+
+def padding_mask(x: Inputs, values: Tensor) -> Tensor | None:
+    """Return a tokenizer's mask, if the input has one for these sequences ``(B, T, C)``."""
+    mask = x.get("attention_mask") if isinstance(x, Mapping) else None
+    return mask if isinstance(mask, Tensor) and mask.shape == values.shape[:2] else None
+
+
+def _can_pool(x: Inputs, values: Tensor) -> bool:
+    """Return whether an average of features over a row is free of padding that the model ignores.
+
+    A sequence may be padded in any way, so it needs a mask. An image must come without one.
+    """
+    if values.ndim == 3:
+        return padding_mask(x, values) is not None
+    return not any(own.dtype == torch.bool for own in tensors(x))
 
 
 class Readout(NamedTuple):
@@ -178,16 +193,9 @@ def _coordinates(output: Tensor, axis: int) -> Tensor:
 
 
 def choose_readout(
-    calls: list[Call],
-    output: Tensor,
-    by_gradient: list[Call],
-    are_series: bool,
-    can_pool: Callable[[Tensor], bool],
+    calls: list[Call], x: Inputs, output: Tensor, by_gradient: list[Call], are_series: bool
 ) -> Readout:
-    """Tap the first layer, the last and some between, of those that keep the output's rows.
-
-    ``can_pool`` says whether an average of some features over a row is free of its padding.
-    """
+    """Tap the first layer, the last and some between, of those that keep the output's rows."""
     shape, taps = output.shape[:-1], {}
     for own in calls:
         axis = feature_axis(own.layer)
@@ -198,7 +206,7 @@ def choose_readout(
             taps[own.name] = Tap(own.name, "local", values.shape[-1])
         elif axis == 1 and values.ndim == output.ndim > 3:
             taps[own.name] = Tap(own.name, "stretched", values.shape[-1])
-        elif can_pool(values):
+        elif _can_pool(x, values):
             taps[own.name] = Tap(own.name, "pooled", 2 * values.shape[-1])
     is_image = len(shape) > 2 and any(feature_axis(own.layer) == 1 for own in calls)
     listed, count = (

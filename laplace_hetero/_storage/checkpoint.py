@@ -21,6 +21,7 @@ from .._math.student_t import family_with
 from .._network.batches import BatchFormat
 from .._network.calling import accept_mappings, own_modes
 from .._network.copies import snapshot
+from .._network.graphs import FILLED
 from .._network.kept_batches import ERASED, erase
 from .._network.network import Network
 from .._network.readout import Readout, Tap
@@ -90,6 +91,7 @@ def save(fitted: FittedModel) -> dict[str, Any]:
         return _sums(fit) | {
             "identity": identity.of_choices(fit.approximation) | identity.of_network(fit.network),
             "outputs": identity.synthetic_outputs(fit.network),
+            "filled": vars(fit.network.module).get(FILLED, []),
             "erased": vars(fit.network.module).get(ERASED, []),
             "prior_precision": prior.precision,
             "prior_mean": prior.mean,
@@ -110,6 +112,7 @@ def load(state: State, model: nn.Module, approximation: Approximation) -> Fitted
             identity.check_same(stored, {"parameters": [name for name in names if name in known]})
             network = _network(state, module, names, approximation)
             identity.check_network(stored, network)
+            vars(module)[FILLED] = state.get("filled", [])
             erase(module, state.get("erased", []))
             accept_mappings(module, approximation.batches, network.example())
             identity.check_outputs(state["outputs"], network)

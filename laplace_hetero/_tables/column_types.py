@@ -1,5 +1,6 @@
 """What a training column holds. Text with one reading is read so, and text with two is refused."""
 
+import re
 import warnings
 from datetime import timezone, tzinfo
 from typing import Literal, NamedTuple
@@ -9,15 +10,21 @@ import numpy as np
 import pandas as pd
 
 from .._warnings import DataWarning
-from .spellings import DATE_FORMATS, amounts, dates, durations, plain
+from .spellings import CURRENCY, DATE_FORMATS, amounts, dates, durations, plain
 
 # Text is a number, or an identifier, if this share of its values is numeric, or distinct.
 _MOST = 0.9
 ROWS_TO_JUDGE = 20
-# With fewer distinct values than the first, categories lose next to nothing against numbers. Beside
-# that many, so many different words can be marks for a gap, however common they are.
-_MANY_VALUES, _MOST_MARKS = 10, 3
+# Text with fewer distinct values than this loses next to nothing as categories.
+_MANY_VALUES = 10
+# At most this many different words can mark gaps in any number of rows.
+_MOST_MARKS = 3
 MISSING = "(missing)"
+_REMEDIES = {
+    "number": "Set `decimal=` and `thousands=` in `pd.read_csv`",
+    "date": "Parse it by `pd.to_datetime` with `format=` or `dayfirst=`",
+    "duration": "Parse it by `pd.to_timedelta`",
+}
 
 
 class Column(NamedTuple):
@@ -26,7 +33,7 @@ class Column(NamedTuple):
     Attributes
     ----------
     levels : pandas.Index, optional
-        Its categories. For other content that came as text, the gaps' marks that have digits.
+        Its categories. It is also set, and unused, for other content that came as text.
     zone : tzinfo, optional
         That of its dates.
     form, unit : str, optional
@@ -70,74 +77,103 @@ def labels_of(values: pd.Series) -> np.ndarray:
     return np.where(values.isna(), MISSING, values.to_numpy(object))
 
 
-def _readings(text: pd.Series) -> dict[tuple[str, str | None], pd.Series]:
-    """Return each content and form in which some of the distinct values can be read."""
-    found: dict[tuple[str, str | None], pd.Series] = {}
-    found |= {("number", mark): amounts(text, mark)[0] for mark in ".,"}
-    found |= {("date", form): dates(text, form) for form in DATE_FORMATS}
-    found["duration", None] = durations(text)
-    return {key: own for key, own in found.items() if own.notna().any()}
+def readings_of(text: pd.Series, content: str) -> dict[str | None, pd.Series]:
+    """Return the values of some text in each form of a content, with gaps where it has none."""
+    if content == "number":
+        return {mark: amounts(text, mark)[0] for mark in ".,"}
+    if content == "date":
+        return {form: dates(text, form) for form in DATE_FORMATS}
+    # Beside 1:02:03, it is open whether 49:03 is in hours or in minutes.
+    found, is_short = durations(text), text.str.count(":").eq(1).to_numpy(bool)
+    return {"%H:%M": found.where(is_short), "%H:%M:%S": found.mask(is_short)}
 
 
-def _is_same(content: str, first: pd.Series, second: pd.Series) -> bool:
-    """Whether two readings agree. Numbers may differ by one factor, which is only their unit."""
-    if content != "number":
-        return bool((first.dropna() == second.dropna()).all())
-    ratios = (first / second).dropna()
-    return ratios.empty or bool(np.allclose(ratios, ratios.iloc[0]))
+def _years(values: pd.Series) -> float:
+    """Return how many years some dates span, or 0 for other values."""
+    return np.ptp(values.dt.year.dropna()) if values.dtype.kind == "M" and values.count() else 0
+
+
+def is_readable(text: pd.Series, content: str) -> np.ndarray:
+    """Return which values are of this content, in any form."""
+    return np.any([own.notna() for own in readings_of(text, content).values()], 0)
 
 
 def _unit(name: object, text: pd.Series, mark: str) -> str | None:
     """Return the unit that numbers share, or None if their letters make them codes, like 12B."""
     units = amounts(text, mark)[1]
+    named = list(units.unique())
+    if len(named) == 2 and re.fullmatch(CURRENCY, "".join(named)):  # It may be left out.
+        named = ["".join(named)]
     has_letters = units.str.contains("[a-z]").any()
-    if len(text) < _MANY_VALUES and has_letters:
+    are_bare = not text.str.contains(r"\d[ .,]").any()
+    if has_letters and (len(text) < _MANY_VALUES or (len(named) > 1 and are_bare)):
         return None
-    named = [unit for unit in units.unique() if unit or "%" in units.to_numpy()]
-    if len(named) < 2:
-        return "".join(named)
-    if has_letters and not text.str.contains(r"\d[ .,]").any():
-        return None
+    if len(named) == 1:
+        return named[0]
     first, second = (text[(units == unit).to_numpy()].iloc[0] for unit in named[:2])
     raise _refusal(name, f"mixes units, as in {first!r} and {second!r}", "Convert them to one")
 
 
-def _from_text(name: object, present: pd.Series) -> Column | None:
-    """Return the column if its text holds numbers, dates or durations."""
+def _doubt(text: pd.Series, content: str, form: str | None, unit: str) -> str | None:
+    """Return why distinct values cannot be read in this form, or None if they can."""
+    readings = readings_of(text, content)
+    values, example = readings[form], max(text[:ROWS_TO_JUDGE], key=len)
+    if values.isna().any():
+        read, unread = text[values.notna()].iloc[0], text[values.isna()].iloc[0]
+        return f"mixes spellings, as in {read!r} and {unread!r}"
+    # A comma stands between thousands if the currency says so, or smaller numbers have none.
+    has_thousands = unit in ("$", "£", "usd", "gbp") or not text.str.contains(",").all()
+    if form == "." and has_thousands and not text.str.contains(r"\.\d{3}\b").any():
+        return None
+    # Days that are read as years span far too many of them.
+    rivals = [own for own in readings.values() if _years(own) <= 2 * _years(values) + 2]
+    has_rival = any(own.notna().all() and (own != values).any() for own in rivals)
+    has_rival |= "%y" in str(form) and _years(values) > 70  # The century is open.
+    return f"holds values such as {example!r}, which have two readings" if has_rival else None
+
+
+def _from_text(name: object, present: pd.Series, content: str) -> Column | None:
+    """Return the column if nearly all of its text is of this content."""
     counts = present.astype(str).value_counts(sort=False)
     text = pd.Series(counts.index, dtype=object)
-    readings = _readings(text[: 100 * ROWS_TO_JUDGE]) and _readings(text)
-    if not readings:
+    if content == "number" and text.str.fullmatch(r"0\d{2,}").any():  # Such as postal codes.
         return None
-    parsed = pd.DataFrame({index: own.notna() for index, own in enumerate(readings.values())})
-    (content, form), best = list(readings.items())[parsed.sum().argmax()]
-    fits, is_many = best.notna().to_numpy(), len(text) >= _MANY_VALUES
-    alike = parsed.loc[:, [key[0] == content for key in readings]].any(axis=1).to_numpy()
-    has_marks = (~alike).sum() <= _MOST_MARKS and alike.sum() >= _MANY_VALUES
-    if counts[alike].sum() < _MOST * len(present) and not has_marks:
+    if not is_readable(text[:200], content).any():
         return None
-    unit = _unit(name, text[alike], str(form)) if content == "number" else ""
-    rivals = [own for key, own in readings.items() if key[0] == content and own[fits].notna().all()]
-    # A comma before three digits is one between thousands, unless the column shows otherwise.
-    has_commas = form == "." and not text[fits].str.contains(r"\.\d{3}\b").any()
-    is_clear = has_commas or all(_is_same(content, best[fits], own[fits]) for own in rivals)
-    if unit is None or not (is_many or (is_clear and (alike == fits).all())):
+    fits = is_readable(text, content)
+    has_marks = (~fits).sum() <= _MOST_MARKS and fits.sum() >= _MANY_VALUES
+    if counts[fits].sum() < _MOST * len(present) and not has_marks:
         return None
-    remedy = "Set `decimal=` and `thousands=` in `pd.read_csv`"
-    if content != "number":
-        remedy = "Parse it by `pd.to_datetime` with `format=` or `dayfirst=`"
-    example = max(text[fits][:ROWS_TO_JUDGE], key=len)
-    if (alike != fits).any():
-        other = text[alike != fits].iloc[0]
-        raise _refusal(name, f"mixes spellings, as in {example!r} and {other!r}", remedy)
-    if not is_clear:
-        raise _refusal(name, f"holds values such as {example!r}, which have two readings", remedy)
-    words = text[~fits]
+    words, text = text[~fits], text[fits].reset_index(drop=True)
+    readings = readings_of(text, content)
+    form = max(readings, key=lambda own: (readings[own].count(), -_years(readings[own])))
+    unit = _unit(name, text, str(form)) if content == "number" else ""
+    doubt = None if unit is None else _doubt(text, content, form, unit)
+    if unit is None or (doubt and len(text) < _MANY_VALUES):
+        return None
+    if doubt:
+        raise _refusal(name, doubt, _REMEDIES[content])
     if len(words):
         warn(name, f"holds text such as {words.iloc[0]!r} among its {content}s. That is a gap.")
-    marks = pd.Index(words[words.str.contains(r"\d").astype(bool)], dtype=object)
-    zone = zone_of(text[fits]) if form == "ISO8601" else None
-    return Column(content, marks, zone, form, unit)
+    zone = zone_of(text) if form == "ISO8601" else None
+    return Column(content, pd.Index([], dtype=object), zone, form, unit)  # type: ignore[arg-type]
+
+
+def target_numbers(name: object, values: pd.Series) -> np.ndarray:
+    """Return a target's numbers. Text must have one reading, and no words."""
+    numbers = pd.to_numeric(values.astype(object) if values.dtype.kind == "O" else values, "coerce")
+    if not (numbers.isna() & values.notna()).any():
+        return numbers.to_numpy(np.float64, na_value=np.nan)
+    present = values.dropna()
+    words = present[~is_readable(present, "number")]
+    column = None if len(words) else _from_text(name, present, "number")
+    if column is None:
+        words = words if len(words) else present[numbers[values.notna()].isna().to_numpy()]
+        raise ValueError(
+            f"Target {name!r} holds {words.iloc[0]!r} in row {words.index[0]}, which is no number. "
+            "Set `na_values=`, `thousands=` or `decimal=` in `pd.read_csv`."
+        )
+    return amounts(values, str(column.form))[0].to_numpy(np.float64)
 
 
 def _from_numbers(name: object, present: pd.Series) -> Column:
@@ -151,6 +187,7 @@ def _from_numbers(name: object, present: pd.Series) -> Column:
     small, large = values[~is_whole].abs(), values[is_whole].abs()
     could_be = small.ge(1).all() and large.lt(1000).all() and np.allclose(small, small.round(3), 0)
     # Measurements have whole values among the others, and not many of them beyond all others.
+    could_be = could_be and 1000 * small.min() < 2 * large.max()
     beyond = (large > 10 * small.median()).sum() if could_be else 0
     if beyond >= _MANY_VALUES / 2 and not np.allclose(small, small.round(2), 0):
         raise ValueError(
@@ -165,7 +202,7 @@ def _from_numbers(name: object, present: pd.Series) -> Column:
 
 
 def _categories(values: pd.Series, is_text: bool) -> pd.Index:
-    """Return the levels. Of text that differs only in spaces or case, the commonest stands."""
+    """Return the levels. Of those that differ only in spaces or case, keep the commonest."""
     levels = pd.Index(
         pd.Series(labels_of(values)).value_counts().index, object, tupleize_cols=False
     )
@@ -188,8 +225,9 @@ def classify(name: object, values: pd.Series) -> Column:
     if not all(map(pd.api.types.is_hashable, present)):
         raise ValueError(f"Column {name!r} holds lists or the like. Spread them over columns.")
     is_text = dtype != "categorical"
-    if is_text and (column := _from_text(name, present)):
-        return column
+    for content in _REMEDIES if is_text else ():
+        if column := _from_text(name, present, content):
+            return column
     if len(present) >= ROWS_TO_JUDGE and present.astype(str).nunique() > _MOST * len(present):
         warn(name, "has another value in almost every row, like an identifier. It is ignored.")
         return Column("ignored")

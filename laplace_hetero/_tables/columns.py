@@ -9,13 +9,23 @@ from scipy import sparse
 from sklearn.utils.validation import check_array
 
 from .._math.memory import require
-from .column_types import MISSING, ROWS_TO_JUDGE, Column, classify, labels_of, warn, zone_of
+from .column_types import (
+    MISSING,
+    ROWS_TO_JUDGE,
+    Column,
+    classify,
+    is_readable,
+    labels_of,
+    readings_of,
+    warn,
+    zone_of,
+)
 from .features import least_rows_kept
 from .ranges import Ranges
 from .spellings import CURRENCY, amounts, dates, durations, plain
 
 Table: TypeAlias = np.ndarray | pd.DataFrame
-_Column = Column  # Pickles up to format 3 name it so.
+_Column = Column  # Pickles up to format 3 name it so, in this module.
 _DAY = np.timedelta64(1, "D")
 # What a gap turns into when a column is cast to text.
 _GAPS = ("", "nan", "none", "<na>")
@@ -57,25 +67,34 @@ def _codes(name: object, levels: pd.Index, values: pd.Series, lenient: bool) -> 
         codes[new] = found[places]
     are_codes = values.dtype.kind in "iuf" and values.notna().any() and (codes < 0).all()
     if are_codes and not any(character.isdigit() for key in plain(levels) for character in key[:1]):
-        raise ValueError(f"it holds numbers, and no name such as {levels[-1]!r}. Pass the names")
+        raise ValueError("it holds numbers, and no name of a category. Pass the names")
     if len(codes) >= ROWS_TO_JUDGE and (codes < 0).all():
-        warn(name, f"holds none of its categories, such as {levels[-1]!r}, so all count as new.")
+        warn(name, "holds none of its categories, so all count as new.")
     return np.where(codes < 0, np.nan, codes)
 
 
 def _check_read(column: Column, values: pd.Series, is_read: np.ndarray, remedy: str) -> None:
     """Refuse what could not be read. Words are gaps in a column that came as text to ``fit``."""
     words = pd.Series(values[~is_read].dropna().astype(str), dtype=object)
-    if column.levels is not None:
-        words = words[words.str.contains(r"\d").astype(bool) & ~words.isin(column.levels)]
+    words = words[~plain(pd.Index(words)).isin(_GAPS)]
+    if column.levels is not None and len(words):
+        words = words[is_readable(words, column.content) & ~words.isin(column.levels).to_numpy()]
     if len(words):
         raise ValueError(f"it holds {words.iloc[0]!r}. {remedy}")
 
 
-def _numbers(column: Column, values: pd.Series, largest: float) -> np.ndarray:
-    """Return numbers, for a column whose ``largest`` size in training is given."""
+def _numbers(column: Column, values: pd.Series, small: float, largest: float) -> np.ndarray:
+    """Return numbers, for a column that had these two sizes in training."""
     if values.dtype.kind in "biuf":
-        return values.to_numpy(np.float64, na_value=np.nan)
+        clean = values.to_numpy(np.float64, na_value=np.nan)
+        sizes = np.abs(clean)
+        lacks_thousands = (sizes >= 1) & (sizes < min(small, 1000)) & (500 * sizes <= largest)
+        if column.unit == "%" or (column.form == "," and lacks_thousands.any()):
+            raise ValueError(
+                "it came as text then, and its numbers may now be on another scale. Read it as "
+                "text again, with `dtype=str` in `pd.read_csv`"
+            )
+        return clean
     numbers, units = amounts(values, column.form or ".")
     if column.levels is None:  # `fit` saw no text, so it says nothing of the spelling.
         other = amounts(values, ",")[0]
@@ -86,7 +105,7 @@ def _numbers(column: Column, values: pd.Series, largest: float) -> np.ndarray:
         known = units.str.fullmatch(CURRENCY + ("" if column.levels is None else "|%"))
     else:
         known = units == column.unit
-    numbers = numbers.where(known.astype(bool) | (units == "") & (column.unit != "%"))
+    numbers = numbers.where(known.astype(bool) | ((units == "") & (column.unit != "%")))
     _check_read(column, values, numbers.notna().to_numpy(), _READ_CSV)
     return numbers.to_numpy(np.float64)
 
@@ -94,7 +113,8 @@ def _numbers(column: Column, values: pd.Series, largest: float) -> np.ndarray:
 def _durations(column: Column, values: pd.Series) -> np.ndarray:
     if values.dtype.kind == "m":
         return values.to_numpy() / _DAY
-    found = durations(values.map(str))
+    text = values.map(str).astype(object)
+    found = durations(text) if column.form is None else readings_of(text, "duration")[column.form]
     _check_read(column, values, found.notna().to_numpy(), "Parse it with `pd.to_timedelta`")
     return found.to_numpy() / _DAY
 
@@ -177,7 +197,8 @@ class Columns:
                 return [_durations(column, values)]
             if column.content == "date":
                 return _calendar(column, values)
-            return [_numbers(column, values, self.ranges.largest(start) if self.ranges else 0.0)]
+            sizes = self.ranges.sizes(start) if self.ranges else (0.0, 0.0)
+            return [_numbers(column, values, *sizes)]
         except (ValueError, TypeError) as error:
             raise ValueError(
                 f"Column {name!r} must hold a {column.content}, as in `fit`, but {error}."

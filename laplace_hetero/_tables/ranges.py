@@ -34,16 +34,17 @@ class Ranges:
         self.limits = np.reshape([_limits(table[:, index]) for index in self.watched], (-1, 5)).T
         self.whole = ~(table[:, self.watched] % 1 > 0).any(0)
 
-    def largest(self, column: int) -> float:
-        """Return the largest size in a column, or 0 if it is not watched."""
-        return float(np.nansum(self.limits[-1, self.watched == column]))
+    def sizes(self, column: int) -> tuple[float, float]:
+        """Return a size that is small for a column, and its largest; 0 if it is not watched."""
+        small, largest = np.nansum(self.limits[-2:, self.watched == column], 1)
+        return small, largest
 
     def check(self, table: np.ndarray, names: Sequence[object]) -> None:
         """Refuse thousands that were read as decimals, and warn of values that are far off."""
         values, (low, high, least, small, most) = table[:, self.watched], self.limits
         sizes = np.where(values == 0, np.nan, np.abs(values))
         is_fraction = (sizes % 1 > 0) & (np.abs(sizes - sizes.round(3)) < 1e-9)
-        misread = self.whole & is_fraction & (sizes > 1) & (1000 * sizes <= 2 * most)
+        misread = self.whole & is_fraction & (sizes > 1) & (sizes < small) & (500 * sizes <= most)
         if misread.any():
             row, column = np.argwhere(misread)[0]
             raise ValueError(

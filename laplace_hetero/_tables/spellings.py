@@ -14,7 +14,7 @@ _AMOUNT = (
 _CLOCK = r"\d+:\d\d(?::\d\d(?:\.\d+)?)?(?:\s*[ap]m)?"
 _WEEKDAY = r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*|(?<=\d)(?:st|nd|rd|th)\b"
 DATE_FORMATS = (
-    *("ISO8601", "%d %m %Y", "%m %d %Y", "%d %m %y", "%m %d %y", "%Y %m %d", "%m %Y"),
+    *("ISO8601", "%d %m %Y", "%m %d %Y", "%d %m %y", "%m %d %y", "%y %m %d", "%Y %m %d", "%m %Y"),
     *("%d %b %Y", "%b %d %Y", "%d %b %y", "%b %d %y", "%b %Y", "%G w%V %u"),
 )
 
@@ -33,8 +33,9 @@ def amounts(values: pd.Series, decimal: str) -> tuple[pd.Series, pd.Series]:
     fits = parts.digits.str.fullmatch(rf"{whole}(?:[{decimal}]\d*)?(?:e[-+]?\d+)?").astype(bool)
     digits = parts.digits.str.replace(thousands, "", regex=True).str.replace(",", ".")
     numbers = pd.to_numeric(digits.where(fits), errors="coerce").astype(float)
+    units = parts.suffix.str.strip().str.replace(r"(?<=[a-z]{2})s$", "", regex=True)  # No plural.
     is_negative = (parts.sign + parts.inner + parts.end).str.contains("[-(]").astype(bool)
-    return numbers.mask(is_negative, -numbers), parts.prefix + parts.suffix.str.strip()
+    return numbers.mask(is_negative, -numbers), parts.prefix + units
 
 
 def durations(values: pd.Series) -> pd.Series:

@@ -18,7 +18,9 @@ from .._math.natural import NaturalNLLLoss
 from .._math.predictive import HeteroscedasticPredictive
 from .._network.batches import Loader, check_finite, progress, repeatable
 from .._network.calling import own_modes, run
+from .._network.copies import replicate
 from .._network.inputs import to_device
+from .._network.kept_batches import ERASED, erase
 from .._pickles import Stored
 from .._storage import checkpoint, identity
 from .loop import restored_on_failure, start_training, training_copy
@@ -253,6 +255,15 @@ class HeteroscedasticLaplaceRegressor(Stored, nn.Module):
         samples = result.sample((n_samples,), generator).movedim(0, 1)
         result.samples = samples.squeeze(-1) if samples.shape[-1] == 1 else samples
         return result
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickle the layers without any batch that they have kept."""
+        state = super().__getstate__()
+        names = self.laplace and vars(self.laplace.fitted_model.network.module).get(ERASED)
+        if names:
+            erase(model := replicate(self._model()), names)
+            state["_modules"] = dict(zip(self._modules, model.children()))
+        return state
 
     def get_extra_state(self) -> dict[str, Any]:
         """Return the posterior, which ``state_dict()`` stores beside the weights."""

@@ -22,7 +22,7 @@ class Encoder(nn.Module):
 
     def __init__(self, kind):
         super().__init__()
-        self.kind, self.filler = kind, int(kind == "another id")
+        self.kind, self.filler = kind, {"another id": 1, "sentinel": -9}.get(kind, 0)
         self.embed = nn.Embedding(12, 8, padding_idx=0 if kind == "padding_idx" else None)
         self.read = nn.Linear(1, 8)
         self.layer = nn.TransformerEncoderLayer(8, 2, 8, dropout=0.0, batch_first=True)
@@ -32,7 +32,8 @@ class Encoder(nn.Module):
         ids = pad(ids, (0, length - ids.shape[1]))
         if self.kind in ("mask", "lengths"):
             return {"values": ids.float(), "mask": ids == 0, "lengths": (ids > 0).sum(1)}
-        return ids.float() if self.kind == "zeros" else ids.masked_fill(ids == 0, self.filler)
+        filled = ids.masked_fill(ids == 0, self.filler)
+        return filled.float() if self.kind == "sentinel" else filled
 
     def forward(self, x):
         if self.kind == "mask":
@@ -52,7 +53,7 @@ def sentences(count):
     return ids, level + 0.3 * (level / 3).exp() * torch.randn(count, 1)
 
 
-@pytest.mark.parametrize("kind", ["padding_idx", "another id", "mask", "lengths", "zeros"])
+@pytest.mark.parametrize("kind", ["padding_idx", "another id", "mask", "lengths", "sentinel"])
 def test_padding_changes_no_prediction(kind):
     model, (ids, y) = Encoder(kind), sentences(1400)
 
@@ -143,6 +144,15 @@ def test_validation_rows_that_are_training_rows_are_left_out(copies, rounded):
     assert abs(coverage(bars, *new) - coverage(clean, *new)) < 0.02
 
 
+def test_copies_are_found_behind_a_sampler_and_idle_rows_are_none():
+    train, valid = noisy_rows(300), noisy_rows(300)
+    model, drawn = trained(mlp(4), *train, 60), torch.randint(300, (300,))
+    resampled = train[0][drawn], train[1][drawn]
+    idle = torch.zeros(100, 4), torch.zeros(100, 1)
+    with pytest.warns(DataWarning, match=f"{len(drawn.unique())} of the 700 validation rows"):
+        add_error_bars(model, [resampled, idle], [valid, idle, train])
+
+
 def test_copies_are_found_among_oversampled_training_rows_and_among_signals():
     train, valid = signals(60), signals(60)
     model = trained(nn.Conv1d(1, 1, 1), *train, 100)
@@ -152,6 +162,9 @@ def test_copies_are_found_among_oversampled_training_rows_and_among_signals():
     close(bars.networks.coupling.bands, clean.networks.coupling.bands, 0.1)
     with pytest.raises(ValueError, match="60 of the 60 validation rows are training rows"):
         add_error_bars(model, [train], [train])
+    augmented = train[0] + 0.01 * torch.randn_like(train[0]), train[1]
+    with pytest.warns(DataWarning, match="60 of the 120"):
+        add_error_bars(model, [augmented], [train, valid])
 
 
 @pytest.mark.parametrize("levels", [2, 6, 15])
@@ -167,7 +180,7 @@ def test_rows_that_repeat_by_nature_are_kept(levels, aggregated):
     assert bars.predict_distribution(x).variance.mean() == pytest.approx(float(y.mean()), rel=0.2)
 
 
-@pytest.mark.parametrize(("center", "scale"), [(36, 17), (500, 3), (0, 0.01)])
+@pytest.mark.parametrize(("center", "scale"), [(36, 17), (500, 3), (0, 0.01), (5, 10), (0, 10)])
 def test_labels_in_other_units_than_in_training_are_refused(center, scale):
     x, y = noisy_rows(400)
     z = (y - y.mean()) / y.std()

@@ -16,7 +16,13 @@ from torch_geometric.loader import NodeLoader
 from torch_geometric.nn import GAT, GraphConv, SAGEConv, to_hetero
 from torch_geometric.sampler import BaseSampler, SamplerOutput
 
-from laplace_hetero import Batch, ErrorBars, NaturalHeteroscedasticHead, add_error_bars
+from laplace_hetero import (
+    Batch,
+    ErrorBars,
+    HeteroscedasticLaplaceRegressor,
+    NaturalHeteroscedasticHead,
+    add_error_bars,
+)
 from laplace_hetero._math.linalg import nanmedian
 
 
@@ -44,8 +50,11 @@ def test_edge_weights_under_another_name_are_refused(name, shape):
     with pytest.raises(ValueError, match=f"takes `edge_weight`, and the graph has `{name}`"):
         add_error_bars(model, None, [data])
     data.edge_weight = data.pop(name).flatten()
-    mean = add_error_bars(model, None, [data]).predict_distribution(data).mean
-    assert (mean - data.y).std() < 0.12
+    bars = add_error_bars(model, None, [data])
+    assert (bars.predict_distribution(data).mean - data.y).std() < 0.12
+    for own in bars, ErrorBars.from_state_dict(model, bars.state_dict()):
+        with pytest.raises(ValueError, match="have `edge_weight`, and this one lacks it"):
+            own(graph(**{name: shape}))
 
 
 def test_edge_features_that_a_model_takes_or_cannot_take_are_no_obstacle():
@@ -92,13 +101,13 @@ def test_only_the_seeds_of_a_sampled_subgraph_count(sampled_fit):
     assert 0.84 < coverage(bars, test, labels[parts[2]]) < 0.96
 
 
-class Sage(nn.Module):
+class Convolution(nn.Module):
     def __init__(self):
         super().__init__()
-        self.layer, self.last = SAGEConv(2, 4), nn.Linear(4, 1)
+        self.layer, self.last = GraphConv(2, 4), nn.Linear(4, 1)
 
-    def forward(self, x, edge_index):
-        return self.last(self.layer(x, edge_index).tanh())
+    def forward(self, x, edge_index, edge_weight=None):
+        return self.last(self.layer(x, edge_index, edge_weight).tanh())
 
 
 def test_a_heterogeneous_graphs_model_predicts_one_type_of_node():
@@ -107,10 +116,16 @@ def test_a_heterogeneous_graphs_model_predicts_one_type_of_node():
     edges = torch.stack([torch.randint(50, (400,)), torch.arange(400)])
     data["town", "has", "shop"].edge_index = edges
     data["shop", "in", "town"].edge_index = edges.flip(0)
-    model = to_hetero(Sage(), data.metadata())
-    mean = model(data.x_dict, data.edge_index_dict)["shop"].detach()
+    model, weights = to_hetero(Convolution(), data.metadata()), torch.rand(400)
+    mean = model(data.x_dict, data.edge_index_dict, dict.fromkeys(data.edge_types, weights))[
+        "shop"
+    ].detach()
     y, is_train = mean + 0.1 * torch.randn(400, 1), torch.arange(400) < 200
     loaders = [Batch(data, y, is_train)], [Batch(data, y, ~is_train)]
+    data.set_value_dict("edge_attr", dict.fromkeys(data.edge_types, weights))
+    with pytest.raises(ValueError, match="takes `edge_weight`, and the graph has `edge_attr`"):
+        add_error_bars(model, *loaders, dict_key_output="shop")
+    data.set_value_dict("edge_weight", data.edge_attr_dict)
     with pytest.raises(ValueError, match=r"\['shop', 'town'\]. Name one with `dict_key_output`"):
         add_error_bars(model, *loaders)
     p = add_error_bars(model, *loaders, dict_key_output="shop").predict_distribution(data)
@@ -206,7 +221,8 @@ def test_a_batch_that_the_model_keeps_is_stored_nowhere():
     la = Laplace(natural, "heteroscedastic_regression")
     la.fit([(x, y)])
     loaded = ErrorBars.from_state_dict(plain, bars.state_dict())
-    for stored in bars, bars.freeze(), loaded, la, la.freeze():
+    regressor = HeteroscedasticLaplaceRegressor(plain, NaturalHeteroscedasticHead(1))
+    for stored in bars, bars.freeze(), loaded, la, la.freeze(), regressor.fit([(x, y)], epochs=0):
         torch.save(stored, file := io.BytesIO())
         assert not any(row.numpy().tobytes() in file.getvalue() for row in x)
     close(moments(pickle.loads(pickle.dumps(bars)), x)[0], mean, 1e-6)

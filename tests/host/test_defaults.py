@@ -97,6 +97,8 @@ def test_low_rank_with_its_new_default_opens_a_fit_of_rank_ten():
     new = Laplace(model, NAME, "all", "lowrank")
     new.load_state_dict(old.state_dict())
     close((new(x), pickle.loads(pickle.dumps(new))(x)), (old(x), old(x)))
+    new.fit([(x, y)])
+    close(new(x), fitted(model, x, y, "all", "lowrank", backend_kwargs=None)(x))
 
 
 class Towers(nn.Module):

@@ -1,5 +1,6 @@
 """Columns as people type them, frames of other libraries, and the caller's settings."""
 
+import io
 import pickle
 import warnings
 from datetime import date
@@ -68,6 +69,7 @@ def assert_same(first, second):
                 "%d/%m/%Y",
                 "%m/%d/%y",
                 "%d.%m.%y",
+                "%y-%m-%d",
                 "%b %d, %Y",
                 "%d-%b-%y",
                 "%A, %d %B %Y",
@@ -82,6 +84,7 @@ def assert_same(first, second):
         (TIMES - DAYS, TIMES.dt.strftime("%H:%M")),
         (TIMES - DAYS, TIMES.dt.strftime("%I:%M %p")),
         (NUMBERS, european(NUMBERS, "{}")),
+        (DAYS.dt.day, DAYS.dt.day.map(lambda count: f"{count} year" + "s" * (count > 1))),
         (LARGE + 0.5, european(LARGE + 0.5, "{:,.2f} €")),
         (LARGE, LARGE.map("${:,.0f}".format)),
         (LARGE, LARGE.map("{:,.0f}".format).str.replace(",", "\N{NARROW NO-BREAK SPACE}")),
@@ -111,6 +114,11 @@ def test_a_spelling_with_one_reading_gives_the_clean_values(clean, typed):
         (DAYS.astype(str).mask(NUMBERS > 15, DAYS.dt.strftime("%d/%m/%Y")), "mixes spellings"),
         (NUMBERS.map("{} kg".format).mask(NUMBERS > 15, "300 g"), "mixes units"),
         (NUMBERS.map("{}%".format).mask(NUMBERS > 15, "0.15"), "mixes units"),
+        (NUMBERS.map("{}k".format).mask(NUMBERS > 15, "869"), "mixes units"),
+        (european(NUMBERS / 7, "{:.3f}"), "two readings"),
+        (european(LARGE + 100, "{:,.0f}"), "two readings"),
+        (DAYS.dt.strftime("%d/%m/") + RANDOM.integers(50, 99, 200).astype(str), "two readings"),
+        (DAYS.dt.strftime("49:%d").mask(NUMBERS > 15, "1:02:03"), "mixes spellings"),
     ],
 )
 def test_a_spelling_with_two_readings_is_refused(typed, message):
@@ -119,7 +127,7 @@ def test_a_spelling_with_two_readings_is_refused(typed, message):
 
 
 @pytest.mark.parametrize(
-    "form", ["A{}", "{}-{}", "{}{letter}", "1.{}.1{}", "E{}.{}", "{}/{}", "{letter}"]
+    "form", ["A{}", "{}-{}", "{}{letter}", "1.{}.1{}", "E{}.{}", "{}/{}", "0{}{}", "{letter}"]
 )
 def test_real_codes_are_categories(form):
     numbers = RANDOM.integers(1, 6, (400, 3))
@@ -176,16 +184,30 @@ def test_another_scale_is_named(known, later):
         (LARGE, [950, 1.8]),
         (NUMBERS, ["1,800"]),
         (european(NUMBERS, "{}"), ["12.5"]),
+        (european(1000 * LARGE, "{:,.0f}"), [950.0]),
+        (NUMBERS.map("{}%".format), [0.5]),
     ],
 )
 def test_a_doubtful_number_at_predict_is_refused(known, later):
-    with pytest.raises(ValueError, match=r"'it'.*thousands="):
+    with pytest.raises(ValueError, match=r"'it'.*pd.read_csv"):
         read(known, later)
+
+
+def test_a_csv_from_a_european_spreadsheet_gives_the_clean_result():
+    table = TABLE.assign(day=DAYS.dt.strftime("%d.%m.%Y"), note=NUMBERS.astype(object))
+    table.loc[3, "note"] = "call Ann on 555-010"
+    typed = pd.read_csv(io.StringIO(table.to_csv(sep=";", decimal=",", index=False)), sep=";")
+    with pytest.warns(DataWarning, match="'note'.*That is a gap"):
+        estimator = small().fit(typed, Y.a)
+    clean = TABLE.assign(note=NUMBERS.mask(NUMBERS.index == 3))
+    close(estimator.predict(typed), small().fit(clean, Y.a).predict(clean))
+    assert b"Ann" not in pickle.dumps(estimator)
 
 
 def test_a_clear_number_at_predict_is_read():
     assert read(NUMBERS, ["12,5", "$13", "11.125"]).ravel().tolist() == [12.5, 13, 11.125]
     assert read(LARGE, [1234.5]).item() == 1234.5
+    assert read(RANDOM.lognormal(3, 2, 500).round(), [2.5]).item() == 2.5
 
 
 def test_rare_categories_leave_neither_their_names_nor_their_labels():
@@ -264,8 +286,14 @@ def test_the_scorer_gets_its_weights_under_metadata_routing():
     assert result["test_score"][0] == expected
 
 
-def test_a_target_that_is_text_is_named():
-    with pytest.raises(ValueError, match=r"'a' holds '1,5' in row 3.*decimal="):
+def test_a_target_that_is_text_is_read_or_named():
+    clean = (Y.a - 12).round(2)
+    typed = european(clean.abs(), "{:.2f}").mask(clean < 0, european(-clean, "({:.2f})"))
+    estimator = small().fit(TABLE, typed)
+    assert estimator.score(TABLE, typed) == small().fit(TABLE, clean).score(TABLE, clean)
+    with pytest.raises(ValueError, match=r"'a' holds 'high' in row 3.*na_values="):
+        small().fit(TABLE, Y.a.astype(str).mask(Y.index == 3, "high"))
+    with pytest.raises(ValueError, match=r"'a' mixes spellings.*'1,5'.*decimal="):
         small().fit(TABLE, Y.a.astype(str).mask(Y.index == 3, "1,5"))
 
 
