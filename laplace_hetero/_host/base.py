@@ -373,7 +373,9 @@ class HeteroLaplace(Stored, ParametricLaplace):
         train_loader = repeatable(train_loader) if self._structure == "gp" else train_loader
         loader = progress(train_loader, progress_bar, "Computing the curvature")
         check = partial(self._prior.check_lengths, structure=self._structure)
-        fit = fit_curvature(self.model, loader, self.approximation, process_group, check)
+        fit = fit_curvature(
+            self.model, loader, self.approximation, process_group, check, check_outputs=True
+        )
         warn_of_residuals(fit)
         if not override and self._fitted is not None:
             fit = continued(fit, self._fitted.fit)

@@ -50,6 +50,7 @@ def fit_curvature(
     approximation: Approximation,
     group: ProcessGroup | None = None,
     before_pass: Callable[[list[int]], object] = lambda sizes: None,
+    check_outputs: bool = False,
 ) -> Fit:
     """Sum the curvature over one pass, at the model's present weights.
 
@@ -61,6 +62,8 @@ def fit_curvature(
         The ranks whose shards are summed.
     before_pass : callable
         Called with the covered parameters' sizes, so that a caller can refuse them early.
+    check_outputs : bool
+        Whether to refuse a mean and a log-variance. Training makes natural parameters of them.
     """
 
     if approximation.structure == "gp":
@@ -75,8 +78,9 @@ def fit_curvature(
         network = _examine(model, module, opened.few, settled)
         before_pass([shape.numel() for shape in network.shapes])
         tracer = Tracer(network, approximation.backpack, approximation.structure == "kron")
+        is_in_doubt = check_outputs and not network.has_natural_layer
         curvature, n_targets, totals = _accumulate(
-            tracer, opened.form.trimmed(opened.batches), approximation
+            tracer, opened.form.trimmed(opened.batches), approximation, with_readings=is_in_doubt
         )
         if curvature.wants_second_pass():
             totals = _accumulate(tracer, opened.form.read(loader), approximation, curvature)[2]
@@ -112,7 +116,7 @@ def _examine(
 class _Terms(NamedTuple):
     """One chunk's Jacobian, its labels' weights, and its share of the ``Totals``.
 
-    ``readings`` has the ``reading_sums``, unless one of this package's heads gave the output.
+    ``readings`` has the ``reading_sums``, if they were asked for.
     """
 
     jacobian: Jacobian
@@ -124,10 +128,14 @@ class _Terms(NamedTuple):
 
 
 def _terms(
-    approximation: Approximation, network: Network, batch: Batch, chunk: Chunk
+    approximation: Approximation,
+    dtype: torch.dtype,
+    with_readings: bool,
+    batch: Batch,
+    chunk: Chunk,
 ) -> tuple[_Terms, list[Tensor]]:
     family, shape = approximation.family, (*chunk.output.shape[:-1], count_targets(chunk.output))
-    mean, precision = chunk.moments(network.dtype)
+    mean, precision = chunk.moments(dtype)
     y, weight = observed(*labels_of(batch, chunk.rows), mean.view(shape))
     y = y.reshape(mean.shape)
     if approximation.empirical:
@@ -147,7 +155,7 @@ def _terms(
         parts = *(values * weight), counts.view(shape[0], -1).amax(1), counts, weight
         sums, totals = torch.stack([part.sum(dtype=torch.float64) for part in parts]), Totals()
     jacobian = chunk.jacobian(directions, approximation.empirical)
-    readings = None if network.has_natural_layer else reading_sums(mean, precision, y, weight)
+    readings = reading_sums(mean, precision, y, weight) if with_readings else None
     return _Terms(jacobian, weight, readings, shape[-1], sums, totals), [sums]
 
 
@@ -156,13 +164,14 @@ def _accumulate(
     batches: Iterable[tuple[int, Batch]],
     approximation: Approximation,
     curvature: Curvature | None = None,
+    with_readings: bool = False,
 ) -> tuple[Curvature, int, Totals]:
     """Add the batches to a curvature; also return the number of targets and the rows' totals."""
     network, terms, totals = tracer.network, None, Totals()
     sums = torch.zeros(len(totals), dtype=torch.float64, device=network.device)
     readings: Tensor | int = 0
     for index, batch in batches:
-        work = partial(_terms, approximation, network, batch)
+        work = partial(_terms, approximation, network.dtype, with_readings, batch)
         for terms, finite in tracer.map(work, batch.x, index):
             if not finite:
                 check_targets(batch.y, batch.weight, index)

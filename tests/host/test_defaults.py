@@ -17,6 +17,7 @@ from laplace_hetero import (
     NaturalHeteroscedasticHead,
     ToNatural,
     compare_structures,
+    train_by_evidence,
 )
 from laplace_hetero._structures import lowrank
 
@@ -196,6 +197,15 @@ def test_natural_parameters_from_a_users_own_head_are_taken_at_any_stage(steps):
         x = torch.randn(400, 1)
         y = 1.5 * x.sin() + 0.3 * torch.randn(400, 1)
         assert fitted(by_likelihood(OwnHead(*mlp(1, 2)), (x, y), steps), x, y).n_data == 400
+
+
+@pytest.mark.filterwarnings("ignore:The evidence had not settled")
+def test_training_makes_natural_parameters_of_any_outputs():
+    x = torch.randn(200, 1)
+    y = x.sin() + 0.1 * torch.randn(200, 1)
+    start = trained(mlp(1, 2, 4), x, torch.cat([y, torch.full_like(y, -4)], 1))
+    la = train_by_evidence(start, [(x, y)], max_rounds=10)
+    assert (la(x)[0] - x.sin()).abs().mean() < 0.1
 
 
 def test_conditioning_stores_only_sums_over_the_new_rows():
