@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -10,7 +11,7 @@ from .._inference.choices import ONLY_FOR, check_pair, options_for, subset_for
 from .._inference.fit import Approximation
 from .._math.layout import Layout
 from .._network.axes import find_layout
-from .._network.checks import Opened, check_model
+from .._network.checks import Opened, check_model, takes_one_size
 from .._network.inputs import Inputs
 from .._network.last_layers import last_layers, parameters_under
 from .._network.layers import Survey, feature_axis, survey
@@ -152,7 +153,8 @@ def _with_readout(network: Network, x: Inputs, seen: Survey, output: Tensor) -> 
     series = network.layout.target_axis not in (-1, None) and any(
         feature_axis(own.layer) == -1 for own in seen.calls[-1:]
     )
-    readout = choose_readout(calls, x, output, ends, series)
+    is_fixed = cache(partial(takes_one_size, network.module, x, network.layout))
+    readout = choose_readout(calls, x, output, ends, series, is_fixed)
     # A subnetwork's gradients have other columns once they are frozen.
     return replace(network, readout=readout._replace(gains=network.columns is None))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterator
 from contextlib import suppress
+from functools import partial
 from inspect import signature
 from itertools import chain, product
 from typing import NamedTuple
@@ -102,6 +103,28 @@ def _check_edge_values(module: nn.Module, x: Inputs, given: Container[str], layo
                 f"have passed as that. If it did, store it as `graph.{argument}`. If not, delete "
                 "it, or wrap the model in a module whose `forward` takes the whole batch."
             )
+
+
+def _resized(value: object, old: int, new: int) -> object:
+    """Cut or repeat a tensor along each axis of the ``old`` size, other than the rows'."""
+    if not isinstance(value, Tensor):
+        return value
+    index = torch.arange(new, device=value.device) % old
+    for axis in range(1, value.ndim):
+        value = value.index_select(axis, index) if value.shape[axis] == old else value
+    return value
+
+
+def takes_one_size(module: nn.Module, x: Inputs, layout: Layout) -> bool:
+    """Return whether the model fails on inputs that are longer or shorter along any axis."""
+    sizes = {size for own in tensors(x) for size in own.shape[1:] if size > 1}
+    for size, factor in product(sizes, (2, 0.5)):
+        # Another size may fail anywhere in the model's own code.
+        with suppress(Exception):
+            resized = map_inputs(partial(_resized, old=size, new=int(factor * size)), x)
+            run(replicate(module), resized, layout=layout)
+            return False
+    return True
 
 
 def check_rows_first(output: Tensor, rows: int) -> None:

@@ -1,6 +1,6 @@
 """The features of several layers that one pass of a network gives for each output position."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -58,13 +58,14 @@ def padding_mask(x: Inputs, values: Tensor) -> Tensor | None:
     return mask if isinstance(mask, Tensor) and mask.shape == values.shape[:2] else None
 
 
-def _can_pool(x: Inputs, values: Tensor) -> bool:
+def _can_pool(x: Inputs, values: Tensor, is_fixed: Callable[[], bool]) -> bool:
     """Return whether an average of features over a row is free of padding that the model ignores.
 
-    A sequence may be padded in any way, so it needs a mask. An image must come without one.
+    A sequence may be padded in any way, so it needs a mask or a fixed length. An image must come
+    without a mask.
     """
     if values.ndim == 3:
-        return padding_mask(x, values) is not None
+        return padding_mask(x, values) is not None or is_fixed()
     return not any(own.dtype == torch.bool for own in tensors(x))
 
 
@@ -193,9 +194,17 @@ def _coordinates(output: Tensor, axis: int) -> Tensor:
 
 
 def choose_readout(
-    calls: list[Call], x: Inputs, output: Tensor, by_gradient: list[Call], are_series: bool
+    calls: list[Call],
+    x: Inputs,
+    output: Tensor,
+    by_gradient: list[Call],
+    are_series: bool,
+    is_fixed: Callable[[], bool],
 ) -> Readout:
-    """Tap the first layer, the last and some between, of those that keep the output's rows."""
+    """Tap the first layer, the last and some between, of those that keep the output's rows.
+
+    ``is_fixed`` says whether the model takes inputs of one size alone.
+    """
     shape, taps = output.shape[:-1], {}
     for own in calls:
         axis = feature_axis(own.layer)
@@ -206,7 +215,7 @@ def choose_readout(
             taps[own.name] = Tap(own.name, "local", values.shape[-1])
         elif axis == 1 and values.ndim == output.ndim > 3:
             taps[own.name] = Tap(own.name, "stretched", values.shape[-1])
-        elif _can_pool(x, values):
+        elif _can_pool(x, values, is_fixed):
             taps[own.name] = Tap(own.name, "pooled", 2 * values.shape[-1])
     is_image = len(shape) > 2 and any(feature_axis(own.layer) == 1 for own in calls)
     listed, count = (

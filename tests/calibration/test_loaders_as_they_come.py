@@ -73,6 +73,24 @@ def test_padding_changes_no_prediction(kind):
     check()
 
 
+class FixedLength(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.read, self.weights = nn.Linear(1, 2), nn.Parameter(torch.ones(20, 1) / 20)
+        self.last = nn.Linear(2, 1)
+
+    def forward(self, x):
+        return self.last((self.read(x) * self.weights).sum(1))
+
+
+def test_the_noise_follows_the_spread_of_a_sequence_of_fixed_length():
+    model, size = FixedLength(), (torch.randn(900, 1) / 2).exp()
+    x = size[..., None] * torch.randn(900, 20, 1)
+    y = model(x).detach() + size * torch.randn(900, 1)
+    bars = add_error_bars(model, [(x[:400], y[:400])], [(x[400:], y[400:])])
+    assert torch.cat([bars.predict_distribution(x).stddev, size], 1).T.corrcoef()[0, 1] > 0.8
+
+
 class Stream(IterableDataset):
     def __init__(self, x, y):
         self.rows = zip(x, y)
