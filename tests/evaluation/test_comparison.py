@@ -23,7 +23,8 @@ def test_every_row_has_its_posteriors_scores():
     assert alone["log_likelihood"] == pytest.approx(-losses(model(query), truth).mean().item())
     assert len(rows) == 7
     for row in rows:
-        options = {"prior_precision": row["prior_precision"], "backend_kwargs": None}
+        prior = row["prior_precision"]
+        options = {"prior_precision": prior, "backend_kwargs": None}
         la = fitted(model, x, y, row["subset"], row["structure"], **options)
         result = la.predict_distribution(query)
         error, half = truth - result.mean, 0.8416212335729143 * result.stddev
