@@ -76,7 +76,7 @@ def estimated_share(
     index, errors, aleatoric, total = _predicted(
         sample, sample.held_out, noise, residuals, variance
     )
-    weight = sample.errors.weight[index] / scale(sample.positions.covariates[index]).square()
+    weight = sample.errors.weight[index]
 
     def ratio(first: Tensor, second: Tensor) -> Tensor:
         return (weight * first).sum(0) / (weight * second).sum(0)

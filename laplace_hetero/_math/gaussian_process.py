@@ -1,7 +1,6 @@
 """Gaussian processes on a given kernel matrix."""
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,30 +11,22 @@ from .linalg import cholesky
 _RATIOS = torch.arange(-10, 6.05, 0.1, dtype=torch.float64, device="cpu")
 
 
-class Process(NamedTuple):
-    """Each target's log evidence and noise ``variance``, and the noise's expected ``squares``."""
+def expected_noise_squares(kernel: Tensor, y: Tensor) -> Tensor:
+    """Return the posterior mean of each label's squared noise, in the shape of ``y``.
 
-    log_evidence: Tensor
-    variance: Tensor
-    squares: Tensor
-
-
-def fit_process(kernel: Tensor, y: Tensor) -> Process:
-    """Model each column of ``y`` by a multiple of the ``kernel`` plus white noise.
-
-    The evidence chooses the sizes of both. It is given without its constant.
+    Each column of ``y`` is modelled by a multiple of the ``kernel`` plus white noise. The evidence
+    chooses the sizes of both.
     """
     values, vectors = torch.linalg.eigh(kernel)
     values, projected = values.clamp(min=0), vectors.T @ y
     ratios = values.mean() * 10 ** _RATIOS.to(y.device)
     variances = values + ratios.unsqueeze(1)
     signals = variances.reciprocal() @ projected.square() / len(y)
-    surprise, best = (variances.log().mean(1, keepdim=True) + signals.log()).min(0)
+    best = (variances.log().mean(1, keepdim=True) + signals.log()).argmin(0)
     noise = ratios[best] * signals.gather(0, best[None])[0]
     left = (ratios[best].unsqueeze(1) / variances[best]).T
     residuals = vectors @ (left * projected)
-    squares = residuals.square() + noise * (vectors.square() @ (1 - left))
-    return Process(-len(y) / 2 * surprise, noise, squares)
+    return residuals.square() + noise * (vectors.square() @ (1 - left))
 
 
 def extrapolated_variance(kernel: Tensor, weight: Tensor, count: int, rows: float) -> float:

@@ -5,34 +5,26 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .gaussian_process import fit_process
+from .gaussian_process import expected_noise_squares
 from .subsample import subsample
 
 # The weight and the steepness of the kernel's local term.
 _LOCAL_WEIGHT, _LOCAL_STEEPNESS = 0.03, 2.0
-# The prior log odds for that term, since the plain kernel was trained on most of the labels.
-_HEAD_START = 6.0
 
 
-def _kernels(gradients: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the kernel with a constant, and also with a term for what the network cannot fit."""
+def _full_kernel(gradients: Tensor) -> Tensor:
+    """Return the kernel with a constant, and with a local term for what the network cannot fit."""
     own = gradients.diagonal()
     distances = (own.unsqueeze(1) + own - 2 * gradients).clamp(min=0)
     unit = distances.mean().clamp(min=1e-12 * float(own.mean()) + 1e-300)
     local = _LOCAL_WEIGHT * unit * (-_LOCAL_STEEPNESS * distances / unit).exp()
-    plain = gradients + own.mean()
-    return plain, plain + local
+    return gradients + own.mean() + local
 
 
-def _noise_squares(kernels: list[Tensor], y: Tensor, std: Tensor) -> Tensor:
-    """Return an estimate ``(N, K)`` of each label's noise, for noise like ``std`` ``(N, 1)``."""
+def _noise_squares(kernel: Tensor, y: Tensor, std: Tensor) -> Tensor:
+    """Return each label's expected squared noise ``(N, K)``, for noise like ``std`` ``(N, 1)``."""
     center = (y / std.square()).sum(0) / (std**-2).sum()
-    plain, local = (fit_process(own / (std * std.T), (y - center) / std) for own in kernels)
-    chance = (local.log_evidence - plain.log_evidence + _HEAD_START).sigmoid()
-    # The fitted variance rests mostly on labels that the network has seen, and so is too small. A
-    # held-out label's own square is too large, as the process trusts those labels too much.
-    without, with_local = ((own.variance + own.squares) / 2 for own in (plain, local))
-    return torch.lerp(without, with_local, chance) * std.square()
+    return expected_noise_squares(kernel / (std * std.T), (y - center) / std) * std.square()
 
 
 class NoiseShare(NamedTuple):
@@ -61,11 +53,11 @@ def noise_share(
     kernel : Tensor
         ``(N, N)``, of the gradients.
     y, residuals, weight, scale : Tensor
-        ``(N, K)``. The noise is taken to be proportional to ``scale``, the unit of all squares.
+        ``(N, K)``. The noise is taken to be proportional to ``scale``.
     held_out : Tensor
         ``(N,)``.
     """
-    kernels = _kernels(kernel)
+    kernel = _full_kernel(kernel)
     shares, errors = y.new_full((2, y.shape[1]), torch.nan)
     patterns, groups = (weight > 0).unique(dim=1, return_inverse=True)
     # Each pattern of gaps takes its own decompositions. Together they cost as much as two patterns.
@@ -76,8 +68,8 @@ def noise_share(
             continue
         labels, misses, counts, sizes = (v[rows][:, targets] for v in (y, residuals, weight, scale))
         std = sizes.log().mean(1, keepdim=True).exp()
-        noise = _noise_squares([own[rows][:, rows] for own in kernels], labels, std)
-        counts = counts * held_out[rows].unsqueeze(1) / sizes.square()
+        noise = _noise_squares(kernel[rows][:, rows], labels, std)
+        counts = counts * held_out[rows].unsqueeze(1)
         total = (counts * misses.square()).sum(0)
         shares[targets] = (counts * noise).sum(0) / total
         errors[targets] = (counts * (noise - shares[targets] * misses.square())).norm(dim=0) / total

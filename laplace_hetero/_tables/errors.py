@@ -27,7 +27,7 @@ def _noise_share(
     kernel, is_held_out = members.kernel(rows.x[index].double()), errors.held_out[index]
     share = noise_share(kernel, rows.y[index], errors.residuals[index], weight, scale, is_held_out)
     found = split(mixture.components(mixture(covariates), variance[index]), None, None)
-    weight = weight * is_held_out.unsqueeze(1) / scale.square()
+    weight = weight * is_held_out.unsqueeze(1)
     total = (weight * (found.aleatoric + found.epistemic)).sum(0)
     return share.of((weight * found.aleatoric).sum(0) / total)
 

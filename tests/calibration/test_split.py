@@ -14,7 +14,7 @@ from torch_geometric.data import Data
 from torch_geometric.nn import GraphConv, global_mean_pool
 
 from laplace_hetero import Batch, ErrorBars, add_error_bars
-from laplace_hetero._math.gaussian_process import fit_process
+from laplace_hetero._math.gaussian_process import expected_noise_squares
 from laplace_hetero.estimator import HeteroscedasticMLPRegressor
 
 
@@ -38,11 +38,9 @@ def waves(rows, noise):
 def test_the_gaussian_process_is_the_references():
     features = torch.randn(60, 12).double()
     y = features @ torch.randn(12, 2).double() + torch.tensor([0.3, 1.0]) * torch.randn(60, 2)
-    found = fit_process(features @ features.T, y)
+    found = expected_noise_squares(features @ features.T, y)
     each = [reference.gaussian_process((features @ features.T).numpy(), own.numpy()) for own in y.T]
-    evidence, variance, squares = (torch.tensor(np.stack(part, -1)) for part in zip(*each))
-    close(found.log_evidence.diff(), evidence.diff(), 0.005)
-    close((found.variance, found.squares), (variance, squares), 0.05)
+    close(found, torch.tensor(np.stack(each, -1)), 0.05)
 
 
 @pytest.mark.parametrize("rows", [100, 300, 1000])
