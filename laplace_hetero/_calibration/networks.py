@@ -15,15 +15,7 @@ from .._inference.predictor import Kept, Parts, join
 from .._math.builders import arranged, with_error
 from .._math.coupling import Coupling
 from .._math.error_parts import ErrorParts, LocalError, error_parts
-from .._math.mean_error import (
-    FEATURES,
-    PILOTS,
-    AveragedDraws,
-    MeanError,
-    fixed_normal,
-    row_coordinates,
-    row_features,
-)
+from .._math.mean_error import FEATURES, AveragedDraws, MeanError, row_coordinates, row_features
 from .._math.predictive import HeteroscedasticPredictive
 from .._math.warp import Clip
 from .._network.calling import own_modes
@@ -141,7 +133,7 @@ class NetworkAverage(Linearized):
     def _with_root(self, x: Inputs, method: Method, differentiable: bool) -> Parts:
         """Return the mean, the noise, a root without the local error, and that error's tensors."""
         average, first = self._averaged(x, method, differentiable), self.members[0]
-        pilots = fixed_normal((PILOTS, first.root_size), average.spread)
+        pilots = first.pilots()
         if method == "whitened":
             variance = average.spread.square().sum(-1)
         else:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._math.builders import from_draws, with_error
-from .._math.mean_error import MeanError
+from .._math.mean_error import PILOTS, MeanError, fixed_normal
 from .._math.predictive import HeteroscedasticPredictive
 from .._network.batches import progress
 from .._network.calling import own_modes
@@ -198,11 +198,20 @@ class FittedModel(Linearized):
         """The number of columns in the posterior's root."""
         return sum(self.sizes) + (self.bias is not None)
 
+    def pilots(self) -> Tensor:
+        """Return white noise ``(PILOTS, root_size)`` for the draws that show which rows are alike.
+
+        They leave out the ``bias``. It can dwarf the rest, and would make distant rows look alike.
+        """
+        like = torch.empty(0, dtype=self.network.dtype, device=self.network.device)
+        noise = fixed_normal((PILOTS, sum(self.sizes)), like)
+        return torch.nn.functional.pad(noise, (0, self.root_size - noise.shape[1]))
+
     def weight_draws(self, kept: Kept, mean: Tensor, differentiable: bool) -> WeightDraws:
         """Return the source of the draws for rows that have this ``mean``."""
         separates = kept.by_target and self.bias is None
         lend = partial(self.predictor, differentiable)
-        return WeightDraws(lend, kept, mean.shape, self.root_size, separates)
+        return WeightDraws(lend, kept, mean.shape, self.root_size, separates, self.pilots)
 
     def moments_and_error(
         self, batches: Iterable[Inputs], differentiable: bool

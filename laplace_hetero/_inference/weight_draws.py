@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._math.jacobian import Jacobian
-from .._math.mean_error import PILOTS, fixed_normal, mixed, narrowed, row_coordinates
+from .._math.mean_error import mixed, narrowed, row_coordinates
 from .predictor import Kept, Parts, Predictor
 
 # The most numbers in a root that is written out, and in the weights that are drawn at once.
@@ -30,6 +30,8 @@ class WeightDraws(NamedTuple):
         The number of columns in the posterior's root.
     separates_targets : bool
         Whether the targets are independent as they are.
+    pilots : callable
+        Returns the white noise ``(PILOTS, size)`` of the draws that give the rows' coordinates.
     """
 
     predictor: Callable[[], AbstractContextManager[Predictor]]
@@ -37,6 +39,7 @@ class WeightDraws(NamedTuple):
     shape: torch.Size
     size: int
     separates_targets: bool
+    pilots: Callable[[], Tensor]
 
     def _moved(self, predictor: Predictor, noise: Tensor, apart: bool = False) -> Tensor:
         """Return the mean's changes ``(N, ..., K, S)`` for white ``noise`` ``(T, S, size)``.
@@ -75,8 +78,4 @@ class WeightDraws(NamedTuple):
 
     def coordinates(self) -> Tensor:
         with self.predictor() as predictor:
-            network = predictor.network
-            like = torch.empty(0, dtype=network.dtype, device=network.device)
-            return row_coordinates(
-                self._moved(predictor, fixed_normal((1, PILOTS, self.size), like))
-            )
+            return row_coordinates(self._moved(predictor, self.pilots().unsqueeze(0)))
