@@ -12,7 +12,7 @@ from .._inference.fitted_model import FittedModel
 from .._inference.prior import Prior
 from .._inference.prior_search import maximize_evidence
 from .._math.jacobian import Block, Jacobian
-from .._warnings import CalibrationWarning, DataWarning
+from .._warnings import DataWarning
 from .correction import Correction, correct_mean
 from .defaults import choose_approximation
 from .positions import Positions, draw_positions, merged
@@ -128,14 +128,12 @@ def _with_prior(fit: Fit, units: WeightUnits, options: Mapping[str, Any]) -> Fit
         return FittedModel(fit, prior)
     if units.center.any() and "prior_mean" not in options:
         prior = prior._replace(mean=units.center)
-    if not units.uniform and fit.approximation.structure == "gp":
-        warnings.warn(
-            'The layers\' weights differ greatly in size, but "gp" has one prior for all, so the '
-            "epistemic variance may be far off. Leave `hessian_structure` out.",
-            CalibrationWarning,
-            stacklevel=3,
+    if len(set(units.scales)) > 1 and fit.approximation.structure == "gp":
+        raise ValueError(
+            'The layers\' weights differ greatly in size, but "gp" has one prior for all of them. '
+            "Leave `hessian_structure` out, or train on standardized inputs and labels."
         )
-    elif not units.uniform:
+    if not units.uniform and fit.approximation.structure != "gp":
         prior = prior._replace(precision=prior.precision.new_tensor(units.scales) ** -2)
     return maximize_evidence(FittedModel(fit, prior), together=True)
 

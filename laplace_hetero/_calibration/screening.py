@@ -56,7 +56,7 @@ def warn_of_far_labels(
 
 
 def check_errors(sample: Sample) -> None:
-    """Refuse errors whose squares the dtype cannot hold, and warn if few are not exact."""
+    """Refuse errors whose squares the dtype cannot hold, or of which too few are not exact."""
     errors, limits = sample.errors, torch.finfo(sample.network.dtype)
     largest = (errors.residuals.square() * (errors.weight > 0)).amax(0)
     if ((largest > 0) & (largest < 1e5 * limits.tiny) | (largest > limits.max / 1e3)).any():
@@ -66,13 +66,31 @@ def check_errors(sample: Sample) -> None:
         )
     counts = (errors.weight[sample.held_out] > 0).sum(0)[errors.weight.any(0)]
     if sample.is_exact.any() and (counts < LEAST_ROWS).any():
-        warnings.warn(
-            "The network predicts most labels of `val_loader` exactly, and only "
-            f"{int(counts.min())} are left to show the noise, so the error bars may be far off. "
-            "Hold out more rows of the noisy kind.",
-            DataWarning,
-            stacklevel=3,
+        raise ValueError(
+            f"The network predicts most labels of `val_loader` exactly, and only {counts.min()} "
+            f"are left to show the noise. Hold out at least {LEAST_ROWS} rows of the noisy kind."
         )
+
+
+def _predicts_logarithms(y: Tensor, mean: Tensor, weight: Tensor) -> Tensor:
+    """Return whether each target's outputs are far better as logarithms of its labels ``(N, K)``.
+
+    Both readings are scored on the logarithmic scale, where the largest labels do not decide.
+    """
+
+    def average(values: Tensor) -> Tensor:
+        return (weight * values).where(weight > 0, 0).sum(0)
+
+    least = y.where(weight > 0, math.inf).amin(0)
+    found = torch.zeros_like(least, dtype=torch.bool)
+    for logarithm in torch.log, torch.log1p, torch.log10:
+        logs = logarithm(y)
+        center = average(logs)
+        variance = average((logs - center).square())
+        as_labels = average((logs - logarithm(mean.maximum(least))).square())
+        for reading in mean, center + variance.sqrt() * mean:  # They may be standardized too.
+            found |= average((logs - reading).square()) < 0.6 * variance.minimum(as_labels)
+    return found
 
 
 def check_units(sample: Sample) -> None:
@@ -87,13 +105,16 @@ def check_units(sample: Sample) -> None:
     looks_trained = ((weight * mean.square()).sum(0) - (1 - if_standardized)).abs() < 0.15
     looks_trained &= (weight * mean).sum(0).abs() < 0.1
     is_worse = (ratios > 2) | (looks_trained & (ratios > 0.6) & (ratios > if_standardized + 0.2))
-    is_off = sample.varies & (if_standardized < 0.75) & is_worse
+    is_off = (if_standardized < 0.75) & is_worse
+    is_off |= (ratios > 0.6) & _predicts_logarithms(y, mean, weight)
+    is_off &= sample.varies
     if is_off.any() or (sample.varies.any() and (ratios[sample.varies] > 30).all()):
         target = int((is_off if is_off.any() else sample.varies).nonzero()[0])
         raise ValueError(
             f"For target {target}, the network's squared error is {ratios[target]:.3g} times that "
-            "of a constant. Most likely it was trained on standardized or transformed targets. "
-            "Pass the labels in those units, and convert predictions with `transformed`."
+            "of a constant. Most likely it was trained on standardized targets or on their "
+            "logarithms. Pass the labels in those units, and convert predictions with "
+            "`transformed`."
         )
 
 

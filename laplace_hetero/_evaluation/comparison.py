@@ -25,7 +25,7 @@ from .._network.batches import BatchFormat, Loader, progress, repeatable
 from .._network.calling import accept_mappings, own_modes, run
 from .._network.copies import snapshot
 from .._network.inputs import Inputs, to_device
-from .._structures.lowrank import RankError
+from .._structures.base import InaccurateError
 from .predictors import HeldOut, Predicts, held_out_predictions
 from .report import Comparison, Row
 
@@ -113,7 +113,7 @@ def compare_structures(
                 )
             rows[-1] |= _fit(la, train_loader) | score(la)
             del la  # Free this curvature before the next one asks for room.
-        except (MemoryError, torch.cuda.OutOfMemoryError, TooWideError, RankError) as error:
+        except (MemoryError, torch.cuda.OutOfMemoryError, TooWideError, InaccurateError) as error:
             rows[-1]["reason"] = str(error)
         if val_loader is not None and "reason" not in rows[-1]:
             start = time.perf_counter()

@@ -12,7 +12,7 @@ from torchmetrics.metric import CompositionalMetric
 
 from .._network.batches import Batch, observed, progress
 from .._network.calling import own_modes
-from .._structures.lowrank import RankError
+from .._structures.base import InaccurateError
 from .._warnings import ConvergenceWarning
 from .fitted_model import FittedModel
 from .predictor import TooWideError, join
@@ -124,7 +124,7 @@ def grid_search(
         for precision in progress(grid, show, "Grid search"):
             try:
                 value = score(fitted.with_prior(precision))
-            except (TooWideError, RankError):
+            except (TooWideError, InaccurateError):
                 value = math.inf
             scores.append(math.inf if math.isnan(value) else value)
     if min(scores) == math.inf:

@@ -7,7 +7,6 @@ Under Student-t noise each component is the Student-t with the same mean and var
 """
 
 import math
-import warnings
 from typing import NamedTuple
 
 import torch
@@ -71,10 +70,9 @@ class GaussianOutputs(NamedTuple):
         speed = 2 * float(torch.maximum(drift, scales.log().diff().abs()).nan_to_num().max())
         step = 0.5 / max(1.5, speed)
         if 14 / step > 2 * _MAX_NODES:
-            warnings.warn(
-                'The posterior is too wide for the "exact" density, which is only roughly '
-                'resolved at some inputs. Use method="linearized" there.',
-                stacklevel=2,
+            raise ValueError(
+                'At some inputs the posterior is too wide to integrate the "exact" density. Use '
+                'method="linearized", or raise `prior_precision`.'
             )
         nodes, weights = self._grid(reach=7, step=step)
         means, noise, remaining = self._given(nodes)

@@ -13,6 +13,10 @@ Layout = tuple[int, ...]
 DAMAGED = "The stored curvature is damaged. Fit again, or use another copy."
 
 
+class InaccurateError(ValueError):
+    """A structure cannot give an accurate posterior under this prior."""
+
+
 class Root(NamedTuple):
     """A root ``(n, R, K, Q)`` of the covariance within each of ``n`` positions.
 

@@ -6,7 +6,6 @@ second pass projects every row's vectors on the anchors' span, and sums them the
 their prior outside that span.
 """
 
-import warnings
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -17,8 +16,7 @@ from .._math.jacobian import Block, Jacobian, concatenate
 from .._math.linalg import add_upper_, mirror_, shifted_cholesky
 from .._math.memory import require
 from .._math.reservoir import Reservoir
-from .._warnings import CalibrationWarning
-from .base import DAMAGED, Curvature
+from .base import DAMAGED, Curvature, InaccurateError
 from .reduced import ReducedPosterior
 
 # Directions with less than this share of the largest eigenvalue are rounding.
@@ -189,11 +187,9 @@ class KernelCurvature(Curvature):
 
     def posterior(self, prior: Tensor, scale: float, dtype: torch.dtype) -> "KernelPosterior":
         if len(self.gram) and prior < 10 * _LEAST_EIGENVALUE * scale * self.gram.diagonal().max():
-            warnings.warn(
-                'The prior precision is so small beside the curvature that "gp" loses its '
-                'accuracy to rounding. Standardize the targets, or use hessian_structure="full".',
-                CalibrationWarning,
-                stacklevel=2,
+            raise InaccurateError(
+                'The prior precision is so small beside the curvature that "gp" would lose its '
+                'accuracy to rounding. Raise it, or use hessian_structure="full".'
             )
         return KernelPosterior(self, prior, scale)
 

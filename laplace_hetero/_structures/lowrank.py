@@ -16,16 +16,12 @@ from .._math.jacobian import Jacobian
 from .._math.linalg import graded_eigh
 from .._math.memory import require
 from .._warnings import CalibrationWarning
-from .base import Curvature, Posterior
+from .base import Curvature, InaccurateError, Posterior
 
 _FREE_ELEMENTS = 2048**2
 # An automatic rank sketches this many numbers, within these widths, and keeps the eigenvalues that
 # reach this share of the prior precision.
 _AUTO_ELEMENTS, _AUTO_WIDTHS, _AUTO_SHARE = 2**24, (64, 2048), 1e-3
-
-
-class RankError(ValueError):
-    """The default sketch cannot hold the directions that the data constrain."""
 
 
 class LowRankPosterior(Posterior):
@@ -125,7 +121,7 @@ class LowRankCurvature(Curvature):
                 '`backend_kwargs={"low_rank": rank}`, or use hessian_structure="gp" or "kron".'
             )
             if self.is_default:
-                raise RankError(message)
+                raise InaccurateError(message)
             warnings.warn(message, CalibrationWarning, stacklevel=2)
 
     def _relative_root(self, prior: Tensor, scale: float) -> Tensor:

@@ -12,6 +12,7 @@ _AMOUNT = (
     r"(?P<suffix> ?[^\d().,:+-][^\d()]{0,11}?[23]?)??\s*(?P<end>[-)]?)"
 )
 _CLOCK = r"\d+:\d\d(?::\d\d(?:\.\d+)?)?(?:\s*[ap]m)?"
+_WITH_UNITS = r"(?:\d+(?:\.\d+)? ?(?:days?|hours?|hr|minutes?|min|seconds?|sec|[hms]) ?)+"
 _WEEKDAY = r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*|(?<=\d)(?:st|nd|rd|th)\b"
 DATE_FORMATS = (
     *("ISO8601", "%d %m %Y", "%m %d %Y", "%d %m %y", "%m %d %y", "%y %m %d", "%Y %m %d", "%m %Y"),
@@ -39,14 +40,16 @@ def amounts(values: pd.Series, decimal: str) -> tuple[pd.Series, pd.Series]:
 
 
 def durations(values: pd.Series) -> pd.Series:
-    """Read times of day such as "8:30 pm", and pandas' own spelling of durations."""
+    """Read times of day such as "8:30 pm", and durations such as "6h 22m" or pandas' own."""
     text = _tidy(values)
+    spelled = text.where(text.str.fullmatch(_WITH_UNITS).astype(bool))
     text = text.where(
         text.str.fullmatch(rf"(?:-?\d+ days?,? \+?)?{_CLOCK}|-?\d+ days").astype(bool)
     )
     is_pm = text.str.endswith("pm", na=False).to_numpy(bool)
     text = text.str.replace(r"^12(?=:.*m$)", "0", regex=True).str.rstrip(" apm")
     text = text.str.replace(r"^(\d+:\d\d)$", r"\1:00", regex=True)
+    text = text.where(spelled.isna(), spelled)
     return pd.to_timedelta(text, errors="coerce") + pd.to_timedelta(12 * is_pm, "h")
 
 

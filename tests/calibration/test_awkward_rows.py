@@ -246,11 +246,16 @@ def test_one_wrong_label_among_exact_rows_leaves_them_exact():
     assert widths(bars, x)[x[:, 3] == 1].median() == pytest.approx(0.99, rel=0.15)
 
 
-def test_too_few_rows_beside_the_exact_ones_get_a_warning():
-    model, x, y = day_and_night(0.025)
-    x[:, 3] *= x[:, 3].cumsum(0) <= 15
-    with pytest.warns(DataWarning, match="left to show the noise"):
-        add_error_bars(model, None, [(x, y.where(x[:, 3:] > 0, x[:, :1]))])
+def test_too_few_rows_beside_the_exact_ones_are_refused():
+    model, x, y = day_and_night(0.5)
+
+    def with_noisy_rows(count):
+        rows = (x[:, 3] == 0) | (x[:, 3].cumsum(0) <= count)
+        return add_error_bars(model, None, [(x[rows], y[rows])])
+
+    with pytest.raises(ValueError, match="only 15 are left to show the noise"):
+        with_noisy_rows(15)
+    assert widths(with_noisy_rows(25), x)[x[:, 3] == 1].median() == pytest.approx(0.99, rel=0.5)
 
 
 def test_conformalize_names_a_wild_label():

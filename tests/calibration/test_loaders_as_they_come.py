@@ -207,6 +207,42 @@ def test_labels_in_other_units_than_in_training_are_refused(center, scale):
         add_error_bars(model, [(x[:200], y[:200])], [(x[200:], y[200:])])
 
 
+def linear(slope, intercept):
+    model = nn.Linear(1, 1)
+    nn.init.constant_(model.weight, slope)
+    nn.init.constant_(model.bias, intercept)
+    return model
+
+
+@pytest.mark.parametrize(("center", "scale"), [(0, 0.5), (3, 0.5), (1, 1), (10, 0.3), (5, 2)])
+def test_raw_labels_for_a_network_of_their_logarithms_are_refused(center, scale):
+    x = torch.randn(500, 1)
+    logs = center + scale * (0.9 * x + 0.4 * torch.randn(500, 1))
+    for model in linear(0.9 * scale, center), linear(0.9, 0):
+        with pytest.raises(ValueError, match="on their logarithms"):
+            add_error_bars(model, None, [(x, logs.exp())])
+
+
+@pytest.mark.parametrize("size", [0.05, 0.3, 1, 30])
+def test_a_network_of_the_median_of_skewed_labels_is_taken(size):
+    x = torch.rand(1500, 1)
+    y = size * (0.1 + 2 * x) * (1.5 * torch.randn(1500, 1)).exp()
+    bars = add_error_bars(linear(2 * size, 0.1 * size), None, [(x[:500], y[:500])])
+    assert coverage(bars, x[500:], y[500:]) > 0.84
+
+
+def test_gp_is_refused_for_layers_in_very_different_units():
+    x, y = noisy_rows(1400)
+    model, y = trained(mlp(4), x[:200], y[:200], 60), 1000 * y
+    for weight in model[-1].parameters():
+        weight.data *= 1000
+    loaders = [(x[:200], y[:200])], [(x[200:400], y[200:400])]
+    with pytest.raises(ValueError, match="differ greatly in size"):
+        add_error_bars(model, *loaders, hessian_structure="gp")
+    bars = add_error_bars(model, *loaders, subset_of_weights="last_layer", hessian_structure="gp")
+    assert coverage(bars, x[400:], y[400:]) > 0.84
+
+
 @pytest.mark.parametrize(("steps", "center"), [(0, 0), (0, 2), (5, 0), (60, 10)])
 def test_an_untrained_or_weak_network_is_taken(steps, center):
     x, y = noisy_rows(2400)

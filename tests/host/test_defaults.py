@@ -4,7 +4,7 @@ import pickle
 
 import pytest
 import torch
-from helpers import close, dense, fitted, mlp, problem, trained
+from helpers import close, dense, draw_targets, fitted, mlp, problem, trained
 from laplace import Laplace
 from torch import nn
 
@@ -100,6 +100,30 @@ def test_low_rank_with_its_new_default_opens_a_fit_of_rank_ten():
     close((new(x), pickle.loads(pickle.dumps(new))(x)), (old(x), old(x)))
     new.fit([(x, y)])
     close(new(x), fitted(model, x, y, "all", "lowrank", backend_kwargs=None)(x))
+
+
+def test_gp_refuses_a_prior_that_rounding_would_swamp():
+    model, x, y = problem(rows=50)
+    weak, full = (fitted(model, x, y, "all", s, prior_precision=1e-7) for s in ("gp", "full"))
+    close(weak(x)[2], full(x)[2], 1e-2)
+    weak.prior_precision = 1e-14
+    with pytest.raises(ValueError, match="would lose its accuracy to rounding"):
+        weak(x)
+    weak.optimize_prior_precision(
+        method="gridsearch", val_loader=[(x, y)], log_prior_prec_min=-14, grid_size=5
+    )
+    assert weak.prior_precision > 1e-10
+
+
+def test_the_exact_density_is_refused_where_it_cannot_be_integrated():
+    model, x, _ = problem(rows=5)
+    model[2].linear.bias.data[0] += 30
+    y = draw_targets(model, x)
+    la = fitted(model, x[:2], y[:2], prior_precision=0.02)
+    assert la.predict_distribution(x, "exact").log_prob(y).isfinite().all()
+    la.prior_precision = 1e-3
+    with pytest.raises(ValueError, match="too wide to integrate"):
+        la.predict_distribution(x, "exact").log_prob(y)
 
 
 class Towers(nn.Module):

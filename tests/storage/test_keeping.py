@@ -44,6 +44,16 @@ def test_a_checkpoint_opens(folder, subset, structure):
 
 
 @formats
+def test_a_fit_of_the_earlier_default_rank_opens_under_the_new_default(folder):
+    stored = torch.load(folder / "all_lowrank.pt", weights_only=True)
+    model = checkpoint_model()
+    model.load_state_dict(stored["weights"])
+    la = build(model, "all", "lowrank", backend_kwargs=None)
+    la.load_state_dict(stored["state"])
+    close(la(stored["x"]), stored["prediction"])
+
+
+@formats
 def test_a_regressor_opens(folder):
     stored = torch.load(folder / "regressor.pt", weights_only=True)
     loaded = regressor()

@@ -83,6 +83,8 @@ def assert_same(first, second):
         (TIMES - DAYS[0], (TIMES - DAYS[0]).map(str)),
         (TIMES - DAYS, TIMES.dt.strftime("%H:%M")),
         (TIMES - DAYS, TIMES.dt.strftime("%I:%M %p")),
+        (TIMES - DAYS, TIMES.dt.strftime("%Hh %Mm").str.removeprefix("00h ")),
+        (TIMES - DAYS, TIMES.dt.strftime("%H hours %M min")),
         (NUMBERS, european(NUMBERS, "{}")),
         (DAYS.dt.day, DAYS.dt.day.map(lambda count: f"{count} year" + "s" * (count > 1))),
         (LARGE + 0.5, european(LARGE + 0.5, "{:,.2f} €")),
