@@ -2,8 +2,9 @@
 
     python benchmarks/sums.py [--fits 20]
 
-Each fit has new training rows. Its totals are those of 1,000 new rows in each of six regions, which
-hold about a quarter of the inputs each. Finished fits are kept under `--results`.
+Each fit has new training rows. Its totals are those of 1,000 new rows in each of twelve regions.
+Six are broad, and hold a quarter of the inputs each. Six are small, and span a quarter of each
+input's range. Finished fits are kept under `--results`.
 """
 
 import argparse
@@ -12,7 +13,6 @@ import warnings
 from itertools import product
 from pathlib import Path
 
-import pandas as pd
 import torch
 from sizes import ESTIMATOR, RESULTS, sized
 from tables import print_table
@@ -34,12 +34,17 @@ def inputs(rows):
     return 3.46 * (torch.rand(rows, 4) - 0.5)
 
 
-def regions():
+def broad():
     """Yield inputs from the outer quarters of the first three inputs."""
     for column, side in product(range(3), (-1, 1)):
         x = inputs(NEW_ROWS)
         x[:, column] = side * (x[:, column] / 4 + 1.3)
         yield x
+
+
+def small():
+    for _ in range(6):
+        yield 0.75 * inputs(1) + 0.25 * inputs(NEW_ROWS)
 
 
 def behind(network, x, y):
@@ -89,7 +94,7 @@ def run(method, noise, seed):
     with warnings.catch_warnings(action="ignore"):
         predictor = method(x, labels(x, noise))
     found = []
-    for x in regions():
+    for x in *broad(), *small():
         prediction, total = predictor.predict_distribution(x), labels(x, noise).sum()
         draws = (prediction.sample((199,), joint=joint) for joint in (True, False))
         found.append([10 <= int((own.sum((1, 2)) < total).sum()) < 190 for own in draws])
@@ -111,6 +116,8 @@ if __name__ == "__main__":
                 file = args.results / f"{method.__name__}_{noise}_{seed}.json"
                 if not file.exists():
                     file.write_text(json.dumps(run(method, noise, seed)))
-                found += json.loads(file.read_text())
-            rows[-1].append("{:.0%} / {:.0%}".format(*pd.DataFrame(found).mean()))
-    print_table(["90% coverage, joint / independent draws", *NOISES], rows)
+                found.append(json.loads(file.read_text()))
+            for covered in torch.tensor(found).float().chunk(2, 1):
+                rows[-1].append("{:.0%} / {:.0%}".format(*covered.mean((0, 1))))
+    titles = [f"{noise}, {size}" for noise, size in product(NOISES, ["broad", "small"])]
+    print_table(["90% coverage, joint / independent draws", *titles], rows)

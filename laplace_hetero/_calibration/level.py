@@ -5,14 +5,11 @@ some validation positions, after a few hundred training positions and after a qu
 power law through the two leads to all the rows.
 """
 
-import warnings
-
 import torch
 from torch import Tensor
 
 from .._math.gaussian_process import extrapolated_variance
 from .._math.subsample import subsample
-from .._warnings import CalibrationWarning
 from .gradients import GradientKernel
 from .sample import Sample, Source
 
@@ -80,15 +77,3 @@ def fit_level(
     if known_noise is not None:
         room = min(room, max(_LEAST_ROOM, 1 - float(share_of(known_noise))))
     return factors / (factors @ shares / room).clamp(min=1), is_free
-
-
-def warn_of_factor(factor: float) -> None:
-    """Warn if the validation rows have overruled the posterior."""
-    if not 1e-3 < factor < 1e3:
-        warnings.warn(
-            f"The validation rows call for {factor:.2g} times the posterior's variance, so its "
-            "split from the noise may be far off. Standardize the inputs, or try another "
-            "`subset_of_weights`, and see `check_calibration`.",
-            CalibrationWarning,
-            stacklevel=4,
-        )

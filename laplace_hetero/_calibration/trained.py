@@ -17,7 +17,7 @@ from .coupling import fit_coupling
 from .defaults import Request
 from .error_bars import ErrorBars, networks_in
 from .gradients import gradient_kernel
-from .level import fit_level, held_out_average, warn_of_factor
+from .level import fit_level, held_out_average
 from .mixture import Epistemic
 from .networks import NetworkAverage
 from .noise_fit import fit_noise
@@ -179,7 +179,6 @@ def _networks(
 ) -> NetworkAverage:
     """Return the networks with their steps, and with each epistemic part at its level."""
     scale, *second = factors.tolist()
-    warn_of_factor(scale)
     members = [replace(fitted, scale=scale) for fitted in members]
     if corrections and refit:
         members = [replace(fitted, shift=own.step) for fitted, own in zip(members, corrections)]
