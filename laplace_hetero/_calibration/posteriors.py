@@ -12,6 +12,7 @@ from .._inference.fitted_model import FittedModel
 from .._inference.prior import Prior
 from .._inference.prior_search import maximize_evidence
 from .._math.jacobian import Block, Jacobian
+from .._structures.base import InaccurateError
 from .._warnings import DataWarning
 from .correction import Correction, correct_mean
 from .defaults import choose_approximation
@@ -129,7 +130,7 @@ def _with_prior(fit: Fit, units: WeightUnits, options: Mapping[str, Any]) -> Fit
     if units.center.any() and "prior_mean" not in options:
         prior = prior._replace(mean=units.center)
     if len(set(units.scales)) > 1 and fit.approximation.structure == "gp":
-        raise ValueError(
+        raise InaccurateError(
             'The layers\' weights differ greatly in size, but "gp" has one prior for all of them. '
             "Leave `hessian_structure` out, or train on standardized inputs and labels."
         )

@@ -16,6 +16,10 @@ from .folds import LEAST_ROWS
 from .sample import Sample
 from .scale import Scale
 
+# In units of the labels' variance: a squared error that raises a doubt about their units, and one
+# that needs no further evidence.
+_POOR, _HOPELESS = 0.6, 30.0
+
 
 def screened(sample: Sample, scale: Scale) -> Sample:
     """Return the sample with a weight of 0 for each wild label, and name those."""
@@ -93,29 +97,39 @@ def _predicts_logarithms(y: Tensor, mean: Tensor, weight: Tensor) -> Tensor:
     return found
 
 
+def _predicts_standardized(y: Tensor, mean: Tensor, weight: Tensor, ratios: Tensor) -> Tensor:
+    """Return whether each target's outputs are far better as its standardized labels ``(N, K)``."""
+    deviations = y - (weight * y).sum(0)
+    standardized = deviations / (weight * deviations.square()).sum(0).sqrt()
+    error = (weight * (standardized - mean).square()).sum(0)
+    # Least squares on standardized labels leaves outputs with a mean of 0 and this mean square.
+    looks_trained = ((weight * mean.square()).sum(0) - (1 - error)).abs() < 0.15
+    looks_trained &= (weight * mean).sum(0).abs() < 0.1
+    is_worse = (ratios > 2) | (looks_trained & (ratios > error + 0.2))
+    return (error < 0.75) & is_worse
+
+
 def check_units(sample: Sample) -> None:
     """Refuse a network whose errors say that it predicts the labels in other units."""
     y, mean = sample.positions.y, sample.positions.means.mean(-1)
     weight = sample.positions.weight / sample.positions.weight.sum(0)
-    deviations = y - (weight * y).sum(0)
-    variance = (weight * deviations.square()).sum(0)
+    variance = (weight * (y - (weight * y).sum(0)).square()).sum(0)
     ratios = (weight * (y - mean).square()).sum(0) / variance
-    if_standardized = (weight * (deviations / variance.sqrt() - mean).square()).sum(0)
-    # Least squares on standardized labels leaves outputs with a mean of 0 and this mean square.
-    looks_trained = ((weight * mean.square()).sum(0) - (1 - if_standardized)).abs() < 0.15
-    looks_trained &= (weight * mean).sum(0).abs() < 0.1
-    is_worse = (ratios > 2) | (looks_trained & (ratios > 0.6) & (ratios > if_standardized + 0.2))
-    is_off = (if_standardized < 0.75) & is_worse
-    is_off |= (ratios > 0.6) & _predicts_logarithms(y, mean, weight)
-    is_off &= sample.varies
-    if is_off.any() or (sample.varies.any() and (ratios[sample.varies] > 30).all()):
-        target = int((is_off if is_off.any() else sample.varies).nonzero()[0])
-        raise ValueError(
-            f"For target {target}, the network's squared error is {ratios[target]:.3g} times that "
-            "of a constant. Most likely it was trained on standardized targets or on their "
-            "logarithms. Pass the labels in those units, and convert predictions with "
-            "`transformed`."
-        )
+    readings = {
+        "fit the logarithms of the labels, perhaps standardized": _predicts_logarithms(
+            y, mean, weight
+        ),
+        "fit the standardized labels": _predicts_standardized(y, mean, weight, ratios),
+        "seem to be in other units": (ratios[sample.varies] > _HOPELESS).all(),
+    }
+    for reading, fits in readings.items():
+        targets = (fits & sample.varies & (ratios > _POOR)).nonzero().flatten().tolist()
+        if targets:
+            raise ValueError(
+                f"For target {targets[0]}, the network's outputs {reading}. On the labels as they "
+                f"are, its squared error is {ratios[targets[0]]:.3g} times their variance. Pass "
+                "them in the units of training, and convert predictions with `transformed`."
+            )
 
 
 def _numbers(end: object) -> np.ndarray:

@@ -7,13 +7,15 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._math.jacobian import Block, Jacobian
 from .._network.network import Network
 
 # A layer whose gain is within this factor of 1 has no units of its own.
 _USUAL = 10.0
+# These layers read one row of their weight, and do not sum over it.
+_LOOKUPS = nn.Embedding, nn.EmbeddingBag
 
 
 class WeightUnits(NamedTuple):
@@ -49,7 +51,8 @@ def weight_units(network: Network, last_layers: Collection[str]) -> WeightUnits:
         layer, values = name.rpartition(".")[0], weight.detach().flatten().to(network.dtype)
         size = float(values.double().square().mean().sqrt())
         if weight.ndim > 1:
-            gain = size * weight[0].numel() ** 0.5
+            is_lookup = isinstance(network.module.get_submodule(layer), _LOOKUPS)
+            gain = size if is_lookup else size * weight[0].numel() ** 0.5
             scale = gains[layer] = 1.0 if gain == 0 or 1 / _USUAL < gain < _USUAL else gain
         else:
             scale = gains.get(layer, 1.0) if layer in last_layers else 1.0

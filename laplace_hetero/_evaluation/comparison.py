@@ -113,15 +113,15 @@ def compare_structures(
                 )
             rows[-1] |= _fit(la, train_loader) | score(la)
             del la  # Free this curvature before the next one asks for room.
+            if val_loader is not None:
+                rows.append({"subset": subset, "structure": f"{structure}, calibrated"})
+                start = time.perf_counter()
+                options = {k: v for k, v in options.items() if k in OPTIONS}
+                options.update(subset_of_weights=subset, hessian_structure=structure)
+                bars = add_error_bars(model, train_loader, val_loader, spread="natural", **options)
+                rows[-1] |= _costs(bars.fitted_model, start) | score(bars)
         except (MemoryError, torch.cuda.OutOfMemoryError, TooWideError, InaccurateError) as error:
             rows[-1]["reason"] = str(error)
-        if val_loader is not None and "reason" not in rows[-1]:
-            start = time.perf_counter()
-            options = {k: v for k, v in options.items() if k in OPTIONS}
-            options.update(spread="natural", subset_of_weights=subset, hessian_structure=structure)
-            bars = add_error_bars(model, train_loader, val_loader, **options)
-            rows.append({"subset": subset, "structure": f"{structure}, calibrated"})
-            rows[-1] |= _costs(bars.fitted_model, start) | score(bars)
     return Comparison(rows, level)
 
 

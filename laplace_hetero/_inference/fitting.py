@@ -63,7 +63,7 @@ def fit_curvature(
     before_pass : callable
         Called with the covered parameters' sizes, so that a caller can refuse them early.
     check_outputs : bool
-        Whether to refuse a mean and a log-variance. Training makes natural parameters of them.
+        Whether to refuse a mean and a log-variance.
     """
 
     if approximation.structure == "gp":

@@ -9,7 +9,12 @@ _CLEAR_GAIN = 0.5
 
 
 def reading_sums(mean: Tensor, precision: Tensor, y: Tensor, weight: Tensor | None) -> Tensor:
-    """Return weighted sums ``(10, K)`` that compare the two readings of outputs ``(N, K)``."""
+    """Return weighted sums ``(10, K)`` that compare the two readings of outputs ``(N, K)``.
+
+    They are the count; five moments of the labels and the ``raw`` first output; the squared error
+    of the natural reading, and the standardized one of the other; and the other's gain in
+    log-likelihood, with its square.
+    """
     mean, precision, y = mean.detach().double(), precision.detach().double(), y.double()
     raw, log_variance = mean * precision, (-precision / 2).clamp(min=-60)
     natural_error = (y - mean).square()

@@ -105,24 +105,31 @@ def _check_edge_values(module: nn.Module, x: Inputs, given: Container[str], layo
             )
 
 
-def _resized(value: object, old: int, new: int) -> object:
-    """Cut or repeat a tensor along each axis of the ``old`` size, other than the rows'."""
+def _resized(value: object, old: int, new: int, only_axis: int | None) -> object:
+    """Cut or repeat a tensor along the axes of the ``old`` size, other than the rows'."""
     if not isinstance(value, Tensor):
         return value
     index = torch.arange(new, device=value.device) % old
     for axis in range(1, value.ndim):
-        value = value.index_select(axis, index) if value.shape[axis] == old else value
+        if value.shape[axis] == old and only_axis in (None, axis):
+            value = value.index_select(axis, index)
     return value
 
 
 def takes_one_size(module: nn.Module, x: Inputs, layout: Layout) -> bool:
-    """Return whether the model fails on inputs that are longer or shorter along any axis."""
-    sizes = {size for own in tensors(x) for size in own.shape[1:] if size > 1}
-    for size, factor in product(sizes, (2, 0.5)):
+    """Return whether the model fails on inputs that are longer or shorter along any axis.
+
+    Axes of one size may have to change together, as a mask's do, or may match only by chance.
+    """
+    axes = {(axis, size) for own in tensors(x) for axis, size in enumerate(own.shape) if axis}
+    trials = axes | {(None, size) for _, size in axes}
+    for (axis, size), factor in product(trials, (2, 0.5)):
+        if size < 2:
+            continue
+        resize = partial(_resized, old=size, new=int(factor * size), only_axis=axis)
         # Another size may fail anywhere in the model's own code.
         with suppress(Exception):
-            resized = map_inputs(partial(_resized, old=size, new=int(factor * size)), x)
-            run(replicate(module), resized, layout=layout)
+            run(replicate(module), map_inputs(resize, x), layout=layout)
             return False
     return True
 

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from .._warnings import DataWarning
-from .spellings import CURRENCY, DATE_FORMATS, amounts, dates, durations, plain
+from .spellings import CURRENCY, DATE_FORMATS, amounts, dates, durations, has_figures, plain
 
 # Text is a number, or an identifier, if this share of its values is numeric, or distinct.
 _MOST = 0.9
@@ -145,14 +145,23 @@ def _from_text(name: object, present: pd.Series, content: str) -> Column | None:
     if counts[fits].sum() < _MOST * len(present) and not has_marks:
         return None
     words, text = text[~fits], text[fits].reset_index(drop=True)
+    strays = words[has_figures(words)]
+    if content == "number" and len(strays) and is_readable(strays, "duration").all():
+        return None
+    if content == "duration" and len(text) < _MANY_VALUES and not text.str.contains(":").any():
+        return None  # A few values such as 1h and 2h may be codes, and lose nothing as labels.
     readings = readings_of(text, content)
     form = max(readings, key=lambda own: (readings[own].count(), -_years(readings[own])))
     unit = _unit(name, text, str(form)) if content == "number" else ""
     doubt = None if unit is None else _doubt(text, content, form, unit)
+    remedy = _REMEDIES[content]
+    if len(strays) and not doubt:
+        doubt = f"holds {strays.iloc[0]!r} among its {content}s"
+        remedy = "Replace such values"
     if unit is None or (doubt and len(text) < _MANY_VALUES):
         return None
     if doubt:
-        raise _refusal(name, doubt, _REMEDIES[content])
+        raise _refusal(name, doubt, remedy)
     if len(words):
         warn(name, f"holds text such as {words.iloc[0]!r} among its {content}s. That is a gap.")
     zone = zone_of(text) if form == "ISO8601" else None
@@ -163,6 +172,7 @@ def target_numbers(name: object, values: pd.Series) -> np.ndarray:
     """Return a target's numbers. Text must have one reading, and no words."""
     numbers = pd.to_numeric(values.astype(object) if values.dtype.kind == "O" else values, "coerce")
     if not (numbers.isna() & values.notna()).any():
+        _check_thousands(name, pd.Series(numbers.dropna().unique(), dtype=float))
         return numbers.to_numpy(np.float64, na_value=np.nan)
     present = values.dropna()
     words = present[~is_readable(present, "number")]
@@ -176,14 +186,9 @@ def target_numbers(name: object, values: pd.Series) -> np.ndarray:
     return amounts(values, str(column.form))[0].to_numpy(np.float64)
 
 
-def _from_numbers(name: object, present: pd.Series) -> Column:
-    """Notice dates such as 20240317, and thousands that were read as decimals."""
-    values = pd.Series(present.unique(), dtype=float)
-    if len(values) < _MANY_VALUES:
-        return Column("number")
+def _check_thousands(name: object, values: pd.Series) -> None:
+    """Refuse distinct numbers among which thousands seem to have been read as decimals."""
     is_whole = values % 1 == 0
-    if (is_whole & values.between(19e6, 22e6)).all() and dates(values, "ISO8601").notna().all():
-        return Column("date", form="ISO8601")
     small, large = values[~is_whole].abs(), values[is_whole].abs()
     could_be = small.ge(1).all() and large.lt(1000).all() and np.allclose(small, small.round(3), 0)
     # Measurements have whole values among the others, and not many of them beyond all others.
@@ -195,6 +200,17 @@ def _from_numbers(name: object, present: pd.Series) -> Column:
             "nearly that large, as if points between thousands had been read as decimal points. "
             "Set `thousands='.'` and `decimal=','` in `pd.read_csv`. If they are right, rescale."
         )
+
+
+def _from_numbers(name: object, present: pd.Series) -> Column:
+    """Notice dates such as 20240317, misread thousands, and a count of the rows."""
+    values = pd.Series(present.unique(), dtype=float)
+    if len(values) < _MANY_VALUES:
+        return Column("number")
+    could_be_dates = ((values % 1 == 0) & values.between(19e6, 22e6)).all()
+    if could_be_dates and dates(values, "ISO8601").notna().all():
+        return Column("date", form="ISO8601")
+    _check_thousands(name, values)
     is_dense = present.dtype.kind in "iu" and np.ptp(values) < 2 * len(present)
     if is_dense and len(values) == len(present) >= 5 * ROWS_TO_JUDGE:
         warn(name, "counts the rows, like an identifier. Drop it unless its order matters.")

@@ -14,7 +14,6 @@ from .column_types import (
     ROWS_TO_JUDGE,
     Column,
     classify,
-    is_readable,
     labels_of,
     readings_of,
     warn,
@@ -22,7 +21,7 @@ from .column_types import (
 )
 from .features import least_rows_kept
 from .ranges import Ranges
-from .spellings import CURRENCY, amounts, dates, durations, plain
+from .spellings import CURRENCY, amounts, dates, durations, has_figures, plain
 
 Table: TypeAlias = np.ndarray | pd.DataFrame
 _Column = Column  # Pickles up to format 3 name it so, in this module.
@@ -78,7 +77,7 @@ def _check_read(column: Column, values: pd.Series, is_read: np.ndarray, remedy: 
     words = pd.Series(values[~is_read].dropna().astype(str), dtype=object)
     words = words[~plain(pd.Index(words)).isin(_GAPS)]
     if column.levels is not None and len(words):
-        words = words[is_readable(words, column.content) & ~words.isin(column.levels).to_numpy()]
+        words = words[has_figures(words) & ~words.isin(column.levels).to_numpy()]
     if len(words):
         raise ValueError(f"it holds {words.iloc[0]!r}. {remedy}")
 
@@ -91,8 +90,8 @@ def _numbers(column: Column, values: pd.Series, small: float, largest: float) ->
         lacks_thousands = (sizes >= 1) & (sizes < min(small, 1000)) & (500 * sizes <= largest)
         if column.unit == "%" or (column.form == "," and lacks_thousands.any()):
             raise ValueError(
-                "it came as text then, and its numbers may now be on another scale. Read it as "
-                "text again, with `dtype=str` in `pd.read_csv`"
+                "`fit` read it from text such as '12%' or '1.200,5', so a bare number may be on "
+                "another scale. Read it as text again, with `dtype=str` in `pd.read_csv`"
             )
         return clean
     numbers, units = amounts(values, column.form or ".")

@@ -3,6 +3,7 @@
 Each function returns NaN or NaT for a value that is not in its spelling.
 """
 
+import numpy as np
 import pandas as pd
 
 CURRENCY = r"[$€£¥₹]|usd|eur|gbp|chf"
@@ -12,7 +13,8 @@ _AMOUNT = (
     r"(?P<suffix> ?[^\d().,:+-][^\d()]{0,11}?[23]?)??\s*(?P<end>[-)]?)"
 )
 _CLOCK = r"\d+:\d\d(?::\d\d(?:\.\d+)?)?(?:\s*[ap]m)?"
-_WITH_UNITS = r"(?:\d+(?:\.\d+)? ?(?:days?|hours?|hr|minutes?|min|seconds?|sec|[hms]) ?)+"
+# Capital letters, as in 3M, are more often codes or months.
+_WITH_UNITS = r"(?:\d+(?:\.\d+)? ?(?:(?i:days?|hours?|hr|minutes?|min|seconds?|sec)|[hms]) ?)+"
 _WEEKDAY = r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*|(?<=\d)(?:st|nd|rd|th)\b"
 DATE_FORMATS = (
     *("ISO8601", "%d %m %Y", "%m %d %Y", "%d %m %y", "%m %d %y", "%y %m %d", "%Y %m %d", "%m %Y"),
@@ -42,7 +44,8 @@ def amounts(values: pd.Series, decimal: str) -> tuple[pd.Series, pd.Series]:
 def durations(values: pd.Series) -> pd.Series:
     """Read times of day such as "8:30 pm", and durations such as "6h 22m" or pandas' own."""
     text = _tidy(values)
-    spelled = text.where(text.str.fullmatch(_WITH_UNITS).astype(bool))
+    is_spelled = values.astype(str).str.strip().str.fullmatch(_WITH_UNITS, na=False)
+    spelled = text.where(is_spelled.to_numpy(bool))
     text = text.where(
         text.str.fullmatch(rf"(?:-?\d+ days?,? \+?)?{_CLOCK}|-?\d+ days").astype(bool)
     )
@@ -71,6 +74,11 @@ def dates(values: pd.Series, form: str) -> pd.Series:
     day = day.str.replace(r"[-/.,\s]+", " ", regex=True).str.strip()
     clock = durations(parts[1].fillna("0:00"))
     return pd.to_datetime(day, errors="coerce", format=form, utc=True) + clock
+
+
+def has_figures(text: pd.Series) -> np.ndarray:
+    """Return which values have digits, and so are no marks for a gap, as "?" and "#DIV/0!" are."""
+    return _tidy(text).str.match(r"(?!#div).*\d").to_numpy(bool)
 
 
 def plain(labels: pd.Index) -> pd.Index:

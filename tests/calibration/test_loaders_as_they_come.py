@@ -83,6 +83,23 @@ class FixedLength(nn.Module):
         return self.last((self.read(x) * self.weights).sum(1))
 
 
+class MaskedMean(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(8, 8), nn.Linear(8, 1)
+
+    def forward(self, x):
+        is_real = x.any(-1, keepdim=True)
+        return self.last((self.first(x).tanh() * is_real).sum(1) / is_real.sum(1))
+
+
+def test_padding_changes_nothing_for_sequences_as_long_as_they_are_wide():
+    model, x = MaskedMean(), torch.randn(400, 8, 8)
+    y = model(x).detach() + 0.1 * x.mean((1, 2))[:, None].mul(5).exp() * torch.randn(400, 1)
+    bars = add_error_bars(model, [(x[:200], y[:200])], [(x[200:], y[200:])])
+    close(moments(bars, pad(x, (0, 0, 0, 24))), moments(bars, x), 1e-3)
+
+
 def test_the_noise_follows_the_spread_of_a_sequence_of_fixed_length():
     model, size = FixedLength(), (torch.randn(900, 1) / 2).exp()
     x = size[..., None] * torch.randn(900, 20, 1)
@@ -203,7 +220,7 @@ def test_labels_in_other_units_than_in_training_are_refused(center, scale):
     x, y = noisy_rows(400)
     z = (y - y.mean()) / y.std()
     model, y = trained(mlp(4), x[:200], z[:200], 60), center + scale * z
-    with pytest.raises(ValueError, match=r"times that of a constant.*standardized"):
+    with pytest.raises(ValueError, match=r"standardized.*times their variance"):
         add_error_bars(model, [(x[:200], y[:200])], [(x[200:], y[200:])])
 
 
@@ -219,7 +236,7 @@ def test_raw_labels_for_a_network_of_their_logarithms_are_refused(center, scale)
     x = torch.randn(500, 1)
     logs = center + scale * (0.9 * x + 0.4 * torch.randn(500, 1))
     for model in linear(0.9 * scale, center), linear(0.9, 0):
-        with pytest.raises(ValueError, match="on their logarithms"):
+        with pytest.raises(ValueError, match="fit the logarithms"):
             add_error_bars(model, None, [(x, logs.exp())])
 
 
@@ -241,6 +258,14 @@ def test_gp_is_refused_for_layers_in_very_different_units():
         add_error_bars(model, *loaders, hessian_structure="gp")
     bars = add_error_bars(model, *loaders, subset_of_weights="last_layer", hessian_structure="gp")
     assert coverage(bars, x[400:], y[400:]) > 0.84
+
+
+def test_gp_takes_a_wide_embedding():
+    model, x = nn.Sequential(nn.Embedding(6, 128), nn.Linear(128, 1)), torch.randint(6, (900,))
+    y = model(x).detach() + 0.3 * torch.randn(900, 1)
+    loaders = [(x[:100], y[:100])], [(x[100:300], y[100:300])]
+    bars = add_error_bars(model, *loaders, subset_of_weights="all", hessian_structure="gp")
+    assert 0.85 < coverage(bars, x[300:], y[300:]) < 0.96
 
 
 @pytest.mark.parametrize(("steps", "center"), [(0, 0), (0, 2), (5, 0), (60, 10)])

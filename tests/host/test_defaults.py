@@ -115,6 +115,14 @@ def test_gp_refuses_a_prior_that_rounding_would_swamp():
     assert weak.prior_precision > 1e-10
 
 
+def test_a_refused_calibration_costs_the_comparison_one_row():
+    model, x, y = problem(rows=90)
+    model[0].weight.data /= 1000
+    train, valid, test = ([batch] for batch in zip((1000 * x).split(30), y.split(30)))
+    table = compare_structures(model, train, test, [("all", "gp")], val_loader=valid, n_subset=30)
+    assert table.rows[1]["reason"] is None and "differ greatly" in table.rows[2]["reason"]
+
+
 def test_the_exact_density_is_refused_where_it_cannot_be_integrated():
     model, x, _ = problem(rows=5)
     model[2].linear.bias.data[0] += 30

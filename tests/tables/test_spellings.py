@@ -49,6 +49,7 @@ def fitted():
 
 LARGE = (NUMBERS * 100).round() + RANDOM.integers(10, size=200)
 TIMES = DAYS + pd.to_timedelta(RANDOM.integers(24 * 60, size=200), "m")
+MINUTES = pd.Series(np.arange(200) % 63)
 EARLY = pd.to_datetime({"year": 2024, "month": DAYS.dt.day % 12 + 1, "day": DAYS.dt.weekday + 1})
 
 
@@ -85,6 +86,10 @@ def assert_same(first, second):
         (TIMES - DAYS, TIMES.dt.strftime("%I:%M %p")),
         (TIMES - DAYS, TIMES.dt.strftime("%Hh %Mm").str.removeprefix("00h ")),
         (TIMES - DAYS, TIMES.dt.strftime("%H hours %M min")),
+        (
+            pd.to_timedelta(MINUTES, "m"),
+            MINUTES.map(lambda n: f"1h {n - 60}m" if n > 59 else f"{n}m"),
+        ),
         (NUMBERS, european(NUMBERS, "{}")),
         (DAYS.dt.day, DAYS.dt.day.map(lambda count: f"{count} year" + "s" * (count > 1))),
         (LARGE + 0.5, european(LARGE + 0.5, "{:,.2f} €")),
@@ -117,6 +122,9 @@ def test_a_spelling_with_one_reading_gives_the_clean_values(clean, typed):
         (NUMBERS.map("{} kg".format).mask(NUMBERS > 15, "300 g"), "mixes units"),
         (NUMBERS.map("{}%".format).mask(NUMBERS > 15, "0.15"), "mixes units"),
         (NUMBERS.map("{}k".format).mask(NUMBERS > 15, "869"), "mixes units"),
+        (NUMBERS.astype(str).mask(NUMBERS > 13, "13+"), r"'13\+' among its numbers"),
+        (NUMBERS.astype(str).mask(NUMBERS < 9.3, "<9.3"), "'<9.3' among its numbers"),
+        (DAYS.astype(str).mask(DAYS.index == 5, "2024-02-31"), "'2024-02-31' among its dates"),
         (european(NUMBERS / 7, "{:.3f}"), "two readings"),
         (european(LARGE + 100, "{:,.0f}"), "two readings"),
         (DAYS.dt.strftime("%d/%m/") + RANDOM.integers(50, 99, 200).astype(str), "two readings"),
@@ -138,6 +146,25 @@ def test_real_codes_are_categories(form):
     assert columns.categorical.all() and len(columns.columns[0].levels) == codes.nunique()
 
 
+@pytest.mark.parametrize(
+    "codes",
+    ["1S 2S 1M 2M 1H 2H", "1s 2s 1m 2m 1h", "1M 2M 3M 4M 5M 6M 7M 8M 9M 10M 11M 1Y 2Y", "1 2 3+"],
+)
+def test_codes_that_look_like_durations_are_categories(codes):
+    assert Columns(pd.DataFrame({"it": codes.split() * 20})).categorical.all()
+
+
+@pytest.mark.parametrize("date", ["31/02/2024", "2024/13/45"])
+def test_an_impossible_date_at_predict_is_refused(date):
+    with pytest.raises(ValueError, match=date):
+        read(DAYS.dt.strftime("%d/%m/%Y"), [date])
+
+
+def test_misread_thousands_in_a_target_are_refused():
+    with pytest.raises(ValueError, match="between thousands"):
+        small().fit(TABLE, european(LARGE, "{:,.0f}").astype(float))
+
+
 def test_measurements_with_three_decimals_are_numbers():
     drawn = pd.Series(RANDOM.lognormal(2, 1, 200).clip(1).round(3))
     for clean in drawn, drawn.mask(NUMBERS > 15, 999), drawn.mask(NUMBERS > 13, drawn.round()):
@@ -146,7 +173,9 @@ def test_measurements_with_three_decimals_are_numbers():
         assert_same(read(clean.astype(str)), read(clean))
 
 
-@pytest.mark.parametrize(("clean", "mark", "rows"), [(NUMBERS, "?", 60), (DAYS, "unknown", 1)])
+@pytest.mark.parametrize(
+    ("clean", "mark", "rows"), [(NUMBERS, "?", 60), (NUMBERS, "#DIV/0!", 5), (DAYS, "unknown", 1)]
+)
 def test_marks_for_a_gap_are_gaps(clean, mark, rows):
     gap = np.arange(200) < rows
     with pytest.warns(DataWarning, match="'it'.*That is a gap"):
@@ -197,7 +226,7 @@ def test_a_doubtful_number_at_predict_is_refused(known, later):
 
 def test_a_csv_from_a_european_spreadsheet_gives_the_clean_result():
     table = TABLE.assign(day=DAYS.dt.strftime("%d.%m.%Y"), note=NUMBERS.astype(object))
-    table.loc[3, "note"] = "call Ann on 555-010"
+    table.loc[3, "note"] = "call Ann tomorrow"
     typed = pd.read_csv(io.StringIO(table.to_csv(sep=";", decimal=",", index=False)), sep=";")
     with pytest.warns(DataWarning, match="'note'.*That is a gap"):
         estimator = small().fit(typed, Y.a)
