@@ -293,7 +293,7 @@ def mahalanobis(known, query):
 
 
 def gaussian_process(kernel, y):
-    """Return each label's E[noise^2], at the evidence's best sizes of signal and noise."""
+    """Return the evidence's best noise variance, and each label's E[noise^2]."""
 
     def surprise(logs):
         covariance = np.exp(logs[0]) * kernel + np.exp(logs[1]) * np.eye(len(y))
@@ -302,7 +302,7 @@ def gaussian_process(kernel, y):
     best = optimize.minimize(surprise, [0.0, -2.0], method="Nelder-Mead")
     signal, noise = np.exp(best.x)
     gain = noise * np.linalg.inv(signal * kernel + noise * np.eye(len(y)))
-    return (gain @ y) ** 2 + noise * (1 - np.diag(gain))
+    return noise, (gain @ y) ** 2 + noise * (1 - np.diag(gain))
 
 
 def log_normal_split(mean, noise, epistemic):

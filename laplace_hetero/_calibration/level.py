@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._math.gaussian_process import extrapolated_variance
+from .._math.outliers import capped_mean
 from .._math.subsample import subsample
 from .gradients import GradientKernel
 from .sample import Sample, Source
@@ -23,9 +24,7 @@ _POWER_OF_POSITIONS = 0.25
 def held_out_average(sample: Sample, values: Tensor) -> Tensor:
     """Return each target's mean of values ``(N, K)``, which a few large ones do not decide."""
     rows = subsample(sample.held_out.nonzero().squeeze(1), 20_000)
-    values, weight = values[rows], sample.errors.weight[rows]
-    most = values.where(weight > 0, torch.nan).nanquantile(0.995, 0, interpolation="lower")
-    return (weight * values.minimum(most.nan_to_num())).sum(0) / weight.sum(0).clamp(min=1e-300)
+    return capped_mean(values[rows], sample.errors.weight[rows])
 
 
 def _posterior_share(sample: Sample, kernel: GradientKernel) -> float | None:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._math.label_noise import NoiseShare, noise_share
+from .._math.label_noise import NoiseShare, noise_share, share_weights
 from .._math.outliers import wild_labels
 from .._math.subsample import subsample
 from .gradients import GradientKernel
@@ -76,7 +76,8 @@ def estimated_share(
     index, errors, aleatoric, total = _predicted(
         sample, sample.held_out, noise, residuals, variance
     )
-    weight = sample.errors.weight[index]
+    std = scale(sample.positions.covariates[index])
+    weight = share_weights(sample.errors.weight[index], std, sample.positions.residuals[index])
 
     def ratio(first: Tensor, second: Tensor) -> Tensor:
         return (weight * first).sum(0) / (weight * second).sum(0)

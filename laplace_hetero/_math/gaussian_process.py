@@ -6,16 +6,17 @@ import torch
 from torch import Tensor
 
 from .linalg import cholesky
+from .outliers import capped_mean
 
 # The ratios of noise to signal that are tried, as powers of ten.
 _RATIOS = torch.arange(-10, 6.05, 0.1, dtype=torch.float64, device="cpu")
 
 
-def expected_noise_squares(kernel: Tensor, y: Tensor) -> Tensor:
-    """Return the posterior mean of each label's squared noise, in the shape of ``y``.
+def fit_process(kernel: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the noise's variance ``(K,)``, and the posterior mean of each label's squared noise.
 
-    Each column of ``y`` is modelled by a multiple of the ``kernel`` plus white noise. The evidence
-    chooses the sizes of both.
+    Each column of ``y`` ``(N, K)`` is modelled by a multiple of the ``kernel`` plus white noise.
+    The evidence chooses the sizes of both.
     """
     values, vectors = torch.linalg.eigh(kernel)
     values, projected = values.clamp(min=0), vectors.T @ y
@@ -26,7 +27,8 @@ def expected_noise_squares(kernel: Tensor, y: Tensor) -> Tensor:
     noise = ratios[best] * signals.gather(0, best[None])[0]
     left = (ratios[best].unsqueeze(1) / variances[best]).T
     residuals = vectors @ (left * projected)
-    return residuals.square() + noise * (vectors.square() @ (1 - left))
+    squares = residuals.square() + noise * (vectors.square() @ (1 - left))
+    return noise, squares
 
 
 def extrapolated_variance(kernel: Tensor, weight: Tensor, count: int, rows: float) -> float:
@@ -39,7 +41,7 @@ def extrapolated_variance(kernel: Tensor, weight: Tensor, count: int, rows: floa
         factor = cholesky(kernel[seen][:, seen] + weight[seen].reciprocal().diag())
         explained = torch.linalg.solve_triangular(factor, kernel[seen, count:], upper=False)
         left = (kernel.diagonal()[count:] - explained.square().sum(0)).clamp(min=1e-300)
-        return float(left @ weight[count:] / weight[count:].sum())
+        return float(capped_mean(left.unsqueeze(1), weight[count:].unsqueeze(1)))
 
     index = torch.arange(count, device=kernel.device)
     whole, quarters = variance(index), list(map(variance, index.tensor_split(4)))

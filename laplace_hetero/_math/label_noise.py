@@ -5,11 +5,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .gaussian_process import expected_noise_squares
+from .gaussian_process import fit_process
+from .outliers import upper_quantile
 from .subsample import subsample
 
 # The weight and the steepness of the kernel's local term.
 _LOCAL_WEIGHT, _LOCAL_STEEPNESS = 0.03, 2.0
+# A row with less than this share of the largest scales is left out, and a residual counts as at
+# most so many scales.
+_QUIET, _FAR = 0.1, 3.0
 
 
 def _full_kernel(gradients: Tensor) -> Tensor:
@@ -22,9 +26,27 @@ def _full_kernel(gradients: Tensor) -> Tensor:
 
 
 def _noise_squares(kernel: Tensor, y: Tensor, std: Tensor) -> Tensor:
-    """Return each label's expected squared noise ``(N, K)``, for noise like ``std`` ``(N, 1)``."""
+    """Return an estimate ``(N, K)`` of each label's noise, for noise like ``std`` ``(N, 1)``."""
     center = (y / std.square()).sum(0) / (std**-2).sum()
-    return expected_noise_squares(kernel / (std * std.T), (y - center) / std) * std.square()
+    variance, squares = fit_process(kernel / (std * std.T), (y - center) / std)
+    # The fitted variance rests mostly on labels that the network has seen, and so is too small. A
+    # held-out label's own square is too large, as the process trusts those labels too much.
+    return (variance + squares) / 2 * std.square()
+
+
+def _is_loud(scale: Tensor, weight: Tensor) -> Tensor:
+    """Return which rows ``(N, 1)`` have errors that matter beside the largest.
+
+    The others may have no noise at all, as closed days have none, and would hide that of the rest.
+    """
+    size = scale.log().mean(1, keepdim=True).exp()
+    return size > _QUIET * upper_quantile(size, weight.amax(1, keepdim=True), 0.98)
+
+
+def share_weights(weight: Tensor, scale: Tensor, residuals: Tensor) -> Tensor:
+    """Return weights ``(N, K)`` under which a few rows cannot decide a ratio of summed squares."""
+    unit = scale.maximum(residuals.abs() / _FAR)
+    return weight * _is_loud(scale, weight) / unit.square()
 
 
 class NoiseShare(NamedTuple):
@@ -58,6 +80,7 @@ def noise_share(
         ``(N,)``.
     """
     kernel = _full_kernel(kernel)
+    weight = share_weights(weight, scale, residuals)
     shares, errors = y.new_full((2, y.shape[1]), torch.nan)
     patterns, groups = (weight > 0).unique(dim=1, return_inverse=True)
     # Each pattern of gaps takes its own decompositions. Together they cost as much as two patterns.

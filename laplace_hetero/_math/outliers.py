@@ -63,3 +63,18 @@ def wild_labels(
     for target in (sizes > _SPREADS).any(0).nonzero().flatten().tolist():
         wild[:, target] = _wild_column(sizes[:, target], y[:, target], inputs, most_codes)
     return wild
+
+
+def upper_quantile(values: Tensor, weight: Tensor, level: float) -> Tensor:
+    """Return a quantile of each column's values that have a weight, or 0 if none has."""
+    known = values.where(weight > 0, torch.nan)
+    return known.nanquantile(level, 0, interpolation="higher").nan_to_num()
+
+
+def capped_mean(squares: Tensor, weight: Tensor) -> Tensor:
+    """Return the mean of each column of ``(N, K)``, which a few far rows do not decide.
+
+    The cap is beyond all but one in a million of the squares of a Gaussian.
+    """
+    most = 5 * upper_quantile(squares, weight, 0.97)
+    return (weight * squares.minimum(most)).sum(0) / weight.sum(0).clamp(min=1e-300)

@@ -8,7 +8,7 @@ from .._calibration.kept_rows import COUNTS
 from .._calibration.mixture import Epistemic, MixtureModel, fit_mixture, recentred
 from .._calibration.pooling import Opinion, joined
 from .._calibration.scale import Errors
-from .._math.label_noise import noise_share
+from .._math.label_noise import noise_share, share_weights
 from .._math.split import split
 from .members import Members
 from .model import TableModel, covariates_of
@@ -27,7 +27,7 @@ def _noise_share(
     kernel, is_held_out = members.kernel(rows.x[index].double()), errors.held_out[index]
     share = noise_share(kernel, rows.y[index], errors.residuals[index], weight, scale, is_held_out)
     found = split(mixture.components(mixture(covariates), variance[index]), None, None)
-    weight = weight * is_held_out.unsqueeze(1)
+    weight = share_weights(weight, scale, errors.residuals[index]) * is_held_out.unsqueeze(1)
     total = (weight * (found.aleatoric + found.epistemic)).sum(0)
     return share.of((weight * found.aleatoric).sum(0) / total)
 

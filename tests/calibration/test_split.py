@@ -14,7 +14,7 @@ from torch_geometric.data import Data
 from torch_geometric.nn import GraphConv, global_mean_pool
 
 from laplace_hetero import Batch, ErrorBars, add_error_bars
-from laplace_hetero._math.gaussian_process import expected_noise_squares
+from laplace_hetero._math.gaussian_process import fit_process
 from laplace_hetero.estimator import HeteroscedasticMLPRegressor
 
 
@@ -38,9 +38,33 @@ def waves(rows, noise):
 def test_the_gaussian_process_is_the_references():
     features = torch.randn(60, 12).double()
     y = features @ torch.randn(12, 2).double() + torch.tensor([0.3, 1.0]) * torch.randn(60, 2)
-    found = expected_noise_squares(features @ features.T, y)
+    found = fit_process(features @ features.T, y)
     each = [reference.gaussian_process((features @ features.T).numpy(), own.numpy()) for own in y.T]
-    close(found, torch.tensor(np.stack(each, -1)), 0.05)
+    close(found, tuple(torch.tensor(np.stack(part, -1)) for part in zip(*each)), 0.05)
+
+
+def wave(x):
+    return (2 * x[:, :1]).sin() + 0.5 * x[:, 1:2] * x[:, 2:3]
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("factor", [4, 10])
+def test_a_few_far_validation_rows_leave_the_split_of_ordinary_rows(factor, seed):
+    torch.manual_seed(seed)
+    x = 4 * torch.rand(1900, 3) - 2
+    x[600:603] *= factor
+    bars = bars_of(mlp(3, width=24), x, wave(x) + 0.3 * torch.randn(1900, 1), 600, 300)
+    assert 0.06 < averages(bars, x[900:])[0] < 0.12
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_closed_days_do_not_hide_the_noise_of_open_ones(seed):
+    torch.manual_seed(seed)
+    is_open = torch.rand(4000, 1) < 0.25
+    x = torch.cat([4 * torch.rand(4000, 3) - 2, is_open], 1)
+    y = is_open * (5 + wave(x) + 0.3 * torch.randn(4000, 1))
+    bars = bars_of(mlp(4), x, y, 1500, 900, steps=400)
+    assert 0.05 < averages(bars, x[2400:][is_open[2400:, 0]])[0] < 0.14
 
 
 @pytest.mark.parametrize("rows", [100, 300, 1000])
