@@ -107,8 +107,12 @@ def _chance_shares(
     return shares
 
 
-def find_overlap(train: KeyCollector, valid: KeyCollector) -> Overlap | None:
-    """Return the validation rows' copies of training rows, if there are more than by chance."""
+def find_overlap(train: KeyCollector, valid: KeyCollector, loader: object) -> Overlap | None:
+    """Return the validation rows' copies of training rows, if there are more than by chance.
+
+    One pass of a training ``loader`` that draws with replacement misses some rows, and so their
+    copies. It is refused if there are any.
+    """
     labels_differ = train.labels_differ and valid.labels_differ
     column, shares = 1, _chance_shares(train, valid, 1, not labels_differ)
     if labels_differ:  # Then they give a row away, also if training has augmented its inputs.
@@ -122,5 +126,10 @@ def find_overlap(train: KeyCollector, valid: KeyCollector) -> Overlap | None:
     message = f"{lost:.0f} of the {counts.sum():.0f} validation rows are training rows too"
     if lost > 0.95 * counts.sum():
         raise ValueError(f"{message}. Pass rows that the model was not trained on.")
+    if getattr(getattr(loader, "sampler", None), "replacement", False):
+        raise ValueError(
+            f"{message}, and more may be, since `train_loader` draws with replacement. Hold out "
+            "other rows, or pass the training rows without that sampler."
+        )
     warnings.warn(f"{message}. They are left out.", DataWarning, stacklevel=4)
     return Overlap(column, labels[shares < 1], keys[shares < 1], shares[shares < 1])

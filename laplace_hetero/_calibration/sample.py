@@ -206,7 +206,7 @@ def draw_sample(
     passes = [read(opened.batches, 0, seen)]
     if train_loader is not None:
         passes.append(read(opened.form.parsed(_shown(val_loader, request)), 1, held))
-        overlap = find_overlap(seen, held)
+        overlap = find_overlap(seen, held, train_loader)
     if overlap is not None:
         passes[1] = read(_again(opened.form, val_loader, request), 1, overlap.reweigh)
     valid = passes[-1].positions

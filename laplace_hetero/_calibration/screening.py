@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from .._math.outliers import NAMED_CODES, wild_labels
+from .._math.outliers import NAMED_CODES, capped_mean, wild_labels
+from .._math.subsample import subsample
 from .._warnings import DataWarning
 from .folds import LEAST_ROWS
 from .sample import Sample
@@ -109,18 +110,29 @@ def _predicts_standardized(y: Tensor, mean: Tensor, weight: Tensor, ratios: Tens
     return (error < 0.75) & is_worse
 
 
+def _predicts_unit_range(y: Tensor, mean: Tensor, weight: Tensor, ratios: Tensor) -> Tensor:
+    """Return whether each target's outputs are far better as its labels, scaled from 0 to 1."""
+    low, high = y.where(weight > 0, math.inf).amin(0), y.where(weight > 0, -math.inf).amax(0)
+    error = (weight * (y - torch.lerp(low, high, mean)).square()).sum(0)
+    variance = (weight * (y - (weight * y).sum(0)).square()).sum(0)
+    return (error < 0.5 * variance) & (ratios > 2)
+
+
 def check_units(sample: Sample) -> None:
     """Refuse a network whose errors say that it predicts the labels in other units."""
     y, mean = sample.positions.y, sample.positions.means.mean(-1)
     weight = sample.positions.weight / sample.positions.weight.sum(0)
     variance = (weight * (y - (weight * y).sum(0)).square()).sum(0)
     ratios = (weight * (y - mean).square()).sum(0) / variance
+    some = subsample(torch.arange(len(y), device=y.device), 20_000)
+    usual_ratios = capped_mean((y - mean)[some].square(), weight[some]) / variance
     readings = {
         "fit the logarithms of the labels, perhaps standardized": _predicts_logarithms(
             y, mean, weight
         ),
         "fit the standardized labels": _predicts_standardized(y, mean, weight, ratios),
-        "seem to be in other units": (ratios[sample.varies] > _HOPELESS).all(),
+        "fit the labels scaled from 0 to 1": _predicts_unit_range(y, mean, weight, ratios),
+        "seem to be in other units": (usual_ratios[sample.varies] > _HOPELESS).all(),
     }
     for reading, fits in readings.items():
         targets = (fits & sample.varies & (ratios > _POOR)).nonzero().flatten().tolist()

@@ -70,5 +70,6 @@ def edge_values(x: Inputs) -> dict[str, Any]:
         if isinstance(value, Tensor)
         and value.is_floating_point()
         and value.shape[:1] == edges.shape[1:]
-        and (not hasattr(x, "stores") or x.is_edge_attr(name))
+        # With as many edges as nodes, torch_geometric goes by the word "edge" in the name.
+        and (not hasattr(x, "stores") or x.is_edge_attr(name) or "weight" in name)
     }

@@ -19,6 +19,7 @@ _WEEKDAY = r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*|(?<=\d)(?:st|nd|rd|th)\b"
 DATE_FORMATS = (
     *("ISO8601", "%d %m %Y", "%m %d %Y", "%d %m %y", "%m %d %y", "%y %m %d", "%Y %m %d", "%m %Y"),
     *("%d %b %Y", "%b %d %Y", "%d %b %y", "%b %d %y", "%b %Y", "%G w%V %u"),
+    *("%b %y", "%y %b", "%b %d", "%d %b"),
 )
 
 

@@ -1,5 +1,7 @@
 """Padding, streams, overlapping rows and other units give the right result, or a refusal."""
 
+import warnings
+
 import pytest
 import torch
 from helpers import close, coverage, mlp, trained
@@ -7,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn.functional import pad
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset, WeightedRandomSampler
 
 from laplace_hetero import Batch, DataWarning, add_error_bars
 
@@ -188,6 +190,15 @@ def test_copies_are_found_behind_a_sampler_and_idle_rows_are_none():
         add_error_bars(model, [resampled, idle], [valid, idle, train])
 
 
+def test_overlap_is_refused_if_the_training_loader_draws_with_replacement():
+    train, valid = noisy_rows(300), noisy_rows(300)
+    model, sampler = trained(mlp(4), *train, 60), WeightedRandomSampler(torch.ones(300), 300)
+    loader = DataLoader(TensorDataset(*train), 100, sampler=sampler)
+    with pytest.raises(ValueError, match="draws with replacement"):
+        add_error_bars(model, loader, [train])
+    assert coverage(add_error_bars(model, loader, [valid]), *noisy_rows(1000)) > 0.85
+
+
 def test_copies_are_found_among_oversampled_training_rows_and_among_signals():
     train, valid = signals(60), signals(60)
     model = trained(nn.Conv1d(1, 1, 1), *train, 100)
@@ -222,6 +233,22 @@ def test_labels_in_other_units_than_in_training_are_refused(center, scale):
     model, y = trained(mlp(4), x[:200], z[:200], 60), center + scale * z
     with pytest.raises(ValueError, match=r"standardized.*times their variance"):
         add_error_bars(model, [(x[:200], y[:200])], [(x[200:], y[200:])])
+
+
+def test_raw_labels_for_a_network_of_the_unit_range_are_refused():
+    x = torch.rand(300, 1)
+    y = 20 + 60 * x + 3 * torch.randn(300, 1)
+    with pytest.raises(ValueError, match="scaled from 0 to 1"):
+        add_error_bars(linear(0.85, 0.07), None, [(x, y)])
+
+
+def test_a_few_far_rows_are_no_sign_of_other_units():
+    x = torch.randn(600, 1)
+    x[:3] = torch.tensor([[150.0], [-170.0], [200.0]])
+    y = x.clamp(-3, 3) + 0.5 * torch.randn(600, 1)
+    with warnings.catch_warnings(action="ignore"):
+        bars = add_error_bars(linear(1, 0), None, [(x[:300], y[:300])])
+    assert 0.85 < coverage(bars, x[300:], y[300:]) < 0.96
 
 
 def linear(slope, intercept):

@@ -57,6 +57,14 @@ def test_edge_weights_under_another_name_are_refused(name, shape):
             own(graph(**{name: shape}))
 
 
+def test_edge_weights_are_noticed_with_as_many_edges_as_nodes():
+    nodes = torch.arange(50)
+    ring = Data(torch.randn(50, 2), torch.stack([nodes, nodes.roll(1)]), y=torch.randn(50, 1))
+    ring.weight = torch.rand(50)
+    with pytest.raises(ValueError, match="the graph has `weight`"):
+        add_error_bars(GraphConv(2, 1), None, [ring])
+
+
 def test_edge_features_that_a_model_takes_or_cannot_take_are_no_obstacle():
     data = graph(edge_attr=(3,))
     for model, extra in (GAT(2, 4, 1, 1, edge_dim=3), ["edge_attr"]), (GraphConv(2, 1), []):

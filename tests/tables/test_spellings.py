@@ -125,6 +125,7 @@ def test_a_spelling_with_one_reading_gives_the_clean_values(clean, typed):
         (NUMBERS.astype(str).mask(NUMBERS > 13, "13+"), r"'13\+' among its numbers"),
         (NUMBERS.astype(str).mask(NUMBERS < 9.3, "<9.3"), "'<9.3' among its numbers"),
         (DAYS.astype(str).mask(DAYS.index == 5, "2024-02-31"), "'2024-02-31' among its dates"),
+        *((EARLY.dt.strftime(form), "two readings") for form in ("%b-%y", "%y-%b")),
         (european(NUMBERS / 7, "{:.3f}"), "two readings"),
         (european(LARGE + 100, "{:,.0f}"), "two readings"),
         (DAYS.dt.strftime("%d/%m/") + RANDOM.integers(50, 99, 200).astype(str), "two readings"),
