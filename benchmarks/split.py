@@ -23,7 +23,7 @@ from torch import nn
 from laplace_hetero import add_error_bars
 from laplace_hetero.estimator import HeteroscedasticMLPRegressor
 
-STEPS, REPEATS = sized((600, 5), (10, 1))
+STEPS, REPEATS = sized((600, 10), (10, 1))
 TABLES = sized(["concrete", "power", "kin8nm", "wine"], ["wine"])
 # Each has a variance of about 1, for five inputs that are uniform with a variance of 1.
 FUNCTIONS = {
