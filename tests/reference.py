@@ -293,7 +293,7 @@ def mahalanobis(known, query):
 
 
 def gaussian_process(kernel, y):
-    """Return the evidence's best noise variance, and each label's E[noise^2]."""
+    """Return the best noise variance, each label's E[noise^2], and its density given the rest."""
 
     def surprise(logs):
         covariance = np.exp(logs[0]) * kernel + np.exp(logs[1]) * np.eye(len(y))
@@ -301,8 +301,15 @@ def gaussian_process(kernel, y):
 
     best = optimize.minimize(surprise, [0.0, -2.0], method="Nelder-Mead")
     signal, noise = np.exp(best.x)
-    gain = noise * np.linalg.inv(signal * kernel + noise * np.eye(len(y)))
-    return noise, (gain @ y) ** 2 + noise * (1 - np.diag(gain))
+    covariance = signal * kernel + noise * np.eye(len(y))
+    gain = noise * np.linalg.inv(covariance)
+    densities = []
+    for row in range(len(y)):
+        rest = np.arange(len(y)) != row
+        slopes = np.linalg.solve(covariance[rest][:, rest], covariance[rest, row])
+        variance = covariance[row, row] - slopes @ covariance[rest, row]
+        densities.append(stats.norm.pdf(y[row], slopes @ y[rest], np.sqrt(variance)))
+    return noise, (gain @ y) ** 2 + noise * (1 - np.diag(gain)), np.array(densities)
 
 
 def log_normal_split(mean, noise, epistemic):

@@ -1,6 +1,7 @@
 """Gaussian processes on a given kernel matrix."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,10 +13,27 @@ from .outliers import capped_mean
 _RATIOS = torch.arange(-10, 6.05, 0.1, dtype=torch.float64, device="cpu")
 
 
-def fit_process(kernel: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the noise's variance ``(K,)``, and the posterior mean of each label's squared noise.
+class Process(NamedTuple):
+    """A fitted process.
 
-    Each column of ``y`` ``(N, K)`` is modelled by a multiple of the ``kernel`` plus white noise.
+    Attributes
+    ----------
+    variance : Tensor
+        ``(K,)``, of the noise.
+    squares : Tensor
+        ``(N, K)``, the posterior mean of each label's squared noise.
+    log_density : Tensor
+        ``(N, K)``, of each label given all the others, without the Gaussian's constant.
+    """
+
+    variance: Tensor
+    squares: Tensor
+    log_density: Tensor
+
+
+def fit_process(kernel: Tensor, y: Tensor) -> Process:
+    """Model each column of ``y`` ``(N, K)`` by a multiple of the ``kernel`` plus white noise.
+
     The evidence chooses the sizes of both.
     """
     values, vectors = torch.linalg.eigh(kernel)
@@ -27,8 +45,10 @@ def fit_process(kernel: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     noise = ratios[best] * signals.gather(0, best[None])[0]
     left = (ratios[best].unsqueeze(1) / variances[best]).T
     residuals = vectors @ (left * projected)
-    squares = residuals.square() + noise * (vectors.square() @ (1 - left))
-    return noise, squares
+    unexplained = vectors.square() @ left
+    squares = residuals.square() + noise * (1 - unexplained).clamp(min=0)
+    log_density = ((unexplained / noise).log() - residuals.square() / (noise * unexplained)) / 2
+    return Process(noise, squares, log_density)
 
 
 def extrapolated_variance(kernel: Tensor, weight: Tensor, count: int, rows: float) -> float:

@@ -9,29 +9,33 @@ from .gaussian_process import fit_process
 from .outliers import upper_quantile
 from .subsample import subsample
 
-# The weight and the steepness of the kernel's local term.
-_LOCAL_WEIGHT, _LOCAL_STEEPNESS = 0.03, 2.0
+# The weights that are tried for the kernel's local term, and its steepness.
+_LOCAL_WEIGHTS, _LOCAL_STEEPNESS = (0.03, 0.001, 0.0), 2.0
 # A row with less than this share of the largest scales is left out, and a residual counts as at
 # most so many scales.
 _QUIET, _FAR = 0.1, 3.0
 
 
-def _full_kernel(gradients: Tensor) -> Tensor:
-    """Return the kernel with a constant, and with a local term for what the network cannot fit."""
+def _kernels(gradients: Tensor) -> list[Tensor]:
+    """Return kernels with a constant, and with local terms for what the network cannot fit."""
     own = gradients.diagonal()
     distances = (own.unsqueeze(1) + own - 2 * gradients).clamp(min=0)
     unit = distances.mean().clamp(min=1e-12 * float(own.mean()) + 1e-300)
-    local = _LOCAL_WEIGHT * unit * (-_LOCAL_STEEPNESS * distances / unit).exp()
-    return gradients + own.mean() + local
+    local = unit * (-_LOCAL_STEEPNESS * distances / unit).exp()
+    return [gradients + own.mean() + weight * local for weight in _LOCAL_WEIGHTS]
 
 
-def _noise_squares(kernel: Tensor, y: Tensor, std: Tensor) -> Tensor:
+def _noise_squares(kernels: list[Tensor], y: Tensor, std: Tensor, held_out: Tensor) -> Tensor:
     """Return an estimate ``(N, K)`` of each label's noise, for noise like ``std`` ``(N, 1)``."""
     center = (y / std.square()).sum(0) / (std**-2).sum()
-    variance, squares = fit_process(kernel / (std * std.T), (y - center) / std)
+    fits = [fit_process(own / (std * std.T), (y - center) / std) for own in kernels]
+    variance, squares, log_density = map(torch.stack, zip(*fits))
+    # Only held-out labels judge the kernels: the gradients were trained to fit the others.
+    chances = log_density[:, held_out].sum(1, keepdim=True).nan_to_num().softmax(0)
     # The fitted variance rests mostly on labels that the network has seen, and so is too small. A
     # held-out label's own square is too large, as the process trusts those labels too much.
-    return (variance + squares) / 2 * std.square()
+    estimates = (variance.unsqueeze(1) + squares) / 2
+    return (chances * estimates).sum(0) * std.square()
 
 
 def _is_loud(scale: Tensor, weight: Tensor) -> Tensor:
@@ -79,7 +83,7 @@ def noise_share(
     held_out : Tensor
         ``(N,)``.
     """
-    kernel = _full_kernel(kernel)
+    kernels = _kernels(kernel)
     weight = share_weights(weight, scale, residuals)
     shares, errors = y.new_full((2, y.shape[1]), torch.nan)
     patterns, groups = (weight > 0).unique(dim=1, return_inverse=True)
@@ -91,7 +95,7 @@ def noise_share(
             continue
         labels, misses, counts, sizes = (v[rows][:, targets] for v in (y, residuals, weight, scale))
         std = sizes.log().mean(1, keepdim=True).exp()
-        noise = _noise_squares(kernel[rows][:, rows], labels, std)
+        noise = _noise_squares([own[rows][:, rows] for own in kernels], labels, std, held_out[rows])
         counts = counts * held_out[rows].unsqueeze(1)
         total = (counts * misses.square()).sum(0)
         shares[targets] = (counts * noise).sum(0) / total

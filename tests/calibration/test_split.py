@@ -40,7 +40,10 @@ def test_the_gaussian_process_is_the_references():
     y = features @ torch.randn(12, 2).double() + torch.tensor([0.3, 1.0]) * torch.randn(60, 2)
     found = fit_process(features @ features.T, y)
     each = [reference.gaussian_process((features @ features.T).numpy(), own.numpy()) for own in y.T]
-    close(found, tuple(torch.tensor(np.stack(part, -1)) for part in zip(*each)), 0.05)
+    variance, squares, density = (torch.tensor(np.stack(part, -1)) for part in zip(*each))
+    close((found.variance, found.squares), (variance, squares), 0.05)
+    # The package takes the noise from a grid, which moves a label in the tail the most.
+    assert (found.log_density - np.log(2 * np.pi) / 2 - density.log()).abs().max() < 0.1
 
 
 def wave(x):
