@@ -104,7 +104,8 @@ def check_reference(_):
 
 def check_plugin(_):
     """The plugin's host tests and the README pass on each patch, and through the hooks alone."""
-    tests = [*PYTEST, "tests/host", "tests/test_manual.py::test_every_code_block_runs[README.md]"]
+    readme = "tests/test_manual.py::test_every_code_block_runs_and_prints_what_is_shown[README.md]"
+    tests = [*PYTEST, "tests/host", readme]
     hooks_alone = ["-p", "through_hooks", "--ignore", "tests/host/test_registration.py"]
     failed = 0
     for patches, more in (
