@@ -13,7 +13,6 @@ from itertools import zip_longest
 import onnxruntime
 import torch
 from sizes import sized
-from speed import seconds
 from tables import print_table
 from torch import nn
 
@@ -88,25 +87,27 @@ def in_onnx_runtime(module, x):
     return lambda rows: session.run(None, {"x": rows})
 
 
+def seconds_per_call(work, x, calls):
+    start = time.perf_counter()
+    for _ in range(calls):
+        work(x)
+    return (time.perf_counter() - start) / calls
+
+
 @torch.no_grad()
 def in_forward_passes(forward, works, x):
-    """Return each work's time over that of `forward`. Calls are timed in runs of a millisecond."""
-
-    def repeated(work, count):
-        for _ in range(count):
-            work(x)
-
-    def calls_per_run(work):
+    """Return the time of `forward`, and each work's over that: medians over turns of 5 ms."""
+    works = [forward, *works]
+    for work in works:
         work(x)
-        start = time.perf_counter()
-        work(x)
-        return 1 + int(sized(1e-3, 0) / (time.perf_counter() - start))
-
-    counts = list(map(calls_per_run, [forward, *works]))
-    runs = [partial(repeated, *pair) for pair in zip([forward, *works], counts)]
-    times = seconds(*runs, budget=len(runs), turn=0.05)
-    own, *others = (run / count for run, count in zip(times, counts))
-    return [f"{1e6 * own:.1f} µs", *(f"{other / own:.1f}" for other in others)]
+    calls = [1 + int(sized(5e-3, 0) / seconds_per_call(work, x, 3)) for work in works]
+    turns = [
+        [seconds_per_call(work, x, count) for work, count in zip(works, calls)]
+        for _ in range(sized(100, 1))
+    ]
+    times = torch.tensor(turns)
+    ratios = (times[:, 1:] / times[:, :1]).median(0).values
+    return [f"{1e6 * times[:, 0].median():.1f} µs", *(f"{ratio:.1f}" for ratio in ratios)]
 
 
 def main():

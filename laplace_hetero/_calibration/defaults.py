@@ -20,6 +20,7 @@ from .._network.readout import choose_readout
 from .._network.subsets import AllWeights, LastLayer, Subset, trained_weights
 from .._network.synthetic import layout_of
 from .._network.tracer import Tracer
+from .._serving.chain_steps import steps_of
 
 # The arguments of `Laplace(...)` that have an effect here.
 OPTIONS = {
@@ -120,7 +121,9 @@ def choose_network(
         network = Approximation(subset, "diag", batches=opened.form).network(
             module, names, layout_of(x), layout
         )
-        return Tracer(_with_readout(network, x, seen, output) if with_readout else network)
+        if with_readout:
+            network = _with_readout(network, x, seen, output, request.refit_mean)
+        return Tracer(network)
 
     subset: Subset = AllWeights(tuple(trained))
     if request.subset is None and ends:
@@ -135,7 +138,9 @@ def choose_network(
     return Choice(subset, tracer_of(subset), trained, [own.name for own in ends])
 
 
-def _with_readout(network: Network, x: Inputs, seen: Survey, output: Tensor) -> Network:
+def _with_readout(
+    network: Network, x: Inputs, seen: Survey, output: Tensor, refit: bool
+) -> Network:
     """Where the last layers' outputs may be selected or summed, their gradient follows that."""
     calls, whole = seen.calls, not network.batches.slices(x)
     ends = [
@@ -155,8 +160,12 @@ def _with_readout(network: Network, x: Inputs, seen: Survey, output: Tensor) -> 
     )
     is_fixed = cache(partial(takes_one_size, network.module, x, network.layout))
     readout = choose_readout(calls, x, output, ends, series, is_fixed)
-    # A subnetwork's gradients have other columns once they are frozen.
-    return replace(network, readout=readout._replace(gains=network.columns is None))
+    # The gradient in a perceptron's hidden layers says nothing of the errors that the activations
+    # do not, unless the mean is moved along it. A subnetwork's has other columns once it is frozen.
+    has_hidden = sum(own.weight_name in network.names for own in seen.calls) > 1
+    is_needless = has_hidden and not refit and steps_of(network, x) is not None
+    has_gains = network.columns is None and not is_needless
+    return replace(network, readout=readout._replace(gains=has_gains))
 
 
 def choose_approximation(

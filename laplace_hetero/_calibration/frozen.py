@@ -14,11 +14,14 @@ from .._network.calling import own_modes
 from .._network.copies import replicate
 from .._network.inputs import HALF_PRECISION, Inputs, map_inputs, tensors
 from .._network.network import Network
+from .._serving.chain import ChainModule
 from .._serving.frozen import FrozenModule
 from .._serving.quantiles import SymmetricQuantiles
 from .._serving.traced import TracedModule
 from .._storage import error_bars_2
+from .folded_noise import FoldedNoise
 from .networks import NetworkAverage
+from .noise_model import NoiseModel
 
 
 class Live(Protocol):
@@ -51,38 +54,38 @@ class FrozenErrorBars(FrozenModule):
 
     def _recorded(self, x: Inputs) -> tuple[Tensor, ...]:
         each = [member.moments_of(x) for member in self.members]  # type: ignore[operator]
-        mean, noise, variance = each[0]
+        mean, readout, variance = each[0]
         if len(each) > 1:
             means, variances = (torch.stack([own[index] for own in each]) for index in (0, 2))
             mean = means.mean(0)
             variance = variances.mean(0) + self.disagreement * means.var(0, correction=0)
-        return (
-            mean,
-            noise if self.noise is None else self.noise.read(noise).to(mean.dtype),
-            variance,
-        )
+        return mean, readout, variance
 
     def moments_of(self, x: Inputs) -> Any:
-        if self.live is None or (self.members and all(m.takes(x) for m in self.members)):  # type: ignore[operator]
-            parts = self._recorded(x)
-        else:
-            networks = self.live.networks
+        noise, live, outward = self.noise, self.live, self.layout.outward
+        if live is not None and not (self.members and all(m.takes(x) for m in self.members)):  # type: ignore[operator]
+            networks, noise = live.networks, live.networks.noise
             differentiable = any(value.requires_grad for value in tensors(x))
             parts = networks.marginals(networks.network.batches.read_inputs(x), differentiable)
+        else:
+            mean, readout, variance = self._recorded(x)
+            if isinstance(noise, FoldedNoise):
+                aleatoric, epistemic = noise.forward(readout, variance)
+                return outward(mean), outward(aleatoric), outward(epistemic)
+            parts = mean, readout if noise is None else noise.read(readout).to(mean.dtype), variance
         if self.quantiles is not None:
-            return self.layout.outward(self.quantiles.forward(*parts, self.noise))
-        moments = parts if self.noise is None else self.noise.split(*parts)[:3]
-        return tuple(self.layout.outward(moment) for moment in moments)
+            return outward(self.quantiles.forward(*parts, noise))
+        return tuple(map(outward, parts if noise is None else noise.split(*parts)[:3]))
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         own = self.state_dict(prefix=prefix)
         error_bars_2.rename_frozen(state, prefix, own)
-        if self.live is not None and not all(
-            key in state and value.equal(state[key].to(value)) for key, value in own.items()
-        ):
+        # The fit behind the model's own code is no part of the state, so it cannot be replaced.
+        fits = Tensor.is_same_size if self.live is None else Tensor.equal
+        if not all(key in state and fits(own[key], state[key].to(own[key])) for key in own):
             raise ValueError(
-                "This module also runs the model's own code, whose fit is no part of its "
-                "`state_dict`. Load the other fit by `ErrorBars.from_state_dict`, and freeze it."
+                "The `state_dict` is that of another fit, which this module cannot take on. Load "
+                "that fit by `ErrorBars.from_state_dict`, and freeze it."
             )
         super()._load_from_state_dict(state, prefix, *args)
 
@@ -101,7 +104,7 @@ class FrozenErrorBars(FrozenModule):
 
 def _takes_more(network: Network, member: nn.Module) -> bool:
     """Return whether the model runs on more rows or longer axes than its graph does."""
-    assert isinstance(member, TracedModule)
+    assert isinstance(member, TracedModule | ChainModule)
     for axes in [0], [1], [2], [3], [2, 3], [1, 2], [2, 3, 4]:
 
         def longer(value: Any, axes: list[int] = axes) -> Any:
@@ -140,7 +143,9 @@ def freeze(bars: Live, levels: Any) -> nn.Module:
                 members = [fitted.freeze() for fitted in networks.members]
         if not members or (not network.is_natural and _takes_more(network, members[0])):
             live = copy(bars)
-        noise = deepcopy(networks.noise)
+        noise: Any = deepcopy(networks.noise)
+        if levels is None and isinstance(noise, NoiseModel) and noise.is_distilled:
+            noise = FoldedNoise(noise)
         return FrozenErrorBars(
             members, networks.disagreement, noise, network.layout, quantiles, live
         )

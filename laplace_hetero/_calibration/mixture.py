@@ -38,8 +38,12 @@ class MixtureModel(Regressor):
     bias: Tensor
     rounding: Tensor
 
+    def bias_like(self, variation: Tensor) -> Tensor:
+        """Return the bias as ``(Q, ..., K)``, for a variation ``(..., K, P)``."""
+        return self.bias.view(len(self.bias), *[1] * (variation.ndim - 2), -1).to(variation)
+
     def components(self, variation: Tensor, posterior: Tensor) -> Components:
-        bias = self.bias.view(len(self.bias), *[1] * (posterior.ndim - 1), -1).to(variation)
+        bias = self.bias_like(variation)
         return shape.components(variation.movedim(-1, 0), bias, posterior, self.rounding.to(bias))
 
     def log_variance(self, covariates: Tensor) -> Tensor:

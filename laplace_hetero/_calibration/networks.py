@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from .._inference.fitted_model import FittedModel
 from .._inference.linearized import Linearized, Method
 from .._inference.predictor import Kept, Parts, join
-from .._math.builders import arranged, with_error
+from .._math.builders import arranged, with_error, with_later_law
 from .._math.coupling import Coupling
 from .._math.error_parts import ErrorParts, LocalError, error_parts
 from .._math.mean_error import FEATURES, AveragedDraws, MeanError, row_coordinates, row_features
@@ -102,7 +103,7 @@ class NetworkAverage(Linearized):
         for index, fitted in enumerate(self.members):
             read = None if index or self.noise is None else self.noise.read
             own = None if kept is None else kept[index]
-            each.append(fitted.over([x], method, differentiable, read, own))
+            each.append(fitted.of_batch(x, method, differentiable, read, own))
         means, parameters, spreads = zip(*each)
         if count == 1:
             return _Average(means[0], parameters[0], spreads[0], means[0].unsqueeze(-1)[..., :0])
@@ -210,12 +211,16 @@ class NetworkAverage(Linearized):
         self, batches: Iterable[Inputs], differentiable: bool = False
     ) -> HeteroscedasticPredictive:
         """Return the predictive distribution, in the model's own layout."""
-        layout, law = self.network.layout, None
+        layout = self.network.layout
         moments, error, average = self._predicted(batches, differentiable)
-        if self.noise is not None and average is not None:
-            with self._modes(differentiable):
-                law = self.noise.law(*_pooled(average), layout)
-        return with_error(arranged(moments, law, self.df, layout, self.coupling), error)
+        result = with_error(arranged(moments, None, self.df, layout, self.coupling), error)
+        if self.noise is None or average is None:
+            return result
+        with self._modes(differentiable):
+            mean, parameters, variance = _pooled(average)
+            # The caller may write to the mean before the distribution is built.
+            law = partial(self.noise.law, mean.clone(), parameters, variance, layout)
+        return with_later_law(result, law)
 
     def marginals(self, batches: Iterable[Inputs], differentiable: bool) -> Parts:
         """Return what the noise model takes: the mean, its parameters, and the mean's variance."""

@@ -13,6 +13,7 @@ from .._math.layout import Layout
 from .._math.split import Components, Points, Split, distribution, split
 from .._math.warp import Clip
 from .._serving.quantiles import Quantiles
+from .distillation import DistilledMixture
 from .exact import ChanceModel
 from .mixture import MixtureModel
 
@@ -82,10 +83,16 @@ class NoiseModel(nn.Module):
     def description(self) -> str:
         return "a mixture" if self.chances is None else "a mixture with exact values"
 
+    @property
+    def is_distilled(self) -> bool:
+        """Whether the mixture is given by moments. It then keeps the mean and has no masses."""
+        return isinstance(self.mixture, DistilledMixture)
+
     def state(self) -> dict[str, Any]:
         """Return tensors and plain values, for ``from_state``."""
         return {
             "mixture": self.mixture.state(),
+            "is_distilled": self.is_distilled,
             "chances": None if self.chances is None else self.chances.state(),
             "values": self.values,
             "bounds": self.bounds,
@@ -96,7 +103,8 @@ class NoiseModel(nn.Module):
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> Self:
-        mixture = MixtureModel(**state["mixture"])
+        kind = DistilledMixture if state["is_distilled"] else MixtureModel
+        mixture = kind(**state["mixture"])
         chances = None if state["chances"] is None else ChanceModel(**state["chances"])
         rest = (state[key] for key in ("values", "bounds", "least", "noise_share", "keeps_mean"))
         return cls(mixture, chances, *rest)
@@ -146,12 +154,20 @@ class NoiseModel(nn.Module):
         components = _joined(components, rest, on_output, chances[:1], rounding)
         return components, None if self.keeps_mean or not len(values) else exact
 
-    def split(self, mean: Tensor, parameters: Tensor, posterior: Tensor) -> Split:
-        """Return the moments, for a network's mean that has the variance ``posterior``."""
+    def _split_of_errors(self, mean: Tensor, parameters: Tensor, posterior: Tensor) -> Split:
+        mixture = self.mixture
+        if isinstance(mixture, DistilledMixture):
+            std, offset = mixture.std_and_mean(parameters)
+            spread, slope = std * std + mixture.rounding, torch.ones_like(std)
+            return Split(mean, spread, posterior + offset * offset, slope, offset)
         components, exact = self._errors(mean, parameters, posterior)
         clip = None if self.bounds is None else Clip(self.bounds[0] - mean, self.bounds[1] - mean)
         exact = None if exact is None else exact._replace(values=exact.values - mean)
-        found = split(components, exact, clip)
+        return split(components, exact, clip)
+
+    def split(self, mean: Tensor, parameters: Tensor, posterior: Tensor) -> Split:
+        """Return the moments, for a network's mean that has the variance ``posterior``."""
+        found = self._split_of_errors(mean, parameters, posterior)
         if not self.keeps_mean:
             mean = self.clipped(mean + found.mean)
         found = found.with_remainder((1 - self.noise_share) * found.aleatoric)

@@ -45,12 +45,14 @@ class Regressor(nn.Module):
         """Return the arguments of its constructor."""
         return dict(self._buffers)
 
+    def reduced(self, covariates: Tensor) -> Tensor:
+        """Return what the ``weight`` multiplies."""
+        inputs = covariates.clamp(*self.ends.unbind()).sub_(self.center)
+        return inputs if self.basis is None else inputs @ self.basis
+
     def forward(self, covariates: Tensor) -> Tensor:
         targets, first, _ = self.size_slopes.shape
-        inputs = covariates.clamp(*self.ends) - self.center
-        if self.basis is not None:
-            inputs = inputs @ self.basis
-        units, direct = linear(inputs, self.weight).split(
+        units, direct = linear(self.reduced(covariates), self.weight).split(
             [len(self.hidden_bias), targets * first], -1
         )
         sizes = covariates[..., self.size_columns].clamp(min=self.least_sizes) - self.size_center

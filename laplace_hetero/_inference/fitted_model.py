@@ -13,7 +13,7 @@ from .._math.mean_error import PILOTS, MeanError, fixed_normal
 from .._math.predictive import HeteroscedasticPredictive
 from .._network.batches import progress
 from .._network.calling import own_modes
-from .._network.copies import snapshot
+from .._network.copies import replicate, snapshot
 from .._network.inputs import Inputs
 from .._network.network import Network
 from .._serving import freeze
@@ -21,6 +21,7 @@ from .._structures import Posterior
 from .._structures.head_variance import HeadMoments, head_moments
 from .._structures.reduced import ConditionedPosterior
 from .._structures.widened import WidenedPosterior
+from .chained import Chained, chained
 from .fit import Fit
 from .linearized import Linearized, Method, check_draws
 from .predictor import Kept, Noise, Parts, Predictor, TooWideError
@@ -28,6 +29,7 @@ from .prior import Prior
 from .weight_draws import WeightDraws
 
 _METHODS = ("linearized", "sampling", "exact")
+_FEW_WEIGHTS = 2000
 
 
 @dataclass(frozen=True, eq=False)
@@ -182,6 +184,14 @@ class FittedModel(Linearized):
         with own_modes(network.device):
             return head_moments(self.posterior, head.link, head.linear.weight, head.linear.bias)
 
+    @cached_property
+    def chained(self) -> Chained | None:
+        """The route without autograd, if the network is a multilayer perceptron."""
+        if self.network.is_natural or self.total_shift is not None:
+            return None
+        with self.predictor(noise=torch.clone) as predictor:
+            return chained(predictor)
+
     @contextmanager
     def predictor(
         self, differentiable: bool = False, noise: Noise = None, kept: Kept | None = None
@@ -269,6 +279,21 @@ class FittedModel(Linearized):
         with self.predictor(differentiable, noise, kept) as predictor:
             return predictor.over_chunks(batches, getattr(predictor, method))
 
+    def of_batch(
+        self, x: Inputs, method: Method, differentiable: bool, noise: Noise, kept: Kept | None
+    ) -> Parts:
+        """As ``over`` for one batch, by the route without autograd where that is quicker."""
+        has_marginals = method == "marginals" or (
+            method == "covariances" and self.fit.n_targets == 1
+        )
+        # Other posteriors would first have to be copied or inverted.
+        is_ready = self.fit.approximation.structure == "kron" or self.network.size <= _FEW_WEIGHTS
+        if has_marginals and is_ready and self.chained:
+            parts = self.chained.marginals(x, noise, kept)
+            if parts is not None:
+                return parts if method == "marginals" else (*parts[:2], parts[2].unsqueeze(-1))
+        return self.over([x], method, differentiable, noise, kept)
+
     def weight_offsets(self, n_samples: int, generator: torch.Generator | None) -> Tensor:
         """Return centred draws of the covered weights, ``(S, P)``."""
         with own_modes(self.fit.network.device):
@@ -284,4 +309,6 @@ class FittedModel(Linearized):
 
     def freeze(self) -> nn.Module:
         """Return a plain module from ``x`` to the three linearized moments."""
+        if self.chained is not None:
+            return replicate(self.chained.module, lambda tensor: tensor.detach().clone())
         return freeze(self.network, self.posterior, self.total_shift)

@@ -30,7 +30,7 @@ from .._structures.head_variance import HeadMoments
 
 _DRAWS_PER_PASS = 32
 # The noise model takes so many positions at a time, whose work then stays in the cache.
-_NOISE_POSITIONS = 2048
+NOISE_POSITIONS = 2048
 # From this many feature values on, a triangular solve beats the head's dense root.
 _LEAST_FOR_A_SOLVE = 2**16
 _NO_HEAD = (
@@ -178,7 +178,7 @@ class Predictor:
         elif self.noise is None:
             noise = torch.zeros_like(mean)
         else:
-            pieces = self._covariates(chunk, jacobian).flatten(0, -2).split(_NOISE_POSITIONS)
+            pieces = self._covariates(chunk, jacobian).flatten(0, -2).split(NOISE_POSITIONS)
             noise = torch.cat([self.noise(piece) for piece in pieces]).to(mean.dtype)
         if (shift := self.shift) is not None:
             moves = [

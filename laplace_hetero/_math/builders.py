@@ -23,6 +23,14 @@ def with_error(
     return prediction
 
 
+def with_later_law(
+    prediction: HeteroscedasticPredictive, build: Callable[[], Law]
+) -> HeteroscedasticPredictive:
+    """Let a new prediction ``build`` its law when that is first needed, and return it."""
+    prediction._components = build
+    return prediction
+
+
 def arranged(
     moments: Sequence[Tensor], law: Law | None, df: float, layout: Layout, coupling: Coupling
 ) -> HeteroscedasticPredictive:
@@ -54,8 +62,7 @@ def from_components(
         The components' standardized distribution.
     """
     result = HeteroscedasticPredictive(*moments, df=family.df)
-    result._components = partial(components, family)
-    return result
+    return with_later_law(result, partial(components, family))
 
 
 def from_draws(

@@ -4,6 +4,9 @@ A value has the parameters ``log scale, shift, spread, M logits, M offsets, M lo
 first axis. Component ``m`` is the Gaussian with the weight ``softmax(logits)[m]``, the mean
 ``scale * (sinh(shift) + (1 + spread) * sinh(offset[m]))`` and the standard deviation
 ``scale * width[m]``. The offsets and the widths do not vary with the input.
+
+In a second form, *by moments*, the first two parameters are the logarithm of the whole mixture's
+standard deviation, and the inverse ``sinh`` of its mean in units of that.
 """
 
 import torch
@@ -95,6 +98,40 @@ def components(variation: Tensor, bias: Tensor, posterior: Tensor, rounding: Ten
     scale = log_scale.exp()
     noise = scale.square() * variances + rounding
     return Components(log_weights.exp(), scale * locs, noise, shares, posterior)
+
+
+def _mean_and_std(weights: Tensor, locs: Tensor, variances: Tensor) -> tuple[Tensor, Tensor]:
+    mean = (weights * locs).sum(0)
+    return mean, (weights * (variances + (locs - mean).square())).sum(0).sqrt()
+
+
+def change_to_moments(variation: Tensor, bias: Tensor) -> Tensor:
+    """Return what must be added to a variation to give the same mixture by moments."""
+    _, log_weights, locs, variances, _ = _standardized(variation, bias)
+    mean, std = _mean_and_std(log_weights.exp(), locs, variances)
+    change = torch.zeros_like(variation)
+    change[0] = std.log()
+    change[1] = (mean / std).asinh() - variation[1] - bias[1]
+    return change
+
+
+def std_and_mean(variation: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    """Return these two of a mixture that is given by moments."""
+    log_std, shift = (variation[:2] + bias[:2]).unbind()
+    return log_std.exp(), ((log_std + shift).exp() - (log_std - shift).exp()) / 2
+
+
+def components_by_moments(
+    variation: Tensor, bias: Tensor, posterior: Tensor, rounding: Tensor
+) -> Components:
+    """As ``components``, for a mixture that is given by moments."""
+    _, log_weights, locs, variances, shares = _standardized(variation, bias)
+    weights = log_weights.exp()
+    center, unit = _mean_and_std(weights, locs, variances)
+    std, mean = std_and_mean(variation, bias)
+    scale = std / unit
+    noise = scale.square() * variances + rounding
+    return Components(weights, mean + scale * (locs - center), noise, shares, posterior)
 
 
 def losses(labels: Tensor, variation: Tensor, bias: Tensor) -> Tensor:

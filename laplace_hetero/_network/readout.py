@@ -156,13 +156,9 @@ class Readout(NamedTuple):
             slots = place == torch.arange(self.slots, device=output.device)
             parts.append(slots.to(output.dtype).expand(*shape, -1))
         if self.gains:
-            squares = [
-                grads.square().sum((1, 3)) * (1 if inputs is None else inputs.square().sum(1, True))
-                for grads, inputs in jacobian.blocks
-            ]
-            parts.append((torch.stack(squares).sum(0) + 1e-37).log().reshape(*shape, -1) / 2)
+            parts.append(log_gains(jacobian).reshape(*shape, -1))
         if self.magnitudes:
-            parts.append((output.to(jacobian.blocks[0].grads.dtype).abs() + 1e-30).log())
+            parts.append(log_magnitudes(output.to(jacobian.blocks[0].grads.dtype)))
         return parts
 
     def covariates(self, parts: list[Tensor | None]) -> Tensor:
@@ -173,6 +169,19 @@ class Readout(NamedTuple):
                 "these rows as it did in `add_error_bars`. Include such rows in its loaders."
             )
         return torch.cat([part for part in parts if part is not None], -1)
+
+
+def log_gains(jacobian: Jacobian) -> Tensor:
+    """Return the logarithm of the norm of each target's gradient, ``(N, K)``."""
+    squares = [
+        grads.square().sum((1, 3)) * (1 if inputs is None else inputs.square().sum(1, True))
+        for grads, inputs in jacobian.blocks
+    ]
+    return (torch.stack(squares).sum(0) + 1e-37).log() / 2
+
+
+def log_magnitudes(output: Tensor) -> Tensor:
+    return (output.abs() + 1e-30).log()
 
 
 def summaries(covariates: Tensor, x: Inputs, axes: int) -> Tensor:

@@ -1,0 +1,66 @@
+"""A distilled mixture's two variances, with all constants folded into weights."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import gelu, linear
+
+from .noise_model import NoiseModel
+
+
+class FoldedNoise(nn.Module):
+    """Gives the variances of ``NoiseModel.split`` in few operations, for a frozen module.
+
+    With the mixture's standard deviation ``exp(s)`` and its offset ``exp(s) sinh(a)``, one layer
+    gives ``s``, ``s + a`` and ``s - a``. Those two are then linear in the exponentials, and both
+    variances are linear in their squares.
+    """
+
+    def __init__(self, noise: NoiseModel) -> None:
+        super().__init__()
+        model, share = noise.mixture, noise.noise_share
+        count, targets = len(model.hidden_bias), len(share)
+        identity = torch.eye(targets, dtype=share.dtype, device=share.device)
+        exponents = share.new_tensor([[1, 0], [1, 1], [1, -1]])
+        moments = share.new_tensor([[1, 0, 0], [0, 0.5, -0.5]])
+
+        def folded(weight: Tensor) -> Tensor:
+            """Turn rows for each target's parameters into rows for each exponent's targets."""
+            by_target = weight.unflatten(0, (targets, -1))[:, :2]
+            return torch.einsum("ep,kpd->ekd", exponents, by_target).flatten(0, 1)
+
+        size_slopes = folded(torch.block_diag(*model.size_slopes))
+        bias = (exponents @ model.bias[:2]).flatten() - size_slopes @ model.size_center.flatten()
+        buffers = {
+            "low": model.ends[0],
+            "high": model.ends[1],
+            "center": model.center,
+            "size_columns": model.size_columns.flatten(),
+            "least_sizes": model.least_sizes.flatten(),
+            "hidden": model.weight[:count],
+            "hidden_bias": model.hidden_bias,
+            "outer": folded(model.outer).T,
+            "direct": folded(model.weight[count:]),
+            "size_slopes": size_slopes.T,
+            "bias": bias,
+            "moments": torch.kron(moments, identity).T,
+            "aleatoric": torch.cat([share.diag(), 0 * identity], 1),
+            "aleatoric_bias": share * model.rounding + noise.least,
+            "epistemic": torch.cat([(1 - share).diag(), identity], 1),
+            "epistemic_bias": (1 - share) * model.rounding,
+        }
+        for name, value in buffers.items():
+            self.register_buffer(name, value.clone(memory_format=torch.contiguous_format))
+
+    def forward(self, covariates: Tensor, posterior: Tensor) -> tuple[Tensor, Tensor]:
+        """Map a readout ``(..., F)`` and the mean's variance ``(..., K)`` to the two variances."""
+        own: dict[str, Tensor] = self._buffers  # type: ignore[assignment]
+        inputs = covariates.clamp(own["low"], own["high"]).sub_(own["center"])
+        sizes = covariates.index_select(-1, own["size_columns"]).maximum(own["least_sizes"])
+        units = gelu(linear(inputs, own["hidden"], own["hidden_bias"]))
+        exponents = linear(inputs, own["direct"], own["bias"])
+        exponents = units @ own["outer"] + exponents
+        exponents = sizes @ own["size_slopes"] + exponents
+        moments = exponents.exp() @ own["moments"]
+        squares = moments * moments
+        aleatoric = linear(squares, own["aleatoric"], own["aleatoric_bias"])
+        return aleatoric, linear(squares, own["epistemic"], own["epistemic_bias"]) + posterior

@@ -1,0 +1,119 @@
+"""A multilayer perceptron's mean, readout and posterior variance, in few operations.
+
+Behind a small network, the time goes into the number of operations and not into arithmetic. Here
+the backward pass is written out, so a prediction needs no autograd, no hooks and no checks.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._math.layout import Layout
+from .._network.network import Network
+from .._network.readout import log_gains, log_magnitudes
+from .._structures import Posterior
+from .chain_steps import LinearStep, Step, steps_of
+from .chain_variance import Layers, chain_variance, jacobian_of
+from .frozen import USE_THE_FIT, FrozenModule, Inputs, Moments
+
+# Each target takes its own gradients through all the layers, so a head's sparse form wins later.
+_MOST_TARGETS = 16
+
+
+class ChainModule(FrozenModule):
+    """Maps a chain's input to its mean, its readout and the mean's variance.
+
+    Parameters
+    ----------
+    network : Network
+        The model, which gives no natural parameters.
+    steps : list
+        Its steps.
+    shape : torch.Size
+        That of one row of input.
+    covered, tapped : list of int
+        The steps that the posterior covers, and those whose inputs the readout has.
+    variance : nn.Module
+        Maps the covered layers' inputs and gradients to the variances ``(N, K)``.
+    """
+
+    seeds: Tensor
+
+    def __init__(
+        self,
+        network: Network,
+        steps: list[Step],
+        shape: torch.Size,
+        covered: list[int],
+        tapped: list[int],
+        variance: nn.Module,
+    ) -> None:
+        super().__init__()
+        self.steps, self.variance = nn.ModuleList(steps), variance
+        self.shape, self.covered, self.tapped = tuple(shape), covered, tapped
+        layout = network.layout
+        self.layout, self.gains = Layout(layout.spread), network.readout.gains
+        self.biased = [steps[index].bias is not None for index in covered]
+        identity = torch.eye(layout.width, dtype=network.dtype, device=network.device)
+        seeds = identity[: layout.width // layout.parts]
+        seeds[list(layout.exact)] = 0
+        self.register_buffer("seeds", seeds if len(seeds) == 1 else seeds.unsqueeze(1))
+
+    def takes(self, x: Inputs) -> bool:
+        """Return whether the steps hold for this input."""
+        return isinstance(x, Tensor) and x.ndim > 0 and x.shape[1:] == self.shape
+
+    def moments_of(self, x: Inputs) -> Moments:
+        if not (isinstance(x, Tensor) and self.takes(x)):
+            raise ValueError(
+                f"The model was frozen for rows of shape {self.shape}. Reshape the input, fit on "
+                f"inputs like this one, or {USE_THE_FIT}."
+            )
+        steps: list[Any] = list(self.steps)
+        values = [x.flatten(1) if self.shape else x.unsqueeze(1)]
+        for step in steps:
+            values.append(step.forward(values[-1]))
+        layers = self._backward(steps, values)
+        output = self.layout.read(values[-1])
+        parts = [*(values[index] for index in self.tapped), output]
+        if self.gains:
+            parts.append(log_gains(jacobian_of(layers, self.biased)))
+        covariates = torch.cat([*parts, log_magnitudes(output)], -1)
+        return self.layout.mean(output), covariates, self.variance.forward(layers)
+
+    def _backward(self, steps: list[Step], values: list[Tensor]) -> Layers:
+        grads, layers = self.seeds, []
+        for index in range(len(steps) - 1, self.covered[0], -1):
+            if index in self.covered:
+                layers.append((values[index], grads))
+            grads = steps[index].backward(grads, values[index], values[index + 1])
+        return [(values[self.covered[0]], grads), *reversed(layers)]
+
+
+def chain_module(network: Network, posterior: Posterior) -> ChainModule | None:
+    """Return the module, which shares the network's weights, or None unless that is a chain."""
+    x, layout, readout = network.example(), network.layout, network.readout
+    if (
+        not isinstance(x, Tensor)
+        or x.dtype != network.dtype
+        or network.batches.whole
+        or layout.spread == "natural"
+        or layout.is_gradient
+        or layout.width > layout.parts * _MOST_TARGETS
+        or readout.axes
+        or not readout.magnitudes
+    ):
+        return None
+    steps = steps_of(network, x) or []
+    linear = {index: step for index, step in enumerate(steps) if isinstance(step, LinearStep)}
+    weights = list(map(id, network.weights))
+    covered = {index: step for index, step in linear.items() if id(step.weight) in weights}
+    used = [id(own) for step in covered.values() for own in step.buffers()]
+    places = {id(step.weight): index for index, step in reversed(linear.items())}
+    taps = (network.module.get_submodule(tap.layer) for tap in readout.taps if tap.how == "local")
+    tapped = [places[id(layer.weight)] for layer in taps if id(layer.weight) in places]
+    if used != weights or len(tapped) < len(readout.taps):
+        return None
+    variance = chain_variance(network, posterior, list(covered.values()))
+    return ChainModule(network, steps, x.shape[1:], list(covered), tapped, variance)

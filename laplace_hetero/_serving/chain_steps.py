@@ -1,0 +1,195 @@
+"""Recognizing a multilayer perceptron, and its steps as modules that know their own derivative.
+
+A *chain* is a model whose every step takes the result of the step before, and nothing else that
+depends on the input. Each step is a linear layer or acts on each feature alone.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from .._network.copies import replicate
+from .._network.inputs import Inputs, tensors
+from .._network.network import Network
+from .._pickles import Stored
+
+
+class _Function(NamedTuple):
+    """An elementwise function, the names of its further ``arguments``, and its derivative.
+
+    The ``slope`` takes the input, the output and those arguments.
+    """
+
+    value: Callable[..., Tensor]
+    slope: Callable[..., Tensor | float]
+    arguments: tuple[str, ...] = ()
+
+
+def _leaky_relu_slope(x: Tensor, y: Tensor, negative_slope: float = 0.01) -> Tensor:
+    return torch.ones_like(x).where(x > 0, negative_slope)
+
+
+def _gelu_slope(x: Tensor, y: Tensor, approximate: str = "none") -> Tensor:
+    return torch.ops.aten.gelu_backward(torch.ones_like(x), x, approximate=approximate)
+
+
+def _softplus_slope(x: Tensor, y: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    return (beta * x).sigmoid().masked_fill(beta * x > threshold, 1)
+
+
+def _batch_norm_slope(
+    x: Tensor, y: Tensor, running_var: Tensor, weight: Tensor | None, eps: float, **_: object
+) -> Tensor:
+    return (running_var + eps).rsqrt() * (1 if weight is None else weight)
+
+
+_FUNCTIONS = {
+    "relu": _Function(torch.relu, lambda x, y: y.sign()),
+    "leaky_relu": _Function(functional.leaky_relu, _leaky_relu_slope, ("negative_slope",)),
+    "elu": _Function(functional.elu, lambda x, y, alpha: (y + alpha).masked_fill(x > 0, 1)),
+    "gelu": _Function(functional.gelu, _gelu_slope),
+    "silu": _Function(functional.silu, lambda x, y: y + x.sigmoid() * (1 - y)),
+    "softplus": _Function(functional.softplus, _softplus_slope, ("beta", "threshold")),
+    "tanh": _Function(torch.tanh, lambda x, y: 1 - y * y),
+    "sigmoid": _Function(torch.sigmoid, lambda x, y: y * (1 - y)),
+    "exp": _Function(torch.exp, lambda x, y: y),
+    "add": _Function(torch.add, lambda x, y, other: 1, ("other",)),
+    "sub": _Function(torch.sub, lambda x, y, other: 1, ("other",)),
+    "mul": _Function(torch.mul, lambda x, y, other: other, ("other",)),
+    "div": _Function(torch.div, lambda x, y, other: 1 / other, ("other",)),
+    "batch_norm": _Function(
+        functional.batch_norm, _batch_norm_slope, ("running_mean", "running_var")
+    ),
+}
+_RESHAPES = ("view", "reshape", "flatten", "squeeze", "unsqueeze")
+_FIRST_COLUMN = ((slice(None), 0), (..., 0))
+# These read a tensor's shape or another of its attributes, and none of its values.
+_QUESTIONS = ("dim", "size", "__len__", "__get__")
+
+
+class LinearStep(Stored, nn.Module):
+    """A linear layer."""
+
+    weight: Tensor
+    bias: Tensor | None
+
+    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+        super().__init__()
+        self.register_buffer("weight", weight)
+        self.register_buffer("bias", bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.linear(x, self.weight, self.bias)
+
+    def backward(self, grads: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        """Return the gradients at the input ``x``, given those at the output ``y``."""
+        return grads @ self.weight
+
+
+class ElementwiseStep(Stored, nn.Module):
+    """The function ``name``, with constant further ``arguments``."""
+
+    def __init__(self, name: str, arguments: dict[str, Any]) -> None:
+        super().__init__()
+        self.name = name
+        self.settings = {}
+        for key, value in arguments.items():
+            if isinstance(value, Tensor):
+                self.register_buffer(key, value)
+            elif key != "inplace":
+                self.settings[key] = value
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _FUNCTIONS[self.name].value(x, **self.settings, **self._buffers)
+
+    def backward(self, grads: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        """Return the gradients at the input ``x``, given those at the output ``y``."""
+        return grads * _FUNCTIONS[self.name].slope(x, y, **self.settings, **self._buffers)
+
+
+Step = LinearStep | ElementwiseStep
+
+
+class _NoChainError(Exception):
+    """The model has made a call that no chain has."""
+
+
+class _Follower(TorchFunctionMode):
+    """Turns the torch calls of one forward pass into ``steps``.
+
+    ``values`` holds the input and all that was computed from it, with the latest last.
+    """
+
+    def __init__(self, x: Tensor, weights: list[Tensor]) -> None:
+        super().__init__()
+        self.values, self.weights = [x], weights
+        self.steps: list[Step] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        latest = self.values[-1]
+        version = latest._version
+        result = func(*args, **kwargs)
+        if name in _QUESTIONS and not isinstance(result, Tensor):
+            return result
+        given = tensors([args, kwargs])
+        if name != "linear" and _among(given, self.weights):
+            raise _NoChainError
+        varying = _among(given, self.values)
+        if not varying:
+            return result
+        if len(varying) > 1 or varying[0] is not latest:
+            raise _NoChainError
+        if result is not latest or result._version != version:  # Dropout returns its input.
+            if result.dtype != latest.dtype or len(result) != len(latest):
+                raise _NoChainError
+            self._add(name.rstrip("_"), latest, args, kwargs)
+            self.values.append(result)
+        return result
+
+    def _add(self, name: str, x: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if name in ("add", "mul") and args[-1] is x:
+            args = args[::-1]
+        first, *rest = args
+        takes_column = name == "__getitem" and x.shape[1:] == (1,) and rest[0] in _FIRST_COLUMN
+        if first is not x:
+            raise _NoChainError
+        if name in _RESHAPES or takes_column:
+            return
+        if name == "linear" and x.ndim == 2:
+            self.steps.append(LinearStep(*rest, **kwargs))
+        elif name in _FUNCTIONS and all(_is_per_feature(c, x) for c in tensors([rest, kwargs])):
+            self.steps.append(
+                ElementwiseStep(name, dict(zip(_FUNCTIONS[name].arguments, rest)) | kwargs)
+            )
+        else:
+            raise _NoChainError
+
+
+def _among(given: list[Tensor], known: list[Tensor]) -> list[Tensor]:
+    return [tensor for tensor in given if any(tensor is other for other in known)]
+
+
+def _is_per_feature(constant: Tensor, x: Tensor) -> bool:
+    """Return whether a constant broadcasts with flat rows as it does with ``x``."""
+    return constant.ndim == 0 or (x.ndim == 2 and constant.shape[:-1] in ((), (1,)))
+
+
+def steps_of(network: Network, x: Inputs) -> list[Step] | None:
+    """Return the steps of the model's pass over ``x``, or None unless it is a chain.
+
+    They work on flat rows, and share their tensors with the model.
+    """
+    if not isinstance(x, Tensor):
+        return None
+    follower = _Follower(x.clone(), network.weights)
+    try:
+        with follower:
+            output = replicate(network.module)(follower.values[0])
+    except Exception:  # The model's own code meets made-up rows, and may raise anything.
+        return None
+    return follower.steps if output is follower.values[-1] else None
