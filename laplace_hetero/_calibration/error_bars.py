@@ -182,7 +182,7 @@ class ErrorBars(Stored):
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """Return a copy on another device or of another dtype, as ``Tensor.to`` does."""
         network = self.networks.network
-        like = torch.empty(0, dtype=network.dtype, device=network.device).to(*args, **kwargs)
+        like = network.empty().to(*args, **kwargs)
         if not like.is_floating_point():
             raise TypeError(f"`ErrorBars.to` takes a floating-point dtype, not {like.dtype}.")
         novelty = map_inputs(

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from .._math.layout import Layout
+from .._math.natural import HALF_PRECISION
 from .._math.student_t import family_with
 from .._network.calling import own_modes
 from .._network.copies import replicate
-from .._network.inputs import HALF_PRECISION, Inputs, map_inputs, tensors
+from .._network.inputs import Inputs, map_inputs, tensors
 from .._network.network import Network
 from .._serving.chain import ChainModule
 from .._serving.frozen import FrozenModule
@@ -93,12 +94,11 @@ class FrozenErrorBars(FrozenModule):
         like = next(self.buffers(), None)
         if like is not None and fn(like.new_empty(0, dtype=torch.float32)).dtype in HALF_PRECISION:
             raise ValueError(
-                "The rounding of half precision would swamp the variances. Keep the module in "
-                "float32; it takes inputs in half precision as it is."
+                "The rounding of half precision would swamp the variances. Convert the model "
+                "before `add_error_bars`. This module takes inputs in half precision as it is."
             )
         if self.live is not None:
-            network = self.live.networks.network
-            self.live = self.live.to(fn(torch.empty(0, dtype=network.dtype, device=network.device)))
+            self.live = self.live.to(fn(self.live.networks.network.empty()))
         return super()._apply(fn, recurse)
 
 
@@ -146,6 +146,8 @@ def freeze(bars: Live, levels: Any) -> nn.Module:
         noise: Any = deepcopy(networks.noise)
         if levels is None and isinstance(noise, NoiseModel) and noise.is_distilled:
             noise = FoldedNoise(noise)
-        return FrozenErrorBars(
+        frozen = FrozenErrorBars(
             members, networks.disagreement, noise, network.layout, quantiles, live
         )
+    frozen.takes_half = network.half is not None
+    return frozen

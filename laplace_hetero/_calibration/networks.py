@@ -17,6 +17,7 @@ from .._math.builders import arranged, with_error, with_later_law
 from .._math.coupling import Coupling
 from .._math.error_parts import ErrorParts, LocalError, error_parts
 from .._math.mean_error import FEATURES, AveragedDraws, MeanError, row_coordinates, row_features
+from .._math.natural import HALF_PRECISION
 from .._math.predictive import HeteroscedasticPredictive
 from .._math.warp import Clip
 from .._network.calling import own_modes
@@ -82,11 +83,17 @@ class NetworkAverage(Linearized):
         return torch.cat([*(m.posterior.colour(p) for m, p in zip(self.members, parts)), rest], -1)
 
     def to(self, like: Tensor) -> "NetworkAverage":
-        """Return a copy on the device of ``like``, in its dtype or at least float32."""
+        """Return a copy on the device of ``like``, in its dtype or at least float32.
+
+        Weights in half precision keep that if ``like`` has it too.
+        """
         dtype = torch.promote_types(like.dtype, torch.float32)
 
         def convert(tensor: Tensor) -> Tensor:
-            return tensor.to(like.device, dtype if tensor.is_floating_point() else None)
+            stays = not tensor.is_floating_point() or {tensor.dtype, like.dtype} <= {
+                *HALF_PRECISION
+            }
+            return tensor.to(like.device, None if stays else dtype)
 
         members = tuple(fitted.converted(convert) for fitted in self.members)
         noise = self.noise and deepcopy(self.noise)._apply(convert)

@@ -83,7 +83,7 @@ class Reader:
                     y, weight = self._labels(batch, chunk.rows, means.mean(-1))
                     covariates = self._features(chunk, jacobian)
                     if reweigh is not None:
-                        weight = reweigh(row_keys(y, weight, means[..., 0]), weight)
+                        weight = reweigh(self._keys(y, weight, means[..., 0], covariates), weight)
                     if rows_of is not None:
                         own = summaries(covariates, chunk.x, self.network.readout.axes)
                         own = own[weight.flatten(1).any(1)]
@@ -101,6 +101,12 @@ class Reader:
                     # The copy outlives a loader that refills its tensors.
                     if weight.any():
                         yield sample.take(sample.weight.any(1).nonzero().squeeze(1))
+
+    def _keys(self, y: Tensor, weight: Tensor, mean: Tensor, covariates: Tensor) -> Tensor:
+        """Return the rows' keys. A mean in half precision has too few values to tell rows apart."""
+        if self.network.half:
+            mean = mean.abs() + covariates.abs().mean(-1, keepdim=True)
+        return row_keys(y, weight, mean)
 
     def _all_members(
         self, chunk: Chunk, mean: Tensor, jacobian: Jacobian, index: int

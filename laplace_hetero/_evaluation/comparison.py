@@ -19,12 +19,13 @@ from .._inference.choices import ONLY_FOR
 from .._inference.fitted_model import FittedModel
 from .._inference.predictor import TooWideError
 from .._inference.prior_search import maximize_evidence
-from .._math.natural import check_sign, mean_and_precision
+from .._math.natural import check_sign, mean_and_precision, widened
 from .._math.predictive import HeteroscedasticPredictive, check_level
 from .._network.batches import BatchFormat, Loader, progress, repeatable
 from .._network.calling import accept_mappings, own_modes, run
 from .._network.copies import snapshot
 from .._network.inputs import Inputs, to_device
+from .._network.precision import half_dtype
 from .._structures.base import InaccurateError
 from .predictors import HeldOut, Predicts, held_out_predictions
 from .report import Comparison, Row
@@ -132,12 +133,13 @@ class _Alone:
         self.device, self.df, self.batches = next(model.parameters()).device, df, batches
         with own_modes(self.device):
             self.module = snapshot(model)
+        self.half = half_dtype(self.module)
 
     def predict_distribution(self, x: Inputs) -> HeteroscedasticPredictive:
         with own_modes(self.device):
-            x = to_device(x, self.device)
+            x = to_device(x, self.device, self.half)
             accept_mappings(self.module, self.batches, self.batches.few_rows(x))
-            eta = run(self.module, x)
+            eta = widened(run(self.module, x))
         check_sign(eta)
         mean, precision = mean_and_precision(eta)
         return HeteroscedasticPredictive(mean, 1 / precision, torch.zeros_like(mean), df=self.df)

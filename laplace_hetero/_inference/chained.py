@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._math.memory import rows_per_chunk
-from .._network.inputs import Inputs, to_device
+from .._network.inputs import Inputs
 from .._network.network import Network
 from .._serving.chain import ChainModule, chain_module
 from .._serving.chain_variance import KronVariance
@@ -28,7 +28,7 @@ class Chained(NamedTuple):
         """
         if not self.module.takes(x):
             return None
-        x = to_device(x, self.network.device)
+        x = self.network.moved(x)
         if x.dtype != self.network.dtype:
             return None
 

@@ -10,7 +10,6 @@ from torch import nn
 
 from .._network.batches import EMPTY_LOADER
 from .._network.calling import accept_mappings
-from .._network.copies import snapshot
 from .fit import Approximation, Fit, Totals
 
 T = TypeVar("T")
@@ -62,7 +61,7 @@ def fit_on_all_ranks(
     fit_shard: Callable[[nn.Module], Fit | None],
 ) -> Fit:
     """Return the fit of all the shards, for a snapshot that has the first rank's buffers."""
-    module, _ = together(group, lambda: snapshot(model), lambda _: None)
+    module, _ = together(group, lambda: approximation.snapshot(model), lambda _: None)
     check_agreement(group, _signature(module, approximation))
     for buffer in module.buffers():  # BatchNorm's statistics drift apart under DDP.
         dist.broadcast(buffer, dist.get_global_rank(group, 0), group)

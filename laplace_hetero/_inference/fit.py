@@ -10,7 +10,9 @@ from torch import nn
 from .._math.layout import NATURAL, Layout
 from .._math.noise import GAUSSIAN, NoiseFamily
 from .._network.batches import BatchFormat
+from .._network.copies import snapshot
 from .._network.network import Network
+from .._network.precision import widen_layers
 from .._network.subsets import LastLayer, Subnetwork, Subset
 from .._network.synthetic import InputShapes
 from .._network.tracer import TracerPool
@@ -45,6 +47,10 @@ class Approximation:
     backpack: bool = False
     batches: BatchFormat = field(default_factory=BatchFormat)
 
+    def snapshot(self, model: nn.Module) -> nn.Module:
+        """Return a Laplace object's copy. Only below the last layers does half precision stay."""
+        return snapshot(model, widen=not isinstance(self.subset, LastLayer))
+
     def network(
         self,
         module: nn.Module,
@@ -52,8 +58,14 @@ class Approximation:
         input_layout: InputShapes | None,
         layout: Layout = NATURAL,
     ) -> Network:
-        """Return a snapshot with a posterior over the parameters ``names``."""
+        """Return a snapshot with a posterior over the parameters ``names``.
+
+        The layers that give natural parameters are widened to float32, since the mean is a ratio
+        of two of them, and drawn weights would be rounded away.
+        """
         subset = self.subset
+        if layout is NATURAL:
+            widen_layers(module.get_submodule(name.rpartition(".")[0]) for name in names)
         return Network(
             module,
             names,

@@ -13,7 +13,7 @@ from .._math.mean_error import PILOTS, MeanError, fixed_normal
 from .._math.predictive import HeteroscedasticPredictive
 from .._network.batches import progress
 from .._network.calling import own_modes
-from .._network.copies import replicate, snapshot
+from .._network.copies import replicate
 from .._network.inputs import Inputs
 from .._network.network import Network
 from .._serving import freeze
@@ -73,9 +73,7 @@ class FittedModel(Linearized):
         """Return the model on another device or dtype; ``convert`` is as in ``Module.to``."""
         fit = self.fit
         with own_modes(fit.network.device):
-            network = replace(
-                fit.network, module=snapshot(snapshot(fit.network.module)._apply(convert))
-            )
+            network = fit.network.converted(convert)
             curvature = fit.approximation.empty_curvature(network, fit.curvature.groups)
             curvature.load(fit.curvature.sums, fit.curvature.basis)
             shift, bias, observations = (

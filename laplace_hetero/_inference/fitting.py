@@ -26,7 +26,6 @@ from .._network.batches import (
 )
 from .._network.calling import own_modes
 from .._network.checks import check_model, open_loader
-from .._network.copies import snapshot
 from .._network.inputs import Inputs
 from .._network.last_layers import last_layers, parameters_under
 from .._network.layers import survey
@@ -95,7 +94,7 @@ def fit_curvature(
     with own_modes(next(model.parameters()).device):
         if group is not None:
             return distributed.fit_on_all_ranks(group, model, approximation, fit_shard)
-        if (fit := fit_shard(snapshot(model))) is None:
+        if (fit := fit_shard(approximation.snapshot(model))) is None:
             raise ValueError(EMPTY_LOADER)
         return fit
 

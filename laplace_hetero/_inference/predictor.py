@@ -20,7 +20,7 @@ from .._network.batches import progress
 from .._network.calling import run
 from .._network.copies import replicate
 from .._network.head import HeadReader
-from .._network.inputs import Inputs, copied, tensors, to_device
+from .._network.inputs import Inputs, copied, tensors
 from .._network.network import Network
 from .._network.readout import summaries
 from .._network.tracer import Chunk, Tracer
@@ -252,7 +252,7 @@ class Predictor:
 
         def checked(x: Inputs) -> Inputs:
             if not closed and network.batches.rows(x):
-                head = reader(to_device(x, network.input_device))
+                head = reader(network.moved(x))
                 if head is None:
                     raise ValueError(_NO_HEAD)
             return x
@@ -277,7 +277,7 @@ class Predictor:
         """Return the mean and the noise variance under each weight draw, ``(S, ..., K)``."""
         results = []
         for index, x in self._numbered(batches):
-            x = to_device(x, self.network.input_device)
+            x = self.network.moved(x)
             mean, precision = mean_and_precision(self._draws(x, offsets, show_progress))
             parts = mean.to(offsets.dtype), _noise(precision).to(offsets.dtype)
             if not math.isfinite(self.tracer.checksum(x, parts)):

@@ -96,7 +96,7 @@ class Layout(NamedTuple):
         return output[self.key]
 
     def read(self, output: object) -> Tensor:
-        """Return what the model returned in the package's layout."""
+        """Return what the model returned in the package's layout, and in at least float32."""
         output = self.picked(output)
         if isinstance(output, Mapping):
             raise ValueError(
@@ -108,12 +108,12 @@ class Layout(NamedTuple):
                     f"The model returned a {type(output).__name__}, not a mean alone. Say what its "
                     'second part is: spread="variance", "log_variance" or "std".'
                 )
-            return self.inward(output)
+            return self.inward(natural.widened(output))
         axis = self.target_axis or -1
         if isinstance(output, Tensor) and output.ndim and output.shape[axis] % 2 == 0:
             output = output.chunk(2, axis)
         if isinstance(output, Sequence):
-            output = [self.inward(part) for part in output]
+            output = [self.inward(natural.widened(part)) for part in output]
         if self.spread == "natural":
             eta = torch.cat(output, -1) if isinstance(output, list) else output
             mean, precision = natural.mean_and_precision(natural.check_layout(eta))

@@ -6,17 +6,24 @@ A *direction* ``d`` of shape ``(N, R, 2, K)`` stands for the ``R`` weight-space 
 """
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .noise import GAUSSIAN, NoiseFamily
 
+HALF_PRECISION = (torch.float16, torch.bfloat16)
 OUTPUT_REMEDY = (
     "The model must return natural parameters of shape (..., 2K). End it with "
     "`NaturalHeteroscedasticHead(in_features, K)`. If it returns a mean and a spread, wrap it: "
     '`nn.Sequential(model, ToNatural("variance"))`, or "log_variance" or "std".'
 )
+
+
+def widened(value: Any) -> Any:
+    """Return a half-precision tensor in float32, and anything else as it is."""
+    return value.float() if isinstance(value, Tensor) and value.dtype in HALF_PRECISION else value
 
 
 def unwrap_logits(output: object) -> object:

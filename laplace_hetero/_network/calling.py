@@ -1,7 +1,7 @@
 """How a network is called: its arguments, and the modes it runs in.
 
-One rule holds everywhere. The network runs in at least float32, outside the caller's autocast and
-inference mode, and gradients are on exactly where this package needs them.
+One rule holds everywhere. The network runs outside the caller's autocast and inference mode, and
+gradients are on exactly where this package needs them.
 """
 
 import threading
@@ -19,9 +19,10 @@ from torch.overrides import TorchFunctionMode
 
 from .._math.layout import NATURAL, Layout
 from .batches import BatchFormat
-from .copies import WAS_WIDENED, replicate, widened
+from .copies import replicate
 from .graphs import named_arguments, seeds_only
 from .inputs import Inputs, WithKeywords, is_record, map_inputs
+from .precision import WAS_WIDENED, NoHalfPrecision
 
 _ATTENTION_LOCK = threading.RLock()
 
@@ -61,13 +62,6 @@ def twice_differentiable() -> Iterator[None]:
         yield
 
 
-class _NoHalfPrecision(TorchFunctionMode):
-    """Undoes the casts to half precision that a model makes for weights that had it."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return widened(func(*args, **(kwargs or {})))
-
-
 class KeptGraphs(TorchFunctionMode):
     """Keeps a model's own gradients differentiable, which it may ask for only in training."""
 
@@ -100,7 +94,7 @@ def call(
     """Return whatever a module returns for ``x``, with some weights replaced if given."""
     with ExitStack() as stack:
         if WAS_WIDENED in vars(module):
-            stack.enter_context(_NoHalfPrecision())
+            stack.enter_context(NoHalfPrecision())
         if layout.is_gradient:
             stack.enter_context(torch.enable_grad())
             x = map_inputs(_recording, x)

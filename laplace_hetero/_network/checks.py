@@ -27,6 +27,7 @@ from .inputs import (
     to_device,
 )
 from .kept_batches import forget_batches
+from .precision import half_dtype
 
 ROW_REMEDY = (
     "Each row's output must depend on that row alone, and be repeatable in evaluation mode. Look "
@@ -52,23 +53,22 @@ def open_loader(
     module: nn.Module, loader: Loader, form: BatchFormat, output_key: str | None = None
 ) -> Opened | None:
     """Start to read a loader for a snapshot, or return None if it has no rows."""
-    parsed, device = form.parsed(loader), next(module.parameters()).device
+    parsed = form.parsed(loader)
+    moved = partial(to_device, device=next(module.parameters()).device, weights=half_dtype(module))
     if (first := next(form._replace(whole=True).trimmed(parsed), None)) is None:
         return None
     x, y, _ = first[1]
-    accept_mappings(module, form, to_device(form.few_rows(x), device))
+    accept_mappings(module, form, moved(form.few_rows(x)))
     trial, mode, picked = replicate(module), KeptGraphs(), Layout(key=output_key).picked
 
     def output_rows(rows: Inputs) -> int | None:
         # Some of a graph's rows may fail anywhere in the model's own code.
         with suppress(Exception), mode:
-            output = call(trial, to_device(detached(rows), device))
+            output = call(trial, moved(detached(rows)))
             return tensors(picked(output))[0].shape[0]
         if mode.used:
             with suppress(Exception):
-                output = call(
-                    trial, to_device(detached(rows), device), None, Layout(is_gradient=True)
-                )
+                output = call(trial, moved(detached(rows)), None, Layout(is_gradient=True))
                 return tensors(picked(output))[0].shape[0]
         return None
 
@@ -77,7 +77,7 @@ def open_loader(
     if not (sliced and output_rows(take(x, rows, [rows - 1] * some)) == some):
         form = form._replace(whole=y.shape[:1] == (output_rows(x),))
     ((_, batch),) = form.trimmed([first])
-    few = to_device(form.few_rows(batch.x), device)
+    few = moved(form.few_rows(batch.x))
     layout = Layout(is_gradient=mode.used)
     forget_batches(module, few, layout)
     if is_record(few) and (given := named_arguments(module, few)) is not None:

@@ -17,10 +17,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .inputs import HALF_PRECISION, map_inputs
+from .._math.natural import HALF_PRECISION
 
-# Marks a snapshot whose weights were in half precision.
-WAS_WIDENED = "_was_widened"
+# Pickles name `widen_arguments` in this module.
+from .precision import WAS_WIDENED, accept_any_precision, half_dtype, widen_arguments
+
 _PLAIN = frozenset({bool, int, float, str, type(None)})
 
 
@@ -184,16 +185,22 @@ def _check_copyable(model: nn.Module) -> None:
         raise ValueError("The curvature needs float64, which MPS lacks. Pass `model.cpu()`.")
 
 
-def snapshot(model: nn.Module) -> nn.Module:
-    """Return a copy with its own frozen weights, in evaluation mode and at least float32."""
+def snapshot(model: nn.Module, widen: bool = False) -> nn.Module:
+    """Return a copy with its own frozen weights, in evaluation mode.
+
+    With ``widen``, whatever is in half precision becomes float32.
+    """
 
     def clone(tensor: Tensor) -> Tensor:
-        data = widened(tensor.detach()).clone()
+        is_widened = widen and tensor.dtype in HALF_PRECISION
+        data = tensor.detach().to(torch.float32 if is_widened else tensor.dtype, copy=True)
         return nn.Parameter(data, requires_grad=False) if isinstance(tensor, nn.Parameter) else data
 
     _check_copyable(model)
     twin = replicate(model)
-    for module in twin.modules():
+    if not widen and half_dtype(twin):
+        accept_any_precision(twin)
+    for module in twin.modules() if widen else ():
         if any(weight.dtype in HALF_PRECISION for weight in module.parameters(recurse=False)):
             module.register_forward_pre_hook(widen_arguments)
             vars(twin)[WAS_WIDENED] = True
@@ -211,16 +218,6 @@ def snapshot(model: nn.Module) -> nn.Module:
             vars(module)["flatten_parameters"] = keep_weights_in_place
     disable_shortcuts(twin)
     return twin
-
-
-def widened(value: Any) -> Any:
-    """Return a half-precision tensor in float32, and anything else as it is."""
-    return value.float() if isinstance(value, Tensor) and value.dtype in HALF_PRECISION else value
-
-
-def widen_arguments(module: nn.Module, args: tuple[object, ...]) -> tuple[object, ...]:
-    """A hook for widened layers, whose callers may still cast to half precision."""
-    return tuple(map_inputs(widened, args))
 
 
 def keep_weights_in_place() -> None:

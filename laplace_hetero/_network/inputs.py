@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
+from .._math.natural import HALF_PRECISION
 from .._math.subsample import subsample
 
 
@@ -21,7 +22,6 @@ class WithKeywords(NamedTuple):
 
 
 Inputs: TypeAlias = Any
-HALF_PRECISION = (torch.float16, torch.bfloat16)
 
 
 def is_record(x: object) -> bool:
@@ -107,7 +107,7 @@ def take(x: Inputs, rows: int, index: slice | list[int]) -> Inputs:
     return map_inputs(pick, x, rows)
 
 
-def to_device(x: Inputs, device: torch.device, weights: torch.dtype = torch.float32) -> Inputs:
+def to_device(x: Inputs, device: torch.device, weights: torch.dtype | None) -> Inputs:
     """Move an input to the network's device. Half precision widens, unless ``weights`` have it."""
 
     def move(value: object) -> object:

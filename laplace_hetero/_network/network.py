@@ -1,6 +1,7 @@
 """A frozen copy of the model, and which of its weights the posterior covers."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from itertools import accumulate, pairwise
 
@@ -10,9 +11,12 @@ from torch import Tensor, nn
 from .._math.heads import NaturalHeteroscedasticHead, ToNatural
 from .._math.layout import NATURAL, Layout, NaturalLayout
 from .._math.memory import require
+from .._math.natural import HALF_PRECISION, widened
 from .batches import BatchFormat
 from .calling import run
-from .inputs import Inputs
+from .copies import snapshot
+from .inputs import Inputs, to_device
+from .precision import half_dtype
 from .readout import Readout
 from .synthetic import InputShapes, synthetic_input
 
@@ -84,6 +88,15 @@ class Network:
     def input_device(self) -> torch.device:
         return next(self.module.parameters()).device
 
+    @cached_property
+    def half(self) -> torch.dtype | None:
+        """The dtype of the model's weights in half precision, if it has any."""
+        return half_dtype(self.module)
+
+    def moved(self, x: Inputs) -> Inputs:
+        """Return an input on the model's device."""
+        return to_device(x, self.input_device, self.half)
+
     @property
     def is_natural(self) -> bool:
         """Whether the model gives natural parameters, and so its own noise."""
@@ -93,13 +106,25 @@ class Network:
         """Return the output of a copy of the snapshot, in the package's layout."""
         return run(module, x, weights, self.layout)
 
+    def empty(self) -> Tensor:
+        """Return a tensor that stands for the model in a change of device or dtype."""
+        return torch.empty(0, dtype=self.half or self.dtype, device=self.device)
+
+    def converted(self, convert: Callable[[Tensor], Tensor]) -> "Network":
+        """Return a copy, for a ``convert`` as in ``Module.to``. It brings no new half precision."""
+        like = convert(self.empty())
+        if self.half and like.dtype in HALF_PRECISION:
+            return replace(self, module=snapshot(snapshot(self.module).to(like.device)))
+        module = snapshot(self.module, widen=True)._apply(convert)
+        return replace(self, module=snapshot(module, widen=True))
+
     def example(self) -> Inputs | None:
         """Return a few made-up rows of input, if their shapes are known."""
         if self.input_layout in (None, ["value", None]):  # The second is that of a record.
             return None
         assert self.input_layout is not None
         first = next(weight for weight in self.module.parameters() if weight.is_floating_point())
-        return synthetic_input(self.input_layout, first)
+        return synthetic_input(self.input_layout, widened(first.new_empty(0)), self.half)
 
     @property
     def shapes(self) -> list[torch.Size]:

@@ -10,6 +10,7 @@ from torch.nn.functional import interpolate
 
 from .._math.jacobian import Jacobian
 from .._math.layout import Layout
+from .._math.natural import widened
 from .graphs import seeds_only
 from .inputs import Inputs, tensors
 from .layers import Call, feature_axis
@@ -136,6 +137,7 @@ class Readout(NamedTuple):
                 return None
             if tap.how != "pooled" and values.shape[-1] > tap.width:
                 values = values[..., :: values.shape[-1] // tap.width][..., : tap.width]
+            values = widened(values)
             if tap.how == "stretched":
                 return interpolate(values.movedim(-1, 1), shape[1:]).movedim(1, -1)
             if tap.how == "pooled":

@@ -14,9 +14,10 @@ from torch.func import vmap
 
 from .._math.jacobian import Block, Jacobian
 from .._math.memory import rows_per_chunk
+from .._math.natural import HALF_PRECISION
 from .checks import tolerance
 from .copies import differentiable_copy
-from .inputs import HALF_PRECISION, Inputs
+from .inputs import Inputs
 from .layers import feature_axis, has_patches, leaves_behind, patches
 from .network import Network
 
@@ -92,9 +93,10 @@ class Recording:
         self.positions = output.shape[:-1].numel()
         self.targets = output.shape[-1] // recorder.network.layout.parts
         used = [output, *recorder.leaves, *(kept for _, kept in calls.values())]
-        if half := [tensor.dtype for tensor in used if tensor.dtype in HALF_PRECISION]:
+        half = [tensor.dtype for tensor in used if tensor.dtype in HALF_PRECISION]
+        if half and recorder.network.is_natural:
             raise ValueError(
-                f"The model computes the posterior's layers in {half[0]}, which is too coarse for "
+                f"The model computes natural parameters in {half[0]}, which is too coarse for "
                 "their gradients. Move `torch.autocast` and any such cast out of its `forward`."
             )
         self.tolerance = tolerance(used)

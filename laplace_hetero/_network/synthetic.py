@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._math.natural import HALF_PRECISION
 from .inputs import Inputs
 
 # Nested lists of plain values: a kind, and then a shape or the parts' own layouts.
@@ -18,6 +19,7 @@ def layout_of(x: object) -> InputShapes:
     """Describe an input's containers, shapes and kinds of number, and none of its values."""
     if isinstance(x, Tensor):
         kind = "float" if x.is_floating_point() else str(x.dtype).removeprefix("torch.")
+        kind = "half" if x.dtype in HALF_PRECISION else kind
         return ["tensor", kind, list(x.shape)]
     if isinstance(x, Mapping):
         return ["mapping", {str(key): layout_of(value) for key, value in x.items()}]
@@ -26,10 +28,11 @@ def layout_of(x: object) -> InputShapes:
     return ["value", x if isinstance(x, bool) else _STAND_INS.get(type(x))]
 
 
-def synthetic_input(layout: InputShapes, like: Tensor) -> Inputs:
+def synthetic_input(layout: InputShapes, like: Tensor, half: torch.dtype | None) -> Inputs:
     """Return an input of this layout, with real numbers in the dtype and device of ``like``.
 
-    Checkpoints store the model's outputs for it, so the formula is part of their format.
+    Those that came in half precision get the dtype ``half``, if there is one. Checkpoints store the
+    model's outputs for this input, so the formula is part of their format.
     """
 
     def build(node: InputShapes) -> Any:
@@ -37,7 +40,9 @@ def synthetic_input(layout: InputShapes, like: Tensor) -> Inputs:
             case ["tensor", kind, shape]:
                 steps = torch.arange(1, math.prod(shape) + 1, dtype=torch.float64, device="cpu")
                 values = (steps * (steps % 97 + 1)).sin().reshape(shape)
-                if kind == "float":
+                if kind == "half" and half is not None:
+                    return (1.5 * values).to(like.device, half)
+                if kind in ("float", "half"):
                     return (1.5 * values).to(like)
                 # Zeros and ones suit tokens and masks. Each row starts with a one, as lengths and
                 # attention masks need.

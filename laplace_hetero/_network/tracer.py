@@ -26,7 +26,7 @@ from .calling import twice_differentiable
 from .checks import ROW_REMEDY, check_rows_first
 from .copies import replicate
 from .head import HeadPass, HeadReader
-from .inputs import Inputs, take, tensors, to_device
+from .inputs import Inputs, take, tensors
 from .last_layers import check_last_layers, unused_parameters
 from .network import Network
 from .per_row import backpack_rows, functional_rows
@@ -100,7 +100,7 @@ class Tracer:
         ``work`` returns a result and the tensors to watch. Each result is yielded with whether
         those seem finite; bad inputs and outputs raise. That takes one read from the device.
         """
-        x = to_device(x, self.network.input_device)
+        x = self.network.moved(x)
         for chunk, recording in self._chunks(x):
             (result, watched), part = work(chunk), chunk.x
             total = self.checksum(part, watched, chunk.head)

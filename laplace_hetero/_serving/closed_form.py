@@ -13,9 +13,10 @@ from torch.nn.functional import linear
 
 from .._math.heads import Link, NaturalHeteroscedasticHead, ToNatural
 from .._math.jacobian import Block, Jacobian
-from .._math.natural import unwrap_logits
+from .._math.natural import unwrap_logits, widened
 from .._network.copies import replicate
 from .._network.network import Network
+from .._network.precision import has_only_casts
 from .._structures import Posterior
 from .._structures.head_variance import HeadMoments, head_variance
 from .frozen import USE_THE_FIT, FrozenModule, Inputs, Moments, tensors_of
@@ -108,14 +109,13 @@ class ClosedFormModule(FrozenModule):
         self.register_buffer("bias", None if bias is None else bias.detach().clone())
 
     def moments_of(self, x: Inputs) -> Moments:
-        features = _features(self.body(x), natural=True)
+        features = widened(_features(self.body(x), natural=True))
         return self.moments.forward(features, linear(features, self.weight, self.bias))
 
 
 def _is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
     """Return whether calling ``module`` runs the ``forward`` of ``kind`` and nothing else."""
-    hooked = module._forward_hooks or module._forward_pre_hooks
-    return getattr(module.forward, "__func__", None) is kind.forward and not hooked
+    return getattr(module.forward, "__func__", None) is kind.forward and has_only_casts(module)
 
 
 def _sole_linear(network: Network) -> nn.Linear | None:
@@ -140,6 +140,7 @@ def _replace(module: nn.Module, stand_in: type[nn.Module]) -> None:
     """Turn ``module`` into ``stand_in`` in place, so that every reference to it follows."""
     for name, _ in [*module.named_children(), *module.named_parameters(recurse=False)]:
         delattr(module, name)
+    module._forward_pre_hooks.clear()
     module.__class__ = stand_in
 
 

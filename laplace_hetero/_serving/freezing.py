@@ -40,6 +40,7 @@ def freeze(network: Network, posterior: Posterior, shift: Tensor | None) -> nn.M
                     "shapes. If a stored fit lacks those, call `fit` again, and then `freeze`."
                 )
             frozen = freeze_traced(network, posterior, example, shift)
+        frozen.takes_half = network.half is not None
         if example is not None:
             _check(frozen, network, posterior, example, shift)
     return frozen
@@ -90,7 +91,7 @@ def _check(
                 f"serves every batch. {USE_THE_LAST_LAYER}"
             ) from error
         with torch.enable_grad():
-            eta = network.run(module, _rows(example, network))[:count].to(network.dtype)
+            eta = network.run(module, _rows(example, network, count)).to(network.dtype)
             mean, noise = network.layout.mean(eta).flatten(), results[2].flatten()
             if network.is_natural:
                 noise = 1 / mean_and_precision(eta.detach())[1].flatten()

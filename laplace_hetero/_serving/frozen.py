@@ -6,7 +6,8 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from .._network.copies import replicate, widened
+from .._math.natural import widened
+from .._network.copies import replicate
 from .._pickles import Stored
 
 Inputs = Tensor | Mapping[str, object]
@@ -22,6 +23,9 @@ USE_THE_LAST_LAYER = (
 class FrozenModule(Stored, nn.Module):
     """Maps ``x`` to the mean, aleatoric variance and epistemic variance, each ``(..., K)``."""
 
+    # Whether the model has weights in half precision. If not, such an input becomes float32.
+    takes_half = False
+
     def __init__(self) -> None:
         super().__init__()
         self.training = False
@@ -34,7 +38,7 @@ class FrozenModule(Stored, nn.Module):
             if torch.is_autocast_enabled(device):  # Its rounding would swamp the variance.
                 with torch.autocast(device, enabled=False):
                     return self.forward(x)
-        return self.moments_of(widened(x))
+        return self.moments_of(x if self.takes_half else widened(x))
 
     def train(self, mode: bool = True) -> Self:
         """Set this module's flag alone: dropout and batch statistics stay off inside it."""

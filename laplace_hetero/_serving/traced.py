@@ -138,7 +138,10 @@ def freeze_traced(
     def flat(*tensors: Tensor) -> tuple[Tensor, ...]:
         stand_ins = {id(weight): tensor for weight, tensor in zip(weights, tensors)}
         module = replicate(network.module, lambda tensor: stand_ins[id(tensor)])
-        x = _rebuild(example, dict(zip(inputs, tensors[len(weights) :])))
+        given = tensors[len(weights) :]
+        if network.half:  # The graph records this cast, and so takes inputs of any precision.
+            given = tuple(own.to(own.dtype, copy=own.is_floating_point()) for own in given)
+        x = _rebuild(example, dict(zip(inputs, given)))
         assert isinstance(x, Tensor | Mapping)
         mean, noise, jacobian = linearize(module, x)
         factored.extend(block.inputs is not None for block in jacobian.blocks)

@@ -40,6 +40,8 @@ def migrated(state: State) -> State:
             state = {**state, "identity": {**state["identity"], "df": math.inf}, "outputs": None}
     if state["format_version"] < 3:  # Natural parameters, from inputs that can be sliced.
         state = {**state, "whole": False, "layout": None, "readout": {"taps": []}}
+    if state["format_version"] < 4:
+        state = {**state, "widened": True}
     return state
 
 
@@ -58,6 +60,7 @@ def _sums(fit: Fit) -> dict[str, Any]:
         "n_targets": fit.n_targets,
         "input_layout": network.input_layout,
         "whole": network.batches.whole,
+        "widened": network.half is None,
         "layout": None if network.is_natural else network.layout._asdict(),
         "readout": network.readout._asdict() | {"taps": list(map(list, network.readout.taps))},
         **{key: getattr(totals, key) for key in ("loss", "n_data", "n_obs", "n_values")},
@@ -67,10 +70,10 @@ def _sums(fit: Fit) -> dict[str, Any]:
 def _network(
     state: State, module: nn.Module, names: list[str], approximation: Approximation
 ) -> Network:
+    layout = NATURAL if state["layout"] is None else Layout(**state["layout"])
     return replace(
-        approximation.network(module, names, state["input_layout"]),
+        approximation.network(module, names, state["input_layout"], layout),
         batches=approximation.batches._replace(whole=state["whole"]),
-        layout=NATURAL if state["layout"] is None else Layout(**state["layout"]),
         readout=Readout(
             **state["readout"] | {"taps": tuple(map(Tap._make, state["readout"]["taps"]))}
         ),
@@ -106,7 +109,7 @@ def load(state: State, model: nn.Module, approximation: Approximation) -> Fitted
         stored = state["identity"]
         identity.check_same(stored, identity.of_choices(approximation))
         with own_modes(next(model.parameters()).device):
-            module = snapshot(model)
+            module = snapshot(model, state["widened"])
             names = approximation.subset.select(model)[0] or stored["parameters"]
             known = dict(module.named_parameters())
             identity.check_same(stored, {"parameters": [name for name in names if name in known]})

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from .._inference.fit import Approximation
 from .._math.heads import NaturalHeteroscedasticHead, ToNatural
+from .._math.memory import rows_per_chunk
 from .._math.natural import mean_and_precision
 from .._network.copies import replicate
 from .._network.network import Network
@@ -26,10 +27,11 @@ _MOST_OUTPUTS = 256
 
 
 def _values(module: nn.Module) -> Iterator[tuple[str, bytes]]:
+    """Yield each tensor's name with its values in float64, a piece at a time."""
     for name, value in module.state_dict().items():
         if isinstance(value, Tensor):
-            values = value.detach().to_dense().real.to("cpu", torch.float64)
-            yield name, values.numpy().astype("<f8").tobytes()
+            for piece in value.detach().to_dense().real.flatten().split(rows_per_chunk(1)):
+                yield name, piece.to("cpu", torch.float64).numpy().astype("<f8").tobytes()
 
 
 def weights_digest(module: nn.Module) -> str:
@@ -47,7 +49,11 @@ def _checksums(module: nn.Module) -> dict[str, int]:
         for name, part in module.named_modules()
         if getattr(part, "modules_to_save", None) and "original_module" in part._modules
     )
-    return {name: zlib.crc32(own) for name, own in _values(module) if not name.startswith(replaced)}
+    checksums: dict[str, int] = {}
+    for name, values in _values(module):
+        if not name.startswith(replaced):
+            checksums[name] = zlib.crc32(values, checksums.get(name, 0))
+    return checksums
 
 
 def links(module: nn.Module) -> list[str]:
@@ -105,15 +111,15 @@ def synthetic_outputs(network: Network, module: nn.Module | None = None) -> Tens
 
 
 def _rounding(network: Network, outputs: Tensor) -> Tensor:
-    """Return how far the outputs may move on a device that multiplies with 10 bits."""
+    """Return how far the outputs may move in half precision, or in products of 10 bits."""
     generator, most = torch.Generator().manual_seed(0), torch.zeros_like(outputs[0])
 
     def shaken(tensor: Tensor) -> Tensor:
         if not (tensor.is_floating_point() and tensor.ndim > 1):
             return tensor
-        return tensor * (
-            1 + 2**-10 * torch.randn(tensor.shape, generator=generator, device="cpu").to(tensor)
-        )
+        size = max(2**-10, torch.finfo(tensor.dtype).eps)
+        noise = torch.randn(tensor.shape, generator=generator, device="cpu").to(tensor)
+        return torch.addcmul(tensor, tensor, noise, value=size)
 
     for _ in range(3):
         if (moved := synthetic_outputs(network, replicate(network.module, shaken))) is not None:

@@ -85,7 +85,7 @@ def test_autocast_changes_nothing(make):
     close(draws, plain(x, "nn", n_samples=2, generator=torch.Generator()), 0)
 
 
-def test_half_precision_weights_run_in_float32():
+def test_half_precision_weights_under_the_posterior_run_in_float32():
     model, x = layer_used_twice()
     model = nn.Sequential(Lambda(torch.Tensor.bfloat16), model.bfloat16())
     x, y = x.bfloat16(), torch.randn(6)
@@ -235,7 +235,7 @@ def test_a_model_that_casts_for_its_own_half_precision_weight():
 
     model = nn.Sequential(Casts(3, 3).bfloat16(), NaturalHeteroscedasticHead(3))
     x, y = torch.randn(9, 3).bfloat16().float(), torch.randn(9)
-    features = x @ model[0].weight.float()
+    features = model[0](x).detach()
     close(fitted(model, x, y)(x), fitted(model[1], features, y)(features), 1e-5)
 
 

@@ -1,0 +1,62 @@
+"""Models in half precision: running them as they are, or with some or all layers in float32."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from .._math.natural import HALF_PRECISION, widened
+from .inputs import map_inputs
+
+# Marks a snapshot in which all half precision has become float32.
+WAS_WIDENED = "_was_widened"
+# These take only inputs of their weight's dtype.
+_STRICT = nn.Linear.forward, nn.Conv1d.forward, nn.Conv2d.forward, nn.Conv3d.forward
+
+
+def half_dtype(module: nn.Module) -> torch.dtype | None:
+    """Return the dtype of a module's weights in half precision, if it has any."""
+    return next((w.dtype for w in module.parameters() if w.dtype in HALF_PRECISION), None)
+
+
+def widen_arguments(module: nn.Module, args: tuple[object, ...]) -> tuple[object, ...]:
+    """A hook for widened layers, whose callers may still cast to half precision."""
+    return tuple(map_inputs(widened, args))
+
+
+def cast_to_weight(layer: Any, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """A hook that gives a layer's input the dtype of its weight."""
+    return tuple(value.to(layer.weight.dtype) for value in args)
+
+
+def has_only_casts(layer: nn.Module) -> bool:
+    """Return whether a layer has no hooks but those of this file."""
+    own = widen_arguments, cast_to_weight
+    return not layer._forward_hooks and all(h in own for h in layer._forward_pre_hooks.values())
+
+
+def accept_any_precision(copy: nn.Module) -> None:
+    """Let the layers of a private copy in half precision take inputs of any precision."""
+    for layer in copy.modules():
+        is_strict = type(layer).forward in _STRICT and "weight" in layer._parameters
+        if is_strict and cast_to_weight not in layer._forward_pre_hooks.values():
+            layer.register_forward_pre_hook(cast_to_weight)
+
+
+def widen_layers(layers: Iterable[nn.Module]) -> None:
+    """Turn the weights and the inputs of some layers of a private copy into float32."""
+    for layer in layers:
+        weights = [w for w in layer.parameters(recurse=False) if w.dtype in HALF_PRECISION]
+        for tensor in (*weights, *layer.buffers(recurse=False)):
+            tensor.data = widened(tensor.data)
+        if weights:
+            layer.register_forward_pre_hook(widen_arguments)
+
+
+class NoHalfPrecision(TorchFunctionMode):
+    """Undoes the casts to half precision that a model makes for weights that had it."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return widened(func(*args, **(kwargs or {})))
