@@ -1,4 +1,4 @@
-"""What `add_error_bars` costs behind a ResNet-18, a U-Net and a small MLP, in forward passes.
+"""What `add_error_bars` costs behind a ResNet-18 and a U-Net, in forward passes.
 
     python benchmarks/deep_costs.py
 
@@ -102,27 +102,11 @@ def costs(name, model, shape, batches):
         )
 
 
-def one_row(width):
-    model = nn.Sequential(
-        nn.Linear(20, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 1)
-    )
-    train, valid = labelled(model, [20], 2, sized(500, 30))
-    row = [(train[0][:1], None)]
-    for label, subset in ("by default", None), ("last layer", "last_layer"):
-        frozen = add_error_bars(model, [train], [valid], subset_of_weights=subset).freeze()
-        yield (
-            f"20-{width}-{width} MLP, one row, frozen: {label}",
-            ratio(over(row, frozen), over(row, model)),
-        )
-
-
 if __name__ == "__main__":
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    rows = [row for width in sized((50, 256), (4,)) for row in one_row(width)]
-    rows += costs(
-        "U-Net, 128 x 128", UNet(sized(32, 1)), sized((1, 128, 128), (1, 4, 4)), sized(4, 1)
-    )
+    shape = sized((1, 128, 128), (1, 4, 4))
+    rows = list(costs("U-Net, 128 x 128", UNet(sized(32, 1)), shape, sized(4, 1)))
     if sized(True, False):
         rows += costs("ResNet-18", resnet18(num_classes=1), (3, 224, 224), 16)
     print_table(["Cost", "Forward passes"], rows)

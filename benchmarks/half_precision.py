@@ -20,11 +20,13 @@ from laplace_hetero import add_error_bars
 BATCH, LENGTH = sized((16, 32), (8, 4))
 
 
-def encoder():
-    if TINY:
-        sizes = {"hidden_size": 4, "intermediate_size": 4, "num_attention_heads": 1}
-        config = BertConfig(vocab_size=9, num_hidden_layers=1, num_labels=1, **sizes)
-        return BertForSequenceClassification(config).bfloat16().eval()
+def tiny_encoder():
+    sizes = {"hidden_size": 4, "intermediate_size": 4, "num_attention_heads": 1}
+    config = BertConfig(vocab_size=9, num_hidden_layers=1, num_labels=1, **sizes)
+    return BertForSequenceClassification(config).bfloat16().eval()
+
+
+def pretrained_encoder():
     name = "google-bert/bert-base-uncased"
     return BertForSequenceClassification.from_pretrained(name, num_labels=1).bfloat16().eval()
 
@@ -43,7 +45,9 @@ def labelled(model, count):
 
 
 def main():
-    model, found = encoder(), []
+    tiny = tiny_encoder()  # A first fit loads the code that torch imports only when it is needed.
+    add_error_bars(tiny, labelled(tiny, 3), labelled(tiny, 3))
+    model, found = tiny if TINY else pretrained_encoder(), []
     size = sum(weight.nbytes for weight in model.parameters()) / 2**20
     train, valid, test = (labelled(model, count) for count in sized((32, 16, 32), (3, 3, 1)))
     forward = extra_megabytes(lambda: outputs(model, train[0]))
@@ -62,7 +66,10 @@ def main():
         ["Peak of the fit, beyond a forward pass's", f"{(peak - forward) / size:.2f}"],
         ["Fit, in seconds", f"{seconds:.0f}"],
         ["Largest distance from the model's output", f"{(prediction.mean - own).abs().max():.1g}"],
-        ["Coverage of 90% intervals", f"{((lower <= labels) & (labels <= upper)).float().mean():.1%}"],
+        [
+            "Coverage of 90% intervals",
+            f"{((lower <= labels) & (labels <= upper)).float().mean():.1%}",
+        ],
     ]
     print_table(["Quantity", "Value"], rows)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import gelu, pad
 
 from .._math import mixture_shape as shape
+from .._math.memory import rows_per_chunk
 from .._math.split import Components
 from .._math.subsample import subsample
 from .mixture import MixtureModel
@@ -35,12 +36,16 @@ class DistilledMixture(MixtureModel):
 
 
 def _with_neighbours(rows: Tensor) -> Tensor:
-    """Return the rows, and random points on the lines between them and beyond their ends."""
+    """Return the rows, and random points on the lines between them and beyond their ends.
+
+    Every call picks the same points.
+    """
     generator = torch.Generator().manual_seed(0)
     pairs = torch.randint(len(rows), (2, _ROWS), generator=generator, device="cpu")
-    steps = 0.3 * torch.randn(_ROWS, 1, generator=generator, device="cpu")
+    steps = 0.3 * torch.randn(_ROWS, generator=generator, device="cpu")
     start, end = rows[pairs.to(rows.device)]
-    return torch.cat([rows, start.lerp(end, steps.to(rows))])
+    steps = steps.to(rows).view(-1, *[1] * (rows.ndim - 1))
+    return torch.cat([rows, start.lerp(end, steps)])
 
 
 def _regression(features: Tensor, values: Tensor) -> Tensor:
@@ -82,15 +87,15 @@ def distilled(model: MixtureModel, covariates: Tensor) -> MixtureModel:
     targets, first, _ = model.size_slopes.shape
     if targets > _MOST_TARGETS:
         return model
-    rows = subsample(covariates, _ROWS)
-    many = _with_neighbours(rows)
+    pieces = subsample(covariates, _ROWS).split(rows_per_chunk(covariates.shape[1]))
+    inputs, sizes = (_with_neighbours(torch.cat(own)) for own in zip(*map(model.reduced, pieces)))
     hidden, direct = model.weight.double().split([len(model.hidden_bias), targets * first])
-    linear = model.reduced(many).double() @ hidden.T
+    linear = inputs.double() @ hidden.T
     units = gelu(linear + model.hidden_bias)
     linear = pad(linear, (0, 1), value=1.0)
 
     # The linear terms and the slopes in the sizes stay as they are. The rest is fitted anew.
-    variation = model(many).double()
+    variation = model.of_reduced(inputs, sizes).double()
     change = shape.change_to_moments(variation.movedim(-1, 0), model.bias_like(variation))
     wanted = units @ model.outer.double().T + change.movedim(0, -1).flatten(1)
     more = variation.shape[-1] - first
@@ -113,6 +118,7 @@ def distilled(model: MixtureModel, covariates: Tensor) -> MixtureModel:
             weights["weight"] = weights["weight"] @ model.basis.T.double()
         weights = {name: value.to(model.weight) for name, value in weights.items()}
         smaller = DistilledMixture(**model.state() | weights | {"basis": None})
-        if _loss(model, smaller, rows).square().mean(0).sqrt().max() < _MOST_LOSS:
+        losses = torch.cat([_loss(model, smaller, rows) for rows in pieces])
+        if losses.square().mean(0).sqrt().max() < _MOST_LOSS:
             return smaller
     return model

@@ -99,7 +99,7 @@ def fit_projection(covariates: Covariates, weight: Tensor, signal: Tensor) -> Pr
     varies = std > 16 * torch.finfo(std.dtype).eps * center.abs()
     scale = torch.where(varies, 1 / std, 0)
     reach = _CLIP * std * varies
-    z = ((some - center) * scale).clamp(-_CLIP, _CLIP).float()
+    z = (some - center).mul_(scale).clamp_(-_CLIP, _CLIP).float()
 
     generator = torch.Generator().manual_seed(0)
     parts = zip(some.split(widths, 1), z.split(widths, 1), varies.split(widths))

@@ -8,6 +8,7 @@ from typing import Any, Protocol, Self
 import torch
 from torch import Tensor, nn
 
+from .._inference.predictor import join
 from .._math.layout import Layout
 from .._math.natural import HALF_PRECISION
 from .._math.student_t import family_with
@@ -23,6 +24,8 @@ from .._storage import error_bars_2
 from .folded_noise import FoldedNoise
 from .networks import NetworkAverage
 from .noise_model import NoiseModel
+
+_POSITIONS = 4096
 
 
 class Live(Protocol):
@@ -62,21 +65,39 @@ class FrozenErrorBars(FrozenModule):
             variance = variances.mean(0) + self.disagreement * means.var(0, correction=0)
         return mean, readout, variance
 
+    def _results(self, mean: Tensor, readout: Tensor, variance: Tensor) -> tuple[Tensor, ...]:
+        """Return the three moments, or each of the quantiles."""
+        noise = self.noise
+        if isinstance(noise, FoldedNoise):
+            return mean, *noise.forward(readout, variance)
+        parameters = readout if noise is None else noise.read(readout).to(mean.dtype)
+        return self._of_parameters(noise, mean, parameters, variance)
+
+    def _of_parameters(self, noise: Any, *parts: Tensor) -> tuple[Tensor, ...]:
+        if self.quantiles is not None:
+            return self.quantiles.forward(*parts, noise).unbind()
+        return parts if noise is None else noise.split(*parts)[:3]
+
+    def _in_pieces(self, *parts: Tensor) -> tuple[Tensor, ...]:
+        """Return ``_results``, for so few positions at a time that the work stays in the cache."""
+        mean = parts[0]
+        is_whole = torch.compiler.is_compiling() or mean.shape[:-1].numel() <= _POSITIONS
+        if is_whole or mean.is_cuda:
+            return self._results(*parts)
+        pieces = (own.flatten(0, -2).split(_POSITIONS) for own in parts)
+        return tuple(own.view(mean.shape) for own in join(map(self._results, *pieces)))
+
     def moments_of(self, x: Inputs) -> Any:
-        noise, live, outward = self.noise, self.live, self.layout.outward
-        if live is not None and not (self.members and all(m.takes(x) for m in self.members)):  # type: ignore[operator]
-            networks, noise = live.networks, live.networks.noise
+        if self.live is None or (self.members and all(m.takes(x) for m in self.members)):  # type: ignore[operator]
+            results = self._in_pieces(*self._recorded(x))
+        else:
+            networks = self.live.networks
             differentiable = any(value.requires_grad for value in tensors(x))
             parts = networks.marginals(networks.network.batches.read_inputs(x), differentiable)
-        else:
-            mean, readout, variance = self._recorded(x)
-            if isinstance(noise, FoldedNoise):
-                aleatoric, epistemic = noise.forward(readout, variance)
-                return outward(mean), outward(aleatoric), outward(epistemic)
-            parts = mean, readout if noise is None else noise.read(readout).to(mean.dtype), variance
+            results = self._of_parameters(networks.noise, *parts)
         if self.quantiles is not None:
-            return outward(self.quantiles.forward(*parts, noise))
-        return tuple(map(outward, parts if noise is None else noise.split(*parts)[:3]))
+            return self.layout.outward(torch.stack(results))
+        return tuple(map(self.layout.outward, results))
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         own = self.state_dict(prefix=prefix)
@@ -144,7 +165,7 @@ def freeze(bars: Live, levels: Any) -> nn.Module:
         if not members or (not network.is_natural and _takes_more(network, members[0])):
             live = copy(bars)
         noise: Any = deepcopy(networks.noise)
-        if levels is None and isinstance(noise, NoiseModel) and noise.is_distilled:
+        if levels is None and isinstance(noise, NoiseModel) and noise.is_direct:
             noise = FoldedNoise(noise)
         frozen = FrozenErrorBars(
             members, networks.disagreement, noise, network.layout, quantiles, live

@@ -32,8 +32,7 @@ def fit_noise(
 
     errors = sample.errors._replace(residuals=residuals, weight=weight * ~outcomes.any(-1))
     mixture, factors = fit_mixture(errors, epistemic, y)
-    if keeps_mean and chances is None:
-        mixture = distilled(mixture, sample.positions.covariates)
+    mixture = distilled(mixture, sample.positions.covariates)
     size = nanmedian(y.where(known & (y != 0), torch.nan).abs()).nan_to_num(1.0)
     least = (sample.eps * size).square().clamp(min=torch.finfo(sample.network.dtype).tiny)
     values = values.nan_to_num() if bounds is None else values.nan_to_num().clamp(*bounds)

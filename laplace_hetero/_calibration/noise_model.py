@@ -10,6 +10,8 @@ from torch.nn.functional import pad
 
 from .._math.clipped import ClippedMixture
 from .._math.layout import Layout
+from .._math.mixture_shape import span_of_quantiles
+from .._math.noise import GAUSSIAN
 from .._math.split import Components, Points, Split, distribution, split
 from .._math.warp import Clip
 from .._serving.quantiles import Quantiles
@@ -84,15 +86,16 @@ class NoiseModel(nn.Module):
         return "a mixture" if self.chances is None else "a mixture with exact values"
 
     @property
-    def is_distilled(self) -> bool:
-        """Whether the mixture is given by moments. It then keeps the mean and has no masses."""
-        return isinstance(self.mixture, DistilledMixture)
+    def is_direct(self) -> bool:
+        """Whether the two variances follow from a distilled mixture's moments alone."""
+        is_plain = self.keeps_mean and self.chances is None
+        return is_plain and isinstance(self.mixture, DistilledMixture)
 
     def state(self) -> dict[str, Any]:
         """Return tensors and plain values, for ``from_state``."""
         return {
             "mixture": self.mixture.state(),
-            "is_distilled": self.is_distilled,
+            "is_distilled": isinstance(self.mixture, DistilledMixture),
             "chances": None if self.chances is None else self.chances.state(),
             "values": self.values,
             "bounds": self.bounds,
@@ -156,7 +159,8 @@ class NoiseModel(nn.Module):
 
     def _split_of_errors(self, mean: Tensor, parameters: Tensor, posterior: Tensor) -> Split:
         mixture = self.mixture
-        if isinstance(mixture, DistilledMixture):
+        if self.is_direct:
+            assert isinstance(mixture, DistilledMixture)
             std, offset = mixture.std_and_mean(parameters)
             spread, slope = std * std + mixture.rounding, torch.ones_like(std)
             return Split(mean, spread, posterior + offset * offset, slope, offset)
@@ -204,4 +208,7 @@ class NoiseModel(nn.Module):
         return law.rearranged(layout.outward)
 
     def quantiles(self, levels: Tensor, dtype: torch.dtype) -> nn.Module:
-        return Quantiles(levels.to(dtype, copy=True))
+        score = float(GAUSSIAN.icdf(levels).abs().max())
+        # A point mass, or the narrow component that stands for one, has no width.
+        span = span_of_quantiles(self.mixture.bias, score) if self.chances is None else math.inf
+        return Quantiles(levels, dtype, span)

@@ -45,18 +45,22 @@ class Regressor(nn.Module):
         """Return the arguments of its constructor."""
         return dict(self._buffers)
 
-    def reduced(self, covariates: Tensor) -> Tensor:
-        """Return what the ``weight`` multiplies."""
+    def reduced(self, covariates: Tensor) -> tuple[Tensor, Tensor]:
+        """Return what the ``weight`` multiplies, and the sizes ``(..., K, H)``."""
         inputs = covariates.clamp(*self.ends.unbind()).sub_(self.center)
-        return inputs if self.basis is None else inputs @ self.basis
+        if self.basis is not None:
+            inputs = inputs @ self.basis
+        sizes = covariates[..., self.size_columns].clamp(min=self.least_sizes)
+        return inputs, sizes - self.size_center
 
-    def forward(self, covariates: Tensor) -> Tensor:
+    def of_reduced(self, inputs: Tensor, sizes: Tensor) -> Tensor:
         targets, first, _ = self.size_slopes.shape
-        units, direct = linear(self.reduced(covariates), self.weight).split(
-            [len(self.hidden_bias), targets * first], -1
-        )
-        sizes = covariates[..., self.size_columns].clamp(min=self.least_sizes) - self.size_center
+        widths = [len(self.hidden_bias), targets * first]
+        units, direct = linear(inputs, self.weight).split(widths, -1)
         direct = direct.unflatten(-1, (targets, first))
         direct = direct + (sizes.unsqueeze(-2) * self.size_slopes).sum(-1)
         outputs = linear(gelu(units + self.hidden_bias), self.outer).unflatten(-1, (targets, -1))
         return outputs + pad(direct, (0, outputs.shape[-1] - first))
+
+    def forward(self, covariates: Tensor) -> Tensor:
+        return self.of_reduced(*self.reduced(covariates))

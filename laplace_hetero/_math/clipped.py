@@ -138,7 +138,9 @@ class ClippedMixture(NamedTuple):
 
     def interval(self, tail: Tensor) -> tuple[Tensor, Tensor]:
         score = GAUSSIAN.icdf(tail.double())
-        return self.at_score(score).to(self.locs.dtype), self.at_score(-score).to(self.locs.dtype)
+        score = score.view(*[1] * (self.locs.ndim - 1 - score.ndim), *score.shape)
+        lower, upper = self.at_score(torch.stack([score, -score])).to(self.locs.dtype)
+        return lower, upper
 
     def _in_pieces(
         self, method: Callable[["ClippedMixture", Tensor], Tensor], value: Tensor

@@ -134,7 +134,8 @@ class Mixture(NamedTuple):
         return (self.family.cdf(self._standardize(value)) * self.weights).sum(-1)
 
     def _density(self, value: Tensor) -> Tensor:
-        return self.log_prob(value).exp()
+        each = self.family.log_prob(self._standardize(value)).exp()
+        return (each * self.weights / self.scales).sum(-1)
 
     def _own_quantiles(self, level: Tensor) -> Tensor:
         return self.locs + self.scales * self.family.icdf(level).unsqueeze(-1)
@@ -163,7 +164,8 @@ class Mixture(NamedTuple):
         # The components' own quantiles bracket the mixture's.
         low, high = fixed._own_quantiles(target).aminmax(dim=-1)
         root = find_quantile(fixed._mass_below, fixed._density, target, low, high)
-        root = standard._as_quantile(root, level.double() - target)
+        if self.needs_gradient or level.requires_grad:
+            root = standard._as_quantile(root, level.double() - target)
         return (center + unit * root).to(self.locs.dtype)
 
     def _as_quantile(self, root: Tensor, level_change: Tensor | float) -> Tensor:

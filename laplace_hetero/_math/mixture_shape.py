@@ -134,6 +134,19 @@ def components_by_moments(
     return Components(weights, mean + scale * (locs - center), noise, shares, posterior)
 
 
+def span_of_quantiles(bias: Tensor, score: float) -> float:
+    """Return how far apart the components' quantiles may lie, over the least of their widths.
+
+    Those are the quantiles at a normal ``score``. It allows for a tenfold ``1 + spread``. The
+    mean's error makes the widths no more unlike than they are, or than the usual ones are.
+    """
+    offsets, log_widths = bias[3 + M :].split(M)
+    locs, widths = _sinh(offsets), log_widths.exp()
+    ratio = (widths.amax(0) / widths.amin(0)).clamp(min=float(_USUAL[2].max() / _USUAL[2].min()))
+    apart = 10 * (locs.amax(0) - locs.amin(0)) / widths.amin(0)
+    return float((1 + apart + score * ratio).max())
+
+
 def losses(labels: Tensor, variation: Tensor, bias: Tensor) -> Tensor:
     """Return the negative log-likelihood of each value, without its constant.
 

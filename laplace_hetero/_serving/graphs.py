@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 from torch._decomp import core_aten_decompositions
+from torch._dispatch.python import no_python_dispatcher
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.nn.functional import interpolate
+from torch.overrides import TorchFunctionMode
 
 # The sizes at which the recorded branches are tested, and a bound that counts as none.
 _TRIAL_SIZES = (*range(2, 34), 63, 64, 65, 127, 128, 129, 1000, 4097)
@@ -29,6 +32,24 @@ class Graph(NamedTuple):
     bounds: list[list[Bounds]]
 
 
+class _WholeUpsampling(TorchFunctionMode):
+    """Keeps the usual upsampling of images as one operation. Tracing would index pixel by pixel."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is not interpolate or result.ndim != 4 or kwargs["antialias"]:
+            return result
+        factor = None if kwargs["recompute_scale_factor"] else kwargs["scale_factor"]
+        factors = factor if isinstance(factor, Sequence) else (factor, factor)
+        size, corners = result.shape[2:], bool(kwargs["align_corners"])
+        with no_python_dispatcher():
+            if kwargs["mode"] == "nearest":
+                return torch.ops.aten.upsample_nearest2d.default(args[0], size, *factors)
+            if kwargs["mode"] == "bilinear":
+                return torch.ops.aten.upsample_bilinear2d.default(args[0], size, corners, *factors)
+        return result
+
+
 def record(
     function: Callable[..., tuple[Tensor, ...]], weights: Sequence[Tensor], inputs: Sequence[Tensor]
 ) -> Graph:
@@ -45,8 +66,13 @@ def record(
         op: rule for op, rule in core_aten_decompositions().items() if "backward" in str(op)
     }
     rules[torch.ops.aten.detach.default] = torch.ops.aten.alias.default
+
+    def with_whole_upsampling(*tensors: Tensor) -> tuple[Tensor, ...]:
+        with _WholeUpsampling():
+            return function(*tensors)
+
     with _portable_kernels():
-        module = make_fx(function, rules, "symbolic")(*fake_weights, *fake_inputs)
+        module = make_fx(with_whole_upsampling, rules, "symbolic")(*fake_weights, *fake_inputs)
     _follow_first_argument(module.graph, weights[0])
     module.graph.eliminate_dead_code()
     for node in module.graph.nodes:

@@ -1,9 +1,17 @@
 """The quantiles of frozen error bars, in operations that can be exported."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from .._math.split import Components, Points
+
+# So many bisections resolve any distribution in float32 and in float64.
+_MOST_BISECTIONS = {4: 36, 8: 56}
+# From within half a component's width, so many steps of Newton's method do.
+_NEWTON_STEPS = {4: 3, 8: 5}
 
 
 class SymmetricQuantiles(nn.Module):
@@ -19,35 +27,70 @@ class SymmetricQuantiles(nn.Module):
         return mean + (noise + epistemic).sqrt() * self.noise.reshape(-1, *[1] * mean.ndim)
 
 
+class _Equation:
+    """``2 cdf(y) - 2 level`` at ``y`` ``(Q, ..., K)``, for a mixture beside point masses."""
+
+    def __init__(self, components: Components, points: Points | None, levels: Tensor) -> None:
+        self.weights, self.locs = components.weights.unsqueeze(1), components.locs.unsqueeze(1)
+        self.slopes = (2 * components.variances).rsqrt().unsqueeze(1)
+        self.constant, self.points = 1 - 2 * levels, points
+        if points is not None:
+            self.weights = self.weights * (1 - points.chances.sum(0))
+
+    def value(self, y: Tensor) -> Tensor:
+        excess = (self.weights * ((y - self.locs) * self.slopes).erf()).sum(0) + self.constant
+        if self.points is None:
+            return excess
+        values, chances = self.points.values.unsqueeze(1), self.points.chances.unsqueeze(1)
+        return excess + chances.where(values <= y, -chances).sum(0)
+
+    def newton_step(self, y: Tensor) -> Tensor:
+        z = (y - self.locs) * self.slopes
+        excess = (self.weights * z.erf()).sum(0) + self.constant
+        slope = (self.weights * self.slopes * (-z * z).exp()).sum(0)
+        return y - (math.sqrt(math.pi) / 2) * excess / slope.clamp(min=1e-30)
+
+
 class Quantiles(nn.Module):
-    """Finds a ``NoiseModel``'s quantiles ``(Q, ..., K)`` by a fixed number of bisections."""
+    """Finds a ``NoiseModel``'s quantiles ``(Q, ..., K)`` in a fixed number of steps.
+
+    The components' own quantiles bracket each one, and bisections narrow that bracket. If it starts
+    at most ``span`` times as wide as the narrowest component, Newton's method soon takes over.
+    """
 
     levels: Tensor
+    scores: Tensor
+    bisections: Tensor
 
-    def __init__(self, levels: Tensor) -> None:
+    def __init__(self, levels: Tensor, dtype: torch.dtype, span: float) -> None:
         super().__init__()
-        self.register_buffer("levels", levels)
+        # A buffer of this length keeps the state of a fit that needs more from being loaded.
+        count = math.ceil(min(math.log2(2 * span), max(_MOST_BISECTIONS.values())))
+        self.register_buffer("bisections", torch.arange(count, device=levels.device))
+        self.register_buffer("levels", levels.to(dtype, copy=True))
+        self.register_buffer("scores", (2 * levels - 1).erfinv().to(dtype))
 
     def forward(self, mean: Tensor, parameters: Tensor, posterior: Tensor, model: Any) -> Tensor:
-        components, exact = model.parts(mean, parameters, posterior)
-        levels = self.levels.view(-1, *[1] * mean.ndim)
-        weights, locs = components.weights.unsqueeze(1), components.locs.unsqueeze(1)
-        scales = (2 * components.variances).sqrt().unsqueeze(1)
-        low, high = (locs - 5 * scales).amin(0), (locs + 5 * scales).amax(0)
-        if exact is not None:
-            values, chances = exact.values.unsqueeze(1), exact.chances.unsqueeze(1)
-            weights = weights * (1 - chances.sum(0))
-            low, high = low.minimum(values.amin(0)), high.maximum(values.amax(0))
+        components, points = model.parts(mean, parameters, posterior)
+        shape = (-1, *[1] * mean.ndim)
+        equation = _Equation(components, points, self.levels.view(shape))
+        if points is None:
+            ends = equation.locs + self.scores.view(shape) / equation.slopes
+        else:
+            reach, values = 5 / equation.slopes, points.values.expand_as(points.chances)
+            ends = torch.cat([equation.locs - reach, equation.locs + reach, values.unsqueeze(1)])
+        low, high = ends.amin(0), ends.amax(0)
 
-        def cdf(y: Tensor) -> Tensor:
-            below = (weights * (1 + torch.erf((y - locs) / scales))).sum(0) / 2
-            return below if exact is None else below + (chances * (values <= y)).sum(0)
-
-        for _ in range(36 if mean.dtype == torch.float32 else 56):
-            middle = (low + high) / 2
-            is_low = cdf(middle) < levels
-            low, high = torch.where(is_low, middle, low), torch.where(is_low, high, middle)
-        if exact is not None:
-            on = (low <= values) & (values <= high)
-            high = torch.where(on, values, high).amin(0)
-        return model.clipped(high)
+        most = _MOST_BISECTIONS[mean.element_size()]
+        is_smooth = len(self.bisections) < most
+        for _ in range(min(most, len(self.bisections))):
+            middle = low.lerp(high, 0.5)
+            is_low = equation.value(middle) < 0
+            low, high = middle.where(is_low, low), high.where(is_low, middle)
+        y = high
+        for _ in range(_NEWTON_STEPS[mean.element_size()] if is_smooth else 0):
+            y = equation.newton_step(y).clamp(low, high)
+        if points is not None:
+            values = points.values.unsqueeze(1)
+            y = values.where((low <= values) & (values <= high), y).amin(0)
+        return model.clipped(y)

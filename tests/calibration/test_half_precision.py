@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -154,6 +155,21 @@ def test_a_laplace_object_widens_only_the_last_layer(ending):
         return fit.predict_distribution(inputs, method="sampling", generator=generator).variance
 
     torch.testing.assert_close(sampled(la, x), sampled(expected, features))
+
+
+@pytest.mark.parametrize(("version", "tolerance"), [(3, 1e-4), (4, 2e-2)])
+def test_stored_fits_predict_as_they_did(version, tolerance):
+    """Format 3 ran in float32. Processors differ in how they round bfloat16."""
+    file = Path(__file__).parents[1] / f"checkpoints/format_{version}/half_precision.pickle"
+    for model, fit, state, frozen, x, expected in torch.load(file, weights_only=False):
+        if isinstance(fit, ErrorBars):
+            loaded = ErrorBars.from_state_dict(model, state)
+            loaded = ErrorBars.from_state_dict(model, loaded.state_dict())
+        else:
+            loaded = Laplace(model, NAME)
+            loaded.load_state_dict(state)
+        for found in fit(x, diagonal_output=True), loaded(x, diagonal_output=True), frozen(x):
+            torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance / 10)
 
 
 @pytest.mark.parametrize(("start", "size"), [(0, 3), (5, 2), (5, 7), (3, 30), (7, 21), (6, 1)])
