@@ -25,6 +25,7 @@ from .folded_noise import FoldedNoise
 from .networks import NetworkAverage
 from .noise_model import NoiseModel
 
+# On a CPU the noise model takes so many positions at a time, whose work then stays in the cache.
 _POSITIONS = 4096
 
 
@@ -79,7 +80,7 @@ class FrozenErrorBars(FrozenModule):
         return parts if noise is None else noise.split(*parts)[:3]
 
     def _in_pieces(self, *parts: Tensor) -> tuple[Tensor, ...]:
-        """Return ``_results``, for so few positions at a time that the work stays in the cache."""
+        """Return ``_results``, for some positions at a time unless a graph is being recorded."""
         mean = parts[0]
         is_whole = torch.compiler.is_compiling() or mean.shape[:-1].numel() <= _POSITIONS
         if is_whole or mean.is_cuda:
@@ -104,7 +105,8 @@ class FrozenErrorBars(FrozenModule):
         error_bars_2.rename_frozen(state, prefix, own)
         # The fit behind the model's own code is no part of the state, so it cannot be replaced.
         fits = Tensor.is_same_size if self.live is None else Tensor.equal
-        if not all(key in state and fits(own[key], state[key].to(own[key])) for key in own):
+        given = [key for key in state if key.startswith(prefix)]
+        if not all(key in own and fits(own[key], state[key].to(own[key])) for key in given):
             raise ValueError(
                 "The `state_dict` is that of another fit, which this module cannot take on. Load "
                 "that fit by `ErrorBars.from_state_dict`, and freeze it."
@@ -170,5 +172,5 @@ def freeze(bars: Live, levels: Any) -> nn.Module:
         frozen = FrozenErrorBars(
             members, networks.disagreement, noise, network.layout, quantiles, live
         )
-    frozen.takes_half = network.half is not None
+    frozen.takes_half = network.half_dtype is not None
     return frozen

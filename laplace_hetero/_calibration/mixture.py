@@ -47,7 +47,7 @@ class MixtureModel(Regressor):
         return shape.components(variation.movedim(-1, 0), bias, posterior, self.rounding.to(bias))
 
     def log_variance(self, covariates: Tensor) -> Tensor:
-        """Return twice the log scale, which is the log variance under the usual shape."""
+        """Return twice the first parameter, which is about the log variance."""
         return 2 * (self(covariates)[..., 0] + self.bias[0])
 
 

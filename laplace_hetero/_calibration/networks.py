@@ -90,9 +90,8 @@ class NetworkAverage(Linearized):
         dtype = torch.promote_types(like.dtype, torch.float32)
 
         def convert(tensor: Tensor) -> Tensor:
-            stays = not tensor.is_floating_point() or {tensor.dtype, like.dtype} <= {
-                *HALF_PRECISION
-            }
+            stays_half = tensor.dtype in HALF_PRECISION and like.dtype in HALF_PRECISION
+            stays = stays_half or not tensor.is_floating_point()
             return tensor.to(like.device, None if stays else dtype)
 
         members = tuple(fitted.converted(convert) for fitted in self.members)

@@ -104,7 +104,7 @@ class Reader:
 
     def _keys(self, y: Tensor, weight: Tensor, mean: Tensor, covariates: Tensor) -> Tensor:
         """Return the rows' keys. A mean in half precision has too few values to tell rows apart."""
-        if self.network.half:
+        if self.network.half_dtype:
             mean = mean.abs() + covariates.abs().mean(-1, keepdim=True)
         return row_keys(y, weight, mean)
 

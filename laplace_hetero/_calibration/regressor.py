@@ -54,6 +54,7 @@ class Regressor(nn.Module):
         return inputs, sizes - self.size_center
 
     def of_reduced(self, inputs: Tensor, sizes: Tensor) -> Tensor:
+        """Return the outputs for the results of ``reduced``."""
         targets, first, _ = self.size_slopes.shape
         widths = [len(self.hidden_bias), targets * first]
         units, direct = linear(inputs, self.weight).split(widths, -1)

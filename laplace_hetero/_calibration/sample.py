@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from .._math.layout import Layout
-from .._math.natural import HALF_PRECISION
 from .._math.reservoir import Reservoir
 from .._network.batches import EMPTY_LOADER, Batch, BatchFormat, Loader, progress, repeatable
 from .._network.calling import accept_mappings
@@ -17,6 +16,7 @@ from .._network.checks import Opened, open_loader
 from .._network.copies import snapshot
 from .._network.kept_batches import forget_batches
 from .._network.network import Network
+from .coarse_outputs import hide_rounding
 from .defaults import Choice, Request, choose_network
 from .exact import is_rounding, predicted_exactly
 from .features import Covariates
@@ -178,23 +178,6 @@ def _opened(
     return opened, choices
 
 
-def _hide_rounding(positions: Positions, network: Network) -> None:
-    """Jitter the covariates that show an output in half precision, by a few of its steps.
-
-    Beside the features they would reveal each output's rounding error. The noise model would take
-    that for a known offset of each row, and misjudge the spread around it.
-    """
-    means, layout = positions.means[..., 0], network.layout
-    steps = [torch.finfo(own).eps for own in HALF_PRECISION if means.to(own).double().equal(means)]
-    if not steps:
-        return
-    generator = torch.Generator().manual_seed(0)
-    jitter = 2 * max(steps) * torch.randn(means.shape, generator=generator, device="cpu").to(means)
-    first, targets = sum(tap.width for tap in network.readout.taps), means.shape[1]
-    positions.covariates[:, first : first + targets] *= 1 + jitter
-    positions.covariates[:, -layout.width :][:, :targets] += jitter  # Their logarithms come last.
-
-
 class _Pass(NamedTuple):
     """What one pass keeps of a loader. The fields are as in ``Sample``."""
 
@@ -236,7 +219,7 @@ def draw_sample(
     networks += [choice.tracer.network for choice in choices[1:]]
     positions, held_out = _stacked(merged(train), merged(valid))
     positions = positions._replace(covariates=positions.covariates[:, columns])
-    _hide_rounding(positions, networks[0])
+    hide_rounding(positions, networks[0])
     summaries = [own.summaries for own in passes]
     summaries = [own[:, columns.repeat(own.shape[1] // len(columns))] for own in summaries]
     kept = [own.kept for own in passes if own.kept is not None]

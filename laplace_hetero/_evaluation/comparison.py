@@ -133,11 +133,11 @@ class _Alone:
         self.device, self.df, self.batches = next(model.parameters()).device, df, batches
         with own_modes(self.device):
             self.module = snapshot(model)
-        self.half = half_dtype(self.module)
+        self.half_dtype = half_dtype(self.module)
 
     def predict_distribution(self, x: Inputs) -> HeteroscedasticPredictive:
         with own_modes(self.device):
-            x = to_device(x, self.device, self.half)
+            x = to_device(x, self.device, self.half_dtype)
             accept_mappings(self.module, self.batches, self.batches.few_rows(x))
             eta = widened(run(self.module, x))
         check_sign(eta)

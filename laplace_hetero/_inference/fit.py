@@ -48,7 +48,7 @@ class Approximation:
     batches: BatchFormat = field(default_factory=BatchFormat)
 
     def snapshot(self, model: nn.Module) -> nn.Module:
-        """Return a Laplace object's copy. Only below the last layers does half precision stay."""
+        """Return a private copy. It keeps half precision only under a last-layer posterior."""
         return snapshot(model, widen=not isinstance(self.subset, LastLayer))
 
     def network(

@@ -21,7 +21,7 @@ from .._structures import Posterior
 from .._structures.head_variance import HeadMoments, head_moments
 from .._structures.reduced import ConditionedPosterior
 from .._structures.widened import WidenedPosterior
-from .chained import Chained, chained
+from .chain_route import ChainRoute, confirmed_route
 from .fit import Fit
 from .linearized import Linearized, Method, check_draws
 from .predictor import Kept, Noise, Parts, Predictor, TooWideError
@@ -29,6 +29,7 @@ from .prior import Prior
 from .weight_draws import WeightDraws
 
 _METHODS = ("linearized", "sampling", "exact")
+# A chain's route copies or inverts any posterior but kron, which pays only up to so many weights.
 _FEW_WEIGHTS = 2000
 
 
@@ -182,13 +183,17 @@ class FittedModel(Linearized):
         with own_modes(network.device):
             return head_moments(self.posterior, head.link, head.linear.weight, head.linear.bias)
 
-    @cached_property
-    def chained(self) -> Chained | None:
-        """The route without autograd, if the network is a multilayer perceptron."""
+    def _new_chain_route(self) -> ChainRoute | None:
         if self.network.is_natural or self.total_shift is not None:
             return None
         with self.predictor(noise=torch.clone) as predictor:
-            return chained(predictor)
+            return confirmed_route(predictor)
+
+    @cached_property
+    def chain_route(self) -> ChainRoute | None:
+        """The route without autograd, if the network is a multilayer perceptron that suits it."""
+        is_light = self.fit.approximation.structure == "kron" or self.network.size <= _FEW_WEIGHTS
+        return self._new_chain_route() if is_light else None
 
     @contextmanager
     def predictor(
@@ -281,13 +286,9 @@ class FittedModel(Linearized):
         self, x: Inputs, method: Method, differentiable: bool, noise: Noise, kept: Kept | None
     ) -> Parts:
         """As ``over`` for one batch, by the route without autograd where that is quicker."""
-        has_marginals = method == "marginals" or (
-            method == "covariances" and self.fit.n_targets == 1
-        )
-        # Other posteriors would first have to be copied or inverted.
-        is_ready = self.fit.approximation.structure == "kron" or self.network.size <= _FEW_WEIGHTS
-        if has_marginals and is_ready and self.chained:
-            parts = self.chained.marginals(x, noise, kept)
+        is_single = method == "covariances" and self.fit.n_targets == 1
+        if (method == "marginals" or is_single) and self.chain_route is not None:
+            parts = self.chain_route.marginals(x, noise, kept)
             if parts is not None:
                 return parts if method == "marginals" else (*parts[:2], parts[2].unsqueeze(-1))
         return self.over([x], method, differentiable, noise, kept)
@@ -307,6 +308,7 @@ class FittedModel(Linearized):
 
     def freeze(self) -> nn.Module:
         """Return a plain module from ``x`` to the three linearized moments."""
-        if self.chained is not None:
-            return replicate(self.chained.module, lambda tensor: tensor.detach().clone())
+        route = self._new_chain_route()
+        if route is not None:
+            return replicate(route.module, lambda tensor: tensor.detach().clone())
         return freeze(self.network, self.posterior, self.total_shift)

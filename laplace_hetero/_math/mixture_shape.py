@@ -116,7 +116,7 @@ def change_to_moments(variation: Tensor, bias: Tensor) -> Tensor:
 
 
 def std_and_mean(variation: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-    """Return these two of a mixture that is given by moments."""
+    """Return the standard deviation and the mean of a mixture that is given by moments."""
     log_std, shift = (variation[:2] + bias[:2]).unbind()
     return log_std.exp(), ((log_std + shift).exp() - (log_std - shift).exp()) / 2
 

@@ -18,8 +18,6 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .._math.natural import HALF_PRECISION
-
-# Pickles name `widen_arguments` in this module.
 from .precision import WAS_WIDENED, accept_any_precision, half_dtype, widen_arguments
 
 _PLAIN = frozenset({bool, int, float, str, type(None)})
@@ -198,12 +196,13 @@ def snapshot(model: nn.Module, widen: bool = False) -> nn.Module:
 
     _check_copyable(model)
     twin = replicate(model)
-    if not widen and half_dtype(twin):
+    if widen:
+        for module in twin.modules():
+            if any(weight.dtype in HALF_PRECISION for weight in module.parameters(recurse=False)):
+                module.register_forward_pre_hook(widen_arguments)
+                vars(twin)[WAS_WIDENED] = True
+    elif half_dtype(twin):
         accept_any_precision(twin)
-    for module in twin.modules() if widen else ():
-        if any(weight.dtype in HALF_PRECISION for weight in module.parameters(recurse=False)):
-            module.register_forward_pre_hook(widen_arguments)
-            vars(twin)[WAS_WIDENED] = True
     twin = replicate(twin, clone)
     twin.eval()
     for module in twin.modules():

@@ -89,13 +89,13 @@ class Network:
         return next(self.module.parameters()).device
 
     @cached_property
-    def half(self) -> torch.dtype | None:
+    def half_dtype(self) -> torch.dtype | None:
         """The dtype of the model's weights in half precision, if it has any."""
         return half_dtype(self.module)
 
     def moved(self, x: Inputs) -> Inputs:
         """Return an input on the model's device."""
-        return to_device(x, self.input_device, self.half)
+        return to_device(x, self.input_device, self.half_dtype)
 
     @property
     def is_natural(self) -> bool:
@@ -108,12 +108,12 @@ class Network:
 
     def empty(self) -> Tensor:
         """Return a tensor that stands for the model in a change of device or dtype."""
-        return torch.empty(0, dtype=self.half or self.dtype, device=self.device)
+        return torch.empty(0, dtype=self.half_dtype or self.dtype, device=self.device)
 
     def converted(self, convert: Callable[[Tensor], Tensor]) -> "Network":
         """Return a copy, for a ``convert`` as in ``Module.to``. It brings no new half precision."""
         like = convert(self.empty())
-        if self.half and like.dtype in HALF_PRECISION:
+        if self.half_dtype and like.dtype in HALF_PRECISION:
             return replace(self, module=snapshot(snapshot(self.module).to(like.device)))
         module = snapshot(self.module, widen=True)._apply(convert)
         return replace(self, module=snapshot(module, widen=True))
@@ -124,7 +124,7 @@ class Network:
             return None
         assert self.input_layout is not None
         first = next(weight for weight in self.module.parameters() if weight.is_floating_point())
-        return synthetic_input(self.input_layout, widened(first.new_empty(0)), self.half)
+        return synthetic_input(self.input_layout, widened(first.new_empty(0)), self.half_dtype)
 
     @property
     def shapes(self) -> list[torch.Size]:

@@ -1,6 +1,10 @@
-"""Models in half precision: running them as they are, or with some or all layers in float32."""
+"""Models in half precision: running them as they are, or with some or all layers in float32.
+
+Pickles name the two hooks here, and up to format 3 they name ``widen_arguments`` in ``copies.py``.
+"""
 
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 import torch
@@ -17,8 +21,9 @@ _STRICT = nn.Linear.forward, nn.Conv1d.forward, nn.Conv2d.forward, nn.Conv3d.for
 
 
 def half_dtype(module: nn.Module) -> torch.dtype | None:
-    """Return the dtype of a module's weights in half precision, if it has any."""
-    return next((w.dtype for w in module.parameters() if w.dtype in HALF_PRECISION), None)
+    """Return the dtype of a module's weights or buffers in half precision, if it has any."""
+    dtypes = (tensor.dtype for tensor in chain(module.parameters(), module.buffers()))
+    return next((dtype for dtype in dtypes if dtype in HALF_PRECISION), None)
 
 
 def widen_arguments(module: nn.Module, args: tuple[object, ...]) -> tuple[object, ...]:

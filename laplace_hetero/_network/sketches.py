@@ -18,7 +18,8 @@ _SIZE = 4093
 
 def _root_mean_square(weight: Tensor) -> float:
     pieces = weight.detach().flatten().split(rows_per_chunk(1))
-    return math.sqrt(sum(float(own.double().square().sum()) for own in pieces) / weight.numel())
+    total = sum(float(own.double().square().sum()) for own in pieces)
+    return math.sqrt(total / max(1, weight.numel()))
 
 
 def _fold(sketch: Tensor, grad: Tensor, start: int, signs: Tensor, scale: float) -> None:

@@ -17,7 +17,7 @@ from .chain_steps import LinearStep, Step, steps_of
 from .chain_variance import Layers, chain_variance, jacobian_of
 from .frozen import USE_THE_FIT, FrozenModule, Inputs, Moments
 
-# Each target takes its own gradients through all the layers, so a head's sparse form wins later.
+# The cost grows with the number of targets. Beyond this many, the general route is quicker.
 _MOST_TARGETS = 16
 
 
@@ -31,7 +31,7 @@ class ChainModule(FrozenModule):
     steps : list
         Its steps.
     shape : torch.Size
-        That of one row of input.
+        The shape of one row of input.
     covered, tapped : list of int
         The steps that the posterior covers, and those whose inputs the readout has.
     variance : nn.Module

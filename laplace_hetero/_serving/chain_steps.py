@@ -67,8 +67,8 @@ _FUNCTIONS = {
 }
 _RESHAPES = ("view", "reshape", "flatten", "squeeze", "unsqueeze")
 _FIRST_COLUMN = ((slice(None), 0), (..., 0))
-# These read a tensor's shape or another of its attributes, and none of its values.
-_QUESTIONS = ("dim", "size", "__len__", "__get__")
+# These read an attribute of a tensor. A model that reads a size might branch on the number of rows.
+_QUESTIONS = ("dim", "__get__")
 
 
 class LinearStep(Stored, nn.Module):
@@ -134,7 +134,7 @@ class _Follower(TorchFunctionMode):
         latest = self.values[-1]
         version = latest._version
         result = func(*args, **kwargs)
-        if name in _QUESTIONS and not isinstance(result, Tensor):
+        if name in _QUESTIONS and not isinstance(result, Tensor | torch.Size):
             return result
         given = tensors([args, kwargs])
         if name != "linear" and _among(given, self.weights):
@@ -144,11 +144,13 @@ class _Follower(TorchFunctionMode):
             return result
         if len(varying) > 1 or varying[0] is not latest:
             raise _NoChainError
-        if result is not latest or result._version != version:  # Dropout returns its input.
-            if result.dtype != latest.dtype or len(result) != len(latest):
-                raise _NoChainError
-            self._add(name.rstrip("_"), latest, args, kwargs)
-            self.values.append(result)
+        if result is latest and result._version == version:  # Dropout returns its input.
+            return result
+        is_like = isinstance(result, Tensor) and result.dtype == latest.dtype
+        if not is_like or result.shape[:1] != latest.shape[:1]:
+            raise _NoChainError
+        self._add(name.rstrip("_"), latest, args, kwargs)
+        self.values.append(result)
         return result
 
     def _add(self, name: str, x: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -176,7 +178,9 @@ def _among(given: list[Tensor], known: list[Tensor]) -> list[Tensor]:
 
 def _is_per_feature(constant: Tensor, x: Tensor) -> bool:
     """Return whether a constant broadcasts with flat rows as it does with ``x``."""
-    return constant.ndim == 0 or (x.ndim == 2 and constant.shape[:-1] in ((), (1,)))
+    if constant.ndim == 0:
+        return True
+    return x.ndim == 2 and constant.shape in ((1,), (1, 1), x.shape[1:], (1, x.shape[1]))
 
 
 def steps_of(network: Network, x: Inputs) -> list[Step] | None:

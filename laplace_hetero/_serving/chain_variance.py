@@ -49,7 +49,8 @@ class KronLayer(Stored, nn.Module):
     """A linear layer's Kronecker-factored posterior, for its weight and its bias together.
 
     Along the eigenvectors ``left`` and ``right``, the weight has the ``variance`` ``(O, I)``, and
-    the bias the ``bias_variance``. The ``step`` and ``bias_step`` in the two are not taken.
+    the bias the ``bias_variance``. ``offset`` and ``bias_offset`` lead to the linearized optimum.
+    The mean is not moved there, so their squared effect adds to the variance.
     """
 
     def __init__(self, **tensors: Tensor) -> None:
@@ -58,14 +59,14 @@ class KronLayer(Stored, nn.Module):
             self.register_buffer(name, value)
 
     def forward(self, inputs: Tensor, grads: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the layer's share of the variance, and of the step's effect, each ``(N, K)``."""
+        """Return the layer's share of the variance, and of the offset's effect, each ``(N, K)``."""
         own: dict[str, Tensor] = self._buffers  # type: ignore[assignment]
         dtype = own["variance"].dtype  # If that spans a wide range, it is float64.
         along_inputs = inputs.to(dtype) @ own["right"]
         per_unit = linear(along_inputs * along_inputs, own["variance"], own["bias_variance"])
         along_grads = grads.to(dtype) @ own["left"]
         variance = _by_target(along_grads * along_grads * per_unit).to(inputs.dtype)
-        return variance, _by_target(grads * linear(inputs, own["step"], own["bias_step"]))
+        return variance, _by_target(grads * linear(inputs, own["offset"], own["bias_offset"]))
 
 
 def _joined(layers: list[KronLayer]) -> KronLayer:
@@ -78,7 +79,7 @@ def _joined(layers: list[KronLayer]) -> KronLayer:
 
 
 class KronVariance(nn.Module):
-    """The variances ``(N, K)`` under Kronecker factors, plus the squared effect of their step.
+    """The variances ``(N, K)`` under Kronecker factors, plus the squared effect of any offset.
 
     Narrow layers are also kept as one, for few rows and for an export, which must choose.
     """
@@ -86,7 +87,7 @@ class KronVariance(nn.Module):
     def __init__(self, layers: list[KronLayer]) -> None:
         super().__init__()
         self.layers = nn.ModuleList(layers)
-        outputs, inputs = map(sum, zip(*(layer.get_buffer("step").shape for layer in layers)))
+        outputs, inputs = map(sum, zip(*(layer.get_buffer("offset").shape for layer in layers)))
         self.joined = _joined(layers) if max(outputs, inputs) ** 2 <= _MOST_JOINED else None
 
     def forward(self, layers: Layers) -> Tensor:
@@ -118,15 +119,15 @@ def _kron_layers(posterior: Posterior, covered: list[LinearStep]) -> list[KronLa
     if not isinstance(base, KronPosterior):
         return None
     like = covered[0].weight
-    step = like.new_zeros(sum(base.sizes))
+    offset = like.new_zeros(sum(base.sizes))
     if isinstance(posterior, WidenedPosterior):
-        step = posterior.offset.to(like)
-    parts, layers = iter(zip(base.bases, step.split(base.sizes))), []
+        offset = posterior.offset.to(like)
+    parts, layers = iter(zip(base.bases, offset.split(base.sizes))), []
     for layer in covered:
-        (left, right, variance), weight_step = next(parts)
-        bias_variance = bias_step = like.new_zeros(len(left))
+        (left, right, variance), weight_offset = next(parts)
+        bias_variance = bias_offset = like.new_zeros(len(left))
         if layer.bias is not None:
-            (bias_left, _, bias_variance), bias_step = next(parts)
+            (bias_left, _, bias_variance), bias_offset = next(parts)
             if not torch.equal(bias_left.float(), left.float()):
                 return None
         if right.ndim > 2:
@@ -138,8 +139,8 @@ def _kron_layers(posterior: Posterior, covered: list[LinearStep]) -> list[KronLa
                 right=right.to(dtype),
                 variance=variance.to(dtype),
                 bias_variance=bias_variance.flatten().to(dtype),
-                step=weight_step.view_as(layer.weight),
-                bias_step=bias_step,
+                offset=weight_offset.view_as(layer.weight),
+                bias_offset=bias_offset,
             )
         )
     return layers

@@ -40,7 +40,7 @@ def freeze(network: Network, posterior: Posterior, shift: Tensor | None) -> nn.M
                     "shapes. If a stored fit lacks those, call `fit` again, and then `freeze`."
                 )
             frozen = freeze_traced(network, posterior, example, shift)
-        frozen.takes_half = network.half is not None
+        frozen.takes_half = network.half_dtype is not None
         if example is not None:
             _check(frozen, network, posterior, example, shift)
     return frozen

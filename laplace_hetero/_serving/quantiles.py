@@ -64,7 +64,7 @@ class Quantiles(nn.Module):
 
     def __init__(self, levels: Tensor, dtype: torch.dtype, span: float) -> None:
         super().__init__()
-        # A buffer of this length keeps the state of a fit that needs more from being loaded.
+        # The count is a buffer's length, so that a state which needs another count does not load.
         count = math.ceil(min(math.log2(2 * span), max(_MOST_BISECTIONS.values())))
         self.register_buffer("bisections", torch.arange(count, device=levels.device))
         self.register_buffer("levels", levels.to(dtype, copy=True))

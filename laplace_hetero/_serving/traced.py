@@ -139,7 +139,7 @@ def freeze_traced(
         stand_ins = {id(weight): tensor for weight, tensor in zip(weights, tensors)}
         module = replicate(network.module, lambda tensor: stand_ins[id(tensor)])
         given = tensors[len(weights) :]
-        if network.half:  # The graph records this cast, and so takes inputs of any precision.
+        if network.half_dtype:  # The graph records this cast, and so takes inputs of any precision.
             given = tuple(own.to(own.dtype, copy=own.is_floating_point()) for own in given)
         x = _rebuild(example, dict(zip(inputs, given)))
         assert isinstance(x, Tensor | Mapping)

@@ -60,7 +60,7 @@ def _sums(fit: Fit) -> dict[str, Any]:
         "n_targets": fit.n_targets,
         "input_layout": network.input_layout,
         "whole": network.batches.whole,
-        "widened": network.half is None,
+        "widened": network.half_dtype is None,
         "layout": None if network.is_natural else network.layout._asdict(),
         "readout": network.readout._asdict() | {"taps": list(map(list, network.readout.taps))},
         **{key: getattr(totals, key) for key in ("loss", "n_data", "n_obs", "n_values")},

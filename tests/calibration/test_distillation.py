@@ -1,5 +1,7 @@
 """The distilled noise model, its folded form, and the frozen quantiles."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -16,7 +18,7 @@ from laplace_hetero._serving.quantiles import Quantiles
 NOISES = {
     "growing": lambda x, z: (x[:, :1] / 2).exp() * z,
     "skewed": lambda x, z: (0.7 * z).exp() - 1.28,
-    "rare kind": lambda x, z: z * (1 + 30 * (x[:, 1:2] > 2)),
+    "rare spikes": lambda x, z: z * (1 + 10 * (torch.rand_like(z) < 0.02)),
 }
 
 
@@ -44,15 +46,17 @@ def test_a_mixture_by_moments_is_the_same_distribution():
 
 
 @pytest.mark.parametrize("noise", NOISES)
-def test_distilling_changes_no_score_and_neither_variance(noise, monkeypatch):
+def test_distilling_changes_the_score_and_the_variance_little(noise, monkeypatch):
     *arguments, (x, y) = problem(noise)
     bars = add_error_bars(*arguments)
-    assert bars.networks.noise.is_direct or noise == "rare kind"
+    assert bars.networks.noise.is_direct
     monkeypatch.setattr(noise_fit, "distilled", lambda model, covariates: model)
-    small, whole = bars.predict_distribution(x), add_error_bars(*arguments).predict_distribution(x)
-    assert abs((small.log_prob(y) - whole.log_prob(y)).mean()) < 0.01
-    for name in "aleatoric_variance", "epistemic_variance":
-        assert (getattr(small, name) / getattr(whole, name)).log().abs().mean() < 0.15
+    whole = add_error_bars(*arguments)
+    small, large = bars.predict_distribution(x), whole.predict_distribution(x)
+    assert abs((small.log_prob(y) - large.log_prob(y)).mean()) < 0.005
+    for rows, most in (x, 1.3), (3 * x, 2.0):
+        small, large = bars.predict_distribution(rows), whole.predict_distribution(rows)
+        assert (small.variance / large.variance).log().abs().quantile(0.99) < math.log(most)
 
 
 def test_a_model_that_would_lose_too_much_is_kept_whole(monkeypatch):
@@ -83,6 +87,7 @@ def test_the_state_of_a_fit_with_other_shapes_is_refused_whole():
     before = first(x)
     with pytest.raises(ValueError, match="from_state_dict"):
         first.load_state_dict(second.state_dict())
+    assert first.load_state_dict({}, strict=False).missing_keys
     close(first(x), before)
 
 

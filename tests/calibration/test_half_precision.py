@@ -114,15 +114,31 @@ def test_a_model_with_its_own_autocast_gets_error_bars():
     assert prediction.variance.mean() == pytest.approx(0.04, rel=0.2)
 
 
-def test_the_rounding_of_large_outputs_counts_as_epistemic():
-    model = perceptron()
-    model[-1].bias.data += 300  # There bfloat16 has steps of 2.
-    model[-1].weight.data *= 30
+@pytest.mark.parametrize(("factor", "offset"), [(1, 0), (1.37, 0), (0.6, 1000)])
+def test_the_rounding_of_large_outputs_counts_as_epistemic(factor, offset):
+    body = perceptron()
+    body[-1].bias.data += 300  # There bfloat16 has a spacing of 2.
+    body[-1].weight.data *= 30
+    model = nn.Sequential(body, Lambda(lambda output: output.float() * factor + offset))
     train, valid, (x, y) = (labelled(model, torch.randn(600, 4), 0.05) for _ in range(3))
     prediction = add_error_bars(model.bfloat16(), [train], [valid]).predict_distribution(x)
     error = float((y - prediction.mean).square().mean())
     assert prediction.variance.mean() == pytest.approx(error, rel=0.3)
     assert prediction.aleatoric_variance.mean() < 0.2 * error
+
+
+def test_a_buffer_in_half_precision_and_an_empty_parameter():
+    class Scaled(nn.Sequential):
+        def forward(self, x):
+            return super().forward((x.to(self.scale.dtype) * self.scale).float())
+
+    model = Scaled(*perceptron())
+    model.register_buffer("scale", torch.rand(4).bfloat16())
+    model.marker = nn.Parameter(torch.empty(0))
+    x, y = labelled(model, torch.randn(100, 4))
+    bars = add_error_bars(model, None, [(x, y)])
+    for own in bars, bars.to("cpu"), ErrorBars.from_state_dict(model, bars.state_dict()):
+        assert own.predict_distribution(x).mean.equal(model(x))
 
 
 def test_copies_of_training_rows_are_found_among_ratings():

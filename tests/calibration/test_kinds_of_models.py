@@ -366,7 +366,7 @@ def test_a_networks_own_quantiles_inform_the_noise():
 
 class CountsRows(nn.Sequential):
     def forward(self, x):
-        return super().forward(x.reshape(len(x), -1).sin())
+        return super().forward(x.reshape(len(x), -1))
 
 
 class TwoScales(nn.Module):

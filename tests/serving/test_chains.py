@@ -23,7 +23,7 @@ class Written(nn.Module):
         self.std = torch.rand(1, 4).double() + 1
 
     def forward(self, x):
-        x = (x.view(x.size(0), -1) - self.center) / self.std
+        x = (x.view(-1, 4) - self.center) / self.std
         x = nn.functional.dropout(self.first(x).relu_(), 0.5, self.training)
         return 3 + 2 * self.last(x)[:, 0]
 
@@ -129,6 +129,10 @@ OTHERS = {
     "branching": lambda m, x: m.b(m.a(x.tanh() if x.abs().max() > 8 else x)),
     "permuted": lambda m, x: m.b(m.a(x)[:, [1, 0, 3, 2]]),
     "subtracted from": lambda m, x: m.b(1 - m.a(x)),
+    "counts its rows": lambda m, x: m.b(m.a(x) * (1 if len(x) < 100 else 2)),
+    "reads its shape": lambda m, x: m.b(m.a(x) * (1 if x.shape[0] < 100 else 2)),
+    "scaled sum": lambda m, x: m.b(torch.add(m.a(x), 1, alpha=2)),
+    "default in place": lambda m, x: m.b(nn.functional.elu_(m.a(x))),
     "reads its weight": lambda m, x: m.b(m.a(x) * m.a.weight[0]),
 }
 
@@ -137,8 +141,16 @@ OTHERS = {
 def test_another_model_is_not_taken_for_a_chain(name):
     model = Wired(OTHERS[name])
     bars, x = fit(model, subset_of_weights="all")
-    assert bars.fitted_model.chained is None
+    assert bars.fitted_model.chain_route is None
+    close(bars.freeze()(x[:9]), bars(x[:9], diagonal_output=True))
     close(bars.predict_distribution(10 * x).mean, model(10 * x))
+
+
+def test_a_constant_may_widen_the_rows():
+    thresholds = Lambda(lambda score: (score - torch.arange(3)).sigmoid())
+    model = nn.Sequential(stack(nn.Tanh()), thresholds, nn.Linear(3, 1))
+    bars, x = fit(model)
+    close(bars.predict_distribution(x).mean, model(x))
 
 
 def test_bad_rows_are_still_refused():

@@ -14,7 +14,7 @@ from .._serving.chain_variance import KronVariance
 from .predictor import NOISE_POSITIONS, Kept, Noise, Parts, Predictor, join
 
 
-class Chained(NamedTuple):
+class ChainRoute(NamedTuple):
     """A network's ``module`` of plain operations, which takes so many ``rows`` at a time."""
 
     network: Network
@@ -22,9 +22,9 @@ class Chained(NamedTuple):
     rows: int
 
     def marginals(self, x: Inputs, noise: Noise, kept: Kept | None) -> Parts | None:
-        """Return what ``Predictor.marginals`` does, or None if that must see to this input.
+        """Return the result of ``Predictor.marginals``, or None if the input needs that route.
 
-        It then names the cause of any result that is not finite.
+        That route names the cause of a result that is not finite.
         """
         if not self.module.takes(x):
             return None
@@ -50,7 +50,7 @@ def _agree(found: Tensor, expected: Tensor) -> bool:
     return found.shape == expected.shape and bool(((found - expected).abs() <= slack).all())
 
 
-def chained(predictor: Predictor) -> Chained | None:
+def confirmed_route(predictor: Predictor) -> ChainRoute | None:
     """Return the quick route if the network is a chain, and made-up rows confirm its results.
 
     The ``predictor`` must give the readout in the noise's place.
@@ -62,11 +62,12 @@ def chained(predictor: Predictor) -> Chained | None:
     x: Inputs = network.example()
     try:
         expected = predictor.over_chunks([x], predictor.marginals)
-    except ValueError:  # Made-up rows may overflow.
+        found = module.moments_of(x)
+    except (TypeError, ValueError):  # A step has unusual arguments, or made-up rows overflow.
         return None
-    if not all(map(_agree, module.moments_of(x), expected)):
+    if not all(map(_agree, found, expected)):
         return None
     is_factored = isinstance(module.variance, KronVariance)
     width = sum(map(len, network.weights)) if is_factored else network.size
     rows = min(NOISE_POSITIONS, rows_per_chunk(expected[0].shape[1] * width))
-    return Chained(network, module, rows)
+    return ChainRoute(network, module, rows)

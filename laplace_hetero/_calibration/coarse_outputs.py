@@ -1,0 +1,35 @@
+"""Outputs that lie on a coarse grid, because a layer has computed them in half precision.
+
+Beside the features, such an output reveals its own rounding error. The noise model would take that
+for a known offset of each row, and would misjudge the spread around it.
+"""
+
+import torch
+
+from .._math.subsample import subsample
+from .._network.network import Network
+from .mixture import rounding_variance
+from .positions import Positions
+
+_ROWS = 4096
+
+
+def hide_rounding(positions: Positions, network: Network) -> None:
+    """Jitter the covariates that show the outputs, in place, by twice the spacing of their grid.
+
+    Repeated outputs show that spacing. Discrete inputs repeat them too, so it counts as no more
+    than bfloat16 could have caused.
+    """
+    means = positions.means[..., 0]
+    rows = subsample(torch.arange(len(means), device=means.device), _ROWS)
+    variance = rounding_variance(means[rows], positions.residuals[rows], positions.weight[rows])
+    spacing = ((12 * variance).sqrt() / means.abs()).nan_to_num()
+    spacing = spacing.clamp(max=torch.finfo(torch.bfloat16).eps)
+    generator = torch.Generator().manual_seed(0)
+    jitter = 2 * spacing * torch.randn(means.shape, generator=generator, device="cpu").to(means)
+
+    first, targets = sum(tap.width for tap in network.readout.taps), means.shape[1]
+    outputs = positions.covariates[:, first : first + targets]
+    log_magnitudes = positions.covariates[:, -network.layout.width :][:, :targets]
+    outputs *= 1 + jitter
+    log_magnitudes += jitter
