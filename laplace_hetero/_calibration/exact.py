@@ -53,11 +53,17 @@ def is_rounding(residuals: Tensor, y: Tensor, eps: float) -> Tensor:
     return residuals.abs() <= 4 * eps * y.abs()
 
 
-def predicted_exactly(residuals: Tensor, y: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Return which labels ``(N, K)`` are predicted exactly, for each target where those pile up."""
+def predicted_exactly(
+    residuals: Tensor, y: Tensor, weight: Tensor, eps: float, coarse_eps: float
+) -> Tensor:
+    """Return which labels ``(N, K)`` are predicted exactly, for each target where those pile up.
+
+    An output in half precision meets a rounded label by chance, and as often misses it by a
+    spacing of ``coarse_eps``.
+    """
     known = weight > 0
     exact = known & is_rounding(residuals, y, eps)
-    beside = known & ~exact & is_rounding(residuals, y, 2 * eps)
+    beside = known & ~exact & is_rounding(residuals, y, max(2 * eps, coarse_eps / 2))
     return exact & _piles_up(exact.sum(0), beside.sum(0), known.sum(0))
 
 

@@ -104,7 +104,9 @@ class Sample:
     def is_exact(self) -> Tensor:
         """Where the networks predict the label exactly, as behind a closed ReLU, ``(N, K)``."""
         positions = self.positions
-        return predicted_exactly(positions.residuals, positions.y, positions.weight, self.eps)
+        coarse = torch.finfo(self.network.half_dtype or self.network.dtype).eps
+        arguments = positions.residuals, positions.y, positions.weight
+        return predicted_exactly(*arguments, self.eps, coarse)
 
     @property
     def eps(self) -> float:

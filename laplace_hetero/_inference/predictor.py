@@ -172,6 +172,11 @@ class Predictor:
         """Return the mean, the noise, and what ``reduce`` makes of the mean's Jacobian."""
         network = self.network
         output = chunk.output.flatten(0, -2).to(network.dtype)
+        if not network.is_natural and output.shape[-1] != network.layout.width:
+            raise ValueError(
+                f"The fit had {network.layout.width} outputs on the targets' axis, but this input "
+                f"gives {output.shape[-1]}. Pass inputs with the axes of the fit's."
+            )
         mean, jacobian = network.layout.mean(output), self._jacobian(chunk)
         if network.is_natural:
             noise = _noise(mean_and_precision(output)[1])

@@ -37,10 +37,12 @@ class Sampler(NamedTuple):
         """Return draws ``(S, ...)`` whose rows share the ``error`` of the mean."""
         coupling, std = self.coupling, self.layout.inward(self.std).detach()
         tiny = tiny_of(std)
+        # This floor on a variance keeps gradients finite, and gives way to very small units.
+        least = (1e-6 * std.square()).clamp(torch.finfo(std.dtype).tiny, tiny)
         spanned = error.spanned_variance
         shared = spanned if error.local is None else spanned + error.local
         # Two draws have the covariance of their scores times the slopes of their laws.
-        whole = self.layout.inward(self._slope()).square().maximum(shared) + tiny
+        whole = self.layout.inward(self._slope()).square().maximum(shared) + least
 
         def weighted(variance: Tensor, scores: Tensor) -> Tensor:
             # A prediction that was expanded has more axes in front.
@@ -58,7 +60,7 @@ class Sampler(NamedTuple):
             scores = coupling.with_total(scores, std, left / coupling.total_variance(own))
         # For the same reason, the targets' correlation is given to every part.
         is_fitted = coupling.correlation is not None or coupling.factors is not None
-        draws = error.spanned(count, generator, is_fitted) * (spanned + tiny).rsqrt()
+        draws = error.spanned(count, generator, is_fitted) * (spanned + least).rsqrt()
         scores = scores + weighted(spanned, coupling.across_targets(draws))
         return self._from_scores(scores, generator)
 

@@ -187,6 +187,6 @@ class MeanError:
         draws = self.spanned(count, generator, apart)
         if self.local is None:
             return draws
-        std = (self.local + tiny_of(self.local)).sqrt()
+        std = (self.local + torch.finfo(self.local.dtype).tiny).sqrt()
         local = std * self.local_scores(count, generator)
         return draws + self.coupling.suited_to(std).damped(local, std)

@@ -64,14 +64,20 @@ def support_of(prediction: HeteroscedasticPredictive) -> tuple[Tensor, Tensor]:
     return prediction.icdf(0.0), prediction.icdf(1.0)
 
 
+def _beside(prediction: HeteroscedasticPredictive, y: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a fitted mixture's probabilities below and above what is ``y`` but for rounding."""
+    law: Any = _fitted(prediction)
+    slack = 64 * torch.finfo(prediction.mean.dtype).eps * y.abs() + 1e-3 * prediction.stddev
+    return law.masses((y - slack).double())[0], law.masses((y + slack).double())[2]
+
+
 def is_exact(prediction: HeteroscedasticPredictive, y: Tensor) -> Tensor:
     """Return where the prediction is all but certain of the label, and right."""
     law, mean = _fitted(prediction), prediction.mean
     if law is None:
         return (y == mean) & (prediction.epistemic_variance == 0) & (prediction.df < math.inf)
-    slack = 64 * torch.finfo(mean.dtype).eps * y.abs() + 1e-3 * prediction.stddev
-    below, above = law.masses((y - slack).double())[0], law.masses((y + slack).double())[2]
-    return (below + above < 0.01) | (y == mean)
+    below, above = _beside(prediction, y)
+    return below + above < 0.01
 
 
 def own_multiplier(prediction: HeteroscedasticPredictive, level: float) -> float:
@@ -88,7 +94,12 @@ def level_of(prediction: HeteroscedasticPredictive, y: Tensor) -> Tensor:
     law = _fitted(prediction)
     if law is None:
         return prediction.cdf(y)
-    below, at, _ = law.masses(prediction._align(y))
+    y = prediction._align(y)
+    below, at, _ = law.masses(y)
+    on_mean = y == prediction.mean
+    if on_mean.any():  # A very narrow component stands for a mass on the network's output.
+        lower, upper = (part.to(below) for part in _beside(prediction, y))
+        below, at = lower.where(on_mean, below), (1 - lower - upper).where(on_mean, at)
     generator = torch.Generator().manual_seed(0)
     place = torch.rand(below.shape, generator=generator, dtype=below.dtype, device="cpu")
     return below + at * place.to(below.device)

@@ -14,6 +14,8 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.nn.functional import interpolate
 from torch.overrides import TorchFunctionMode
 
+from .._math.natural import HALF_PRECISION
+
 # The sizes at which the recorded branches are tested, and a bound that counts as none.
 _TRIAL_SIZES = (*range(2, 34), 63, 64, 65, 127, 128, 129, 1000, 4097)
 _UNBOUNDED = 2**24
@@ -24,7 +26,7 @@ Bounds = tuple[int, int | None]
 class Graph(NamedTuple):
     """A recorded function, and for each axis of each input the sizes that it holds for.
 
-    ``module`` takes the weights and then the inputs, and follows the first weight's dtype and
+    ``module`` takes the weights and then the inputs, and follows the weights' dtype and
     device.
     """
 
@@ -73,7 +75,7 @@ def record(
 
     with _portable_kernels():
         module = make_fx(with_whole_upsampling, rules, "symbolic")(*fake_weights, *fake_inputs)
-    _follow_first_argument(module.graph, weights[0])
+    _follow_weights(module.graph, weights)
     module.graph.eliminate_dead_code()
     for node in module.graph.nodes:
         node.meta.clear()
@@ -120,12 +122,15 @@ def _portable_kernels() -> Iterator[None]:
         yield
 
 
-def _follow_first_argument(graph: fx.Graph, first: Tensor) -> None:
-    """Replace the recorded dtype and device by the first argument's, so that ``.to()`` works."""
+def _follow_weights(graph: fx.Graph, weights: Sequence[Tensor]) -> None:
+    """Replace each recorded dtype and device by that of a weight, so that ``.to()`` works."""
     arguments = [node for node in graph.nodes if node.op == "placeholder"]
-    for name in "dtype", "device":
+    followed = [(0, "device"), (0, "dtype")]
+    half = [index for index, weight in enumerate(weights) if weight.dtype in HALF_PRECISION]
+    followed += [(index, "dtype") for index in half[:1]]
+    for index, name in followed:
         with graph.inserting_after(arguments[-1]):
-            current = graph.call_function(getattr, (arguments[0], name))
+            current = graph.call_function(getattr, (arguments[index], name))
         for node in graph.nodes:
-            if node.kwargs.get(name) == getattr(first, name):
+            if node.kwargs.get(name) == getattr(weights[index], name):
                 node.update_kwarg(name, current)

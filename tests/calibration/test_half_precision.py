@@ -127,6 +127,33 @@ def test_the_rounding_of_large_outputs_counts_as_epistemic(factor, offset):
     assert prediction.aleatoric_variance.mean() < 0.2 * error
 
 
+@pytest.mark.parametrize("std", [1.0, 0.1])
+def test_labels_that_meet_the_output_by_rounding(std):
+    model = nn.Linear(3, 1).bfloat16()
+    model.weight.data.fill_(4)
+    model.bias.data.fill_(170)  # There bfloat16 has a spacing of 1.
+    x = torch.randn(5000, 3).bfloat16()
+    y = (170 + 4 * x.float().sum(1, keepdim=True) + std * torch.randn(5000, 1)).bfloat16()
+    bars = add_error_bars(model, [(x[:600], y[:600])], [(x[600:1600], y[600:1600])])
+    prediction = bars.predict_distribution(x)
+    error = float((y - prediction.mean).square().mean())
+    assert prediction.variance.mean() == pytest.approx(error, rel=0.3)
+    assert (bars.networks.noise.chances is None) == (std == 1)
+
+
+def test_a_frozen_recurrent_model_can_be_widened():
+    class Recurrent(nn.LSTM):
+        def forward(self, x):
+            return super().forward(x)[0][:, -1]
+
+    head = nn.Linear(4, 2), Lambda(torch.tanh), ToNatural("log_variance")
+    model = nn.Sequential(Recurrent(2, 4, batch_first=True), *head).bfloat16()
+    x, la = torch.randn(20, 3, 2).bfloat16(), Laplace(model, NAME)
+    la.fit([(x, torch.randn(20))])
+    expected = la(x, diagonal_output=True)
+    torch.testing.assert_close(la.freeze().float()(x.float()), expected, rtol=0.05, atol=0.02)
+
+
 def test_a_buffer_in_half_precision_and_an_empty_parameter():
     class Scaled(nn.Sequential):
         def forward(self, x):

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import close, every, fitted, mlp, problem, trained
+from helpers import Lambda, close, every, fitted, mlp, problem, trained
 from laplace import Laplace
 from torch import nn
 
@@ -221,3 +221,18 @@ def test_joint_draws_have_gradients_in_the_inputs():
     assert torch.autograd.gradcheck(draws, x.requires_grad_(), atol=1e-4)
     (gradient,) = torch.autograd.grad(bars.predictive_samples(x).sum(), x)
     assert gradient.isfinite().all() and gradient.any()
+
+
+def test_draws_do_not_depend_on_very_small_units():
+    x = torch.randn(500, 2)
+    y = x[:, :1].sin() + 0.2 * torch.randn(500, 1)
+    body, spreads = trained(mlp(2), x[:200], y[:200]), []
+    for unit in 1.0, 2.0**-43:
+        model = nn.Sequential(body, Lambda(lambda output, unit=unit: unit * output))
+        bars = add_error_bars(model, [(x[:200], unit * y[:200])], [(x[200:], unit * y[200:])])
+        draws = (
+            bars.functional_samples(x, n_samples=1000),
+            bars.predictive_samples(x, n_samples=1000),
+        )
+        spreads.append([float((own / unit).sum(1).std()) for own in draws])
+    assert spreads[1] == pytest.approx(spreads[0], rel=0.15)

@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 from helpers import mlp
+from torch import nn
 
 from laplace_hetero import (
     HeteroscedasticPredictive,
@@ -123,3 +124,11 @@ def test_totals_are_checked():
     assert wrong.rows[-1]["coverage"] < 0.55 and "totals" in wrong.verdict
     independent = check_calibration(Truth(), [(0 * x, together)])
     assert "drawn independently" in independent.verdict
+
+
+def test_labels_that_only_may_equal_the_output_count_towards_the_coverage():
+    model, x = nn.Linear(2, 1), torch.randn(5000, 2)
+    y = model(x).detach() + torch.randn(5000, 1) * (torch.rand(5000, 1) < 0.4)
+    bars = add_error_bars(model, None, [(x[:3000], y[:3000])])
+    report = check_calibration(bars, [(x[3000:], y[3000:])])
+    assert "too narrow" not in report.verdict
