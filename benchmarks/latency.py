@@ -18,7 +18,7 @@ from torch import nn
 
 from laplace_hetero import add_error_bars
 
-FEATURES, WIDTH, ROWS, STEPS = sized((20, 50, 2000, 600), (2, 4, 60, 2))
+FEATURES, WIDTH, ROWS, STEPS = sized((20, 50, 2000, 600), (2, 4, 100, 2))
 SIZES = 1, sized(1024, 3)
 LEVELS = [0.05, 0.95]
 

@@ -17,11 +17,13 @@ _ROWS = 4096
 def hide_rounding(positions: Positions, network: Network) -> None:
     """Jitter the covariates that show the outputs, in place, by twice the spacing of their grid.
 
-    Repeated outputs show that spacing. Discrete inputs repeat them too, so it counts as no more
-    than bfloat16 could have caused.
+    Rows with different features and the same output show that spacing. It counts as no more than
+    bfloat16 could have caused.
     """
     means = positions.means[..., 0]
     rows = subsample(torch.arange(len(means), device=means.device), _ROWS)
+    sums, order = positions.covariates[rows].sum(1, dtype=torch.float64).sort()
+    rows = rows[order][sums != sums.roll(1)]
     variance = rounding_variance(means[rows], positions.residuals[rows], positions.weight[rows])
     spacing = ((12 * variance).sqrt() / means.abs()).nan_to_num()
     spacing = spacing.clamp(max=torch.finfo(torch.bfloat16).eps)

@@ -249,7 +249,8 @@ def conformalize(la: object, calibration_loader: Loader, *, by: By = None) -> Co
         known = weight > 0
         scores = side_scores(prediction, y).where(known, math.nan).movedim(0, 1)
         z = ((y - prediction.mean) / prediction.stddev).nan_to_num().where(known, 0)
-        parts.append((y.clone(), z, scores, known & is_exact(prediction, y)))
+        on_output = (y == prediction.mean) & is_fitted_mixture(prediction)
+        parts.append((y.clone(), z, scores, known & (is_exact(prediction, y) | on_output)))
         groups += [] if by is None else groups_of(by, x, len(y))
         _check_same_outputs(parts[0][0], y)
         weights.update(weight[weight > 0].unique()[:2].tolist())

@@ -38,7 +38,8 @@ class Sampler(NamedTuple):
         coupling, std = self.coupling, self.layout.inward(self.std).detach()
         tiny = tiny_of(std)
         # This floor on a variance keeps gradients finite, and gives way to very small units.
-        least = (1e-6 * std.square()).clamp(torch.finfo(std.dtype).tiny, tiny)
+        largest = std.reshape(-1, std.shape[-1]).amax(0)
+        least = (1e-8 * largest.square()).clamp(torch.finfo(std.dtype).tiny, tiny)
         spanned = error.spanned_variance
         shared = spanned if error.local is None else spanned + error.local
         # Two draws have the covariance of their scores times the slopes of their laws.
