@@ -88,6 +88,7 @@ def in_onnx_runtime(module, x):
 
 
 def seconds_per_call(work, x, calls):
+    work(x)  # The work before has filled the caches with its own code and data.
     start = time.perf_counter()
     for _ in range(calls):
         work(x)
@@ -96,11 +97,9 @@ def seconds_per_call(work, x, calls):
 
 @torch.no_grad()
 def in_forward_passes(forward, works, x):
-    """Return the time of `forward`, and each work's over that: medians over turns of 5 ms."""
+    """Return the time of `forward`, and each work's over that: medians over turns of 10 ms."""
     works = [forward, *works]
-    for work in works:
-        work(x)
-    calls = [1 + int(sized(5e-3, 0) / seconds_per_call(work, x, 3)) for work in works]
+    calls = [1 + int(sized(1e-2, 0) / seconds_per_call(work, x, 3)) for work in works]
     turns = [
         [seconds_per_call(work, x, count) for work, count in zip(works, calls)]
         for _ in range(sized(100, 1))

@@ -68,6 +68,10 @@ def _beside(prediction: HeteroscedasticPredictive, y: Tensor) -> tuple[Tensor, T
     """Return a fitted mixture's probabilities below and above what is ``y`` but for rounding."""
     law: Any = _fitted(prediction)
     slack = 64 * torch.finfo(prediction.mean.dtype).eps * y.abs() + 1e-3 * prediction.stddev
+    if isinstance(law, ClippedMixture):  # A very narrow component is a mass on the output.
+        is_narrow = law.scales < 1e-3 * law.scales.amax(-1, keepdim=True)
+        on_output = is_narrow & (law.locs == prediction.mean.unsqueeze(-1))
+        slack = slack + 6 * (law.scales * on_output).amax(-1)
     return law.masses((y - slack).double())[0], law.masses((y + slack).double())[2]
 
 
@@ -77,7 +81,7 @@ def is_exact(prediction: HeteroscedasticPredictive, y: Tensor) -> Tensor:
     if law is None:
         return (y == mean) & (prediction.epistemic_variance == 0) & (prediction.df < math.inf)
     below, above = _beside(prediction, y)
-    return below + above < 0.01
+    return (below + above < 0.01) | ((y == mean) & (not isinstance(law, ClippedMixture)))
 
 
 def own_multiplier(prediction: HeteroscedasticPredictive, level: float) -> float:
@@ -97,7 +101,7 @@ def level_of(prediction: HeteroscedasticPredictive, y: Tensor) -> Tensor:
     y = prediction._align(y)
     below, at, _ = law.masses(y)
     on_mean = y == prediction.mean
-    if on_mean.any():  # A very narrow component stands for a mass on the network's output.
+    if on_mean.any():
         lower, upper = (part.to(below) for part in _beside(prediction, y))
         below, at = lower.where(on_mean, below), (1 - lower - upper).where(on_mean, at)
     generator = torch.Generator().manual_seed(0)
