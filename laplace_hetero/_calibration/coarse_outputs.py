@@ -6,6 +6,7 @@ for a known offset of each row, and would misjudge the spread around it.
 
 import torch
 
+from .._math.mean_error import fixed_normal
 from .._math.subsample import subsample
 from .._network.network import Network
 from .mixture import rounding_variance
@@ -27,8 +28,7 @@ def hide_rounding(positions: Positions, network: Network) -> None:
     variance = rounding_variance(means[rows], positions.residuals[rows], positions.weight[rows])
     spacing = ((12 * variance).sqrt() / means.abs()).nan_to_num()
     spacing = spacing.clamp(max=torch.finfo(torch.bfloat16).eps)
-    generator = torch.Generator().manual_seed(0)
-    jitter = 2 * spacing * torch.randn(means.shape, generator=generator, device="cpu").to(means)
+    jitter = 2 * spacing * fixed_normal(means.shape, means)
 
     first, targets = sum(tap.width for tap in network.readout.taps), means.shape[1]
     outputs = positions.covariates[:, first : first + targets]

@@ -81,7 +81,7 @@ def is_exact(prediction: HeteroscedasticPredictive, y: Tensor) -> Tensor:
     if law is None:
         return (y == mean) & (prediction.epistemic_variance == 0) & (prediction.df < math.inf)
     below, above = _beside(prediction, y)
-    return (below + above < 0.01) | ((y == mean) & (not isinstance(law, ClippedMixture)))
+    return (below + above < 0.01) | ((y == mean) & (not is_fitted_mixture(prediction)))
 
 
 def own_multiplier(prediction: HeteroscedasticPredictive, level: float) -> float:

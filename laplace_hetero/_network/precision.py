@@ -16,8 +16,8 @@ from .inputs import map_inputs
 
 # Marks a snapshot in which all half precision has become float32.
 WAS_WIDENED = "_was_widened"
-# These take only inputs of their weight's dtype.
-_STRICT = nn.Linear.forward, nn.Conv1d.forward, nn.Conv2d.forward, nn.Conv3d.forward
+# Those of torch's own linear layers, which take only inputs of their weight's dtype.
+LINEAR_FORWARDS = nn.Linear.forward, nn.Conv1d.forward, nn.Conv2d.forward, nn.Conv3d.forward
 
 
 def half_dtype(module: nn.Module) -> torch.dtype | None:
@@ -45,7 +45,7 @@ def has_only_casts(layer: nn.Module) -> bool:
 def accept_any_precision(copy: nn.Module) -> None:
     """Let the layers of a private copy in half precision take inputs of any precision."""
     for layer in copy.modules():
-        is_strict = type(layer).forward in _STRICT and "weight" in layer._parameters
+        is_strict = type(layer).forward in LINEAR_FORWARDS and "weight" in layer._parameters
         if is_strict and cast_to_weight not in layer._forward_pre_hooks.values():
             layer.register_forward_pre_hook(cast_to_weight)
 

@@ -16,9 +16,9 @@ from .._math.natural import mean_and_precision
 from .._network.copies import replicate
 from .._network.layers import Call, has_patches, patches
 from .._network.network import Network
+from .._network.precision import LINEAR_FORWARDS
 from .frozen import USE_THE_LAST_LAYER, Inputs
 
-_FORWARDS = nn.Linear.forward, nn.Conv1d.forward, nn.Conv2d.forward, nn.Conv3d.forward
 # Up to this many targets, each gets its own backward pass, which assumes nothing about them.
 _FEW_TARGETS = 4
 
@@ -35,7 +35,7 @@ def _owner(network: Network, name: str) -> str:
     layer = network.module.get_submodule(owner)
     if (
         role not in ("weight", "bias")
-        or getattr(layer.forward, "__func__", None) not in _FORWARDS
+        or getattr(layer.forward, "__func__", None) not in LINEAR_FORWARDS
         or not has_patches(layer)
     ):
         raise ValueError(
