@@ -8,7 +8,7 @@ from typing import Any, Protocol, Self
 import torch
 from torch import Tensor, nn
 
-from .._inference.predictor import join
+from .._inference.predictor import NOISE_POSITIONS, join
 from .._math.layout import Layout
 from .._math.natural import HALF_PRECISION
 from .._math.student_t import family_with
@@ -24,9 +24,6 @@ from .._storage import error_bars_2
 from .folded_noise import FoldedNoise
 from .networks import NetworkAverage
 from .noise_model import NoiseModel
-
-# On a CPU the noise model takes so many positions at a time, whose work then stays in the cache.
-_POSITIONS = 4096
 
 
 class Live(Protocol):
@@ -82,10 +79,10 @@ class FrozenErrorBars(FrozenModule):
     def _in_pieces(self, *parts: Tensor) -> tuple[Tensor, ...]:
         """Return ``_results``, for some positions at a time unless a graph is being recorded."""
         mean = parts[0]
-        is_whole = torch.compiler.is_compiling() or mean.shape[:-1].numel() <= _POSITIONS
+        is_whole = torch.compiler.is_compiling() or mean.shape[:-1].numel() <= NOISE_POSITIONS
         if is_whole or mean.is_cuda:
             return self._results(*parts)
-        pieces = (own.flatten(0, -2).split(_POSITIONS) for own in parts)
+        pieces = (own.flatten(0, -2).split(NOISE_POSITIONS) for own in parts)
         return tuple(own.view(mean.shape) for own in join(map(self._results, *pieces)))
 
     def moments_of(self, x: Inputs) -> Any:

@@ -11,8 +11,10 @@ from .._network.inputs import Inputs, copied, row_hashes, take
 from .._network.network import Network
 from .positions import Positions
 
-# How many training and validation positions are kept. A network with more weights keeps half.
-COUNTS, _MANY_WEIGHTS = (600, 300), 4_000_000
+# How many training and validation positions are kept. Each takes a backward pass, so a network with
+# many weights keeps a quarter as many.
+COUNTS = 600, 300
+_MANY_WEIGHTS = 4_000_000
 _WHOLE_BATCHES = 32
 
 
@@ -83,4 +85,5 @@ def kept_rows(network: Network, names: list[str], has_training_rows: bool) -> li
     """Return an empty store for each loader, for the trained weights ``names``."""
     large = sum(network.module.get_parameter(name).numel() for name in names) > _MANY_WEIGHTS
     counts = COUNTS if has_training_rows else [sum(COUNTS)]
-    return [KeptRows(network.batches, count // (1 + large)) for count in counts]
+    divisor = 4 if large else 1
+    return [KeptRows(network.batches, count // divisor) for count in counts]

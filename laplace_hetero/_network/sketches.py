@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -11,9 +12,12 @@ from .._math.memory import rows_per_chunk
 from .copies import differentiable_copy
 from .inputs import Inputs
 from .network import Network
+from .windows import WindowedBackward
 
 # The length of a sketch. A prime suits any layer's shape.
 _SIZE = 4093
+# With fewer positions in a row, finding a gradient's window takes longer than it saves.
+_MANY_POSITIONS = 1024
 
 
 def _root_mean_square(weight: Tensor) -> float:
@@ -78,8 +82,10 @@ def sketched_gradients(
         with torch.enable_grad():
             mean = network.layout.mean(network.run(module, x))
             values = (mean.flatten(0, -2)[positions] * (blend / size)).sum(1).unbind()
+        has_many_positions = mean.shape[1:-1].numel() >= _MANY_POSITIONS
         for value in values:
-            value.backward(retain_graph=True, inputs=leaves)
+            with WindowedBackward() if has_many_positions else nullcontext():
+                value.backward(retain_graph=True, inputs=leaves)
             results.append(torch.cat([sketch, learned[None]]))
             sketch.zero_()
             learned.zero_()
