@@ -85,6 +85,8 @@ class TracedModule(FrozenModule):
                     f"Reshape the input, fit on inputs like this one, or {USE_THE_FIT}."
                 )
             values.append(value)
+        if all(value.shape[:1] == (0,) for value in values):
+            raise ValueError("There are no rows to predict. Check the input.")
         for path in entries:
             if path not in self.inputs and path not in self.ignored:
                 raise ValueError(

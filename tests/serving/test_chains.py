@@ -162,6 +162,14 @@ def test_bad_rows_are_still_refused():
         bars.freeze()(x.flatten(1))
 
 
+def test_a_recorded_graph_refuses_no_rows():
+    model = nn.Sequential(nn.Linear(3, 4), nn.LayerNorm(4), nn.Linear(4, 1))
+    x, y = torch.randn(120, 3), torch.randn(120, 1)
+    frozen = add_error_bars(model, [(x[:60], y[:60])], [(x[60:], y[60:])]).freeze()
+    with pytest.raises(ValueError, match="no rows"):
+        frozen(x[:0])
+
+
 def test_gradients_in_the_input_are_autograds():
     bars, x = fit(CHAINS["smooth"](), hessian_structure="kron", enable_backprop=True)
     frozen = bars.freeze([0.1, 0.8])
