@@ -36,6 +36,16 @@ def check_validation_rows(valid: Positions) -> None:
         )
 
 
+def _nearest(rows: Tensor, anchors: Tensor, generator: torch.Generator) -> Tensor:
+    """Return each row's nearest anchor, and break ties at random.
+
+    A discrete input that many rows share is drawn as several anchors, and so reaches every fold.
+    """
+    distances = torch.cdist(rows.double(), anchors.double())
+    jitter = torch.rand(distances.shape, generator=generator, dtype=torch.float64, device="cpu")
+    return (distances + 1e-4 * jitter.to(distances.device)).argmin(1)
+
+
 def folds_of(values: Tensor, row: Tensor) -> Tensor:
     """Return the fold of each position, given its features and its row.
 
@@ -49,10 +59,11 @@ def folds_of(values: Tensor, row: Tensor) -> Tensor:
     centres /= owner.bincount().unsqueeze(1)
     std, mean = torch.std_mean(centres, 0)
     z = ((centres - mean) / std).clamp(-3, 3).where(std > 1e-4 * mean.abs(), 0)
-    order = torch.randperm(len(z), generator=torch.Generator().manual_seed(0), device="cpu")
+    generator = torch.Generator().manual_seed(0)
+    order = torch.randperm(len(z), generator=generator, device="cpu")
     # A rare kind of row must reach several folds, or no fold could show that it was learned.
     anchors = z[order[: min(max(8 * FOLDS, len(z) // 24), 400)]]
-    cell = torch.cat([torch.cdist(part, anchors).argmin(1) for part in z.split(4096)])
+    cell = torch.cat([_nearest(part, anchors, generator) for part in z.split(4096)])
     # The largest cell first, each goes to the fold that has the fewest rows.
     sizes, loads = cell.bincount(), [0] * FOLDS
     fold = torch.zeros_like(sizes)

@@ -226,6 +226,18 @@ def test_rows_that_repeat_by_nature_are_kept(levels, aggregated):
     assert bars.predict_distribution(x).variance.mean() == pytest.approx(float(y.mean()), rel=0.2)
 
 
+@pytest.mark.parametrize("levels", [3, 5])
+def test_each_level_of_a_discrete_input_gets_its_own_noise(levels):
+    level = torch.randint(levels, (1200, 1))
+    x, model = level.to(torch.get_default_dtype()), mlp(1)
+    std = torch.tensor([0.2, 1.0, 0.4, 2.0, 0.3])[level]
+    y = model(x).detach() + std * torch.randn_like(std)
+    bars = add_error_bars(model, [(x[:600], y[:600])], [(x[600:], y[600:])])
+    ratio = bars.predict_distribution(x).variance / std.square()
+    assert ratio.min() > 1 / 1.5
+    assert ratio.max() < 1.5
+
+
 @pytest.mark.parametrize(("center", "scale"), [(36, 17), (500, 3), (0, 0.01), (5, 10), (0, 10)])
 def test_labels_in_other_units_than_in_training_are_refused(center, scale):
     x, y = noisy_rows(400)
