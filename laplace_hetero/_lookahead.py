@@ -71,7 +71,8 @@ class Belief(Stored):
     """One fitted model, after any number of ``Observations``. It never changes."""
 
     def __init__(self, source: ErrorBars, seen: tuple[Observations, ...] = ()) -> None:
-        self.source, self.seen = source, seen
+        self.source = source
+        self.seen = seen
         self.batch_shape = torch.broadcast_shapes((), *(rows.y.shape[:-2] for rows in seen))
         filled = [rows for rows in seen if rows.y.shape[-2]]
         self._update = self._factor(filled) if filled else None
@@ -84,13 +85,17 @@ class Belief(Stored):
         Belief.__init__(self, **opened(state))
 
     def _factor(self, seen: list[Observations]) -> _Update:
-        roots, residuals, noises = [], [], []
+        roots = []
+        residuals = []
+        noises = []
         for x, y, given, targets in seen:
             mean, noise, root = whitened(self.source, x, targets)
             roots.append(root.flatten(-3, -2))
             residuals.append((y.to(mean) - mean).flatten(-2))
             noises.append((noise if given is None else given.to(noise)).flatten(-2))
-        root, residual, noise = _join(roots, -2), _join(residuals, -1), _join(noises, -1)
+        root = _join(roots, -2)
+        residual = _join(residuals, -1)
+        noise = _join(noises, -1)
         count, size = root.shape[-2:]
         batch = torch.broadcast_shapes(root.shape[:-2], noise.shape[:-1])
         needed = 8 * batch.numel() * count * (4 * count + 2 * size)
@@ -112,7 +117,8 @@ class Belief(Stored):
 
     def joint(self, root: Tensor) -> tuple[Tensor, Tensor]:
         """Return the mean ``(..., N)`` and the covariance of ``root z``, for ``(..., N, P)``."""
-        update, count = self._update, root.shape[-2]
+        update = self._update
+        count = root.shape[-2]
         shared = () if update is None else update.directions.shape[:-2]
         batch = torch.broadcast_shapes(root.shape[:-2], shared)
         require(4 * 8 * batch.numel() * count**2, root.device, "The joint covariance", _FEWER)
@@ -127,8 +133,10 @@ class Belief(Stored):
 
     def draw(self, sample_shape: torch.Size) -> Tensor:
         """Return steps in the weights, ``(*sample_shape, *batch_shape, P)``, by Matheron's rule."""
-        networks, shape = self.source.networks, (*sample_shape, *self.batch_shape)
-        network, count = networks.network, torch.Size(shape).numel()
+        networks = self.source.networks
+        shape = (*sample_shape, *self.batch_shape)
+        network = networks.network
+        count = torch.Size(shape).numel()
         size = sum(networks.root_sizes)
         z = networks.normal((count, size), None).view(*shape, size)
         if (update := self._update) is not None:

@@ -177,8 +177,10 @@ class HeteroscedasticLaplaceModel(Stored, Model, FantasizeMixin):
         """
         batch_shape = _check_points(X, self.batch_shape)
         self.eval()
-        belief, kept = self._current_belief(), self._kept(output_indices)
-        points, X = X, self.transform_inputs(X)
+        belief = self._current_belief()
+        kept = self._kept(output_indices)
+        points = X
+        X = self.transform_inputs(X)
         mean, noise, rows = whitened(belief.source, X, kept)
         # That transform reads only a covariance that is ordered by target first.
         by_point = not isinstance(posterior_transform, ExpectationPosteriorTransform)
@@ -232,7 +234,8 @@ class HeteroscedasticLaplaceModel(Stored, Model, FantasizeMixin):
         """
         batch_shape = _check_points(X, self.batch_shape)
         self.eval()
-        X, kept = self.transform_inputs(X), self._kept(None)
+        X = self.transform_inputs(X)
+        kept = self._kept(None)
         if Y.shape[-2:] != (X.shape[-2], len(kept)):
             raise ValueError(
                 f"`Y` must have the shape (..., {X.shape[-2]}, {len(kept)}), a row for each point "
@@ -299,10 +302,13 @@ class _Paths(Stored, SamplePath):
 
     def forward(self, x: Tensor) -> Tensor:
         """Map ``(..., n, D)`` to ``(..., n)``. Several outputs are the last batch axis."""
-        model, steps = self.model, self.steps
-        kept, batch_shape = model._kept(None), steps.shape[:-1]
+        model = self.model
+        steps = self.steps
+        kept = model._kept(None)
+        batch_shape = steps.shape[:-1]
         if len(kept) > 1:
-            steps, batch_shape = steps.unsqueeze(-2), torch.Size([*batch_shape, len(kept)])
+            steps = steps.unsqueeze(-2)
+            batch_shape = torch.Size([*batch_shape, len(kept)])
         batch_shape = _check_points(x, batch_shape)
         x = model.transform_inputs(x)
         values = linearized(model._bars(), x, steps, kept).to(x)

@@ -121,7 +121,8 @@ class HeteroscedasticMLPRegressor(Stored, MultiOutputMixin, RegressorMixin, Base
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = {"support": "auto", "extra_members": "auto", "n_jobs": None} | opened(state)
         if "_x_units" in state:  # Format 1.
-            x_units, y_units = state.pop("_x_units"), state.pop("_y_units")
+            x_units = state.pop("_x_units")
+            y_units = state.pop("_y_units")
             state["_model"] = GaussianMixture(
                 state["members_"], state["weights_"], x_units, y_units
             )
@@ -163,22 +164,29 @@ class HeteroscedasticMLPRegressor(Stored, MultiOutputMixin, RegressorMixin, Base
         )
 
     def _fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None) -> None:
-        plan, table = self._plan(), as_table(X)
+        plan = self._plan()
+        table = as_table(X)
         validate_data(self, X, y, skip_check_array=True)
         self.target_names_in_ = list(y.columns) if isinstance(y, pd.DataFrame) else None
         names = self.target_names_in_ or [getattr(y, "name", None) or "y"]
-        targets, weight = _targets(y), _weights(sample_weight, len(table))
+        targets = _targets(y)
+        weight = _weights(sample_weight, len(table))
         check_consistent_length(table, targets)
-        self._one_target, targets = targets.ndim == 1, targets.reshape(len(targets), -1)
+        self._one_target = targets.ndim == 1
+        targets = targets.reshape(len(targets), -1)
         names = names if len(names) == targets.shape[1] else list(range(targets.shape[1]))
         _check_targets(targets[weight > 0], names)
         labels = y.index if isinstance(y, pd.Series | pd.DataFrame) else pd.RangeIndex(len(table))
         if not (kept := (weight > 0) & ~np.isnan(targets).all(1)).all():
-            table, targets, weight, labels = table[kept], targets[kept], weight[kept], labels[kept]
+            table = table[kept]
+            targets = targets[kept]
+            weight = weight[kept]
+            labels = labels[kept]
 
         _check_effective_rows(weight)
         self._columns = Columns(table)
-        x, categorical = self._columns.learn(table), self._columns.categorical
+        x = self._columns.learn(table)
+        categorical = self._columns.categorical
         targets = with_true_zeros(without_wild(x, targets, names, labels))
         distinct = merged(x, targets, weight, warn=False)[0]
         ends = support_of(targets[distinct], self.support)
@@ -195,16 +203,19 @@ class HeteroscedasticMLPRegressor(Stored, MultiOutputMixin, RegressorMixin, Base
         if isinstance(self.support, str):
             model = with_zero_as_end(model, x[distinct], targets[distinct])
         self._model: TableModel | Ensemble | GaussianMixture = model
-        self.members_, self.weights_ = members.laplace_objects, members.member_weights.numpy()
+        self.members_ = members.laplace_objects
+        self.weights_ = members.member_weights.numpy()
         warp = model.targets.warp
-        self.support_, self.hessian_structure_ = np.stack([warp.floor, warp.ceiling], 1), route
+        self.support_ = np.stack([warp.floor, warp.ceiling], 1)
+        self.hessian_structure_ = route
 
     def _predict(self, X: ArrayLike, apart: bool) -> list[HeteroscedasticPredictive]:
         check_is_fitted(self)
         with own_settings(), advising("Predict fewer rows at a time."):
             table = as_table(X := as_pandas(X))
             validate_data(self, X, reset=False, skip_check_array=True)
-            model, x = self._model, self._columns.read(table)
+            model = self._model
+            x = self._columns.read(table)
             if isinstance(model, Ensemble):  # Formats 2 and 3.
                 members = Members(model.kinds, model.weights, model.noise_weights)
                 return model.predict(x, partial(members.opinions, apart=apart), apart)
@@ -267,7 +278,8 @@ class HeteroscedasticMLPRegressor(Stored, MultiOutputMixin, RegressorMixin, Base
         quantiles : float or sequence of float
             Their probabilities.
         """
-        levels, prediction = np.asarray(quantiles, np.float64), self.predict_distribution(X)
+        levels = np.asarray(quantiles, np.float64)
+        prediction = self.predict_distribution(X)
         with own_settings():
             values = prediction.icdf(torch.tensor(levels).reshape(-1, 1, 1)).movedim(0, -1)
         result = self._like_y(values)

@@ -141,7 +141,8 @@ def image(
         panels["Absolute error"] = (y.reshape(predictive.mean.shape) - predictive.mean).abs()
     panels["Aleatoric std"] = predictive.aleatoric_variance.sqrt()
     panels["Epistemic std"] = predictive.epistemic_variance.sqrt()
-    layout, shape = predictive._layout, predictive.mean.shape
+    layout = predictive._layout
+    shape = predictive.mean.shape
     # Where a Linear's outputs were reshaped into an image, its channels come first.
     images = [
         (v.movedim(1, -1) if v.ndim > 3 else v[..., None])
@@ -198,7 +199,8 @@ def comparison(table: Comparison, score: str = "log_likelihood", *, ax: Axes | N
     """Draw one column of what ``compare_structures`` returned, with a dot per posterior."""
     if score not in _SCORES:
         raise ValueError(f"`score` must be one of {list(_SCORES)}, not {score!r}.")
-    ax, style = _axes(ax), COLUMNS[score][1]
+    ax = _axes(ax)
+    style = COLUMNS[score][1]
     for place, row in enumerate(table.rows):
         if (value := row[score]) is None:
             note = "skipped" if row["reason"] else "does not apply"

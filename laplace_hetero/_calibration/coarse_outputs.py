@@ -30,7 +30,8 @@ def hide_rounding(positions: Positions, network: Network) -> None:
     spacing = spacing.clamp(max=torch.finfo(torch.bfloat16).eps)
     jitter = 2 * spacing * fixed_normal(means.shape, means)
 
-    first, targets = sum(tap.width for tap in network.readout.taps), means.shape[1]
+    first = sum(tap.width for tap in network.readout.taps)
+    targets = means.shape[1]
     outputs = positions.covariates[:, first : first + targets]
     log_magnitudes = positions.covariates[:, -network.layout.width :][:, :targets]
     outputs *= 1 + jitter

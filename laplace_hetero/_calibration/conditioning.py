@@ -19,7 +19,8 @@ def conditioned(networks: NetworkAverage, batch: Batch) -> NetworkAverage:
     center, noise, gradients = each[0]
     y, weight = observed(batch.y, batch.weight, center.double(), networks.network.layout)
     variance = first.unconditioned.whiten(gradients).square().sum(-1)
-    shift, slope = torch.zeros_like(center), torch.ones_like(center)
+    shift = torch.zeros_like(center)
+    slope = torch.ones_like(center)
     weight = torch.ones_like(y) if weight is None else weight
     if isinstance(networks.noise, NoiseModel):
         noise, is_continuous = networks.noise.around_network(noise, y)
@@ -27,9 +28,11 @@ def conditioned(networks: NetworkAverage, batch: Batch) -> NetworkAverage:
     if networks.noise is not None:
         # The predictive's mean follows the network's only in part, as near a bound.
         found = networks.noise.split(center, noise, variance)
-        shift, noise = found.mean - center, found.aleatoric
+        shift = found.mean - center
+        noise = found.aleatoric
         if found.slope is not None and found.error is not None:
-            slope, noise = found.slope, noise + found.error.square() + found.remainder
+            slope = found.slope
+            noise = noise + found.error.square() + found.remainder
     z = (y - center - shift) / (noise + slope.square() * variance).double().sqrt()
     z = z * (weight > 0)
     wild = wild_labels(z.flatten(0, -2), y.flatten(0, -2), spread=NORMAL_SPREAD).view_as(z)

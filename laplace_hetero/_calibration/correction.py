@@ -37,7 +37,8 @@ def _coordinates(
 
     That is all the weights if they are so few, or else the span of some positions' vectors.
     """
-    (positions, _, targets), device = jacobian.shape, jacobian.blocks[0].grads.device
+    (positions, _, targets) = jacobian.shape
+    device = jacobian.blocks[0].grads.device
     if jacobian.width * jacobian.groups <= min(size, positions * targets):
         return (lambda chunk: chunk.expanded().dense()), (lambda coordinates: coordinates)
     some = subsample(torch.arange(positions, device=device), size // targets)
@@ -90,21 +91,24 @@ def correct_mean(
     blocks = torch.arange(len(residuals), device=residuals.device).split(step)
     kept = features(blocks[0])
     root = (weight * precision).sqrt() * ~held_out.unsqueeze(1)
-    information, gradient = kept.new_zeros(kept.shape[1], kept.shape[1]), torch.zeros_like(kept[0])
+    information = kept.new_zeros(kept.shape[1], kept.shape[1])
+    gradient = torch.zeros_like(kept[0])
     for number, positions in enumerate(blocks):
         scaled = (features(positions) if number else kept) * flat(root, positions)
         information.addmm_(scaled.T, scaled)
         gradient.addmv_(scaled.T, flat(root * residuals, positions).squeeze(1))
     values, vectors = torch.linalg.eigh(information)
     path = RidgePath(values, values[-1].clamp(min=1e-300) * 10 ** _RIDGES.to(values.device))
-    steps, left_out = path.steps(gradient @ vectors), []
+    steps = path.steps(gradient @ vectors)
+    left_out = []
     for number, positions in enumerate(blocks):
         rotated = (features(positions) if number else kept) @ vectors
         leverages = path.leverages(rotated, flat(root, positions).square())
         left_out.append(path.left_out(flat(residuals, positions) - rotated @ steps, leverages))
     candidates = torch.cat(left_out).unflatten(0, residuals.shape)
 
-    standardized, counts = (residuals * precision.sqrt())[held_out], weight[held_out]
+    standardized = (residuals * precision.sqrt())[held_out]
+    counts = weight[held_out]
     squares = precision[held_out, :, None] * candidates[held_out].square()
     relative = squares / (4 * typical_square(standardized, counts).nan_to_num(1.0).unsqueeze(1))
     # The log-likelihood under a Student-t with 4 degrees of freedom.

@@ -66,7 +66,9 @@ def fit_coupling(
 
     ``residuals`` and ``variance`` ``(N, K)`` belong to the networks' mean, on the sample.
     """
-    noise, axes, targets = networks.noise, sample.network.readout.axes, residuals.shape[1]
+    noise = networks.noise
+    axes = sample.network.readout.axes
+    targets = residuals.shape[1]
     assert isinstance(noise, NoiseModel)
     if targets == 1 and not axes:
         return Coupling()
@@ -74,7 +76,8 @@ def fit_coupling(
     covariates, y, weight = (part[index] for part in sample.positions[:3])
     mean = (y - residuals[index]).to(covariates)
     rows = _labelled(noise, (mean, noise.read(covariates), variance[index].to(mean)), y, weight)
-    z, hermite = (rows.y - rows.mean) / rows.std, _hermite(rows)
+    z = (rows.y - rows.mean) / rows.std
+    hermite = _hermite(rows)
     # A quantile function that is not linear weakens a moderate correlation by about this factor.
     orders = torch.arange(1, len(hermite) + 1, device=z.device).unsqueeze(1)
     attenuation = (hermite.square() / orders).sum(0).clamp(min=0.1)
@@ -92,7 +95,9 @@ def fit_coupling(
 
 def _whole_rows(source: Source, networks: NetworkAverage, noise: NoiseModel) -> Iterator[Labelled]:
     """Predict validation rows with all their positions, up to 50 rows and a million values."""
-    network, rows, values = networks.network, 0, 0
+    network = networks.network
+    rows = 0
+    values = 0
     for _, batch in network.batches.trimmed(source.batches(source.val_loader)):
         parts = networks.marginals([batch.x], False)
         y, weight = observed(batch.y, batch.weight, parts[0], network.layout)
@@ -101,7 +106,8 @@ def _whole_rows(source: Source, networks: NetworkAverage, noise: NoiseModel) -> 
             weight = source.overlap.without_copies(y, weight)
         if y.ndim == network.readout.axes + 2 and weight.any():
             yield _labelled(noise, parts, y.clone(), weight)
-            rows, values = rows + len(y), values + y.numel()
+            rows = rows + len(y)
+            values = values + y.numel()
         if rows >= 50 and values > 2**20:
             return
 
@@ -110,7 +116,8 @@ def _coefficients(
     errors: Tensor, std: Tensor, known: Tensor, counts: torch.Size
 ) -> Iterable[tuple[int, Tensor]]:
     """Yield each band with its coefficients ``(n, K)``; NaN for a target that a row lacks."""
-    axes, sizes = len(counts), errors.shape[1:-1]
+    axes = len(counts)
+    sizes = errors.shape[1:-1]
     z = (errors / std).nan_to_num(0, 0, 0) * known
     level = weighted_level(z, std * known, axes)
     share = known.flatten(1, -2).double().mean(1, keepdim=True)
@@ -177,10 +184,13 @@ def _bands(batches: list[Labelled], hermite: Tensor, attenuation: Tensor) -> Ten
 def _damping(batches: list[Labelled], coupling: Coupling) -> Tensor | None:
     """Return a factor for each band in which the errors are much smaller than those of draws."""
     assert coupling.bands is not None
-    counts, generator = coupling.bands.shape[:-2], torch.Generator(batches[0].y.device)
+    counts = coupling.bands.shape[:-2]
+    generator = torch.Generator(batches[0].y.device)
     generator.manual_seed(0)
 
-    seen, drawn, positions = [], [], 0
+    seen = []
+    drawn = []
+    positions = 0
     for law, mean, std, y, known in batches:
         # One size for each row, so that uneven sizes within it show.
         size = std.square().mean(tuple(range(1, y.ndim - 1)), True).sqrt().expand_as(y)

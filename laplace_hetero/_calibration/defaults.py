@@ -31,8 +31,11 @@ OPTIONS = {
 # All the Linear layers are covered up to these numbers of weights and targets. The curvature is
 # full up to this many weights in a block and numbers in all, and Kronecker factors have at most
 # this many rows.
-_MOST_WEIGHTS, _MOST_TARGETS = 2_000_000, 16
-_MOST_FOR_FULL, _MOST_ELEMENTS, _MOST_FOR_KRON = 1200, 2**24, 4096
+_MOST_WEIGHTS = 2_000_000
+_MOST_TARGETS = 16
+_MOST_FOR_FULL = 1200
+_MOST_ELEMENTS = 2**24
+_MOST_FOR_KRON = 4096
 _MOST_FOR_KERNEL = 1500
 
 
@@ -110,7 +113,9 @@ def choose_network(
     seen = survey(module, x, layout)
     layout = find_layout(seen, layout, request.target_axis)
     check_model(module, x, opened.form, layout)
-    ends, output, trained = seen.last(layout), layout.read(seen.output), trained_weights(model)
+    ends = seen.last(layout)
+    output = layout.read(seen.output)
+    trained = trained_weights(model)
 
     def tracer_of(subset: Subset, names: list[str] | None = None) -> Tracer:
         names = (
@@ -142,7 +147,8 @@ def _with_readout(
     network: Network, x: Inputs, seen: Survey, output: Tensor, refit: bool
 ) -> Network:
     """Where the last layers' outputs may be selected or summed, their gradient follows that."""
-    calls, whole = seen.calls, not network.batches.slices(x)
+    calls = seen.calls
+    whole = not network.batches.slices(x)
     ends = [
         own
         for own in seen.last(network.layout)
@@ -175,8 +181,11 @@ def choose_approximation(
 
     They suit only outer products.
     """
-    network, subset, factored = choice.tracer.network, choice.subset, choice.tracer.is_factored
-    structure, block = request.structure, network.size // groups
+    network = choice.tracer.network
+    subset = choice.subset
+    factored = choice.tracer.is_factored
+    structure = request.structure
+    block = network.size // groups
     sides = [side for shape in network.shapes for side in (shape[0], shape[1:].numel())]
     if structure is None and block <= _MOST_FOR_FULL and groups * block**2 <= _MOST_ELEMENTS:
         structure = "full"

@@ -15,7 +15,8 @@ from .._math.subsample import subsample
 from .mixture import MixtureModel
 
 # The numbers of units that are tried, and the most nats that a value may lose, in root mean square.
-_UNITS, _MOST_LOSS = (8, 16, 32, 64), 0.01
+_UNITS = (8, 16, 32, 64)
+_MOST_LOSS = 0.01
 # This ridge keeps the weights from growing large and cancelling only on the rows at hand.
 _RIDGE = 1e-4
 _ROWS = 2048
@@ -57,7 +58,8 @@ def _regression(features: Tensor, values: Tensor) -> Tensor:
 
 def _forward_selection(units: Tensor, values: Tensor, count: int) -> list[int]:
     """Return units in the order in which each explains the most of what is left of the values."""
-    gram, products = units.T @ units / len(units), units.T @ values / len(units)
+    gram = units.T @ units / len(units)
+    products = units.T @ values / len(units)
     chosen: list[int] = []
     for _ in range(count):
         gains = products.square().sum(1) / (gram.diagonal() + _RIDGE)

@@ -42,7 +42,8 @@ class ErrorBars(Stored):
         sampled: float = 1.0,
         enable_backprop: bool = False,
     ) -> None:
-        self._networks, self._novelty = networks, novelty
+        self._networks = networks
+        self._novelty = novelty
         self._sampled = sampled  # The least share of a loader's positions that the fit has seen.
         self.enable_backprop = bool(enable_backprop)
 
@@ -99,7 +100,8 @@ class ErrorBars(Stored):
 
         Unless it is diagonal or joint, the last has the positions first, and then ``(K, K)``.
         """
-        networks, layout = self.networks, self._networks.network.layout
+        networks = self.networks
+        layout = self._networks.network.layout
         if not (joint or diagonal_output) and layout.target_axis is None:
             batches = self._networks.network.batches.read_inputs(x)
             # Without an axis of targets, the last one stands in.
@@ -151,7 +153,8 @@ class ErrorBars(Stored):
         x : Tensor, mapping, graph or DataLoader
             As for ``predict_distribution``.
         """
-        network, noise = self._networks.network, self._networks.noise
+        network = self._networks.network
+        noise = self._networks.noise
         if self._novelty is None or noise is None:
             raise ValueError(
                 "This predictor holds no scores of validation rows: it comes from a Laplace object "
@@ -193,7 +196,8 @@ class ErrorBars(Stored):
 
     def _parts(self) -> dict[str, Any]:
         """Return everything but the fits, as tensors and plain values."""
-        networks, novelty = self._networks, self._novelty
+        networks = self._networks
+        novelty = self._novelty
         parts = {
             "disagreement": networks.disagreement,
             "inflation": networks.inflation,
@@ -207,7 +211,8 @@ class ErrorBars(Stored):
 
     @classmethod
     def _from_parts(cls, members: list[FittedModel], parts: Mapping[str, Any]) -> Self:
-        noise, novelty = parts["noise"], parts["novelty"]
+        noise = parts["noise"]
+        novelty = parts["novelty"]
         if noise is not None:
             noise = (NoiseModel if "mixture" in noise else StudentTNoise).from_state(noise)
         coupling = Coupling._make(map(parts["coupling"].get, storage.COUPLING))
@@ -246,7 +251,8 @@ class ErrorBars(Stored):
         vars(self).update(vars(self._from_parts(*storage.unpack(opened(state)))))
 
     def __repr__(self) -> str:
-        fitted, count = self.fitted_model, len(self._networks.members)
+        fitted = self.fitted_model
+        count = len(self._networks.members)
         mean = "the network's own" if count == 1 else f"that of {count} networks"
         noise = self._networks.noise
         if isinstance(noise, NoiseModel) and not noise.keeps_mean:

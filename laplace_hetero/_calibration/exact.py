@@ -13,7 +13,8 @@ from .scale import Errors
 
 # A value is exact if it has 1% of the rows, this many, and this many times as many as all values
 # close to it. That leaves out round prices.
-LEAST_PILE, _PEAK_RATIO = 8, 4
+LEAST_PILE = 8
+_PEAK_RATIO = 4
 _MOST_VALUES = 4
 
 
@@ -99,7 +100,8 @@ def _sharpening(rows: Examples, logits: Tensor) -> Tensor:
     Training stops short of certainty. If the inputs decide the outcome, the largest factor fits
     best, and the chances become 0 and 1. It is at most the number of rows of the rarer outcome.
     """
-    hits, logits = rows.labels.sum(-1), logits.double()
+    hits = rows.labels.sum(-1)
+    logits = logits.double()
     rarer = torch.minimum((rows.weight * hits).sum(0), (rows.weight * (1 - hits)).sum(0))
     factors = torch.arange(5, -1, -0.05, dtype=logits.dtype, device=logits.device).exp()
     zero = logits.new_zeros(())

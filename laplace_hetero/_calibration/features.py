@@ -108,7 +108,8 @@ def fit_projection(covariates: Covariates, weight: Tensor, signal: Tensor) -> Pr
     basis = center.new_zeros(len(center), max(1, reduced.shape[1]))
     basis[varies, : reduced.shape[1]] = reduced.to(basis) * scale[varies].unsqueeze(1)
 
-    sizes, counts = some[:, size_columns], (weight[rows] > 0).unsqueeze(-1)
+    sizes = some[:, size_columns]
+    counts = (weight[rows] > 0).unsqueeze(-1)
     size_center = sizes.where(counts, torch.nan).nanmean(0).nan_to_num()
     least_sizes = sizes.where(counts, size_center).amin(0)
     ends = torch.stack([center - reach, center + reach])

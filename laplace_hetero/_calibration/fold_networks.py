@@ -15,9 +15,12 @@ from .features import Projection
 from .folds import FOLDS, SHARPNESS
 from .regressor import Regressor
 
-_UNITS, _RATE, _BATCH = 16, 1e-2, 256
+_UNITS = 16
+_RATE = 1e-2
+_BATCH = 256
 # Training stops after so many checks without a gain.
-_STEPS_PER_CHECK, _PATIENCE = 10, 4
+_STEPS_PER_CHECK = 10
+_PATIENCE = 4
 
 
 class Examples(NamedTuple):
@@ -131,8 +134,10 @@ class FoldNetworks(NamedTuple):
 
 def untrained(rows: Examples, bias: Tensor) -> FoldNetworks:
     """Return networks whose outputs are ``bias`` ``(P, K)``, and can all vary."""
-    inputs, generator = rows.components, torch.Generator().manual_seed(0)
-    width, (outputs, targets) = inputs.shape[1], bias.shape
+    inputs = rows.components
+    generator = torch.Generator().manual_seed(0)
+    width = inputs.shape[1]
+    (outputs, targets) = bias.shape
 
     def normal(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(inputs)
@@ -191,7 +196,9 @@ def train(
         optimizer.step()
         optimizer.zero_grad()
 
-    best, stalls, evidence = math.inf, 0, -math.inf
+    best = math.inf
+    stalls = 0
+    evidence = -math.inf
     for check in range(most_checks + 1):
         for step in range(max(0, check - 1) * _STEPS_PER_CHECK, check * _STEPS_PER_CHECK):
             descend()

@@ -17,8 +17,10 @@ class FoldedNoise(nn.Module):
 
     def __init__(self, noise: NoiseModel) -> None:
         super().__init__()
-        model, share = noise.mixture, noise.noise_share
-        count, targets = len(model.hidden_bias), len(share)
+        model = noise.mixture
+        share = noise.noise_share
+        count = len(model.hidden_bias)
+        targets = len(share)
         identity = torch.eye(targets, dtype=share.dtype, device=share.device)
         exponents = share.new_tensor([[1, 0], [1, 1], [1, -1]])
         moments = share.new_tensor([[1, 0, 0], [0, 0.5, -0.5]])

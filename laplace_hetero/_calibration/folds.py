@@ -8,7 +8,8 @@ from torch import Tensor
 from .._warnings import DataWarning
 from .positions import Positions, first_copies
 
-FOLDS, LEAST_ROWS = 5, 20
+FOLDS = 5
+LEAST_ROWS = 20
 # Held-out scores are noisy, so candidates are averaged, with `softmax(SHARPNESS * log-likelihood)`.
 SHARPNESS = 0.5
 
@@ -65,7 +66,8 @@ def folds_of(values: Tensor, row: Tensor) -> Tensor:
     anchors = z[order[: min(max(8 * FOLDS, len(z) // 24), 400)]]
     cell = torch.cat([_nearest(part, anchors, generator) for part in z.split(4096)])
     # The largest cell first, each goes to the fold that has the fewest rows.
-    sizes, loads = cell.bincount(), [0] * FOLDS
+    sizes = cell.bincount()
+    loads = [0] * FOLDS
     fold = torch.zeros_like(sizes)
     for index in sizes.argsort(descending=True, stable=True).tolist():
         fold[index] = lightest = loads.index(min(loads))

@@ -51,8 +51,12 @@ class FrozenErrorBars(FrozenModule):
         live: Live | None,
     ) -> None:
         super().__init__()
-        self.members, self.disagreement = nn.ModuleList(members), disagreement
-        self.noise, self.layout, self.quantiles, self.live = noise, layout, quantiles, live
+        self.members = nn.ModuleList(members)
+        self.disagreement = disagreement
+        self.noise = noise
+        self.layout = layout
+        self.quantiles = quantiles
+        self.live = live
 
     def _recorded(self, x: Inputs) -> tuple[Tensor, ...]:
         each = [member.moments_of(x) for member in self.members]  # type: ignore[operator]
@@ -152,10 +156,12 @@ def _quantiles(networks: NetworkAverage, levels: Any) -> nn.Module:
 
 def freeze(bars: Live, levels: Any) -> nn.Module:
     """Return the module of ``ErrorBars.freeze``."""
-    networks, network = bars.networks, bars.networks.network
+    networks = bars.networks
+    network = bars.networks.network
     with own_modes(network.device):
         quantiles = None if levels is None else _quantiles(networks, levels)
-        members, live = [], None
+        members = []
+        live = None
         if network.is_natural:
             members = [networks.members[0].freeze()]
         elif not (network.batches.whole or network.layout.is_gradient):

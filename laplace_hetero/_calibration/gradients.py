@@ -36,13 +36,15 @@ def gradient_kernel(source: Source, sample: Sample, mean_square: Tensor) -> Grad
 
     Each target is measured in the root of its errors' ``mean_square`` ``(K,)``, unless that is 0.
     """
-    has_errors, generator = mean_square > 0, torch.Generator().manual_seed(0)
+    has_errors = mean_square > 0
+    generator = torch.Generator().manual_seed(0)
     if not (sample.kept and has_errors.any()):
         return None
     blend = torch.randn(len(has_errors), generator=generator, dtype=torch.float64, device="cpu")
     blend = (blend.sign() + blend).to(mean_square) * has_errors
     blend = (blend / blend.norm() / mean_square.sqrt()).where(has_errors, 0)
-    choice, sides = source.choices[0], [kept.chosen() for kept in sample.kept]
+    choice = source.choices[0]
+    sides = [kept.chosen() for kept in sample.kept]
     rows = [row for side in sides for row in side]
     arguments = choice.trained, choice.last_layers, blend, ((row.x, row.index) for row in rows)
     try:
@@ -55,7 +57,8 @@ def gradient_kernel(source: Source, sample: Sample, mean_square: Tensor) -> Grad
             "them. Set `requires_grad=False` on those layers, or pass `noise_variance` and "
             'subset_of_weights="last_layer".'
         ) from error
-    positions, matrix = join([row.positions for row in rows]), sketches @ sketches.T
+    positions = join([row.positions for row in rows])
+    matrix = sketches @ sketches.T
     positions = positions._replace(covariates=positions.covariates[:, source.columns])
     count = sum(len(row.index) for row in sides[-1])
     held_out = torch.arange(len(matrix), device=matrix.device) >= len(matrix) - count

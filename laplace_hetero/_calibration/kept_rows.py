@@ -30,7 +30,8 @@ class KeptRows:
     """A sample of rows that does not depend on their order. Repeated rows add their weights."""
 
     def __init__(self, batches: BatchFormat, count: int) -> None:
-        self.batches, self.count = batches, count
+        self.batches = batches
+        self.count = count
         self.rows: dict[int, Row] = {}
         self.n_rows = self.n_positions = 0.0
 
@@ -52,7 +53,8 @@ class KeptRows:
         kept = {*sorted({*self.rows, *labelled})[: self.count if sliced else _WHOLE_BATCHES]}
         self.rows = {key: row for key, row in self.rows.items() if key in kept}
 
-        positions, width = positions._replace(jacobians=[]), weight.shape[1]
+        positions = positions._replace(jacobians=[])
+        width = weight.shape[1]
         for number, key in enumerate(keys):
             if key in self.rows and self.rows[key].index.max() < width:  # A repeated row.
                 row = self.rows[key]
@@ -65,7 +67,8 @@ class KeptRows:
 
     def chosen(self) -> list[Row]:
         """Return the rows, each with its share of the positions."""
-        each, found = self.count // len(self.rows), []
+        each = self.count // len(self.rows)
+        found = []
         for _, row in sorted(self.rows.items()):
             if len(row.index) > each:
                 first = torch.arange(each, device=row.index.device)

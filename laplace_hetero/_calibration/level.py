@@ -16,7 +16,8 @@ from .sample import Sample, Source
 
 # The most of the held-out error that the posterior may stand for before the calibration. A known
 # noise lowers that, but not below the second share.
-_MOST_SHARE, _LEAST_ROOM = 0.8, 0.02
+_MOST_SHARE = 0.8
+_LEAST_ROOM = 0.02
 # A row of `n` positions counts as `n` to this power: neighbours say much the same.
 _POWER_OF_POSITIONS = 0.25
 
@@ -30,10 +31,12 @@ def held_out_average(sample: Sample, values: Tensor) -> Tensor:
 def _posterior_share(sample: Sample, kernel: GradientKernel) -> float | None:
     """Return the share of the held-out error that the posterior over all the weights has."""
     moves = kernel.matrix.diagonal() > 0  # Exact values teach nothing.
-    count, kept = int((moves & ~kernel.held_out).sum()), sample.kept[0]
+    count = int((moves & ~kernel.held_out).sum())
+    kept = sample.kept[0]
     if count < 8 or not (moves & kernel.held_out).any():
         return None
-    matrix, weight = kernel.matrix[moves][:, moves], kernel.positions.weight[moves].amax(1)
+    matrix = kernel.matrix[moves][:, moves]
+    weight = kernel.positions.weight[moves].amax(1)
     # Weights that stopped early are small. The prior must be wide enough for what they learned.
     own = matrix[:count, :count]
     prior_factor = kernel.learned[moves][:count].var() / (own.diagonal().mean() - own.mean())
@@ -62,7 +65,9 @@ def fit_level(
         return (variance / mean_square)[mean_square > 0].mean().nan_to_num()
 
     shares = torch.stack([share_of(held_out_average(sample, part)) for part in parts.unbind(-1)])
-    members, factors, is_free = len(source.networks), torch.ones_like(shares), True
+    members = len(source.networks)
+    factors = torch.ones_like(shares)
+    is_free = True
     if members > 1:
         factors[1] = members / (members - 1)
     share = (
@@ -71,7 +76,8 @@ def fit_level(
     if share and shares[0] > 0:
         # Averaging removes only the part of a network's error in which it differs from the others.
         between = factors[1] * shares[1] if members > 1 else 0
-        factors[0], is_free = max(share - between, share / members) / shares[0], False
+        factors[0] = max(share - between, share / members) / shares[0]
+        is_free = False
     room = _MOST_SHARE
     if known_noise is not None:
         room = min(room, max(_LEAST_ROOM, 1 - float(share_of(known_noise))))

@@ -56,7 +56,8 @@ def recentred(
 ) -> MixtureModel:
     """Return the mixture with each target's constant shift at its posterior mean on these rows."""
     labels = torch.stack([residuals, model.rounding.expand_as(residuals), variance], -1)
-    variation, bias = model(covariates).movedim(-1, 0), model.bias.unsqueeze(1)
+    variation = model(covariates).movedim(-1, 0)
+    bias = model.bias.unsqueeze(1)
     is_shift = (torch.arange(len(bias)) == 1).view(-1, 1, 1)
     steps = torch.linspace(-0.3, 0.3, 41, dtype=bias.dtype)
     losses = [(weight * shape.losses(labels, variation, bias + s * is_shift)).sum(0) for s in steps]
@@ -99,8 +100,11 @@ def calibrate(
     The labels are those of ``shape.losses``, with the mean's variance in its parts. The targets
     share one change of their parameters, and each has one of its own.
     """
-    labels, weight, variation = rows.labels.double(), rows.weight.double(), variation.double()
-    fixed, parts = labels[..., :2], labels[..., 2:]
+    labels = rows.labels.double()
+    weight = rows.weight.double()
+    variation = variation.double()
+    fixed = labels[..., :2]
+    parts = labels[..., 2:]
     size, targets = start.shape
     sizes = [size * targets, size, 4, parts.shape[-1]]
     free = pad((start - center).flatten(), (0, sum(sizes[1:]))).requires_grad_()
@@ -147,11 +151,13 @@ def fit_mixture(
 
     ``y`` ``(N, K)`` has the labels. If they are logarithms, ``bend`` ``(K,)`` is their unit.
     """
-    residuals, (parts, is_free, step) = errors.residuals, epistemic
+    residuals = errors.residuals
+    (parts, is_free, step) = epistemic
     rounding = rounding_variance(y, residuals, errors.weight)
     # The networks learn from the residuals without the step, which would pass for noise.
     noise = errors if step is None else errors._replace(residuals=residuals - step)
-    known, unit = (parts if step is None else parts[..., :-1]).sum(-1), noise.unit
+    known = (parts if step is None else parts[..., :-1]).sum(-1)
+    unit = noise.unit
     rounded = (rounding / unit.square()).expand_as(y)
     for_training = [noise.residuals / unit, rounded, known / unit.square()]
     for_calibration = [residuals / unit, rounded, *(parts / unit.square().unsqueeze(1)).unbind(-1)]

@@ -73,7 +73,8 @@ class NetworkAverage(Linearized):
     @property
     def root_sizes(self) -> list[int]:
         """The number of each member's columns in the root, and then that of the others."""
-        count, targets = len(self.members), self.members[0].fit.n_targets
+        count = len(self.members)
+        targets = self.members[0].fit.n_targets
         others = (count if count > 1 else 0) + self._has_local * (1 + targets * FEATURES)
         return [*(fitted.root_size for fitted in self.members), others]
 
@@ -105,7 +106,8 @@ class NetworkAverage(Linearized):
     def _averaged(
         self, x: Inputs, method: Method, differentiable: bool, kept: list[Kept] | None = None
     ) -> _Average:
-        each, count = [], len(self.members)
+        each = []
+        count = len(self.members)
         for index, fitted in enumerate(self.members):
             read = None if index or self.noise is None else self.noise.read
             own = None if kept is None else kept[index]
@@ -139,7 +141,8 @@ class NetworkAverage(Linearized):
 
     def _with_root(self, x: Inputs, method: Method, differentiable: bool) -> Parts:
         """Return the mean, the noise, a root without the local error, and that error's tensors."""
-        average, first = self._averaged(x, method, differentiable), self.members[0]
+        average = self._averaged(x, method, differentiable)
+        first = self.members[0]
         pilots = first.pilots()
         if method == "whitened":
             variance = average.spread.square().sum(-1)

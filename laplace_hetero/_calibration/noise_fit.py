@@ -18,8 +18,10 @@ def fit_noise(
 
     The ``residuals`` ``(N, K)`` are those of the mean that the predictor will have.
     """
-    y, weight = sample.positions.y, sample.positions.weight
-    keeps_mean, known = bounds is None and not refit, weight > 0
+    y = sample.positions.y
+    weight = sample.positions.weight
+    keeps_mean = bounds is None and not refit
+    known = weight > 0
     # A label may equal both the output and a fixed value. It goes to the one that is not moved.
     on_output = sample.is_exact & known
     values = exact_values(y.where(known & ~(on_output & keeps_mean), torch.nan), bounds)

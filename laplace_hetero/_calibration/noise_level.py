@@ -49,7 +49,8 @@ def _predicted(
     """Return some marked positions, and their errors, aleatoric variances and whole variances."""
     positions = sample.positions
     index = subsample(among.nonzero().squeeze(1), max(1000, 2**15 // residuals.shape[1]))
-    covariates, y = positions.covariates[index], positions.y[index]
+    covariates = positions.covariates[index]
+    y = positions.y[index]
     center = (y - residuals[index]).to(covariates)
     found = noise.split(center, noise.read(covariates), variance[index].to(center))
     aleatoric = found.aleatoric.double()
@@ -69,7 +70,8 @@ def estimated_share(
     ``residuals`` and ``variance`` ``(N, K)`` belong to the networks' mean, on the sample.
     """
     kept = kernel.positions
-    std, weight = scale(kept.covariates), sample.noisy_weight(kept)
+    std = scale(kept.covariates)
+    weight = sample.noisy_weight(kept)
     weight = weight * ~wild_labels(kept.residuals / std * (weight > 0), kept.y, kept.covariates)
     found = noise_share(kernel.matrix, kept.y, kept.residuals, weight, std, kernel.held_out)
 

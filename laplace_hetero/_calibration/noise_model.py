@@ -76,7 +76,9 @@ class NoiseModel(nn.Module):
         keeps_mean: bool,
     ) -> None:
         super().__init__()
-        self.mixture, self.chances, self.keeps_mean = mixture, chances, keeps_mean
+        self.mixture = mixture
+        self.chances = chances
+        self.keeps_mean = keeps_mean
         buffers = {"values": values, "bounds": bounds, "least": least, "noise_share": noise_share}
         for name, value in buffers.items():
             self.register_buffer(name, None if value is None else value.to(mixture.center))
@@ -162,7 +164,8 @@ class NoiseModel(nn.Module):
         if self.is_direct:
             assert isinstance(mixture, DistilledMixture)
             std, offset = mixture.std_and_mean(parameters)
-            spread, slope = std * std + mixture.rounding, torch.ones_like(std)
+            spread = std * std + mixture.rounding
+            slope = torch.ones_like(std)
             return Split(mean, spread, posterior + offset * offset, slope, offset)
         components, exact = self._errors(mean, parameters, posterior)
         clip = None if self.bounds is None else Clip(self.bounds[0] - mean, self.bounds[1] - mean)

@@ -71,7 +71,8 @@ def _gaussian(columns: Tensor, summaries: Tensor, generator: torch.Generator) ->
     z = (values - center) * scale
     directions = leading_directions(z, min(_DIRECTIONS, max(1, len(z) // 4)), generator)
     variances, vectors = torch.linalg.eigh((z @ directions).T @ (z @ directions) / len(z))
-    total, rest = z.square().sum(1).mean(), max(1, len(columns) - len(variances))
+    total = z.square().sum(1).mean()
+    rest = max(1, len(columns) - len(variances))
     variances = torch.cat([variances, ((total - variances.sum()) / rest)[None]]).clamp(min=0)
     precisions = 1 / (variances + _SHRINKAGE * (total / len(columns)).clamp(min=0.1))
     parts = {"center": center, "scale": scale, "directions": directions @ vectors}
@@ -93,7 +94,8 @@ def novelty_of(
 
 def fit_novelty(sample: Sample, noise: NoiseModel) -> Novelty:
     """Return the score of unusual inputs. Without training rows, half the others stand in."""
-    readout, first = sample.network.readout, sample.summaries[0]
+    readout = sample.network.readout
+    first = sample.summaries[0]
     train, valid = sample.summaries if len(sample.summaries) > 1 else (first[0::2], first[1::2])
     halves = 2 if readout.axes else 1  # A mean and a spread.
     index = torch.arange(first.shape[1], device=first.device).view(halves, -1)

@@ -95,13 +95,17 @@ def _chance_shares(
     """
     _, seen, seen_counts = train.rows(column)
     _, keys, counts = valid.rows(column)
-    copies, matched = _matches(seen, seen_counts, seen), _matches(seen, seen_counts, keys)
-    ratio, shares = counts.sum() / seen_counts.sum(), torch.ones_like(keys)
+    copies = _matches(seen, seen_counts, seen)
+    matched = _matches(seen, seen_counts, keys)
+    ratio = counts.sum() / seen_counts.sum()
+    shares = torch.ones_like(keys)
     if not may_collide:  # Only a very common row, such as an idle machine's, can recur.
         return shares.masked_fill((matched > 0) & (matched < seen_counts.sum().sqrt()), 0)
-    seen_once, seen_often = (matched == 1, copies == 2), (matched > 1, copies > 2)
+    seen_once = (matched == 1, copies == 2)
+    seen_often = (matched > 1, copies > 2)
     for in_validation, in_training in seen_once, seen_often:
-        expected, found = ratio * seen_counts[in_training].sum(), counts[in_validation].sum()
+        expected = ratio * seen_counts[in_training].sum()
+        found = counts[in_validation].sum()
         if found > expected + 4 * (1 + expected * (1 + 2 * ratio)).sqrt():
             shares[in_validation] = expected / found
     return shares
@@ -114,11 +118,13 @@ def find_overlap(train: KeyCollector, valid: KeyCollector, loader: object) -> Ov
     copies. It is refused if there are any.
     """
     labels_differ = train.labels_differ and valid.labels_differ
-    column, shares = 1, _chance_shares(train, valid, 1, not labels_differ)
+    column = 1
+    shares = _chance_shares(train, valid, 1, not labels_differ)
     if labels_differ:  # Then they give a row away, also if training has augmented its inputs.
         by_labels = _chance_shares(train, valid, 0, True)
         if by_labels.sum() < shares.sum():
-            column, shares = 0, by_labels
+            column = 0
+            shares = by_labels
     labels, keys, counts = valid.rows(column)
     lost = float((counts * (1 - shares)).sum())
     if not lost:

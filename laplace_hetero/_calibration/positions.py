@@ -12,7 +12,9 @@ from .._network.batches import EMPTY_LOADER
 
 # A sample holds at most this many numbers, and this many positions. It gives up its Jacobians
 # before it has fewer than the last number of positions.
-_MOST_ELEMENTS, _MOST_POSITIONS, _LEAST_POSITIONS = 2**25, 200_000, 4096
+_MOST_ELEMENTS = 2**25
+_MOST_POSITIONS = 200_000
+_LEAST_POSITIONS = 4096
 
 
 class Positions(NamedTuple):
@@ -68,7 +70,8 @@ def draw_positions(samples: Iterable[Positions], needs_jacobians: bool) -> tuple
         room = _MOST_ELEMENTS // (plain + sum(part.numel() for part in blocks.values()) // count)
         too_wide |= room < min(_LEAST_POSITIONS, reservoir.seen + count) and not needs_jacobians
         if too_wide:
-            sample, room = sample._replace(jacobians=[]), _MOST_ELEMENTS // plain
+            sample = sample._replace(jacobians=[])
+            room = _MOST_ELEMENTS // plain
             reservoir.parts = [part._replace(jacobians=[]) for part in reservoir.parts]
         reservoir.capacity = max(1, min(reservoir.capacity, room))
         reservoir.add(sample, count)

@@ -42,7 +42,9 @@ def fit_corrections(source: Source, sample: Sample, scale: Scale) -> list[Correc
 
     That is done where it was asked for, or is cheap and says much: for one network's many layers.
     """
-    positions, weight, refit = sample.positions, sample.errors.weight, source.request.refit_mean
+    positions = sample.positions
+    weight = sample.errors.weight
+    refit = source.request.refit_mean
     wanted = refit or (len(source.networks) == 1 and not sample.network.last_layer)
     if not (wanted and positions.jacobians and weight[~sample.held_out].any()):
         return []
@@ -53,13 +55,15 @@ def fit_corrections(source: Source, sample: Sample, scale: Scale) -> list[Correc
             DataWarning,
             stacklevel=3,
         )
-    precision, corrections = _precision(scale, positions), []
+    precision = _precision(scale, positions)
+    corrections = []
     spread = precision.rsqrt()
     precision /= (precision * positions.residuals.square() / _FAR**2).clamp(min=1)
     pull = weight * precision * spread * ~sample.held_out.unsqueeze(1)
     each = zip(source.networks, _units(source), positions.jacobians, positions.means.unbind(-1))
     for network, units, jacobian, mean in each:
-        scaled, size = units.scaled(jacobian), _CORRECTION_SIZE[refit]
+        scaled = units.scaled(jacobian)
+        size = _CORRECTION_SIZE[refit]
         # Skewed errors have a robust centre off their mean. That is the noise model's to learn.
         center = (
             spread * (pull * (positions.y - mean)).sum(0) / (pull * spread).sum(0).clamp(min=1e-300)
@@ -73,7 +77,8 @@ def fit_corrections(source: Source, sample: Sample, scale: Scale) -> list[Correc
 
 def _training_rows(source: Source, sample: Sample) -> Iterator[Positions]:
     """Yield the positions whose curvature is summed. The sample will do for a last layer."""
-    alone, share = source.train_loader is None, sample.shares[0]
+    alone = source.train_loader is None
+    share = sample.shares[0]
     if sample.positions.jacobians and (share == 1 or sample.network.last_layer):
         own = sample.positions.take((sample.held_out == alone).nonzero().squeeze(1))
         yield own._replace(weight=own.weight / share)
@@ -87,7 +92,9 @@ def fit_posteriors(source: Source, sample: Sample, scale: Scale) -> tuple[list[F
     Also return the first posterior's variance of the rows' weighted average, over the variance that
     their noise gives it. That is at most 1 for a full curvature, and more for an approximate one.
     """
-    fits, targets, unit = [], sample.positions.y.shape[1], sample.errors.unit
+    fits = []
+    targets = sample.positions.y.shape[1]
+    unit = sample.errors.unit
     for choice, network in zip(source.choices, source.networks):
         most = targets if choice.tracer.by_target else 1
         groups = min([most, *(jacobian.groups for jacobian in sample.positions.jacobians)])
@@ -96,7 +103,8 @@ def fit_posteriors(source: Source, sample: Sample, scale: Scale) -> tuple[list[F
         fits.append(Fit(approximation, network, curvature, targets, Totals()))
     waiting = list(enumerate(fit.curvature for fit in fits))
     while waiting:
-        direction, information = unit.new_zeros(()), 0.0
+        direction = unit.new_zeros(())
+        information = 0.0
         for positions in _training_rows(source, sample):
             weight = sample.noisy_weight(positions)
             root = (weight * _precision(scale, positions)).sqrt()

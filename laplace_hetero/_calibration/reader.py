@@ -22,11 +22,13 @@ class Reader:
     """Runs the networks over loaders, and notes which of the readout's taps cannot be relied on."""
 
     def __init__(self, tracers: list[Tracer]) -> None:
-        self.tracers, self.network = tracers, tracers[0].network
+        self.tracers = tracers
+        self.network = tracers[0].network
         self.failed: set[int] = set()
 
     def _features(self, chunk: Chunk, jacobian: Jacobian) -> Tensor:
-        network, shape = self.network, chunk.output.shape[:-1]
+        network = self.network
+        shape = chunk.output.shape[:-1]
         parts = network.readout.features(chunk.seen, chunk.x, chunk.output, jacobian, network.names)
         for index, tap in enumerate(network.readout.taps):
             if parts[index] is None:
@@ -36,7 +38,8 @@ class Reader:
 
     def reliable(self) -> tuple[Readout, Tensor]:
         """Return the readout without the taps that failed, and the columns that it keeps."""
-        readout, layout = self.network.readout, self.network.layout
+        readout = self.network.readout
+        layout = self.network.layout
         widths = readout.widths(layout)
         keeps = [index not in self.failed for index in range(len(widths))]
         columns = [keep for keep, width in zip(keeps, widths) for _ in range(width)]
@@ -46,7 +49,8 @@ class Reader:
     def _linearize(
         self, tracer: Tracer, chunk: Chunk
     ) -> tuple[tuple[Chunk, Tensor, Jacobian], list[Tensor]]:
-        layout, output = tracer.network.layout, chunk.output.to(tracer.network.dtype)
+        layout = tracer.network.layout
+        output = chunk.output.to(tracer.network.dtype)
         if output.shape[-1] != layout.width:
             raise ValueError(
                 f"The first batch had {layout.width} outputs on the targets' axis, and a later one "
@@ -68,7 +72,8 @@ class Reader:
         ``kept`` is offered each row's input, and ``rows_of`` its summary. ``reweigh`` gets the
         rows' keys and their labels' weights, and returns the weights to use.
         """
-        first, start = self.tracers[0], 0
+        first = self.tracers[0]
+        start = 0
         for index, raw in batches:
             rows = start + torch.arange(len(torch.atleast_1d(raw.y)), device=self.network.device)
             start += len(rows)
@@ -111,7 +116,8 @@ class Reader:
     def _all_members(
         self, chunk: Chunk, mean: Tensor, jacobian: Jacobian, index: int
     ) -> tuple[Tensor, list[Jacobian]]:
-        means, jacobians = [mean], [jacobian]
+        means = [mean]
+        jacobians = [jacobian]
         for tracer in self.tracers[1:]:
             parts = [p for p, _ in tracer.map(partial(self._linearize, tracer), chunk.x, index)]
             means.append(torch.cat([part[1] for part in parts]))

@@ -35,7 +35,8 @@ class Regressor(nn.Module):
     @classmethod
     def of(cls, projection: Projection, **weights: Tensor) -> Self:
         """Return the module, with the basis multiplied into the weight where that is cheaper."""
-        basis, weight = projection.basis, weights["weight"]
+        basis = projection.basis
+        weight = weights["weight"]
         tensors = projection._asdict() | {name: part.to(basis) for name, part in weights.items()}
         if len(basis) * len(weight) <= basis.numel() + weight.numel():
             tensors |= {"basis": None, "weight": tensors["weight"] @ basis.T}

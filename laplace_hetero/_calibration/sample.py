@@ -89,14 +89,16 @@ class Sample:
 
     @cached_property
     def covariates(self) -> Covariates:
-        readout, layout = self.network.readout, self.network.layout
+        readout = self.network.readout
+        layout = self.network.layout
         columns = readout.size_columns(layout)
         return Covariates(self.positions.covariates, readout.widths(layout), columns)
 
     @cached_property
     def fold(self) -> Tensor:
         """Each position's fold. Training and validation rows are dealt out apart."""
-        covariates, row = self.positions.covariates, self.positions.row
+        covariates = self.positions.covariates
+        row = self.positions.row
         sides = (~self.held_out, self.held_out)
         return torch.cat([folds_of(covariates[own], row[own]) for own in sides if own.any()])
 
@@ -115,7 +117,8 @@ class Sample:
     @cached_property
     def varies(self) -> Tensor:
         """Which targets are not constant, ``(K,)``."""
-        y, known = self.positions.y, self.positions.weight > 0
+        y = self.positions.y
+        known = self.positions.weight > 0
         return y.where(known, -torch.inf).amax(0) > y.where(known, torch.inf).amin(0)
 
     def noisy_weight(self, positions: Positions) -> Tensor:
@@ -126,7 +129,8 @@ class Sample:
     @cached_property
     def errors(self) -> Errors:
         """The errors of the networks' mean, where it has any."""
-        residuals, weight = self.positions.residuals, self.noisy_weight(self.positions)
+        residuals = self.positions.residuals
+        weight = self.noisy_weight(self.positions)
         return Errors(self.covariates, residuals, weight, self.fold, self.held_out)
 
     def with_validation(self, valid: Positions) -> "Sample":
@@ -205,7 +209,9 @@ def draw_sample(
         stream = reader.stream(batches, kept, rows, reweigh)
         return _Pass(*draw_positions(stream, request.refit_mean), kept, rows.sample())
 
-    seen, held, overlap = KeyCollector(), KeyCollector(), None
+    seen = KeyCollector()
+    held = KeyCollector()
+    overlap = None
     passes = [read(opened.batches, 0, seen)]
     if train_loader is not None:
         passes.append(read(opened.form.parsed(_shown(val_loader, request)), 1, held))

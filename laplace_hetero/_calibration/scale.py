@@ -47,7 +47,8 @@ class Errors(NamedTuple):
         projection = fit_projection(self.covariates, self.weight, signal)
         sides = (self.weight.any(1) & (self.held_out == side) for side in (False, True))
         rows = torch.cat([subsample(own.nonzero().squeeze(1), 2**15) for own in sides])
-        values, weight = self.covariates.values[rows], self.weight[rows].float()
+        values = self.covariates.values[rows]
+        weight = self.weight[rows].float()
         labels = labels[rows].where(weight.unsqueeze(-1) > 0, 0).clamp(-1e12, 1e12).float()
         inputs = projection.components(values), projection.sizes(values)
         return projection, Examples(*inputs, labels, weight, self.fold[rows], self.held_out[rows])
@@ -81,7 +82,8 @@ def scale_networks(rows: Examples) -> FoldNetworks:
     log_known = (rows.labels[..., -1] + 1e-20).log()
     rows = rows._replace(labels=torch.stack([log_square, log_known], -1))
     some = rows.some(rows.weight.any(1), 2**15)
-    logs, held_out = some.labels[..., 0] / 2, some.held_out.unsqueeze(1)
+    logs = some.labels[..., 0] / 2
+    held_out = some.held_out.unsqueeze(1)
     weights = some.weight * held_out, some.weight * ~held_out
     centred = logs - torch.where(held_out, _average(logs, weights[0]), _average(logs, weights[1]))
     weighted = (some.weight.unsqueeze(-1) * some.sizes).flatten(0, 1).T

@@ -19,12 +19,14 @@ from .scale import Scale
 
 # In units of the labels' variance: a squared error that raises a doubt about their units, and one
 # that needs no further evidence.
-_POOR, _HOPELESS = 0.6, 30.0
+_POOR = 0.6
+_HOPELESS = 30.0
 
 
 def screened(sample: Sample, scale: Scale) -> Sample:
     """Return the sample with a weight of 0 for each wild label, and name those."""
-    positions, errors = sample.positions, sample.errors
+    positions = sample.positions
+    errors = sample.errors
     z = errors.residuals / scale(positions.covariates)
     evidence = z * (errors.weight > 0), positions.y, positions.covariates
     wild = wild_labels(*evidence)
@@ -32,7 +34,8 @@ def screened(sample: Sample, scale: Scale) -> Sample:
     sides = ("train_loader", ~sample.held_out), ("val_loader", sample.held_out)
     for (name, own), labels in product(sides, (wild, far)):
         position, target = (labels & own.unsqueeze(1)).nonzero().unbind(1)
-        rows, values = positions.row[position], positions.y[position, target]
+        rows = positions.row[position]
+        values = positions.y[position, target]
         warn_of_far_labels(f"`{name}`", rows.tolist(), values.tolist(), left_out=labels is wild)
     if not wild.any():
         return sample
@@ -62,7 +65,8 @@ def warn_of_far_labels(
 
 def check_errors(sample: Sample) -> None:
     """Refuse errors whose squares the dtype cannot hold, or of which too few are not exact."""
-    errors, limits = sample.errors, torch.finfo(sample.network.dtype)
+    errors = sample.errors
+    limits = torch.finfo(sample.network.dtype)
     largest = (errors.residuals.square() * (errors.weight > 0)).amax(0)
     if ((largest > 0) & (largest < 1e5 * limits.tiny) | (largest > limits.max / 1e3)).any():
         raise ValueError(
@@ -112,7 +116,8 @@ def _predicts_standardized(y: Tensor, mean: Tensor, weight: Tensor, ratios: Tens
 
 def _predicts_unit_range(y: Tensor, mean: Tensor, weight: Tensor, ratios: Tensor) -> Tensor:
     """Return whether each target's outputs are far better as its labels, scaled from 0 to 1."""
-    low, high = y.where(weight > 0, math.inf).amin(0), y.where(weight > 0, -math.inf).amax(0)
+    low = y.where(weight > 0, math.inf).amin(0)
+    high = y.where(weight > 0, -math.inf).amax(0)
     error = (weight * (y - torch.lerp(low, high, mean)).square()).sum(0)
     variance = (weight * (y - (weight * y).sum(0)).square()).sum(0)
     return (error < 0.5 * variance) & (ratios > 2)
@@ -120,7 +125,8 @@ def _predicts_unit_range(y: Tensor, mean: Tensor, weight: Tensor, ratios: Tensor
 
 def check_units(sample: Sample) -> None:
     """Refuse a network whose errors say that it predicts the labels in other units."""
-    y, mean = sample.positions.y, sample.positions.means.mean(-1)
+    y = sample.positions.y
+    mean = sample.positions.means.mean(-1)
     weight = sample.positions.weight / sample.positions.weight.sum(0)
     variance = (weight * (y - (weight * y).sum(0)).square()).sum(0)
     ratios = (weight * (y - mean).square()).sum(0) / variance

@@ -159,7 +159,8 @@ def _epistemic_parts(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Return the final mean's residuals, the parts of its variance, and any step not taken."""
     errors = sample.positions.y.unsqueeze(-1) - sample.positions.means
-    parts, step = [variance], None
+    parts = [variance]
+    step = None
     if corrections and refit:
         errors = torch.stack([own.residuals for own in corrections], -1)
     elif corrections:  # The mean stays, so it is known to be off by as much as the step.

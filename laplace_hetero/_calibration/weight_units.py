@@ -46,9 +46,11 @@ def weight_units(network: Network, last_layers: Collection[str]) -> WeightUnits:
     if network.columns is not None:
         return WeightUnits([1.0], torch.zeros_like(network.vector()))
     gains: dict[str, float] = {}
-    scales, centers = [], []
+    scales = []
+    centers = []
     for name, weight in zip(network.names, network.weights):
-        layer, values = name.rpartition(".")[0], weight.detach().flatten().to(network.dtype)
+        layer = name.rpartition(".")[0]
+        values = weight.detach().flatten().to(network.dtype)
         size = float(values.double().square().mean().sqrt())
         if weight.ndim > 1:
             is_lookup = isinstance(network.module.get_submodule(layer), _LOOKUPS)

@@ -91,7 +91,8 @@ def compare_structures(
     if any(isinstance(pair, str) or len(pair) != 2 for pair in structures):
         raise ValueError('`structures` must hold pairs, such as [("last_layer", "kron")].')
     classes = [our_class(subset, structure) for subset, structure in structures]
-    train_loader, test_loader = repeatable(train_loader), repeatable(test_loader)
+    train_loader = repeatable(train_loader)
+    test_loader = repeatable(test_loader)
     val_loader = None if val_loader is None else repeatable(val_loader)
     form = BatchFormat.of(laplace_options)
 
@@ -130,7 +131,9 @@ class _Alone:
     """The model's own prediction, which has no epistemic variance."""
 
     def __init__(self, model: nn.Module, df: float, batches: BatchFormat) -> None:
-        self.device, self.df, self.batches = next(model.parameters()).device, df, batches
+        self.device = next(model.parameters()).device
+        self.df = df
+        self.batches = batches
         with own_modes(self.device):
             self.module = snapshot(model)
         self.half_dtype = half_dtype(self.module)
@@ -166,7 +169,9 @@ def _costs(fitted: FittedModel, start: float) -> Row:
 def _scores(batches: Iterable[HeldOut], level: float) -> Row:
     """Average each score over the rows and targets, by their weights."""
     sums: dict[str, float] = defaultdict(float)
-    count, seconds, start = 0.0, 0.0, time.perf_counter()
+    count = 0.0
+    seconds = 0.0
+    start = time.perf_counter()
     for prediction, y, weight, _ in batches:
         seconds += time.perf_counter() - start
         lower, upper = prediction.interval(level)

@@ -26,7 +26,8 @@ from .predictors import Predicts, held_out_predictions, predictor_of
 
 # Keeps a product such as 0.9 * 10 from rounding up past a whole number.
 _SLACK = 1e-9
-_FAR_OFF, _ROWS_TO_JUDGE = 1.5, 20
+_FAR_OFF = 1.5
+_ROWS_TO_JUDGE = 20
 _MOST_DONORS = 512
 
 
@@ -163,7 +164,8 @@ def _largest_scores(scores: Tensor) -> Tensor:
     """
     known = ~scores.isnan()
     filled = scores.nan_to_num(0.0).clamp(min=0)
-    largest, gaps = filled.amax(1), (~known).to(filled)
+    largest = filled.amax(1)
+    gaps = (~known).to(filled)
     donors = subsample(torch.arange(len(scores), device=scores.device), _MOST_DONORS)
     step = rows_per_chunk(len(donors) * scores.shape[1])
     for rows in (~known.all(1)).nonzero().flatten().split(step):
@@ -263,7 +265,8 @@ def conformalize(la: object, calibration_loader: Loader, *, by: By = None) -> Co
             stacklevel=2,
         )
     y, z, scores, exact = map(torch.cat, zip(*parts))
-    sides, apart = scores.movedim(1, 0), is_fitted_mixture(prediction)
+    sides = scores.movedim(1, 0)
+    apart = is_fitted_mixture(prediction)
     _warn_of_wild(z, y)
     _warn_of_multiplier(
         sides.amax(0).clamp(min=0).masked_fill(exact, -1), own_multiplier(prediction, 0.9)

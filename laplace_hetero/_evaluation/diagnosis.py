@@ -20,14 +20,18 @@ from .report import Row
 if TYPE_CHECKING:
     import pandas
 
-_LEVELS, _MAIN_LEVEL = (0.5, 0.8, 0.9, 0.95, 0.99), 0.9
+_LEVELS = (0.5, 0.8, 0.9, 0.95, 0.99)
+_MAIN_LEVEL = 0.9
 # The chance that each kind of check wrongly faults a calibrated predictor: the main level's, then
 # that of the other levels together, as of the fifths and of the targets.
-_MAIN_ALARM, _OTHER_ALARM = 0.02, 0.004
+_MAIN_ALARM = 0.02
+_OTHER_ALARM = 0.004
 # A deviation is harmless below this share of the smaller of the level and its complement, and
 # below half a point.
-_HARMLESS, _LEAST_HARM = 0.2, 0.005
-_ENOUGH_ROWS, _DRAWS = 50, 99
+_HARMLESS = 0.2
+_LEAST_HARM = 0.005
+_ENOUGH_ROWS = 50
+_DRAWS = 99
 _CONFORMALIZE = "`conformalize` on held-out rows like these"
 _ADD_ERROR_BARS = "`add_error_bars(model, train_loader, val_loader)` on held-out rows like these"
 
@@ -59,7 +63,9 @@ class CalibrationReport(Stored):
         n_rows: int,
         was_calibrated: bool = False,
     ) -> None:
-        self.rows, self.scores, self.baseline = rows, scores, baseline
+        self.rows = rows
+        self.scores = scores
+        self.baseline = baseline
         self.calibrated = not any(row["flagged"] for row in rows)
         self.verdict = _verdict(rows, n_rows, was_calibrated)
 
@@ -162,7 +168,8 @@ def _total_levels(
     prediction: HeteroscedasticPredictive, y: Tensor, weight: Tensor, generator: torch.Generator
 ) -> Tensor:
     """Return the rank of each row's total of labelled values among those of draws, in (0, 1)."""
-    below, step = torch.zeros(len(y), device=y.device), rows_per_chunk(y.numel())
+    below = torch.zeros(len(y), device=y.device)
+    step = rows_per_chunk(y.numel())
     for start in range(0, _DRAWS, step):
         draws = prediction.sample((min(step, _DRAWS - start),), generator, joint=False)
         below += (1 + ((y - draws) * (weight > 0)).flatten(2).sum(2).sign()).sum(0) / 2
@@ -172,7 +179,8 @@ def _total_levels(
 def _design_effect(scores: Tensor, weight: Tensor, owner: Tensor) -> float:
     """Return the factor by which dependence within rows raises the variance of a mean score."""
     deviations = (weight * (scores - (weight * scores).sum() / weight.sum())).flatten()
-    by_row, by_value = owner.flatten().long().bincount(deviations), deviations.square().sum()
+    by_row = owner.flatten().long().bincount(deviations)
+    by_value = deviations.square().sum()
     return max(1.0, float(by_row.square().sum() / by_value)) if by_value > 0 else 1.0
 
 
@@ -180,7 +188,8 @@ def _coverage(
     needed: Tensor, weight: Tensor, owner: Tensor, level: float, false_alarm: float
 ) -> Row:
     """Return the share of values that ``needed`` at most the level, and whether it is at fault."""
-    inside, total = (needed <= level).double(), weight.sum()
+    inside = (needed <= level).double()
+    total = weight.sum()
     coverage = float((weight * inside).sum() / total)
     # A row's targets and positions may miss together, so the sampling error is taken over rows.
     # Few misses, or none, do not show that dependence, but the residuals' sizes do.
@@ -201,14 +210,17 @@ def _coverage(
 
 
 def _checks(values: _Values, groups: list[Hashable]) -> Iterator[Row]:
-    weight, owner, central = values.weight, values.owner, (2 * values.level - 1).abs()
+    weight = values.weight
+    owner = values.owner
+    central = (2 * values.level - 1).abs()
     for level in _LEVELS:
         chance = _MAIN_ALARM if level == _MAIN_LEVEL else _OTHER_ALARM / 4
         yield {"group": "level", "name": f"{level:.0%}"} | _coverage(
             central, weight, owner, level, chance
         )
     ranks = values.noise.where(weight > 0, math.inf).argsort(dim=0, stable=True).argsort(0)
-    fifths, targets = 5 * ranks // (weight > 0).sum(0).clamp(min=1), weight.shape[1]
+    fifths = 5 * ranks // (weight > 0).sum(0).clamp(min=1)
+    targets = weight.shape[1]
     codes = {name: code for code, name in enumerate(dict.fromkeys(groups))}
     kinds: dict[str, tuple[list[object], Tensor]] = {
         "noise fifth": ([1, 2, 3, 4, 5], fifths),
@@ -248,7 +260,11 @@ def check_calibration(predictor: object, loader: Loader, *, by: By = None) -> Ca
     by : callable or str, optional
         As for ``conformalize``. The coverage is then also checked in each group.
     """
-    predictor, parts, totals, groups, n_rows = predictor_of(predictor), [], [], [], 0
+    predictor = predictor_of(predictor)
+    parts = []
+    totals = []
+    groups = []
+    n_rows = 0
     for prediction, y, weight, x in held_out_predictions(predictor, loader):
         parts.append(_values(prediction, y, weight, n_rows))
         groups += [] if by is None else groups_of(by, x, len(y))
@@ -278,7 +294,8 @@ def check_calibration(predictor: object, loader: Loader, *, by: By = None) -> Ca
             key: float((weight * s)[weight > 0].sum() / weight.sum()) for key, s in scores.items()
         }
 
-    zeros, error = torch.zeros_like(weight), values.error
+    zeros = torch.zeros_like(weight)
+    error = values.error
     constant = HeteroscedasticPredictive(
         zeros, zeros + ((weight * error**2).sum(0) / weight.sum(0)).nan_to_num(1.0), zeros
     )

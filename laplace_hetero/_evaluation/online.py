@@ -16,7 +16,8 @@ from .predictors import Predicts, held_out_predictions, labelled
 
 # For each label, the logarithm of the scale moves by this share of its error's relative excess,
 # and that of the correction by this much for a miss, less as much of the allowed misses.
-_SCALE_RATE, _CORRECTION_RATE = 0.03, 0.03
+_SCALE_RATE = 0.03
+_CORRECTION_RATE = 0.03
 # The rates of all the rows that await their labels add up to at most this. With more, the
 # correction would overshoot before its effect is seen, and swing.
 _RATE_IN_FLIGHT = 0.6
@@ -25,7 +26,8 @@ _LARGEST_ERROR = 4.0
 # The bound on both logarithms.
 _MOST_LOG = 12.0
 # The intervals of so many rows are remembered, or more if labels come later, up to so many values.
-_LEAST_PENDING, _MOST_PENDING_VALUES = 2**16, 2**22
+_LEAST_PENDING = 2**16
+_MOST_PENDING_VALUES = 2**22
 
 
 class Intervals(Protocol):
@@ -89,7 +91,9 @@ class OnlineIntervals(Stored):
     """
 
     def __init__(self, intervals: Intervals, level: float, usual_error: Tensor) -> None:
-        self._intervals, self.level, self._usual = intervals, level, usual_error
+        self._intervals = intervals
+        self.level = level
+        self._usual = usual_error
         zeros = torch.zeros_like(usual_error)
         self._state = _State(zeros, zeros, zeros, zeros, zeros.new_zeros(0, 2), zeros[None][:0])
 
@@ -112,9 +116,11 @@ class OnlineIntervals(Stored):
 
     def interval(self, x: object) -> tuple[Tensor, Tensor]:
         """Return ``(lower, upper)`` for the input ``x``, as ``ConformalIntervals`` does."""
-        state, prediction = self._state, self._intervals._predictor.predict_distribution(x)
+        state = self._state
+        prediction = self._intervals._predictor.predict_distribution(x)
         center, below, above = self._intervals._band(self.level, prediction, x)
-        now, multiplier = state.log_scale + state.correction, self.multiplier.to(center)
+        now = state.log_scale + state.correction
+        multiplier = self.multiplier.to(center)
         room = self._room
         self._state = state._replace(
             keys=torch.cat([_fingerprints(prediction)[-room:].flip(0), state.keys])[:room].clone(),
@@ -137,7 +143,8 @@ class OnlineIntervals(Stored):
         Also return which rows may have been forgotten, and the number of rows that have had an
         interval since the earliest of the others.
         """
-        state, eps = self._state, torch.finfo(prediction.mean.dtype).eps
+        state = self._state
+        eps = torch.finfo(prediction.mean.dtype).eps
         places = _places(_fingerprints(prediction), state.keys, eps)
         found = places < len(state.keys)
         is_full = len(state.keys) >= min(self._room, _LEAST_PENDING)
@@ -164,10 +171,8 @@ class OnlineIntervals(Stored):
         ((prediction, y, weight, x),) = held_out_predictions(
             self._intervals._predictor, [Batch(x, y, known)]
         )
-        state, (center, below, above) = (
-            self._state,
-            self._intervals._band(self.level, prediction, x),
-        )
+        state = self._state
+        (center, below, above) = self._intervals._band(self.level, prediction, x)
         scores = torch.where(y < center, (center - y) / below, (y - center) / above).double()
         issued, forgotten, in_flight = self._issued(prediction)
         inside = (scores <= issued.exp()) * (known := weight > 0)

@@ -23,7 +23,8 @@ class Preprocessed:
     """The estimator at the end of a scikit-learn ``Pipeline``, behind the earlier steps."""
 
     def __init__(self, steps: Any, estimator: Predicts) -> None:
-        self.steps, self.estimator = deepcopy(steps), copy(estimator)
+        self.steps = deepcopy(steps)
+        self.estimator = copy(estimator)
 
     def predict_distribution(self, x: object) -> HeteroscedasticPredictive:
         return self.estimator.predict_distribution(self.steps.transform(x))
@@ -88,10 +89,8 @@ def _tables(predictor: Any, loader: Loader) -> Iterator[Batch]:
         raise ValueError(EMPTY_LOADER)
     while isinstance(predictor, Preprocessed):
         predictor = predictor.estimator
-    names, like = (
-        getattr(predictor, "target_names_in_", None),
-        torch.empty(0, dtype=torch.float64, device="cpu"),
-    )
+    names = getattr(predictor, "target_names_in_", None)
+    like = torch.empty(0, dtype=torch.float64, device="cpu")
     labels = []
     for table in tables:
         _, targets, weights = Batch(*table)

@@ -35,7 +35,8 @@ def constructor(owner: str, positional: str, by_name: str = "") -> Callable[...,
     ``model`` and ``likelihood`` come first, and ``dict_key_weight`` last. All of them go to the
     class's ``_take``, and the common ones then to ``HeteroLaplace``.
     """
-    names, fields = ["model", "likelihood", *positional.split()], []
+    names = ["model", "likelihood", *positional.split()]
+    fields = []
     for name in *names, *by_name.split(), "dict_key_weight":
         annotation, default = _ARGUMENTS[name]
         fields.append((name, annotation, field(default=default, kw_only=name not in names)))

@@ -102,13 +102,18 @@ class HeteroLaplace(Stored, ParametricLaplace):
             raise ValueError("The model has no parameters to put a posterior on.")
         self._settings = dict(backend_kwargs or {})
         options_for(self._structure, self._choices() | {"asdl_fisher_kwargs": asdl_fisher_kwargs})
-        self.model, self.enable_backprop = model, enable_backprop
+        self.model = model
+        self.enable_backprop = enable_backprop
         self.is_subset_params = not all(weight.requires_grad for weight in model.parameters())
-        self.dict_key_x, self.dict_key_y = dict_key_x, dict_key_y
+        self.dict_key_x = dict_key_x
+        self.dict_key_y = dict_key_y
         self.dict_key_weight = dict_key_weight
         self._backend_cls, self._backpack = backends.resolve(backend)
-        self._backend, self._backend_kwargs, self._asdl_fisher_kwargs = None, {}, {}
-        self.likelihood, self.sigma_noise = likelihood, sigma_noise
+        self._backend = None
+        self._backend_kwargs = {}
+        self._asdl_fisher_kwargs = {}
+        self.likelihood = likelihood
+        self.sigma_noise = sigma_noise
         self._set_prior(prior_precision, prior_mean, temperature)
         approximation = self.approximation
         # A last layer's size is known once the first batch shows how it splits by target.
@@ -189,7 +194,9 @@ class HeteroLaplace(Stored, ParametricLaplace):
         return Prior(self.prior_precision, self.prior_mean, self._temperature)
 
     def _vector(self, value: Tensor) -> Tensor:
-        value, device, dtype = value if value.ndim else value[None], self._device, self._dtype
+        value = value if value.ndim else value[None]
+        device = self._device
+        dtype = self._dtype
         return value if (value.device, value.dtype) == (device, dtype) else value.to(device, dtype)
 
     def _set_prior(self, precision: Number, mean: Number, temperature: float) -> None:
@@ -200,12 +207,14 @@ class HeteroLaplace(Stored, ParametricLaplace):
                 tensor = torch.as_tensor(value, dtype=self._dtype, device=self._device)
                 return self._vector(tensor).clone()
 
-        precision, mean = kept(precision), kept(mean)
+        precision = kept(precision)
+        mean = kept(mean)
         prior = Prior(self._vector(precision), self._vector(mean), temperature)
         prior.check_values()
         if sizes := self.covered_sizes:
             prior.check_lengths(sizes, self._structure)
-        self._prior_precision, self._prior_mean = precision, mean
+        self._prior_precision = precision
+        self._prior_mean = mean
         self._temperature = float(temperature)
 
     @property
@@ -447,7 +456,8 @@ class HeteroLaplace(Stored, ParametricLaplace):
         verbose, progress_bar : bool
             Whether to print the result, and to show progress.
         """
-        fitted, predictive = self.fitted_model, self._method(pred_type, n_samples, link_approx)
+        fitted = self.fitted_model
+        predictive = self._method(pred_type, n_samples, link_approx)
         if method == "marglik":
             start = self._vector(self._result(init_prior_prec).detach())
             fitted = prior_search.starting_at(
@@ -590,7 +600,8 @@ class HeteroLaplace(Stored, ParametricLaplace):
         generator: torch.Generator | None,
         joint: bool,
     ) -> tuple[Tensor, ...]:
-        fitted, differentiable = self.fitted_model, self.enable_backprop
+        fitted = self.fitted_model
+        differentiable = self.enable_backprop
         if self._method(pred_type, n_samples) == "sampling":
             return fitted.network_draws(x, n_samples, generator, differentiable)
         return fitted.linearized_draws(

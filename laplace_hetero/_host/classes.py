@@ -87,7 +87,8 @@ class HeteroLowRankLaplace(HeteroLaplace, laplace.LowRankLaplace):
 
     @contextmanager
     def _with_stored(self, settings: dict[str, Any]) -> Iterator[None]:
-        earlier, self._stored_settings = self._stored_settings, settings
+        earlier = self._stored_settings
+        self._stored_settings = settings
         try:
             yield
         except BaseException:
@@ -170,7 +171,8 @@ class SubnetworkLaplace(HeteroLaplace):
     def _take(self, arguments: dict[str, Any]) -> None:
         subset = subset_for("subnetwork", arguments["model"], arguments)
         assert isinstance(subset, Subnetwork)
-        self._subnetwork_indices, self.n_params_subnet = subset.indices, len(subset.indices)
+        self._subnetwork_indices = subset.indices
+        self.n_params_subnet = len(subset.indices)
         if isinstance(backend := arguments["enable_backprop"], type):
             if arguments["backend"] is not None:
                 raise ValueError("`backend` was given twice. Pass it once, by name.")
@@ -207,7 +209,8 @@ class SubnetworkLaplace(HeteroLaplace):
 
     def assemble_full_samples(self, subnet_samples: Tensor) -> Tensor:
         """Put draws ``(S, n_params_subnet)`` among the other weights, giving ``(S, n_params)``."""
-        mean, indices = self.mean, self._subnetwork_indices.to(self._device)
+        mean = self.mean
+        indices = self._subnetwork_indices.to(self._device)
         self.fitted_model.fit.network.require_draws(len(subnet_samples), len(mean))
         return mean.expand(len(subnet_samples), -1).index_copy(1, indices, subnet_samples)
 

@@ -20,7 +20,8 @@ class _Functional(HeteroLaplace):
 
     def _take(self, arguments: dict[str, Any]) -> None:
         options = options_for("gp", arguments)
-        self.n_subset, self.seed = options["n_subset"], options["seed"]
+        self.n_subset = options["n_subset"]
+        self.seed = options["seed"]
         if (weight := next(arguments["model"].parameters(), None)) is not None:
             KernelCurvature.check_size(self.n_subset, weight.device)
         super()._take(arguments)

@@ -11,7 +11,8 @@ from .._structures import FullCurvature, KernelCurvature, KronCurvature, LowRank
 
 def curvature_matrix(fitted: FittedModel) -> Tensor | KronDecomposed | tuple[Tensor, ...]:
     """Return the host's ``H``: a diagonal, a matrix, decomposed factors, or eigenpairs."""
-    curvature, dtype = fitted.fit.curvature, fitted.fit.network.dtype
+    curvature = fitted.fit.curvature
+    dtype = fitted.fit.network.dtype
     if isinstance(curvature, KronCurvature):
         values = [[value for value, _ in pair] for pair in curvature.spectra]
         vectors = [[vector for _, vector in pair] for pair in curvature.spectra]

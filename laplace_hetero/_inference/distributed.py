@@ -69,7 +69,8 @@ def fit_on_all_ranks(
     def report(fit: Fit | None) -> tuple[object, ...]:
         if fit is None:
             return ()
-        network, curvature = fit.network, fit.curvature
+        network = fit.network
+        curvature = fit.curvature
         covered = network.names, fit.n_targets
         return covered, network.input_layout, curvature.groups, curvature.layout(), fit.totals
 

@@ -81,10 +81,8 @@ class FittedModel(Linearized):
                 None if part is None else part.to(network.device)
                 for part in (self.shift, self.bias, self.observations)
             )
-            moved, prior = (
-                replace(fit, network=network, curvature=curvature),
-                self.prior.to(network.dtype, network.device),
-            )
+            moved = replace(fit, network=network, curvature=curvature)
+            prior = self.prior.to(network.dtype, network.device)
             return FittedModel(moved, prior, shift, bias, observations, self.scale)
 
     @property
@@ -113,7 +111,8 @@ class FittedModel(Linearized):
         """The factored Gaussian over the covered weights."""
         if self.observations is None:
             return self.unconditioned
-        network, base = self.fit.network, self.unconditioned
+        network = self.fit.network
+        base = self.unconditioned
         with own_modes(network.device):
             vectors = base.whiten(self.observations[:, :-1].to(network.dtype)).double()
             return ConditionedPosterior(base, vectors, self.observations[:, -1], network.dtype)
@@ -142,7 +141,8 @@ class FittedModel(Linearized):
     @property
     def log_likelihood(self) -> float:
         """The tempered log-likelihood of the fitted rows, constants included."""
-        totals, family = self.fit.totals, self.fit.approximation.family
+        totals = self.fit.totals
+        family = self.fit.approximation.family
         return -(totals.loss + totals.n_values * family.constant) / self.prior.temperature
 
     def log_det(self) -> Tensor:
@@ -258,7 +258,8 @@ class FittedModel(Linearized):
         with self.predictor(differentiable, kept=kept) as predictor:
             if method == "exact":
                 outputs = predictor.exact(shown)
-                result, variance = outputs.predictive(family), outputs.linearized_variance()
+                result = outputs.predictive(family)
+                variance = outputs.linearized_variance()
                 # The rows are correlated as in the linearized network.
                 gain = (result.epistemic_variance / variance).nan_to_num(posinf=0).detach().sqrt()
                 draws = self.weight_draws(kept, result.mean, differentiable)

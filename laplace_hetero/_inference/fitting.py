@@ -133,7 +133,8 @@ def _terms(
     batch: Batch,
     chunk: Chunk,
 ) -> tuple[_Terms, list[Tensor]]:
-    family, shape = approximation.family, (*chunk.output.shape[:-1], count_targets(chunk.output))
+    family = approximation.family
+    shape = (*chunk.output.shape[:-1], count_targets(chunk.output))
     mean, precision = chunk.moments(dtype)
     y, weight = observed(*labels_of(batch, chunk.rows), mean.view(shape))
     y = y.reshape(mean.shape)
@@ -150,9 +151,11 @@ def _terms(
     else:
         # A row, or a position, counts as often as the most repeated of its targets.
         weight = weight.reshape(mean.shape)
-        counts, directions = weight.amax(1), directions * weight.sqrt()[:, None, None]
+        counts = weight.amax(1)
+        directions = directions * weight.sqrt()[:, None, None]
         parts = *(values * weight), counts.view(shape[0], -1).amax(1), counts, weight
-        sums, totals = torch.stack([part.sum(dtype=torch.float64) for part in parts]), Totals()
+        sums = torch.stack([part.sum(dtype=torch.float64) for part in parts])
+        totals = Totals()
     jacobian = chunk.jacobian(directions, approximation.empirical)
     readings = reading_sums(mean, precision, y, weight) if with_readings else None
     return _Terms(jacobian, weight, readings, shape[-1], sums, totals), [sums]
@@ -166,7 +169,9 @@ def _accumulate(
     with_readings: bool = False,
 ) -> tuple[Curvature, int, Totals]:
     """Add the batches to a curvature; also return the number of targets and the rows' totals."""
-    network, terms, totals = tracer.network, None, Totals()
+    network = tracer.network
+    terms = None
+    totals = Totals()
     sums = torch.zeros(len(totals), dtype=torch.float64, device=network.device)
     readings: Tensor | int = 0
     for index, batch in batches:

@@ -69,7 +69,8 @@ class Linearized(ABC):
         return self._flat(*self.over(batches, "whitened", differentiable))
 
     def _flat(self, mean: Tensor, variance: Tensor, vectors: Tensor) -> Parts:
-        network, outward = self.network, self.network.layout.outward
+        network = self.network
+        outward = self.network.layout.outward
         require_result(network, mean.numel() ** 2, "The joint covariance")
         with own_modes(network.device, mean.requires_grad or vectors.requires_grad):
             vectors = outward(vectors.movedim(-1, 0)).flatten(1)

@@ -117,8 +117,13 @@ class Predictor:
         noise: Noise = None,
         kept: Kept | None = None,
     ) -> None:
-        self.tracer, self.network, self.noise, self.kept = tracer, tracer.network, noise, kept
-        self.posterior, self.shift, self.head_moments = posterior, shift, head_moments
+        self.tracer = tracer
+        self.network = tracer.network
+        self.noise = noise
+        self.kept = kept
+        self.posterior = posterior
+        self.shift = shift
+        self.head_moments = head_moments
 
     def _numbered(self, batches: Iterable[Inputs]) -> Iterator[tuple[int, Inputs]]:
         return ((index, x) for index, x in enumerate(batches) if self.network.batches.rows(x))
@@ -130,7 +135,9 @@ class Predictor:
         tracer: Tracer | None = None,
     ) -> Parts:
         """Apply a method to all the rows, check that its results are finite, and join them."""
-        results, tracer, kept = [], tracer or self.tracer, self.kept
+        results = []
+        tracer = tracer or self.tracer
+        kept = self.kept
 
         def work(chunk: Chunk) -> tuple[tuple[Parts, object], Parts]:
             parts = method(chunk)
@@ -177,7 +184,8 @@ class Predictor:
                 f"The fit had {network.layout.width} outputs on the targets' axis, but this input "
                 f"gives {output.shape[-1]}. Pass inputs with the axes of the fit's."
             )
-        mean, jacobian = network.layout.mean(output), self._jacobian(chunk)
+        mean = network.layout.mean(output)
+        jacobian = self._jacobian(chunk)
         if network.is_natural:
             noise = _noise(mean_and_precision(output)[1])
         elif self.noise is None:
@@ -195,7 +203,8 @@ class Predictor:
         return tuple(part.reshape(*chunk.output.shape[:-1], *part.shape[1:]) for part in results)
 
     def _covariates(self, chunk: Chunk, jacobian: Jacobian) -> Tensor:
-        readout, names = self.network.readout, self.network.names
+        readout = self.network.readout
+        names = self.network.names
         return readout.covariates(
             readout.features(chunk.seen, chunk.x, chunk.output, jacobian, names)
         )

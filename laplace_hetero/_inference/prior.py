@@ -52,7 +52,8 @@ class Prior(NamedTuple):
     def frozen(self) -> "Prior":
         """Return a copy that shares no memory and no graph with this one."""
         with torch.inference_mode(False):
-            precision, mean = self.precision.detach().clone(), self.mean.detach().clone()
+            precision = self.precision.detach().clone()
+            mean = self.mean.detach().clone()
         return Prior(precision, mean, self.temperature)
 
     def equals(self, other: "Prior") -> bool:

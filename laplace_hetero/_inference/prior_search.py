@@ -20,8 +20,10 @@ from .predictor import TooWideError, join
 Loss = Metric | Callable[[Tensor, Tensor, Tensor], Tensor | float]
 # The evidence's slope in each log precision must fall below this share of its two terms, or
 # below a number of nats that no one could care about.
-_RELATIVE_SLOPE, _LEAST_SLOPE = 1e-5, 1e-7
-_MOST_STEPS, _LONGEST_STEP = 200, 10.0
+_RELATIVE_SLOPE = 1e-5
+_LEAST_SLOPE = 1e-7
+_MOST_STEPS = 200
+_LONGEST_STEP = 10.0
 
 
 def starting_at(
@@ -62,7 +64,8 @@ def maximize_evidence(fitted: FittedModel, together: bool = False) -> FittedMode
     contracts towards the maximum from any start, so the units of the data do not matter. With
     ``together``, the precisions keep their ratios.
     """
-    network, limits = fitted.fit.network, torch.finfo(fitted.fit.network.dtype)
+    network = fitted.fit.network
+    limits = torch.finfo(fitted.fit.network.dtype)
     with own_modes(network.device):
         squares = fitted.prior.group_sums(fitted.prior_offset().square(), fitted.sizes)
         precision = fitted.prior.precision.detach().double()
@@ -102,7 +105,8 @@ def grid_search(
 
     The default loss is the negative log-likelihood. A loss that is NaN never wins.
     """
-    network, family = fitted.fit.network, fitted.fit.approximation.family
+    network = fitted.fit.network
+    family = fitted.fit.approximation.family
 
     def score(candidate: FittedModel) -> float:
         columns = []
@@ -151,7 +155,8 @@ def _repeated(values: Tensor, weight: Tensor) -> Tensor:
             "numbers as the validation weights."
         )
     if (weight != weight[:, :1]).any():
-        values, weight = values.reshape(-1, 1), weight.reshape(-1, 1)
+        values = values.reshape(-1, 1)
+        weight = weight.reshape(-1, 1)
     return values.repeat_interleave(weight[:, 0].long(), 0)
 
 

@@ -15,8 +15,11 @@ def reading_sums(mean: Tensor, precision: Tensor, y: Tensor, weight: Tensor | No
     of the natural reading, and the standardized one of the other; and the other's gain in
     log-likelihood, with its square.
     """
-    mean, precision, y = mean.detach().double(), precision.detach().double(), y.double()
-    raw, log_variance = mean * precision, (-precision / 2).clamp(min=-60)
+    mean = mean.detach().double()
+    precision = precision.detach().double()
+    y = y.double()
+    raw = mean * precision
+    log_variance = (-precision / 2).clamp(min=-60)
     natural_error = (y - mean).square()
     z_square = (y - raw).square() * (-log_variance).exp()
     natural_loss = precision * natural_error - precision.log()
@@ -33,10 +36,12 @@ def check_reading(sums: Tensor) -> None:
     Either the mean and the likelihood are both far better, or the outputs look trained for that
     reading: rescaling them would gain next to nothing.
     """
-    count, averages = sums[0], sums[1:] / sums[0]
+    count = sums[0]
+    averages = sums[1:] / sums[0]
     y, raw, y_square, raw_square, product = averages[:5]
     natural_error, z_square, gain, gain_square = averages[5:]
-    variance, error = y_square - y.square(), y_square - 2 * product + raw_square
+    variance = y_square - y.square()
+    error = y_square - 2 * product + raw_square
     explained = (product - y * raw).square() / (raw_square - raw.square())
     gain_by_rescaling = ((error / (variance - explained)).log() + z_square - 1 - z_square.log()) / 2
 

@@ -59,7 +59,8 @@ class WeightDraws(NamedTuple):
 
     def draws(self, count: int, generator: torch.Generator | None, apart: bool) -> Tensor:
         """Return centred draws ``(S, N, ..., K)``, with independent targets if ``apart``."""
-        values, targets = self.shape.numel(), self.shape[-1]
+        values = self.shape.numel()
+        targets = self.shape[-1]
         apart = apart and targets > 1 and not self.separates_targets
         with self.predictor() as predictor:
             network = predictor.network
@@ -67,7 +68,8 @@ class WeightDraws(NamedTuple):
             if values <= count and values * self.size <= _MOST_ELEMENTS:
                 root = predictor.over_kept(self.kept, predictor.whitened_vectors)
                 return mixed(narrowed(root).reshape(*self.shape, -1), count, generator, apart)
-            groups, pieces = targets if apart else 1, []
+            groups = targets if apart else 1
+            pieces = []
             step = max(1, _MOST_ELEMENTS // (groups * self.size))
             for some in torch.arange(count, device="cpu").split(step):
                 noise = torch.empty(

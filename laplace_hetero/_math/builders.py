@@ -36,7 +36,9 @@ def arranged(
 ) -> HeteroscedasticPredictive:
     """Return a predictive in a model's own layout, which the ``law`` already has."""
     result = HeteroscedasticPredictive(*map(layout.outward, moments), df=df)
-    result._layout, result._coupling, result._mixture = layout, coupling, law
+    result._layout = layout
+    result._coupling = coupling
+    result._mixture = law
     return result
 
 

@@ -77,12 +77,14 @@ class ClippedMixture(NamedTuple):
 
     def masses(self, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return the probabilities below, at and above ``value``."""
-        floor, ceiling = self.warp.floor, self.warp.ceiling
+        floor = self.warp.floor
+        ceiling = self.warp.ceiling
         below, above = self._tails(value)
         at = below * (value == floor) + above * (value == ceiling)
         below = below.masked_fill(value <= floor, 0).masked_fill(value > ceiling, 1)
         above = above.masked_fill(value >= ceiling, 0).masked_fill(value < floor, 1)
-        point, rest = value.unsqueeze(-1), self._rest
+        point = value.unsqueeze(-1)
+        rest = self._rest
         return (
             rest * below + (self.chances * (self.values < point)).sum(-1),
             rest * at + (self.chances * (self.values == point)).sum(-1),
@@ -98,7 +100,8 @@ class ClippedMixture(NamedTuple):
         return self._rest.log() + self._mixture.log_prob(z) - self.warp.log_slope(z)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        floor, ceiling = self.warp.floor, self.warp.ceiling
+        floor = self.warp.floor
+        ceiling = self.warp.ceiling
         at = self.masses(value)[1]
         is_point = (at > 0) | (value == floor) | (value == ceiling)
         log_mass = at.clamp(min=torch.finfo(at.dtype).tiny).log()
@@ -109,7 +112,8 @@ class ClippedMixture(NamedTuple):
         """Return the quantile, given the quantile function of the mixture alone."""
         if not self.values.shape[-1]:
             return self.warp(of_mixture(level))
-        chances, rest = self.chances.double(), self._rest.double()
+        chances = self.chances.double()
+        rest = self._rest.double()
         beside = []
         for value in self.values.unbind(-1):
             below = self._tails(value)[0].masked_fill(value <= self.warp.floor, 0)
@@ -236,8 +240,10 @@ class ClippedMixture(NamedTuple):
         y, widths = self._rule()
         log_density = self._log_density(y)
         continuous = -(widths * log_density * log_density.exp()).sum(0)
-        floor, ceiling = self.warp.floor, self.warp.ceiling
-        below, above = self._tails(floor)[0], self._tails(ceiling)[1]
+        floor = self.warp.floor
+        ceiling = self.warp.ceiling
+        below = self._tails(floor)[0]
+        above = self._tails(ceiling)[1]
         points = torch.cat([self.values.T, floor[None], ceiling[None]])
         masses = torch.cat([self.chances.T, self._rest * torch.stack([below, above])])
         # Two of these may lie on one value.
@@ -253,7 +259,8 @@ class ClippedMixture(NamedTuple):
         """Return the likeliest point mass if it outweighs the mixture, or the mixture's peak."""
         if isinstance(self.warp, Warp) and self.warp.bend.any():
             raise NotImplementedError("The mode of this predictive is unknown. Use `icdf(0.5)`.")
-        locs, precisions = self.locs, self.scales**-2
+        locs = self.locs
+        precisions = self.scales**-2
         peaks = locs.movedim(-1, 0)
         for _ in range(50):  # The mean-shift iteration (Carreira-Perpinan, 2000), from each mean.
             squares = (peaks.unsqueeze(-1) - locs).square() * precisions

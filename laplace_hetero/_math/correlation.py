@@ -6,7 +6,8 @@ from torch import Tensor
 from .linalg import leading_directions
 
 # The targets beyond which the correlation is kept as factors, and the number of those.
-MOST_TARGETS, _FACTORS = 2048, 64
+MOST_TARGETS = 2048
+_FACTORS = 64
 
 
 def _bounded(z: Tensor, weight: Tensor) -> Tensor:
@@ -28,7 +29,8 @@ def shrunk_correlation(z: Tensor, weight: Tensor) -> Tensor:
     Each pair uses the rows that have both labels. The shrinkage is the share of the correlations'
     variance that sampling error explains. Their mean stays, since it decides a total's variance.
     """
-    root, z = weight.sqrt(), _bounded(z, weight)
+    root = weight.sqrt()
+    z = _bounded(z, weight)
     squares = (z.square() / root.clamp(min=1e-150)).T @ root
     estimate = (z.T @ z / (squares * squares.T).sqrt()).nan_to_num().clamp(-1, 1)
     pairs = ((weight > 0).to(z.dtype).T @ (weight > 0).to(z.dtype)).fill_diagonal_(0)
@@ -64,14 +66,13 @@ def of_normal_scores(correlation: Tensor, hermite: Tensor) -> Tensor:
 
     ``hermite`` ``(H, K)`` has the standardized coefficients of each target's quantile function.
     """
-    low, high = -torch.ones_like(correlation), torch.ones_like(correlation)
+    low = -torch.ones_like(correlation)
+    high = torch.ones_like(correlation)
     for _ in range(14):
         middle = (low + high) / 2
         reached = torch.zeros_like(middle)
         for coefficients in hermite.flip(0):
             reached = middle * (reached + coefficients.unsqueeze(1) * coefficients)
-        low, high = (
-            middle.where(reached < correlation, low),
-            high.where(reached < correlation, middle),
-        )
+        low = middle.where(reached < correlation, low)
+        high = high.where(reached < correlation, middle)
     return positive_definite((low + high) / 2)

@@ -43,7 +43,8 @@ def weighted_level(z: Tensor, std: Tensor, axes: int) -> Tensor:
 
 def circulant(by_lag: Tensor) -> Tensor:
     """Return the matrix over all positions and targets, from ``(..., K, K)`` for each distance."""
-    sizes, targets = by_lag.shape[:-2], by_lag.shape[-1]
+    sizes = by_lag.shape[:-2]
+    targets = by_lag.shape[-1]
     places = torch.unravel_index(torch.arange(sizes.numel(), device=by_lag.device), (1, *sizes))
     blocks = by_lag[None][tuple(own.unsqueeze(1) - own for own in places)]
     return blocks.transpose(1, 2).reshape(sizes.numel() * targets, -1)
@@ -170,7 +171,8 @@ class Coupling(NamedTuple):
 
     def by_lag(self, std: Tensor) -> Tensor:
         """Return a row's correlation at each cyclic distance of its positions, ``(..., K, K)``."""
-        sizes, targets = std.shape[1:-1], std.shape[-1]
+        sizes = std.shape[1:-1]
+        targets = std.shape[-1]
         result = std.new_zeros(*sizes, targets, targets)
         if self.bands is None or len(sizes) != self.axes:
             result.view(-1, targets, targets)[0] = self.of_targets(std)

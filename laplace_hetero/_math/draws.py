@@ -35,7 +35,8 @@ class Sampler(NamedTuple):
 
     def sharing(self, error: MeanError, count: int, generator: torch.Generator | None) -> Tensor:
         """Return draws ``(S, ...)`` whose rows share the ``error`` of the mean."""
-        coupling, std = self.coupling, self.layout.inward(self.std).detach()
+        coupling = self.coupling
+        std = self.layout.inward(self.std).detach()
         tiny = tiny_of(std)
         # This floor on a variance keeps gradients finite, and gives way to very small units.
         largest = std.reshape(-1, std.shape[-1]).amax(0)
@@ -74,7 +75,9 @@ class Sampler(NamedTuple):
         return torch.tensordot(hermite_weights(nodes, 1)[0], values - self.mean, 1)
 
     def _from_scores(self, z: Tensor, generator: torch.Generator | None) -> Tensor:
-        law, coupling, layout = self.law, self.coupling, self.layout
+        law = self.law
+        coupling = self.coupling
+        layout = self.layout
         if isinstance(law, ClippedMixture) or (isinstance(law, Mixture) and not law.is_single):
             draws = law.from_normal(layout.outward(z))
         else:  # Coupled values have one factor, so that they are far out together.

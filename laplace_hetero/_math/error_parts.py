@@ -39,7 +39,8 @@ class ErrorParts(NamedTuple):
 
     def between_targets(self, posterior: Tensor) -> Tensor:
         """Return the covariance ``(..., K, K)``, given the posterior's."""
-        gain, std = self.gain.unsqueeze(-1), self.local_std.unsqueeze(-1)
+        gain = self.gain.unsqueeze(-1)
+        std = self.local_std.unsqueeze(-1)
         spanned = gain * posterior * gain.mT + self.columns @ self.columns.mT
         return spanned + std * self.coupling.of_targets(self.gain) * std.mT
 

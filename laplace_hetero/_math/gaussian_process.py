@@ -37,7 +37,8 @@ def fit_process(kernel: Tensor, y: Tensor) -> Process:
     The evidence chooses the sizes of both.
     """
     values, vectors = torch.linalg.eigh(kernel)
-    values, projected = values.clamp(min=0), vectors.T @ y
+    values = values.clamp(min=0)
+    projected = vectors.T @ y
     ratios = values.mean() * 10 ** _RATIOS.to(y.device)
     variances = values + ratios.unsqueeze(1)
     signals = variances.reciprocal() @ projected.square() / len(y)
@@ -64,6 +65,7 @@ def extrapolated_variance(kernel: Tensor, weight: Tensor, count: int, rows: floa
         return float(capped_mean(left.unsqueeze(1), weight[count:].unsqueeze(1)))
 
     index = torch.arange(count, device=kernel.device)
-    whole, quarters = variance(index), list(map(variance, index.tensor_split(4)))
+    whole = variance(index)
+    quarters = list(map(variance, index.tensor_split(4)))
     power = min(max(math.log(sum(quarters) / 4 / whole, 4), 0.0), 1.0)
     return whole * (float(weight[:count].sum()) / rows) ** power

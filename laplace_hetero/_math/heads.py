@@ -103,9 +103,11 @@ def mean_and_precision_of(output: object, spread: str) -> tuple[Tensor, Tensor]:
             f'or joined under "logits". The model gave a {type(output).__name__} with parts of '
             f"shapes {shapes}."
         )
-    mean, precision = parts[0], _TO_PRECISION[spread](parts[1])
+    mean = parts[0]
+    precision = _TO_PRECISION[spread](parts[1])
     if mean.ndim == 1 and not isinstance(output, Tensor):
-        mean, precision = mean.unsqueeze(-1), precision.unsqueeze(-1)
+        mean = mean.unsqueeze(-1)
+        precision = precision.unsqueeze(-1)
     return mean, precision
 
 

@@ -140,12 +140,15 @@ class Jacobian(NamedTuple):
 
     def times(self, matrix: Tensor) -> Tensor:
         """Return each vector's products with the columns of ``(P, M)``, as ``(N, R, K, M)``."""
-        products, sizes = [], [block.width * self.groups for block in self.blocks]
+        products = []
+        sizes = [block.width * self.groups for block in self.blocks]
         for block, part in zip(self.blocks, matrix.split(sizes)):
-            grads, inputs = block.grads.to(matrix.dtype), block.inputs
+            grads = block.grads.to(matrix.dtype)
+            inputs = block.inputs
             # For many columns, it is cheaper to write a position's only vector out.
             if inputs is not None and self.shape[1:].numel() == 1 and inputs.shape[1] < len(part.T):
-                grads, inputs = block.dense().to(matrix.dtype), None
+                grads = block.dense().to(matrix.dtype)
+                inputs = None
             if inputs is None and not self.by_target:
                 products.append(grads @ part)
                 continue
@@ -181,7 +184,8 @@ class Jacobian(NamedTuple):
         own, other = in_common_form([self.expanded(), other.expanded()])
         total = None
         for layer in _shared_layers([own, other]):
-            left, right = own.blocks[layer[0]].grads, other.blocks[layer[0]].grads
+            left = own.blocks[layer[0]].grads
+            right = other.blocks[layer[0]].grads
             product = torch.einsum("nrko,mvo->nrkmv", left, right.flatten(1, 2))
             pairs = [(own.blocks[index].inputs, other.blocks[index].inputs) for index in layer]
             factor = left.new_ones(1, 1) * sum(a is None for a, _ in pairs)
@@ -230,7 +234,8 @@ def _shared_layers(jacobians: Sequence[Jacobian]) -> list[tuple[int, ...]]:
 
 def concatenate(jacobians: Sequence[Jacobian]) -> Jacobian:
     """Return the positions of all the Jacobians, in order."""
-    parts, blocks = in_common_form(jacobians), []
+    parts = in_common_form(jacobians)
+    blocks = []
     for layer in _shared_layers(parts):
         grads = torch.cat([part.blocks[layer[0]].grads for part in parts])
         for index in layer:

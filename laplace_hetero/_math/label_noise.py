@@ -10,10 +10,12 @@ from .outliers import upper_quantile
 from .subsample import subsample
 
 # The weights that are tried for the kernel's local term, and its steepness.
-_LOCAL_WEIGHTS, _LOCAL_STEEPNESS = (0.03, 0.001, 0.0), 2.0
+_LOCAL_WEIGHTS = (0.03, 0.001, 0.0)
+_LOCAL_STEEPNESS = 2.0
 # A row with less than this share of the largest scales is left out, and a residual counts as at
 # most so many scales.
-_QUIET, _FAR = 0.1, 3.0
+_QUIET = 0.1
+_FAR = 3.0
 
 
 def _kernels(gradients: Tensor) -> list[Tensor]:
@@ -90,7 +92,8 @@ def noise_share(
     # Each pattern of gaps takes its own decompositions. Together they cost as much as two patterns.
     most = round(len(y) * min(1, 2 / patterns.shape[1]) ** (1 / 3))
     for group, known in enumerate(patterns.T):
-        rows, targets = subsample(known.nonzero().squeeze(1), most), groups == group
+        rows = subsample(known.nonzero().squeeze(1), most)
+        targets = groups == group
         if not held_out[rows].any():
             continue
         labels, misses, counts, sizes = (v[rows][:, targets] for v in (y, residuals, weight, scale))

@@ -75,7 +75,8 @@ class WeightedGrams:
     def add_to_(self, out: Tensor, which: slice) -> None:
         """Add the sums ``which``, both triangles, to ``out`` ``(m, I, I)``."""
         for start, strip in self.strips.items():
-            stop, part = start + len(strip), strip[:, which].transpose(0, 1)
+            stop = start + len(strip)
+            part = strip[:, which].transpose(0, 1)
             out[:, start:stop, start:] += part
             out[:, stop:, start:stop] += part[..., len(strip) :].mT
 
@@ -114,7 +115,8 @@ def graded_eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
     if live == 0 or diagonal[0] <= _MOST_GRADING * diagonal[-1]:
         values, vectors = torch.linalg.eigh(matrix)
         return values.clamp(min=0), vectors
-    rows, dead = order[:live], len(matrix) - live
+    rows = order[:live]
+    dead = len(matrix) - live
     core = matrix[rows.unsqueeze(1), rows]
     if diagonal[0] <= _MOST_GRADING * diagonal[live - 1]:
         values, vectors = torch.linalg.eigh(core)
@@ -122,7 +124,8 @@ def graded_eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
         units = diagonal[:live].sqrt().unsqueeze(1)
         root = units * cholesky(core / units / units.T)
         vectors, singular, _ = torch.linalg.svd(root)
-        values, vectors = singular.square().flip(0), vectors.flip(1)
+        values = singular.square().flip(0)
+        vectors = vectors.flip(1)
     basis = torch.zeros_like(matrix)
     basis[rows, dead:] = vectors
     basis[order[live:], :dead] = torch.eye(dead, dtype=matrix.dtype, device=matrix.device)
@@ -131,7 +134,8 @@ def graded_eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
 
 def inverse_diagonal(factor: Tensor) -> Tensor:
     """Return the diagonal of ``(L L^T)^-1``, without computing the zeros of ``L^-1``."""
-    size, parts = factor.shape[-1], []
+    size = factor.shape[-1]
+    parts = []
     for start in range(0, size, _TILE):
         rest = size - start
         eye = torch.eye(rest, min(_TILE, rest), dtype=factor.dtype, device=factor.device)

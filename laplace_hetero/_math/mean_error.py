@@ -20,7 +20,8 @@ from .memory import rows_per_chunk
 # Rows whose posterior correlation is `c` share their local error by `exp(-STEEPNESS * (1 - c))`.
 STEEPNESS = 8.0
 # That kernel is built from so many fixed posterior draws, and so many random features.
-PILOTS, FEATURES = 32, 512
+PILOTS = 32
+FEATURES = 512
 # A pickle keeps so many draws in place of the model and the inputs.
 _STORED_DRAWS = 64
 
@@ -59,7 +60,8 @@ def narrowed(root: Tensor) -> Tensor:
     if root.shape[:-1].numel() >= root.shape[-1]:
         return root
     flat = root.flatten(0, -2).double()
-    unit, identity = _unit(flat), torch.eye(len(flat), dtype=flat.dtype, device=flat.device)
+    unit = _unit(flat)
+    identity = torch.eye(len(flat), dtype=flat.dtype, device=flat.device)
     factor = cholesky(unit @ unit.T + 1e-14 * identity) * (flat * unit).sum(1, keepdim=True)
     return factor.to(root.dtype).reshape(*root.shape[:-1], -1)
 
@@ -100,7 +102,9 @@ class StoredDraws:
     """Stands for the posterior in a pickle: a ``root`` ``(N, ..., K, R)`` in half precision."""
 
     def __init__(self, root: Tensor, std: Tensor, coordinates: Tensor) -> None:
-        self.root, self.std, self._coordinates = root, std, coordinates
+        self.root = root
+        self.std = std
+        self._coordinates = coordinates
 
     def draws(self, count: int, generator: torch.Generator | None, apart: bool) -> Tensor:
         return self.std * mixed(_unit(self.root.to(self.std)), count, generator, apart)
@@ -133,8 +137,12 @@ class MeanError:
         local: Tensor | None = None,
         coupling: Coupling = Coupling(),  # noqa: B008
     ) -> None:
-        self.posterior, self.variance, self.gain = posterior, variance, gain
-        self.columns, self.local, self.coupling = columns, local, coupling
+        self.posterior = posterior
+        self.variance = variance
+        self.gain = gain
+        self.columns = columns
+        self.local = local
+        self.coupling = coupling
 
     def __getstate__(self) -> dict[str, Any]:
         """Return it without the model and the inputs."""
@@ -144,7 +152,8 @@ class MeanError:
             with torch.no_grad():
                 draws = posterior.draws(_STORED_DRAWS, generator, False).double()
                 coordinates = draws[:0] if self.local is None else self._coordinates
-                root, std = _unit(draws.movedim(0, -1)).half(), self.variance.sqrt()
+                root = _unit(draws.movedim(0, -1)).half()
+                std = self.variance.sqrt()
             posterior = StoredDraws(root, std, coordinates.detach().half())
         names = "variance", "gain", "columns", "local", "coupling"
         return {name: getattr(self, name) for name in names} | {"posterior": posterior}
@@ -172,9 +181,11 @@ class MeanError:
         """Return draws of the third part, in units of its standard deviation."""
         assert self.local is not None
         std = self.local.detach().sqrt()
-        coordinates, values = self._coordinates.to(std), std[0].numel()
+        coordinates = self._coordinates.to(std)
+        values = std[0].numel()
         few = narrowed(row_features(coordinates)) if len(std) < FEATURES else None
-        size, pieces = min(len(std), FEATURES), []
+        size = min(len(std), FEATURES)
+        pieces = []
         for some in torch.arange(count, device="cpu").split(rows_per_chunk(size * values // 8)):
             noise = std.new_empty(size, len(some) * values).normal_(generator=generator)
             roots = map(row_features, coordinates.split(4096)) if few is None else [few]

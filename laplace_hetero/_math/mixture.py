@@ -41,7 +41,8 @@ class Mixture(NamedTuple):
 
     def icdf(self, level: Tensor) -> Tensor:
         """Return the quantile at the probability ``level``; infinite at 0 and 1."""
-        upper, extreme = level > 0.5, (level == 0) | (level == 1)
+        upper = level > 0.5
+        extreme = (level == 0) | (level == 1)
         sign = 1 - 2 * upper.to(level.dtype)
         tail = torch.where(extreme, 0.25, torch.where(upper, 1 - level, level))
         # A CDF near 1 has lost the digits of its tail, so upper quantiles are reflected.
@@ -60,7 +61,8 @@ class Mixture(NamedTuple):
 
     def expand(self, shape: torch.Size) -> "Mixture":
         """Return a view with the elements broadcast to ``shape``."""
-        locs, scales = self.locs.expand(*shape, -1), self.scales.expand(*shape, -1)
+        locs = self.locs.expand(*shape, -1)
+        scales = self.scales.expand(*shape, -1)
         return self._replace(locs=locs, scales=scales)
 
     def from_normal(self, scores: Tensor) -> Tensor:
@@ -160,7 +162,8 @@ class Mixture(NamedTuple):
         if self.is_single:
             return self._own_quantiles(level).squeeze(-1)
         standard, center, unit = self._in_float64()._standardized()
-        fixed, target = standard._detached(), level.detach().double()
+        fixed = standard._detached()
+        target = level.detach().double()
         # The components' own quantiles bracket the mixture's.
         low, high = fixed._own_quantiles(target).aminmax(dim=-1)
         root = find_quantile(fixed._mass_below, fixed._density, target, low, high)
@@ -192,10 +195,12 @@ class Mixture(NamedTuple):
     def _integrate(self, integrand: Callable[["Mixture", Tensor], Tensor]) -> tuple[Tensor, Tensor]:
         """Return an integral over the standardized mixture, and its unit, each ``(...)``."""
         standard, _, unit = self._in_float64()._standardized()
-        count, tolerance = len(self.weights), 1e-10 if self.locs.dtype == torch.float64 else 1e-5
+        count = len(self.weights)
+        tolerance = 1e-10 if self.locs.dtype == torch.float64 else 1e-5
         # The heaviest tails hold a share of the CRPS that is about the root of their mass.
         reach = -self.family.icdf(unit.new_tensor(tolerance**2))
-        step, max_panels = rows_per_chunk(NODES_PER_PANEL * count), min(64 * count, 2048)
+        step = rows_per_chunk(NODES_PER_PANEL * count)
+        max_panels = min(64 * count, 2048)
         totals = []
         for locs, scales in zip(*(part.reshape(-1, count).split(step) for part in standard[1:3])):
             chunk = standard._replace(locs=locs, scales=scales)

@@ -141,7 +141,8 @@ def span_of_quantiles(bias: Tensor, score: float) -> float:
     mean's error makes the widths no more unlike than they are, or than the usual ones are.
     """
     offsets, log_widths = bias[3 + M :].split(M)
-    locs, widths = _sinh(offsets), log_widths.exp()
+    locs = _sinh(offsets)
+    widths = log_widths.exp()
     ratio = (widths.amax(0) / widths.amin(0)).clamp(min=float(_USUAL[2].max() / _USUAL[2].min()))
     apart = 10 * (locs.amax(0) - locs.amin(0)) / widths.amin(0)
     return float((1 + apart + score * ratio).max())

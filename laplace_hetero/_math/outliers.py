@@ -6,9 +6,11 @@ from torch import Tensor
 from .linalg import nanmedian
 
 # A wild label lies this many spreads off, and at least this many times as far as any other.
-_SPREADS, _GAP = 100.0, 4.0
+_SPREADS = 100.0
+_GAP = 4.0
 # Of a target's labels, at most this share is wild, with at most this many different values.
-MOST_WILD, _MOST_CODES = 0.05, 2
+MOST_WILD = 0.05
+_MOST_CODES = 2
 # Up to this many different far values are named, though they are kept.
 NAMED_CODES = 10
 # The median size of a standard normal error.
@@ -25,7 +27,8 @@ def _is_explained(rows: Tensor, inputs: Tensor) -> bool:
 
 def _wild_column(sizes: Tensor, y: Tensor, inputs: Tensor | None, most_codes: int) -> Tensor:
     """Return the wild labels of one target, whose errors have these sizes in spreads."""
-    wild, others = torch.zeros_like(sizes, dtype=torch.bool), sizes > 0
+    wild = torch.zeros_like(sizes, dtype=torch.bool)
+    others = sizes > 0
     codes: list[Tensor] = []
     most = max(1, MOST_WILD * int(others.sum()))
     while len(codes) < most_codes and others.any():

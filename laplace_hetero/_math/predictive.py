@@ -113,7 +113,8 @@ class HeteroscedasticPredictive(Stored, Distribution):
                 self._mixture = self._components()
         if self._mixture is not None:
             return self._mixture
-        locs, scales = self.mean.unsqueeze(-1), self.stddev.unsqueeze(-1)
+        locs = self.mean.unsqueeze(-1)
+        scales = self.stddev.unsqueeze(-1)
         return Mixture(locs.new_ones(1), locs, scales, self._family)
 
     @property
@@ -138,10 +139,12 @@ class HeteroscedasticPredictive(Stored, Distribution):
         It is that of draws with ``joint=False``. Without a ``correlation`` it is diagonal, while
         joint draws also have what shared weights give: the last result of ``la(x)``.
         """
-        layout, correlation = self._layout, self._coupling.matrix
+        layout = self._layout
+        correlation = self._coupling.matrix
         if correlation is None:
             return layout.along_last_axis(torch.diag_embed(layout.inward(self.variance)))
-        law, terms = self._law, self.stddev[None]
+        law = self._law
+        terms = self.stddev[None]
         if isinstance(law, ClippedMixture | Transformed):
             terms = hermite(law.from_normal, self.variance)
         covariance = terms.new_zeros(())
@@ -165,7 +168,8 @@ class HeteroscedasticPredictive(Stored, Distribution):
 
     def _align(self, values: object, dtype: torch.dtype | None = None) -> Tensor:
         """Return ``values`` as a tensor that broadcasts with the batch and keeps its targets."""
-        value, shape = as_like(values, self.mean.new_empty(0, dtype=dtype)), self.batch_shape
+        value = as_like(values, self.mean.new_empty(0, dtype=dtype))
+        shape = self.batch_shape
         if shape[-1:] == (1,) and value.shape == shape[:-1]:
             return value.unsqueeze(-1)
         pairs = enumerate(zip(reversed(value.shape), reversed(shape)))
@@ -273,7 +277,8 @@ class HeteroscedasticPredictive(Stored, Distribution):
         sample_shape, generator, joint
             As in ``sample``.
         """
-        law, count = self._law, torch.Size(sample_shape).numel()
+        law = self._law
+        count = torch.Size(sample_shape).numel()
         if isinstance(law, Transformed):
             return law(law.base.rsample(sample_shape, generator, joint=joint))
         size = 96 * law.locs.numel() if law.needs_gradient else 32 * self.mean.numel()
@@ -303,7 +308,9 @@ class HeteroscedasticPredictive(Stored, Distribution):
         """
         law = Transformed(self, straightened(transform, self))
         result = HeteroscedasticPredictive(*law.moments(), df=self.df)
-        result._layout, result._coupling, result._mixture = self._layout, self._coupling, law
+        result._layout = self._layout
+        result._coupling = self._coupling
+        result._mixture = law
         return result
 
     def expand(self, batch_shape: Sequence[int], _instance: Self | None = None) -> Self:
@@ -318,7 +325,8 @@ class HeteroscedasticPredictive(Stored, Distribution):
         moments = self.mean, self.aleatoric_variance, self.epistemic_variance
         expanded = (moment.expand(tuple(batch_shape)) for moment in moments)
         HeteroscedasticPredictive.__init__(new, *expanded, df=self.df)
-        new._layout, new._coupling = self._layout, self._coupling
+        new._layout = self._layout
+        new._coupling = self._coupling
         new._shares_components = self._shares_components
         if new.batch_shape[-len(self.batch_shape) :] == self.batch_shape:
             new._error = self._error

@@ -22,7 +22,9 @@ class Reservoir(Generic[T]):
         join: Callable[[Sequence[T]], T],
         take: Callable[[T, Tensor], T],
     ) -> None:
-        self.capacity, self.join, self.take = capacity, join, take
+        self.capacity = capacity
+        self.join = join
+        self.take = take
         self.generator = torch.Generator().manual_seed(seed)
         self.parts: list[T] = []
         self.keys: list[Tensor] = []
@@ -40,10 +42,14 @@ class Reservoir(Generic[T]):
 
     def sample(self) -> T:
         """Return the sample of what was offered so far."""
-        whole, keys = self.join(self.parts), torch.cat(self.keys)
+        whole = self.join(self.parts)
+        keys = torch.cat(self.keys)
         self.parts.clear()
         if self.held > self.capacity:
             kept = keys.topk(self.capacity, largest=False).indices.sort().values
-            whole, keys = self.take(whole, kept), keys[kept]
-        self.parts, self.keys, self.held = [whole], [keys], len(keys)
+            whole = self.take(whole, kept)
+            keys = keys[kept]
+        self.parts = [whole]
+        self.keys = [keys]
+        self.held = len(keys)
         return whole

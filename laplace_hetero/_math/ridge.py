@@ -44,18 +44,23 @@ class Ridge(NamedTuple):
 
 
 def _shared_weights(x: Tensor, y: Tensor, weight: Tensor) -> Ridge:
-    total, root = weight.sum().clamp(min=1e-300), weight.sqrt().unsqueeze(1)
-    x_mean, y_mean = weight @ x / total, weight @ y / total
-    x, y = x - x_mean, y - y_mean
+    total = weight.sum().clamp(min=1e-300)
+    root = weight.sqrt().unsqueeze(1)
+    x_mean = weight @ x / total
+    y_mean = weight @ y / total
+    x = x - x_mean
+    y = y - y_mean
     scaled = root * x
     if len(x) < x.shape[1]:
         values, vectors = torch.linalg.eigh(scaled @ scaled.T)
         vectors = scaled.T @ vectors * torch.where(values > 1e-12 * values[-1], values.rsqrt(), 0)
     else:
         values, vectors = torch.linalg.eigh(scaled.T @ scaled)
-    rotated, path = x @ vectors, RidgePath(values, values[-1].clamp(min=1) * 10**_PENALTIES)
+    rotated = x @ vectors
+    path = RidgePath(values, values[-1].clamp(min=1) * 10**_PENALTIES)
     leverages = path.leverages(rotated, weight.unsqueeze(1)) + weight.unsqueeze(1) / total
-    results, penalties = [], path.penalties
+    results = []
+    penalties = path.penalties
     for target, moment in zip(y.T, (root.square() * y).T @ rotated):
         steps = path.steps(moment)
         residuals = path.left_out(target.unsqueeze(1) - rotated @ steps, leverages)

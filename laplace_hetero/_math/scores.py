@@ -77,7 +77,8 @@ def _beside(prediction: HeteroscedasticPredictive, y: Tensor) -> tuple[Tensor, T
 
 def is_exact(prediction: HeteroscedasticPredictive, y: Tensor) -> Tensor:
     """Return where the prediction is all but certain of the label, and right."""
-    law, mean = _fitted(prediction), prediction.mean
+    law = _fitted(prediction)
+    mean = prediction.mean
     if law is None:
         return (y == mean) & (prediction.epistemic_variance == 0) & (prediction.df < math.inf)
     below, above = _beside(prediction, y)
@@ -103,7 +104,8 @@ def level_of(prediction: HeteroscedasticPredictive, y: Tensor) -> Tensor:
     on_mean = y == prediction.mean
     if on_mean.any():
         lower, upper = (part.to(below) for part in _beside(prediction, y))
-        below, at = lower.where(on_mean, below), (1 - lower - upper).where(on_mean, at)
+        below = lower.where(on_mean, below)
+        at = (1 - lower - upper).where(on_mean, at)
     generator = torch.Generator().manual_seed(0)
     place = torch.rand(below.shape, generator=generator, dtype=below.dtype, device="cpu")
     return below + at * place.to(below.device)

@@ -25,7 +25,8 @@ class Split(NamedTuple):
 
     def with_remainder(self, remainder: Tensor) -> "Split":
         """Return it with this much of the aleatoric variance counted as epistemic."""
-        aleatoric, epistemic = self.aleatoric - remainder, self.epistemic + remainder
+        aleatoric = self.aleatoric - remainder
+        epistemic = self.epistemic + remainder
         return self._replace(aleatoric=aleatoric, epistemic=epistemic, remainder=remainder)
 
 

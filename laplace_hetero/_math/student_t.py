@@ -100,7 +100,8 @@ class _Transform(torch.autograd.Function):
 
     @staticmethod
     def forward(values: Tensor, family: StudentT, inverse: bool) -> Tensor:
-        df, array = family.df, values.detach().cpu().double().numpy()
+        df = family.df
+        array = values.detach().cpu().double().numpy()
         scale = math.sqrt((df - 2) / df)
         if inverse:
             tail = np.minimum(array, 1 - array)

@@ -14,7 +14,8 @@ from .mixture import Mixture
 from .noise import GAUSSIAN
 
 # Beyond the quantiles with this much probability outside, fitted or assumed tails are a guess.
-_GUESSED, _FAR = 1e-3, 1e-12
+_GUESSED = 1e-3
+_FAR = 1e-12
 # The normal scores on which integrals are taken, by the trapezoidal rule.
 _SCORES = torch.linspace(-10, 10, 81, dtype=torch.float64, device="cpu")
 _MASSES = GAUSSIAN.log_prob(_SCORES).softmax(0)
@@ -68,7 +69,9 @@ def straightened(transform: Transform, base: Any) -> Straightened:
             "`transform` must be an elementwise `torch.distributions.Transform`, such as "
             "`ComposeTransform([AffineTransform(mean, std), ExpTransform()])`."
         )
-    law, mean, step = base._law, base.mean.double(), 1e-3 * base.stddev.double()
+    law = base._law
+    mean = base.mean.double()
+    step = 1e-3 * base.stddev.double()
     ends, far = (torch.stack(law.interval(mean.new_tensor(p))).double() for p in (_GUESSED, _FAR))
     values = transform(ends)
     if values.shape != ends.shape:
@@ -160,7 +163,8 @@ class Transformed(NamedTuple):
         origin = self.change(center)
         old = new = old_square = new_square = product = torch.zeros_like(center)
         for y, mass in _nodes(self.base._law):
-            before, after = y - center, self.change(y) - origin
+            before = y - center
+            after = self.change(y) - origin
             old = old + (mass * before).sum(0)
             new = new + (mass * after).sum(0)
             old_square = old_square + (mass * before.square()).sum(0)
@@ -174,7 +178,8 @@ class Transformed(NamedTuple):
 
     def _mean_slope(self, on_bounds: Tensor) -> Tensor:
         """Return the transform's average slope. Mass on a bound counts with ``on_bounds``."""
-        (floor, ceiling), total = self._support, on_bounds
+        (floor, ceiling) = self._support
+        total = on_bounds
         for y, mass in _nodes(self.base._law):
             inside = (floor < y.to(floor)) & (y.to(floor) < ceiling)
             slope = self.change.log_slope(y.where(inside, self.base.mean)).exp()
@@ -204,7 +209,8 @@ class Transformed(NamedTuple):
 
     def _before(self, value: Tensor) -> Tensor:
         """Return the base's value. A bound or a point mass is found without any rounding."""
-        law, (floor, ceiling) = self.base._law, self._support
+        law = self.base._law
+        (floor, ceiling) = self._support
         y = self.change.inverse(value)
         for point in floor, ceiling, *(law.values.unbind(-1) if hasattr(law, "values") else ()):
             y = torch.where(value == self(point), point, y)
@@ -213,7 +219,8 @@ class Transformed(NamedTuple):
 
     def masses(self, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return the probabilities below, at and above ``value``."""
-        law, y = self.base._law, self._before(value)
+        law = self.base._law
+        y = self._before(value)
         if not isinstance(law, Mixture):
             return law.masses(y.to(value.dtype))
         below = law.cdf(y).to(value.dtype)
@@ -252,16 +259,19 @@ class Transformed(NamedTuple):
 
     def crps(self, value: Tensor) -> Tensor:
         """Return twice the pinball loss of the quantiles, averaged over their levels."""
-        mean, total = self.base.mean, value.new_zeros(())
+        mean = self.base.mean
+        total = value.new_zeros(())
         scores = torch.linspace(-5, 5, 201, dtype=mean.dtype, device=mean.device)
         quantiles = self.from_normal(scores.view(-1, *[1] * mean.ndim))
-        levels, masses = GAUSSIAN.cdf(scores), GAUSSIAN.log_prob(scores).softmax(0)
+        levels = GAUSSIAN.cdf(scores)
+        masses = GAUSSIAN.log_prob(scores).softmax(0)
         for quantile, level, mass in zip(quantiles, levels, masses):
             total = total + 2 * mass * (value - quantile) * (level - (value < quantile).to(level))
         return total
 
     def entropy(self) -> Tensor:
-        law, total = self.base._law, self.base.entropy()
+        law = self.base._law
+        total = self.base.entropy()
         for y, mass in _nodes(law):
             log_slope = self.change.log_slope(y)
             if not isinstance(law, Mixture):

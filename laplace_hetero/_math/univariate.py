@@ -31,7 +31,8 @@ def find_quantile(
     for _ in range(_MAX_STEPS):
         mass = cdf(x)
         excess = (mass / level).log()
-        low, high = torch.where(excess < 0, x, low), torch.where(excess < 0, high, x)
+        low = torch.where(excess < 0, x, low)
+        high = torch.where(excess < 0, high, x)
         step = excess * mass / density(x)
         resolution = 2 * _EPS * x.abs()
         settled = (excess.abs() < 64 * _EPS) | (step.abs() <= resolution)
@@ -79,7 +80,8 @@ def quadrature_rule(
         error = (density(nodes) * widths).sum(-2) - (cdf(right.sinh()) - cdf(left.sinh()))
         return torch.stack([left, right, error.abs().nan_to_num()]).unsqueeze(1)
 
-    start, stop = low.asinh(), high.asinh()
+    start = low.asinh()
+    stop = high.asinh()
     edges = [start.lerp(stop, index / 8) for index in range(9)]
     panels = torch.cat(list(map(panel, edges[:-1], edges[1:])), 1)
     while panels.shape[1] < max_panels and (panels[2] > tolerance).any():

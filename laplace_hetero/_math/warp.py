@@ -46,7 +46,8 @@ class Clip(NamedTuple):
         )
         tiny = torch.finfo(mean.dtype).tiny ** 0.4
         usable = room.isfinite() & (room.abs() > tiny)
-        distance, std = room.where(usable, 1), (variance + tiny**2).sqrt()
+        distance = room.where(usable, 1)
+        std = (variance + tiny**2).sqrt()
         spread = ((std / distance).clamp(-1e15, 1e15).square() + tiny).log1p().sqrt()
         logs = spread * errors / std * distance.sign() - spread.square() / 2
         return self(mean + (distance * logs.expm1()).where(usable, errors))

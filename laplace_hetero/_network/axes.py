@@ -27,7 +27,8 @@ def _units_behind(values: Tensor, calls: list[Call]) -> Tensor:
 @torch.enable_grad()
 def feature_axes(output: Tensor, calls: list[Call]) -> tuple[list[int], int]:
     """Return the axes whose entries come from different units, and how many units there are."""
-    units, axes = int(_units_behind(output, calls).sum()), []
+    units = int(_units_behind(output, calls).sum())
+    axes = []
     for axis, size in enumerate(output.shape[1:], 1 - output.ndim):
         if 1 < size <= units:
             first, *others = (_units_behind(output.select(axis, i), calls) for i in (0, 1, -1))
@@ -67,7 +68,8 @@ def find_layout(seen: Survey, layout: Layout, target_axis: int | None) -> Layout
     if not isinstance(output, Tensor) or output.ndim < 2:
         layout.read(seen.output)  # It refuses what is no output at all.
         return layout
-    axis, several = target_axis, False
+    axis = target_axis
+    several = False
     if axis is None and layout.is_gradient:  # Its last layers say nothing of its axes.
         axis = -1
     elif axis is None:

@@ -201,7 +201,9 @@ class BatchFormat(NamedTuple):
             if weight is not None and rows:
                 kept = weight.reshape(rows, -1).any(1).nonzero().flatten().tolist()
                 if 0 < len(kept) < rows and self.slices(x) and splits_by_row(x, rows):
-                    x, y, weight = take(x, rows, kept), y[kept], weight[kept]
+                    x = take(x, rows, kept)
+                    y = y[kept]
+                    weight = weight[kept]
                 rows = len(kept)
             if rows:
                 yield index, Batch(x, y, weight)

@@ -69,7 +69,8 @@ class KeptGraphs(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.autograd.grad:
-            self.used, kwargs = True, kwargs | {"create_graph": True, "retain_graph": True}
+            self.used = True
+            kwargs = kwargs | {"create_graph": True, "retain_graph": True}
         return func(*args, **(kwargs or {}))
 
 

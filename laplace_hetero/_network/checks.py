@@ -59,7 +59,9 @@ def open_loader(
         return None
     x, y, _ = first[1]
     accept_mappings(module, form, moved(form.few_rows(x)))
-    trial, mode, picked = replicate(module), KeptGraphs(), Layout(key=output_key).picked
+    trial = replicate(module)
+    mode = KeptGraphs()
+    picked = Layout(key=output_key).picked
 
     def output_rows(rows: Inputs) -> int | None:
         # Some of a graph's rows may fail anywhere in the model's own code.
@@ -72,7 +74,8 @@ def open_loader(
                 return tensors(picked(output))[0].shape[0]
         return None
 
-    rows, some = form.rows(x), 3 if form.rows(x) == 2 else 2
+    rows = form.rows(x)
+    some = 3 if form.rows(x) == 2 else 2
     sliced = form.slices(x) and y.shape[:1] == (rows,)
     if not (sliced and output_rows(take(x, rows, [rows - 1] * some)) == some):
         form = form._replace(whole=y.shape[:1] == (output_rows(x),))
@@ -187,6 +190,7 @@ def check_model(
     random = any(_differ(output, run(module, x, layout=layout), 10 * eps) for _ in range(repeats))
     if rows > 1 and splits_by_row(x, rows):
         chosen = [rows - 1, rows - 2]
-        x, output = take(x, rows, chosen), output[chosen]
+        x = take(x, rows, chosen)
+        output = output[chosen]
     if random or _differ(output, run(module, x, layout=layout), tolerance([output, *weights])):
         raise ValueError(f"The same rows gave other outputs in another batch. {ROW_REMEDY}")

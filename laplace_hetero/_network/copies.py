@@ -142,12 +142,15 @@ def _redirected_function(function: FunctionType, change: Callable[[object], obje
             return _rebuilt(old, [old.cell_contents], change, CellType)
         return old
 
-    cells, defaults = function.__closure__ or (), function.__defaults__ or ()
+    cells = function.__closure__ or ()
+    defaults = function.__defaults__ or ()
 
     def build(*new: Any) -> FunctionType:
-        code, names = function.__code__, function.__globals__
+        code = function.__code__
+        names = function.__globals__
         twin = FunctionType(code, names, None, new[len(cells) :], new[: len(cells)])
-        twin.__kwdefaults__, twin.__dict__ = function.__kwdefaults__, dict(vars(function))
+        twin.__kwdefaults__ = function.__kwdefaults__
+        twin.__dict__ = dict(vars(function))
         return twin
 
     return _rebuilt(
@@ -211,7 +214,8 @@ def snapshot(model: nn.Module, widen: bool = False) -> nn.Module:
         module._backward_pre_hooks.clear()
         if isinstance(module, nn.RNNBase):
             # The same function as in evaluation mode, where cuDNN has no backward pass.
-            module.training, module.dropout = True, 0.0
+            module.training = True
+            module.dropout = 0.0
             vars(module).pop("flatten_parameters", None)
             module._init_flat_weights()
             vars(module)["flatten_parameters"] = keep_weights_in_place

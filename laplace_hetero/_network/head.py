@@ -41,11 +41,13 @@ class HeadReader:
         self.module = replicate(module)
         head = self.module.get_submodule(name)
         assert isinstance(head, NaturalHeteroscedasticHead)
-        self.link, self.has_bias = head.link, head.linear.bias is not None
+        self.link = head.link
+        self.has_bias = head.linear.bias is not None
         self.dtype = head.linear.weight.dtype
         self.seen: list[tuple[Tensor, Tensor]] = []
         self.results: list[tuple[Tensor, int]] = []
-        seen, results = self.seen, self.results
+        seen = self.seen
+        results = self.results
         head.linear.register_forward_hook(lambda _, args, f: seen.append((args[0], f)))
         head.register_forward_hook(
             lambda _, args, eta: results.append((eta, eta._version)), prepend=True
@@ -54,7 +56,8 @@ class HeadReader:
     def __call__(self, x: Inputs) -> HeadPass | None:
         """Return the head's pass, or None unless it ran once and its result is the output."""
         output = run(self.module, x)
-        seen, results = self.seen.copy(), self.results.copy()
+        seen = self.seen.copy()
+        results = self.results.copy()
         self.seen.clear()
         self.results.clear()
         if not (len(seen) == len(results) == 1 and output is results[0][0]):

@@ -68,7 +68,8 @@ def forget_batches(module: nn.Module, x: Inputs, layout: Layout) -> None:
     """Erase what a snapshot's ``forward`` has kept of earlier inputs, unless it reads that."""
     if not _attributes(module):
         return
-    names, device = set(), next(module.parameters()).device
+    names = set()
+    device = next(module.parameters()).device
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         for training in False, True:
             with suppress(Exception):  # A model that fails is refused by later checks.

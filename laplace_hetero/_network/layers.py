@@ -37,9 +37,11 @@ def patches(layer: Any, values: Tensor) -> Tensor:
         {*layer.kernel_size, *layer.stride} == {1} and not any(layer.padding)
     ):
         return values
-    shape, padding = layer.weight.shape[1:], layer.padding
+    shape = layer.weight.shape[1:]
+    padding = layer.padding
     if layer.padding_mode != "zeros":
-        values, padding = pad(values, layer._reversed_padding_repeated_twice, layer.padding_mode), 0
+        values = pad(values, layer._reversed_padding_repeated_twice, layer.padding_mode)
+        padding = 0
     eye = torch.eye(shape[1:].numel(), dtype=values.dtype, device=values.device)
     kernel = eye.repeat(shape[0], 1).reshape(-1, 1, *shape[1:])
     convolve = _CONVOLUTIONS[len(shape) - 1]
@@ -48,7 +50,8 @@ def patches(layer: Any, values: Tensor) -> Tensor:
 
 def leaves_behind(output: Tensor) -> set[int]:
     """Return the ``id`` of each leaf tensor that ``output`` was computed from."""
-    seen, waiting = set(), [output.grad_fn]
+    seen = set()
+    waiting = [output.grad_fn]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
@@ -94,7 +97,8 @@ class Survey(NamedTuple):
 
 def survey(module: nn.Module, x: Inputs, layout: Layout = NATURAL) -> Survey:
     """Run a copy of the module, and report on its layers."""
-    copy, calls = replicate(module), []
+    copy = replicate(module)
+    calls = []
     names = {
         layer: name
         for name, layer in copy.named_modules()

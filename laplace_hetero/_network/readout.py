@@ -18,7 +18,9 @@ from .layers import Call, feature_axis
 _MOST_LAYERS = 8
 # Behind an image, each pixel pays for every feature. So fewer layers are read, and of those only
 # some evenly spaced channels: this many of the first and last layer, and of the others.
-_MOST_IMAGE_LAYERS, _LAST_CHANNELS, _CHANNELS = 5, 24, 12
+_MOST_IMAGE_LAYERS = 5
+_LAST_CHANNELS = 24
+_CHANNELS = 12
 # The most positions that get an indicator: of any kind, and where they are likely to be series.
 _MOST_SLOTS = {False: 32, True: 1024}
 
@@ -48,7 +50,8 @@ def _pooled(values: Tensor, x: Inputs) -> Tensor:
         square = torch.linalg.vector_norm(values, dim=1).square() / values.shape[1]
     else:
         shares = (mask / mask.sum(1, keepdim=True).clamp(min=1)).to(values).unsqueeze(1)
-        mean, square = (shares @ values).squeeze(1), (shares @ values.square()).squeeze(1)
+        mean = (shares @ values).squeeze(1)
+        square = (shares @ values.square()).squeeze(1)
     # With the whole square of the mean taken off, a constant channel would leave only rounding.
     return torch.cat([mean, (square - 0.99 * mean.square() + 1e-30).sqrt()], -1)
 
@@ -216,7 +219,8 @@ def choose_readout(
 
     ``is_fixed`` says whether the model takes inputs of one size alone.
     """
-    shape, taps = output.shape[:-1], {}
+    shape = output.shape[:-1]
+    taps = {}
     for own in calls:
         axis = feature_axis(own.layer)
         values = own.output if axis is None else own.by_position(own.input)
@@ -229,10 +233,8 @@ def choose_readout(
         elif _can_pool(x, values, is_fixed):
             taps[own.name] = Tap(own.name, "pooled", 2 * values.shape[-1])
     is_image = len(shape) > 2 and any(feature_axis(own.layer) == 1 for own in calls)
-    listed, count = (
-        list(taps.values()),
-        min(len(taps), _MOST_IMAGE_LAYERS if is_image else _MOST_LAYERS),
-    )
+    listed = list(taps.values())
+    count = min(len(taps), _MOST_IMAGE_LAYERS if is_image else _MOST_LAYERS)
     chosen = [listed[round(i * (len(listed) - 1) / max(1, count - 1))] for i in range(count)]
     for index, tap in enumerate(chosen if is_image else ()):
         if tap.how != "pooled":

@@ -26,9 +26,11 @@ _PROBES = 8
 
 def _for_each_unit_vector(function: Callable[[Tensor], Tensor], like: Tensor, cost: int) -> Tensor:
     """Stack a linear function's values at the unit vectors, many at a time where vmap can."""
-    results, index = [], torch.arange(like.numel(), device=like.device)
+    results = []
+    index = torch.arange(like.numel(), device=like.device)
     for some in index.split(min(64, rows_per_chunk(cost))):
-        vectors, values = (some.unsqueeze(1) == index).to(like).view(-1, *like.shape), None
+        vectors = (some.unsqueeze(1) == index).to(like).view(-1, *like.shape)
+        values = None
         with suppress(RuntimeError):
             values = vmap(function)(vectors) if len(some) > 1 else None
         results.append(torch.stack(list(map(function, vectors))) if values is None else values)
@@ -58,7 +60,8 @@ class Recorder:
             layer = self.module.get_submodule(owner)
             if role in ("weight", "bias") and has_patches(layer) and (axis := feature_axis(layer)):
                 self.layers[index] = layer, axis, role == "weight"
-        calls, self.seen = self.calls, network.readout.watch(self.module)
+        calls = self.calls
+        self.seen = network.readout.watch(self.module)
 
         def keep(layer: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
             if args:
@@ -88,7 +91,10 @@ class Recording:
         calls: dict[nn.Module, tuple[Tensor, Tensor]],
         seen: dict[str, Tensor],
     ) -> None:
-        self.recorder, self.output, self.calls, self.seen = recorder, output, calls, seen
+        self.recorder = recorder
+        self.output = output
+        self.calls = calls
+        self.seen = seen
         self._found: dict[nn.Module, tuple[Tensor, Tensor]] = {}
         self.positions = output.shape[:-1].numel()
         self.targets = output.shape[-1] // recorder.network.layout.parts
@@ -113,7 +119,8 @@ class Recording:
         network = self.recorder.network
 
         def serves(layer: nn.Module, axis: int) -> bool:
-            own, kept = self._positions_of(layer, axis), self.calls[layer][1]
+            own = self._positions_of(layer, axis)
+            kept = self.calls[layer][1]
             shuffled = own < self.positions and kept.numel() == self.output.numel()
             return own == self.positions or (
                 shuffled and network.last_layer and not network.is_natural
@@ -209,7 +216,8 @@ class Recording:
         It takes a backward pass for each vector, or for each weight if those are fewer: the
         gradient is linear in the cotangent, so differentiating it again gives the columns.
         """
-        leaves, graph = [self.recorder.leaves[i] for i in indices], torch.is_grad_enabled()
+        leaves = [self.recorder.leaves[i] for i in indices]
+        graph = torch.is_grad_enabled()
         sizes = [leaf.numel() for leaf in leaves]
         shares = directions.new_zeros(*directions.shape[:2], 1 if pooled else self.targets)
         cost = sum(sizes) + sum(kept.numel() for _, kept in self.calls.values()) + shares.numel()

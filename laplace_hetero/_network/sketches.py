@@ -61,10 +61,12 @@ def sketched_gradients(
     count = math.ceil(sum(leaf.numel() for leaf in leaves) / _SIZE) + 1
     signs = torch.randint(2, (count,), generator=torch.Generator().manual_seed(0), device="cpu")
     signs = (2 * signs - 1).to(network.device, network.dtype)
-    sketch, learned = signs.new_zeros(_SIZE), signs.new_zeros(())
+    sketch = signs.new_zeros(_SIZE)
+    learned = signs.new_zeros(())
 
     def take(start: int, scale: float, is_last: bool, leaf: Tensor) -> None:
-        grad, leaf.grad = leaf.grad, None
+        grad = leaf.grad
+        leaf.grad = None
         assert grad is not None
         _fold(sketch, grad.flatten(), start, signs, scale)
         if is_last:

@@ -44,7 +44,8 @@ class LastLayer:
         if self.layers is None:
             return None, None
         # A name may count the wrappers that the copy has dropped.
-        twin, wrapped = replicate(model), dict(model.named_modules())
+        twin = replicate(model)
+        wrapped = dict(model.named_modules())
         names = {id(weight): name for name, weight in twin.named_parameters()}
         found = set()
         for layer in self.layers:

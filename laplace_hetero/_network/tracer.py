@@ -84,7 +84,8 @@ class Tracer:
         self, network: Network, backpack: bool = False, outer_products: bool = False
     ) -> None:
         self.network = network
-        self.backpack, self.outer_products = backpack, outer_products
+        self.backpack = backpack
+        self.outer_products = outer_products
         head = None if backpack else network.sole_head
         self.head = None if head is None else HeadReader(network.module, head)
         self._recorder: Recorder | None = None
@@ -102,19 +103,22 @@ class Tracer:
         """
         x = self.network.moved(x)
         for chunk, recording in self._chunks(x):
-            (result, watched), part = work(chunk), chunk.x
+            (result, watched) = work(chunk)
+            part = chunk.x
             total = self.checksum(part, watched, chunk.head)
             if self._disagreements:
                 value, disagrees = torch.stack(
                     [total, torch.cat(self._disagreements).any().to(total)]
                 ).tolist()
             else:
-                value, disagrees = float(total), False
+                value = float(total)
+                disagrees = False
             if not (finite := math.isfinite(value)):
                 self.check_inputs_and_outputs(part, index, chunk.output)
             if disagrees and recording is not None:
                 self._choose_routes(recording, part, self._routes.outer, verify=True)
-                result, finite = work(chunk)[0], False
+                result = work(chunk)[0]
+                finite = False
             self._disagreements.clear()
             yield result, finite
 
@@ -227,7 +231,8 @@ class Tracer:
         With ``verify``, raise unless the whole Jacobian is then right. Random directions are used,
         because a real one may cancel to rounding noise, as the mean's does for a noise weight.
         """
-        network, targets = self.network, recording.targets
+        network = self.network
+        targets = recording.targets
         everything = list(range(len(network.names)))
         directions = recording.random(
             recording.positions, 1, parts := network.layout.parts, targets
@@ -252,7 +257,8 @@ class Tracer:
             and passing(outer, by_target=True) == outer
         )
         size = network.batches.rows(x)
-        positions, input_size = max(1, recording.positions // size), max(1, _input_size(x) // size)
+        positions = max(1, recording.positions // size)
+        input_size = max(1, _input_size(x) // size)
         dense = [index for index in everything if self.backpack or index not in outer]
         width = sum(network.sizes[index] for index in dense)
         width += sum(len(network.weights[index]) for index in outer)
@@ -281,7 +287,8 @@ class Tracer:
     def _jacobian(
         self, recording: Recording, x: Inputs, directions: Tensor, pooled: bool
     ) -> Jacobian:
-        network, routes = self.network, self._routes
+        network = self.network
+        routes = self._routes
         everything = list(range(len(network.names)))
         by_target = routes.by_target and not pooled
         outer = [] if self.backpack else routes.outer

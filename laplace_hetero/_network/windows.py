@@ -34,7 +34,8 @@ def _in_window(
 ) -> tuple[Tensor | None, ...]:
     """Return the gradients in the input, the weight and the bias, as ``_BACKWARD`` does."""
     window = _window(grad)
-    read, margins = [], []
+    read = []
+    margins: list[int] = []
     for axis, own in enumerate(window):
         # One number may stand for all the axes.
         step, margin, gap = (sizes[axis % len(sizes)] for sizes in (stride, padding, dilation))
@@ -42,12 +43,12 @@ def _in_window(
         read.append(slice(own.start * step, (own.stop - 1) * step + reach))
         margins = [margin, margin, *margins]
     padded = pad(x, margins)
-    arguments = grad[..., *window], padded[..., *read], weight, bias_shape
+    arguments = grad[:, :, *window], padded[:, :, *read], weight, bias_shape
     of_window, *of_weights = _BACKWARD(*arguments, stride, [0] * len(window), dilation, *options)
     if of_window is None:
         return None, *of_weights
     of_padded = torch.zeros_like(padded)
-    of_padded[..., *read] = of_window
+    of_padded[:, :, *read] = of_window
     return pad(of_padded, [-margin for margin in margins]), *of_weights
 
 

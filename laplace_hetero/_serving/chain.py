@@ -50,10 +50,14 @@ class ChainModule(FrozenModule):
         variance: nn.Module,
     ) -> None:
         super().__init__()
-        self.steps, self.variance = nn.ModuleList(steps), variance
-        self.shape, self.covered, self.tapped = tuple(shape), covered, tapped
+        self.steps = nn.ModuleList(steps)
+        self.variance = variance
+        self.shape = tuple(shape)
+        self.covered = covered
+        self.tapped = tapped
         layout = network.layout
-        self.layout, self.gains = Layout(layout.spread), network.readout.gains
+        self.layout = Layout(layout.spread)
+        self.gains = network.readout.gains
         self.biased = [steps[index].bias is not None for index in covered]
         identity = torch.eye(layout.width, dtype=network.dtype, device=network.device)
         seeds = identity[: layout.width // layout.parts]
@@ -83,7 +87,8 @@ class ChainModule(FrozenModule):
         return self.layout.mean(output), covariates, self.variance.forward(layers)
 
     def _backward(self, steps: list[Step], values: list[Tensor]) -> Layers:
-        grads, layers = self.seeds, []
+        grads = self.seeds
+        layers = []
         for index in range(len(steps) - 1, self.covered[0], -1):
             if index in self.covered:
                 layers.append((values[index], grads))
@@ -93,7 +98,9 @@ class ChainModule(FrozenModule):
 
 def chain_module(network: Network, posterior: Posterior) -> ChainModule | None:
     """Return the module, which shares the network's weights, or None unless that is a chain."""
-    x, layout, readout = network.example(), network.layout, network.readout
+    x = network.example()
+    layout = network.layout
+    readout = network.readout
     if (
         not isinstance(x, Tensor)
         or x.dtype != network.dtype

@@ -126,11 +126,13 @@ class _Follower(TorchFunctionMode):
 
     def __init__(self, x: Tensor, weights: list[Tensor]) -> None:
         super().__init__()
-        self.values, self.weights = [x], weights
+        self.values = [x]
+        self.weights = weights
         self.steps: list[Step] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        name = getattr(func, "__name__", "")
+        kwargs = kwargs or {}
         latest = self.values[-1]
         version = latest._version
         result = func(*args, **kwargs)

@@ -17,7 +17,8 @@ from .variances import variance_module
 
 # Up to so many rows and so many weights in a block-diagonal matrix, saving operations is worth
 # multiplying by its zeros.
-_FEW_ROWS, _MOST_JOINED = 8, 2**15
+_FEW_ROWS = 8
+_MOST_JOINED = 2**15
 
 # Each covered layer's input `(N, I)`, and the gradients `(K, N, O)` at its output. One target has
 # no axis there, and gradients that are the same for all the rows have one row.
@@ -91,7 +92,8 @@ class KronVariance(nn.Module):
         self.joined = _joined(layers) if max(outputs, inputs) ** 2 <= _MOST_JOINED else None
 
     def forward(self, layers: Layers) -> Tensor:
-        joined, rows = self.joined, layers[0][0].shape[0]
+        joined = self.joined
+        rows = layers[0][0].shape[0]
         if joined is not None and (torch.compiler.is_exporting() or rows <= _FEW_ROWS):
             inputs, grads = zip(*layers)
             by_row = [_for_each_row(own, rows) for own in grads]
@@ -107,7 +109,8 @@ class JacobianVariance(nn.Module):
 
     def __init__(self, inner: nn.Module, biased: list[bool]) -> None:
         super().__init__()
-        self.inner, self.biased = inner, biased
+        self.inner = inner
+        self.biased = biased
 
     def forward(self, layers: Layers) -> Tensor:
         return self.inner.forward(jacobian_of(layers, self.biased))
@@ -122,7 +125,8 @@ def _kron_layers(posterior: Posterior, covered: list[LinearStep]) -> list[KronLa
     offset = like.new_zeros(sum(base.sizes))
     if isinstance(posterior, WidenedPosterior):
         offset = posterior.offset.to(like)
-    parts, layers = iter(zip(base.bases, offset.split(base.sizes))), []
+    parts = iter(zip(base.bases, offset.split(base.sizes)))
+    layers = []
     for layer in covered:
         (left, right, variance), weight_offset = next(parts)
         bias_variance = bias_offset = like.new_zeros(len(left))

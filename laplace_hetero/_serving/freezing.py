@@ -92,7 +92,8 @@ def _check(
             ) from error
         with torch.enable_grad():
             eta = network.run(module, _rows(example, network, count)).to(network.dtype)
-            mean, noise = network.layout.mean(eta).flatten(), results[2].flatten()
+            mean = network.layout.mean(eta).flatten()
+            noise = results[2].flatten()
             if network.is_natural:
                 noise = 1 / mean_and_precision(eta.detach())[1].flatten()
             for index in (

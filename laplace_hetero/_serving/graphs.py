@@ -43,7 +43,8 @@ class _WholeUpsampling(TorchFunctionMode):
             return result
         factor = None if kwargs["recompute_scale_factor"] else kwargs["scale_factor"]
         factors = factor if isinstance(factor, Sequence) else (factor, factor)
-        size, corners = result.shape[2:], bool(kwargs["align_corners"])
+        size = result.shape[2:]
+        corners = bool(kwargs["align_corners"])
         with no_python_dispatcher():
             if kwargs["mode"] == "nearest":
                 return torch.ops.aten.upsample_nearest2d.default(args[0], size, *factors)
@@ -90,7 +91,8 @@ def record(
         if (symbol := _symbol(symbolic)) is None:
             return size, size
         known = sizes.var_to_range[symbol]
-        low, high = int(known.lower), int(known.upper) if known.upper < _UNBOUNDED else None
+        low = int(known.lower)
+        high = int(known.upper) if known.upper < _UNBOUNDED else None
         guards = [sizes.replace(guard.expr) for guard in sizes.guards]
         for trial in _TRIAL_SIZES:
             values = examples | {symbol: trial}

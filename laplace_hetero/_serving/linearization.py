@@ -83,7 +83,8 @@ class Linearization:
         self.owners = [_owner(network, name) for name in network.names]
         self._check_uses(example)
         eta, calls = self._record(replicate(network.module), example)
-        positions, targets = eta.shape[:-1].numel(), eta.shape[-1] // network.layout.parts
+        positions = eta.shape[:-1].numel()
+        targets = eta.shape[-1] // network.layout.parts
         generator = torch.Generator().manual_seed(0)
         noise = torch.randn(
             positions, network.layout.parts, targets, generator=generator, device="cpu"
@@ -176,14 +177,16 @@ class Linearization:
 
         ``module`` is a disposable copy of the network's.
         """
-        network, dtype = self.network, self.network.dtype
+        network = self.network
+        dtype = self.network.dtype
         seen = network.readout.watch(module)
         eta, calls = self._record(module, x)
         output = eta.to(dtype)
         mean = network.layout.mean(output)
         targets = mean.shape[-1]
         direction = network.layout.mean_direction(output.reshape(-1, output.shape[-1]))[:, 0]
-        positions, index = direction.shape[0], torch.arange(targets, device=eta.device)
+        positions = direction.shape[0]
+        index = torch.arange(targets, device=eta.device)
         cotangents = (
             [direction] if self.by_target else [direction * (index == k) for k in range(targets)]
         )

@@ -31,9 +31,11 @@ class _Equation:
     """``2 cdf(y) - 2 level`` at ``y`` ``(Q, ..., K)``, for a mixture beside point masses."""
 
     def __init__(self, components: Components, points: Points | None, levels: Tensor) -> None:
-        self.weights, self.locs = components.weights.unsqueeze(1), components.locs.unsqueeze(1)
+        self.weights = components.weights.unsqueeze(1)
+        self.locs = components.locs.unsqueeze(1)
         self.slopes = (2 * components.variances).rsqrt().unsqueeze(1)
-        self.constant, self.points = 1 - 2 * levels, points
+        self.constant = 1 - 2 * levels
+        self.points = points
         if points is not None:
             self.weights = self.weights * (1 - points.chances.sum(0))
 
@@ -41,7 +43,8 @@ class _Equation:
         excess = (self.weights * ((y - self.locs) * self.slopes).erf()).sum(0) + self.constant
         if self.points is None:
             return excess
-        values, chances = self.points.values.unsqueeze(1), self.points.chances.unsqueeze(1)
+        values = self.points.values.unsqueeze(1)
+        chances = self.points.chances.unsqueeze(1)
         return excess + chances.where(values <= y, -chances).sum(0)
 
     def newton_step(self, y: Tensor) -> Tensor:
@@ -77,16 +80,19 @@ class Quantiles(nn.Module):
         if points is None:
             ends = equation.locs + self.scores.view(shape) / equation.slopes
         else:
-            reach, values = 5 / equation.slopes, points.values.expand_as(points.chances)
+            reach = 5 / equation.slopes
+            values = points.values.expand_as(points.chances)
             ends = torch.cat([equation.locs - reach, equation.locs + reach, values.unsqueeze(1)])
-        low, high = ends.amin(0), ends.amax(0)
+        low = ends.amin(0)
+        high = ends.amax(0)
 
         most = _MOST_BISECTIONS[mean.element_size()]
         is_smooth = len(self.bisections) < most
         for _ in range(min(most, len(self.bisections))):
             middle = low.lerp(high, 0.5)
             is_low = equation.value(middle) < 0
-            low, high = middle.where(is_low, low), high.where(is_low, middle)
+            low = middle.where(is_low, low)
+            high = high.where(is_low, middle)
         y = high
         for _ in range(_NEWTON_STEPS[mean.element_size()] if is_smooth else 0):
             y = equation.newton_step(y).clamp(low, high)

@@ -65,9 +65,12 @@ class TracedModule(FrozenModule):
     ) -> None:
         super().__init__()
         self.recorded = graph  # Exporters keep the name `graph` for themselves.
-        self.variance, self.shift = variance, shift
-        self.inputs, self.ignored = inputs, ignored
-        self.factored, self.by_target = factored, by_target
+        self.variance = variance
+        self.shift = shift
+        self.inputs = inputs
+        self.ignored = ignored
+        self.factored = factored
+        self.by_target = by_target
         self.weight_names = [f"weight_{index}" for index in range(len(weights))]
         for name, weight in zip(self.weight_names, weights):
             self.register_buffer(name, weight.detach().clone())
@@ -132,7 +135,8 @@ def freeze_traced(
 ) -> TracedModule:
     """Return the frozen module for inputs like ``example``, or raise ``ValueError``."""
     linearize = Linearization(network, example)
-    first, entries = network.weights[0], _entries(example)
+    first = network.weights[0]
+    entries = _entries(example)
     weights = [first, *(tensor for tensor in tensors_of(network.module) if tensor is not first)]
     inputs = {path: value for path, value in entries.items() if isinstance(value, Tensor)}
     factored: list[bool] = []
@@ -162,7 +166,8 @@ def freeze_traced(
         if not node.users:
             graph.graph.erase_node(node)
     graph.recompile()
-    variance, ignored = variance_module(network, posterior), {*entries} - {*used}
+    variance = variance_module(network, posterior)
+    ignored = {*entries} - {*used}
     along = None if shift is None else AlongDirections(network, shift[:, None])
     return TracedModule(
         graph, weights, used, ignored, factored, linearize.by_target, variance, along

@@ -44,7 +44,9 @@ class ParameterVariance(Stored, nn.Module):
         variance = self.variance  # If it spans a wide range, it stays in float64.
         grads = block.grads[:, 0].to(variance.dtype)
         inputs = None if block.inputs is None else block.inputs.to(variance.dtype)
-        left, right, targets = self.left, self.right, grads.shape[1]
+        left = self.left
+        right = self.right
+        targets = grads.shape[1]
         if inputs is None and variance.shape[1] > 1:
             matrices = torch.unflatten(grads, -1, (-1, variance.shape[1]))
             if left is not None and right is not None:
@@ -91,7 +93,8 @@ class FullVariance(nn.Module):
         self.register_buffer("order", posterior.order.clone())
 
     def forward(self, jacobian: Jacobian) -> Tensor:
-        root, dtype = self.root, jacobian.blocks[0].grads.dtype
+        root = self.root
+        dtype = jacobian.blocks[0].grads.dtype
         if jacobian.by_target and jacobian.groups == root.shape[0]:
             rows = jacobian.dense()[:, 0].to(root.dtype)
             return (rows.transpose(0, 1) @ root).square().sum(-1).T.to(dtype)
@@ -161,11 +164,14 @@ class KernelVariance(nn.Module):
             self.register_buffer(f"inputs_{index}", None if inputs is None else inputs.clone())
 
     def forward(self, jacobian: Jacobian) -> Tensor:
-        dtype, products, squares = jacobian.blocks[0].grads.dtype, [], []
+        dtype = jacobian.blocks[0].grads.dtype
+        products = []
+        squares = []
         for index, block in enumerate(jacobian.expanded().blocks):
             anchors = Block(getattr(self, f"grads_{index}"), getattr(self, f"inputs_{index}"))
             if block.inputs is None or anchors.inputs is None:
-                block, anchors = Block(block.dense()), Block(anchors.dense())
+                block = Block(block.dense())
+                anchors = Block(anchors.dense())
             grads = block.grads[:, 0].to(self.root.dtype)
             product = torch.einsum("nko,mvo->nkmv", grads, anchors.grads.flatten(1, 2))
             square = grads.square().sum(-1)
@@ -200,7 +206,9 @@ class UpdatedVariance(nn.Module):
 
     def __init__(self, inner: nn.Module, along: AlongDirections, sign: int) -> None:
         super().__init__()
-        self.inner, self.along, self.sign = inner, along, sign
+        self.inner = inner
+        self.along = along
+        self.sign = sign
 
     def forward(self, jacobian: Jacobian) -> Tensor:
         before = self.inner(jacobian)

@@ -51,7 +51,9 @@ def stored_choices(state: State) -> State:
 
 
 def _sums(fit: Fit) -> dict[str, Any]:
-    curvature, totals, network = fit.curvature, fit.totals, fit.network
+    curvature = fit.curvature
+    totals = fit.totals
+    network = fit.network
     return {
         "format_version": FORMAT_VERSION,
         "curvature": [part.clone() for part in curvature.sums],
@@ -89,7 +91,8 @@ def _restore(state: State, network: Network, approximation: Approximation) -> Fi
 
 def save(fitted: FittedModel) -> dict[str, Any]:
     """Return a fitted model's checkpoint, with what a model must match to load it."""
-    fit, prior = fitted.fit, fitted.prior.frozen()
+    fit = fitted.fit
+    prior = fitted.prior.frozen()
     with own_modes(fit.network.device):
         return _sums(fit) | {
             "identity": identity.of_choices(fit.approximation) | identity.of_network(fit.network),
@@ -129,7 +132,8 @@ def load(state: State, model: nn.Module, approximation: Approximation) -> Fitted
 
 def describe(fit: Fit) -> dict[str, Any]:
     """Return a fit's choices as plain values, for a predictor that is loaded without arguments."""
-    approximation, subset = fit.approximation, fit.approximation.subset
+    approximation = fit.approximation
+    subset = fit.approximation.subset
     chosen: object = list(fit.network.names)
     if isinstance(subset, LastLayer):
         chosen = None if subset.layers is None else list(subset.layers)
@@ -143,13 +147,15 @@ def describe(fit: Fit) -> dict[str, Any]:
 
 def approximation_of(state: State) -> Approximation:
     """Return the choices that ``describe`` gave."""
-    (name, structure), chosen = state["structure"], state["chosen"]
+    (name, structure) = state["structure"]
+    chosen = state["chosen"]
     subset: Subset
     if name == "subnetwork":
         subset = Subnetwork(chosen)
     else:
         subset = (AllWeights if name == "all" else LastLayer)(chosen and tuple(chosen))
-    family, empirical = family_with(state["df"]), state["curvature"] == "ef"
+    family = family_with(state["df"])
+    empirical = state["curvature"] == "ef"
     batches = BatchFormat(*state["keys"])
     return Approximation(subset, structure, state["options"], family, empirical, batches=batches)
 

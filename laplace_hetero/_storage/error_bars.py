@@ -49,7 +49,8 @@ def _stored(members: Sequence[FittedModel], fits: list[State], parts: State) -> 
 
 def _restored(members: list[FittedModel], state: State) -> tuple[list[FittedModel], State]:
     """Return the members with their steps, and the other parts, on the members' device."""
-    device, stored = members[0].network.device, state.get("members", [state])
+    device = members[0].network.device
+    stored = state.get("members", [state])
     members = [
         replace(
             fitted, scale=own.get("scale", 1.0), **_own({key: own[key] for key in _STEPS}, device)

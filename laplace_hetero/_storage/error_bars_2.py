@@ -34,15 +34,15 @@ class WithLearnedNoise(nn.Module):
 
 def load(state: State, model: nn.Module) -> FittedModel:
     """Return the fit of a checkpoint, over the module that it is about."""
-    approximation, fit = checkpoint.approximation_of(state["approximation"]), state["fit"]
+    approximation = checkpoint.approximation_of(state["approximation"])
+    fit = state["fit"]
     if (noise := state["noise"]) is None:
         return checkpoint.load(fit, model, approximation)
     wrapper = WithLearnedNoise()
-    wrapper.model, wrapper.noise = (
-        model,
-        StudentTNoise(noise["tensors"]).to(next(model.parameters()).device),
-    )
-    wrapper.spread, wrapper.layers = noise["spread"], dict(noise["layers"])
+    wrapper.model = model
+    wrapper.noise = StudentTNoise(noise["tensors"]).to(next(model.parameters()).device)
+    wrapper.spread = noise["spread"]
+    wrapper.layers = dict(noise["layers"])
     return checkpoint.load({**fit, "outputs": None}, wrapper, approximation)
 
 
@@ -61,7 +61,8 @@ def migrated(fitted: FittedModel, state: State) -> tuple[FittedModel, State]:
         "coupling": {"correlation": state["correlation"]},
         "enable_backprop": state["enable_backprop"],
     }
-    fit, wrapper = fitted.fit, fitted.network.module
+    fit = fitted.fit
+    wrapper = fitted.network.module
     if not isinstance(wrapper, WithLearnedNoise):
         return fitted, parts
     network = replace(

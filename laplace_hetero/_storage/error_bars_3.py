@@ -75,7 +75,8 @@ class StudentTNoise(nn.Module):
         if "slopes" in stored:
             z = (covariates - stored["center"]) * stored["scale"]
             return z * (1 + (z / 4).square()).rsqrt() @ stored["slopes"] + stored["level"]
-        outer, exact = stored["outer"], stored.get("exact")
+        outer = stored["outer"]
+        exact = stored.get("exact")
         values = linear(covariates.clamp(*stored["ends"]), stored["weight"], stored["bias"])
         units, direct = values.split([outer.shape[1], outer.shape[0]], -1)
         log_variance = direct + linear(gelu(units), outer)

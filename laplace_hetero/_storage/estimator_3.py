@@ -41,7 +41,8 @@ class Calibrated(NamedTuple):
         level, variation, factors, _, asymmetry, _ = self.calibration
         noise = (level + variation * (opinion.log_noise - self.level)).exp() + self.least_noise
         epistemic = opinion.parts @ factors
-        median, skew = opinion.location, torch.zeros_like(noise)
+        median = opinion.location
+        skew = torch.zeros_like(noise)
         if len(asymmetry):
             shift, offset, factor = asymmetry
             median = median + shift * noise.sqrt()
@@ -85,10 +86,13 @@ def _spikes(gates: tuple[Gate, ...], table: np.ndarray, targets: int) -> Spikes:
     """Return the exact values of each row's targets, with their chances."""
     depth = np.bincount([gate.target for gate in gates]).max()
     values, chances = np.zeros((2, len(table), targets, depth))
-    rest, used = np.ones((len(table), targets)), np.zeros(targets, int)
+    rest = np.ones((len(table), targets))
+    used = np.zeros(targets, int)
     for gate in gates:
-        own, chance = gate.target, _average(gate.features, gate.rule, table)
-        values[:, own, used[own]], chances[:, own, used[own]] = gate.value, rest[:, own] * chance
+        own = gate.target
+        chance = _average(gate.features, gate.rule, table)
+        values[:, own, used[own]] = gate.value
+        chances[:, own, used[own]] = rest[:, own] * chance
         rest[:, own] *= 1 - chance
         used[own] += 1
     ordered, order = torch.from_numpy(values).sort(-1)
@@ -119,7 +123,8 @@ def _moved_to(law: Warped, mean: Tensor) -> Tensor:
     def miss(locs: Tensor) -> Tensor:
         return (law._replace(locs=locs).moments()[0].clamp(min=_LEAST_RATE**2) / mean).log()
 
-    locs, error = law.locs, miss(law.locs)
+    locs = law.locs
+    error = miss(law.locs)
     step = -0.3 * error.sign() * law.scales
     for _ in range(8):
         locs, earlier, error = locs + step, error, miss(locs + step)
@@ -144,7 +149,8 @@ class Ensemble(NamedTuple):
         """Return the law in the targets' units, and the two variances before the warp."""
         warp, varies, signs = self.targets
         whole = latent.new_zeros(4, latent.shape[1], len(varies))
-        whole[2], whole[..., varies] = 1, latent
+        whole[2] = 1
+        whole[..., varies] = latent
         median, skew, noise, epistemic = whole
         family = family_with(float(self.calibrated.calibration.df) if self.calibrated else np.inf)
         scales = (noise + epistemic).sqrt()
@@ -164,8 +170,10 @@ class Ensemble(NamedTuple):
     def _in_units(
         self, latent: Tensor, table: np.ndarray, spikes: Spikes | None, apart: bool
     ) -> HeteroscedasticPredictive:
-        (warp, varies, _), (law, noise, epistemic) = self.targets, self._law(latent)
-        law, total = law if apart else self._at_rates(law, table), noise + epistemic
+        (warp, varies, _) = self.targets
+        (law, noise, epistemic) = self._law(latent)
+        law = law if apart else self._at_rates(law, table)
+        total = noise + epistemic
         mean, variance = law.moments()
         # A law that lies almost wholly on an end of the support keeps a positive variance.
         variance = variance.clamp(min=1e-12 * total * warp.slope.square())
@@ -183,7 +191,8 @@ class Ensemble(NamedTuple):
         self, table: np.ndarray, opinions: Callable[[Tensor], list[Any]], apart: bool
     ) -> list[HeteroscedasticPredictive]:
         """Return a predictive for each of the ``opinions`` that the members have of features."""
-        latents, calibrated = self.weights.new_zeros(len(table), 1, 0, 4), self.calibrated
+        latents = self.weights.new_zeros(len(table), 1, 0, 4)
+        calibrated = self.calibrated
         if calibrated is not None:
             latents, spreads = self.features.over_versions(
                 lambda x: torch.stack([calibrated(own) for own in opinions(x)], 1), table

@@ -112,7 +112,8 @@ def synthetic_outputs(network: Network, module: nn.Module | None = None) -> Tens
 
 def _rounding(network: Network, outputs: Tensor) -> Tensor:
     """Return how far the outputs may move in half precision, or in products of 10 bits."""
-    generator, most = torch.Generator().manual_seed(0), torch.zeros_like(outputs[0])
+    generator = torch.Generator().manual_seed(0)
+    most = torch.zeros_like(outputs[0])
 
     def shaken(tensor: Tensor) -> Tensor:
         if not (tensor.is_floating_point() and tensor.ndim > 1):
@@ -131,7 +132,8 @@ def check_outputs(stored: Tensor | None, network: Network) -> None:
     """Raise unless the network computes what the stored one did, up to a device's rounding."""
     if stored is None:
         return
-    own, stored = synthetic_outputs(network), stored.cpu()
+    own = synthetic_outputs(network)
+    stored = stored.cpu()
     width = stored.shape[1]  # The means alone may be given.
     if own is not None and own[:, :width].shape == stored.shape:
         finite = stored.nan_to_num(0, 0, 0)

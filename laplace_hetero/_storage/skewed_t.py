@@ -12,7 +12,8 @@ from .._math.noise import GAUSSIAN, NoiseFamily
 from .._math.warp import Clip, Warp
 
 MOST_SKEW = 0.9
-_NODES, _REACH = 129, 200.0
+_NODES = 129
+_REACH = 200.0
 
 
 def skewed(t: Tensor, skew: Tensor) -> Tensor:
@@ -25,7 +26,8 @@ def skewed(t: Tensor, skew: Tensor) -> Tensor:
 
 def unskewed(z: Tensor, skew: Tensor) -> tuple[Tensor, Tensor]:
     """Return the inverse of ``skewed``, and the logarithm of the slope of ``skewed`` there."""
-    v, rest = z + skew, 1 - skew * skew
+    v = z + skew
+    rest = 1 - skew * skew
     t = (v - skew * (v * v + rest).sqrt()) / rest
     return t, (skew * t * (1 + t * t).rsqrt()).log1p()
 
@@ -84,7 +86,8 @@ class Warped(NamedTuple):
 
     def log_prob(self, value: Tensor) -> Tensor:
         t, log_slope = self._noise(value)
-        below, above = value <= self.warp.floor, value >= self.warp.ceiling
+        below = value <= self.warp.floor
+        above = value >= self.warp.ceiling
         mass = self.family.cdf(torch.where(above, -t, t)).log()
         result = torch.where(below | above, mass, self.family.log_prob(t) - log_slope)
         return result.masked_fill(
@@ -134,20 +137,20 @@ class Warped(NamedTuple):
     def moments(self) -> tuple[Tensor, Tensor]:
         """Return the mean and the variance, by quadrature."""
         median = self.warp(self.locs)
-        first, second = torch.zeros_like(median), torch.zeros_like(median)
+        first = torch.zeros_like(median)
+        second = torch.zeros_like(median)
         for t, weights, _ in self._nodes(median):
             offsets = self.at_finite(t) - median
-            first, second = (
-                first + (weights * offsets).sum(0),
-                second + (weights * offsets**2).sum(0),
-            )
+            first = first + (weights * offsets).sum(0)
+            second = second + (weights * offsets**2).sum(0)
         return median + first, (second - first.square()).clamp(min=0)
 
     def mode(self) -> Tensor:
         """Return the most probable value before the clipping, by a search in the noise."""
         if not isinstance(self.warp, Clip):
             raise NotImplementedError("The mode of this predictive is unknown. Use `icdf(0.5)`.")
-        t, grid = torch.zeros_like(self.locs), torch.linspace(-1, 1, 9).to(self.locs)
+        t = torch.zeros_like(self.locs)
+        grid = torch.linspace(-1, 1, 9).to(self.locs)
         for step in 2.0 * 0.25 ** torch.arange(6.0, device="cpu"):
             tries = t + float(step) * grid.view(-1, *[1] * t.ndim)
             density = (

@@ -52,7 +52,8 @@ class Spiked(Warped):
         return Warped(*self)
 
     def icdf(self, level: Tensor) -> Tensor:
-        (values, chances, rest), law = self.spikes, self._continuous
+        (values, chances, rest) = self.spikes
+        law = self._continuous
         before = law.levels(values.movedim(-1, 0))[0].movedim(0, -1)
         starts = rest.unsqueeze(-1) * before + chances.cumsum(-1) - chances
         past = level.unsqueeze(-1) - starts
@@ -70,7 +71,8 @@ class Spiked(Warped):
     at_finite = at
 
     def levels(self, value: Tensor) -> tuple[Tensor, Tensor]:
-        spikes, (below, including) = self.spikes, self._continuous.levels(value)
+        spikes = self.spikes
+        (below, including) = self._continuous.levels(value)
         lower = spikes.below(value)
         return spikes.rest * below + lower, spikes.rest * including + lower + spikes.at(value)
 
@@ -93,7 +95,8 @@ class Spiked(Warped):
 
     def crps(self, value: Tensor) -> Tensor:
         """Return ``E|Y - value| - E|Y - Y'| / 2``, since a quadrature would blur the jumps."""
-        (values, chances, rest), law = self.spikes, self._continuous
+        (values, chances, rest) = self.spikes
+        law = self._continuous
         value = value.expand(torch.broadcast_shapes(value.shape, rest.shape))
         median = law.warp(law.locs)
         half_spread = _distance(law, median) - law.crps(median)

@@ -101,7 +101,8 @@ class Curvature(ABC):
 
     def load(self, sums: Sequence[Tensor], basis: Tensor | None) -> None:
         """Fill an empty curvature with copies of stored ``sums`` and ``basis``."""
-        own, stored = [*self.sums, self.basis], [*sums, basis]
+        own = [*self.sums, self.basis]
+        stored = [*sums, basis]
         shapes = [[getattr(part, "shape", None) for part in parts] for parts in (own, stored)]
         if shapes[0] != shapes[1] or not all(p is None or p.isfinite().all() for p in stored):
             raise ValueError(DAMAGED)

@@ -36,11 +36,13 @@ class DiagCurvature(Curvature):
         self._sums = [self._zeros(self.size)]
 
     def add(self, jacobian: Jacobian, weight: Tensor | None = None) -> None:
-        start, total = 0, self._sums[0]
+        start = 0
+        total = self._sums[0]
         shared = units = None  # A weight and its bias hold the same grads.
         for grads, inputs in jacobian.blocks:
             if units is None or grads is not shared:
-                shared, units = grads, jacobian.per_unit(grads * grads).T
+                shared = grads
+                units = jacobian.per_unit(grads * grads).T
             part = units.sum(1) if inputs is None else (units @ inputs.square()).view(-1)
             total[start : start + len(part)].add_(part)
             start += len(part)

@@ -110,7 +110,8 @@ class FullCurvature(Curvature):
         if self.groups == 1:
             return self.sums[0][0]
         self.check_size(self.size, self.device)
-        matrix, order = self._zeros(self.size, self.size), self.order
+        matrix = self._zeros(self.size, self.size)
+        order = self.order
         matrix[order.unsqueeze(2), order.unsqueeze(1)] = self.sums[0]
         return matrix
 
@@ -152,7 +153,8 @@ class FullCurvature(Curvature):
             for start, (grads, inputs) in zip(starts, jacobian.blocks)
         ]
         for index, (start, grads, inputs) in enumerate(blocks):
-            units, size = grads.unbind(-1), inputs.shape[1]
+            units = grads.unbind(-1)
+            size = inputs.shape[1]
             pairs = combinations_with_replacement(units, 2)
             weights = torch.cat([(first * second).sum(1).T for first, second in pairs])
             if (key := (start, len(units), size)) not in self._grams:
@@ -210,7 +212,8 @@ class FullCurvature(Curvature):
         return FullPosterior(factor, self.order)
 
     def _factor(self, prior: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
-        factor, start = torch.empty_like(self.sums[0], dtype=dtype).mT, 0
+        factor = torch.empty_like(self.sums[0], dtype=dtype).mT
+        start = 0
         for part, shift in self._with_priors(prior):
             factor[start : start + len(part)] = shifted_cholesky(part, scale, shift)
             start += len(part)

@@ -55,7 +55,8 @@ class KronHeadVariance(nn.Module):
     def __init__(self, posterior: KronPosterior) -> None:
         super().__init__()
         right = posterior.bases[0].right
-        inputs, biases = len(right), len(posterior.bases) - 1
+        inputs = len(right)
+        biases = len(posterior.bases) - 1
         self.register_buffer("rotation", torch.cat([right.T, right.new_zeros(biases, inputs)]))
         self.register_buffer(
             "constant", torch.cat([right.new_zeros(inputs), right.new_ones(biases)])
@@ -72,11 +73,13 @@ class KronHeadVariance(nn.Module):
 
 def _pair_factors(left: Tensor, variance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Return ``offset``, ``scale`` and ``residual``, each ``(K, I)``, in float64."""
-    (first, second), variance = left.double().chunk(2), variance.double()
+    (first, second) = left.double().chunk(2)
+    variance = variance.double()
     own = second.square() @ variance
     slope = (first * second) @ variance / own
     # Summed as squares, since the difference of two sums would lose digits under low noise.
-    residual, step = torch.empty_like(own), rows_per_chunk(variance.numel())
+    residual = torch.empty_like(own)
+    step = rows_per_chunk(variance.numel())
     for targets in torch.arange(len(own), device=own.device).split(step):
         roots = first[targets, :, None] - slope[targets, None] * second[targets, :, None]
         residual[targets] = (roots.square() * variance).sum(1)
@@ -99,9 +102,11 @@ class DenseHeadVariance(nn.Module):
         self.register_buffer("bias", None if bias is None else bias.flatten())
 
     def forward(self, features: Tensor, ratio: Tensor) -> Tensor:
-        weight, dtype = self.weight, features.dtype
+        weight = self.weight
+        dtype = features.dtype
         if weight.dtype != dtype:  # An ill-conditioned root stays in float64.
-            features, ratio = features.to(weight.dtype), ratio.to(weight.dtype)
+            features = features.to(weight.dtype)
+            ratio = ratio.to(weight.dtype)
         roots = torch.unflatten(linear(features, weight, self.bias), -1, (2, self.targets, -1))
         first, second = roots.unbind(-3)
         root = torch.addcmul(first, ratio.unsqueeze(-1), second, value=-1)
@@ -111,7 +116,8 @@ class DenseHeadVariance(nn.Module):
 
 def _dense_variance(posterior: Posterior, weight: Tensor, biased: bool) -> nn.Module | None:
     units, inputs = weight.shape
-    targets, size = units // 2, units * (inputs + biased)
+    targets = units // 2
+    size = units * (inputs + biased)
     width = posterior.order.shape[1] if isinstance(posterior, FullPosterior) else size
     if size * width > _DENSE_ELEMENTS:
         return None

@@ -86,7 +86,8 @@ class KernelCurvature(Curvature):
     def wants_second_pass(self) -> bool:
         if (reservoir := self._reservoir) is None:
             return False
-        self.anchors, self._reservoir = reservoir.sample().double(), None
+        self.anchors = reservoir.sample().double()
+        self._reservoir = None
         if reservoir.seen <= reservoir.capacity:
             return False
         gram = _gram(self.anchors)
@@ -98,7 +99,8 @@ class KernelCurvature(Curvature):
 
     def finish(self) -> None:
         if self._projection is not None:
-            (to_coordinates, total), self._projection = self._projection, None
+            (to_coordinates, total) = self._projection
+            self._projection = None
             mirror_(total)
             values, vectors = _spectrum(total)
             self.basis = to_coordinates @ (vectors * values.sqrt())
@@ -117,7 +119,8 @@ class KernelCurvature(Curvature):
             if blocks and torch.equal(blocks[-1].grads, grads):  # A weight and its bias.
                 grads = blocks[-1].grads
             blocks.append(Block(grads, inputs if inputs.ndim == 2 else None))
-        self.anchors, self._reservoir = Jacobian(blocks), None
+        self.anchors = Jacobian(blocks)
+        self._reservoir = None
 
     def load(self, sums: Sequence[Tensor], basis: Tensor | None) -> None:
         self.sums = [part.to(self.device, torch.float64, copy=True) for part in sums]
@@ -133,7 +136,8 @@ class KernelCurvature(Curvature):
 
     def merge(self, other: Curvature) -> None:
         assert isinstance(other, KernelCurvature)
-        positions, vectors = self.anchors.shape[0] + other.anchors.shape[0], self.anchors.shape[1:]
+        positions = self.anchors.shape[0] + other.anchors.shape[0]
+        vectors = self.anchors.shape[1:]
         self.check_size(positions, self.device, vectors.numel())
         if self.basis is not None or other.basis is not None:
             self.basis = torch.block_diag(self._mixing(), other._mixing())
@@ -153,7 +157,9 @@ class KernelCurvature(Curvature):
     def combined(self, weights: Tensor) -> Tensor:
         """Return sums ``(S, P)`` of the curvature's vectors under ``weights``."""
         weights = weights if self.basis is None else weights @ self.basis.T
-        by_anchor, total, start = weights.T.unflatten(0, self.anchors.shape), self._zeros(1, 1), 0
+        by_anchor = weights.T.unflatten(0, self.anchors.shape)
+        total = self._zeros(1, 1)
+        start = 0
         for chunk in self.anchors.chunks(self.anchors.units * len(weights)):
             total = total + chunk.combinations(by_anchor[start : (start := start + chunk.shape[0])])
         return total.T
@@ -198,7 +204,9 @@ class KernelPosterior(ReducedPosterior):
     """The prior, less what the curvature's vectors explain, by Woodbury's identity."""
 
     def __init__(self, curvature: KernelCurvature, prior: Tensor, scale: float) -> None:
-        self.curvature, self.prior, self.scale = curvature, prior, scale
+        self.curvature = curvature
+        self.prior = prior
+        self.scale = scale
         self.cost = curvature.anchors.shape.numel()
         self.factor = shifted_cholesky(curvature.gram, 1.0, prior / scale)
 

@@ -83,7 +83,9 @@ class _Eigenbasis(NamedTuple):
 
 def _spectra_by_target(left: Tensor, right: Tensor) -> list[tuple[Tensor, Tensor]]:
     """Decompose factors whose ``left`` has one block for each target, and keep the units' order."""
-    values, vectors, targets = torch.empty_like(left[0]), torch.zeros_like(left), len(right)
+    values = torch.empty_like(left[0])
+    vectors = torch.zeros_like(left)
+    targets = len(right)
     for target in range(targets):
         own = slice(target, None, targets)
         values[own], vectors[own, own] = graded_eigh(left[own, own])

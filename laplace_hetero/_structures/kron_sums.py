@@ -57,7 +57,8 @@ def layer_counts(layer: Jacobian, weight: Tensor) -> Tensor:
     That is ``(N, K)`` if the weights differ and unit ``u K + k`` moves target ``k`` alone, as in a
     head. Otherwise it is ``(N, 1)``: the largest weight of the targets that the layer moves.
     """
-    grads, targets = layer.blocks[0].grads, weight.shape[1]
+    grads = layer.blocks[0].grads
+    targets = weight.shape[1]
     if (weight == weight[:, :1]).all() or grads.shape[2] != targets:
         return weight.amax(1, keepdim=True)
     if layer.by_target:

@@ -21,7 +21,9 @@ from .base import Curvature, InaccurateError, Posterior
 _FREE_ELEMENTS = 2048**2
 # An automatic rank sketches this many numbers, within these widths, and keeps the eigenvalues that
 # reach this share of the prior precision.
-_AUTO_ELEMENTS, _AUTO_WIDTHS, _AUTO_SHARE = 2**24, (64, 2048), 1e-3
+_AUTO_ELEMENTS = 2**24
+_AUTO_WIDTHS = (64, 2048)
+_AUTO_SHARE = 1e-3
 
 
 class LowRankPosterior(Posterior):
@@ -60,7 +62,8 @@ class LowRankCurvature(Curvature):
         rank: int | None = None,
     ) -> None:
         super().__init__(shapes, device)
-        self.automatic, self.is_default = not rank, rank is None
+        self.automatic = not rank
+        self.is_default = rank is None
         if rank:
             width = max(2 * rank + 10, _FREE_ELEMENTS // self.size)
         else:

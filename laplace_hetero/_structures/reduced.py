@@ -27,7 +27,8 @@ class ReducedPosterior(Posterior):
 
     def roots(self, jacobian: Jacobian) -> Iterator[Root]:
         for chunk in jacobian.chunks(self.cost + jacobian.units * jacobian.groups):
-            before, explained = self.before(chunk), self.explained(chunk).flatten(1, 2)
+            before = self.before(chunk)
+            explained = self.explained(chunk).flatten(1, 2)
             covariance = before.double() - explained @ explained.mT
             # The difference is only as exact as its terms, so that is as small as it may get.
             least = 8 * torch.finfo(before.dtype).eps * before.diagonal(0, -2, -1)
@@ -59,7 +60,10 @@ class ConditionedPosterior(ReducedPosterior):
     def __init__(
         self, base: Posterior, vectors: Tensor, residuals: Tensor, dtype: torch.dtype
     ) -> None:
-        self.base, self.vectors, self.residuals, self.dtype = base, vectors, residuals, dtype
+        self.base = base
+        self.vectors = vectors
+        self.residuals = residuals
+        self.dtype = dtype
         self.basis, singular, mixing = torch.linalg.svd(vectors.T, full_matrices=False)
         self.kept = (1 + singular.square()).rsqrt()
         moves = base.colour(self.basis.T.to(dtype)).T.double()

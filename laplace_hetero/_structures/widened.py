@@ -13,7 +13,8 @@ class WidenedPosterior(Posterior):
     """The covariance of ``base`` plus ``offset offset^T``. Its root has one more column."""
 
     def __init__(self, base: Posterior, offset: Tensor) -> None:
-        self.base, self.offset = base, offset
+        self.base = base
+        self.offset = offset
 
     def whiten(self, rows: Tensor) -> Tensor:
         along = (rows.to(self.offset.dtype) @ self.offset).to(rows.dtype)
@@ -24,7 +25,8 @@ class WidenedPosterior(Posterior):
 
     def roots(self, jacobian: Jacobian) -> Iterator[Root]:
         for chunk in jacobian.chunks(jacobian.units * jacobian.groups):
-            along, start = chunk.times(self.offset.unsqueeze(1)), 0
+            along = chunk.times(self.offset.unsqueeze(1))
+            start = 0
             for values, _ in self.base.roots(chunk.expanded()):
                 own = along[start : (start := start + len(values))]
                 yield Root(torch.cat([values, own.to(values.dtype)], -1))

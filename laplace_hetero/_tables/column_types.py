@@ -84,7 +84,8 @@ def readings_of(text: pd.Series, content: str) -> dict[str | None, pd.Series]:
     if content == "date":
         return {form: dates(text, form) for form in DATE_FORMATS}
     # Beside 1:02:03, it is open whether 49:03 is in hours or in minutes.
-    found, is_short = durations(text), text.str.count(":").eq(1).to_numpy(bool)
+    found = durations(text)
+    is_short = text.str.count(":").eq(1).to_numpy(bool)
     return {"%H:%M": found.where(is_short), "%H:%M:%S": found.mask(is_short)}
 
 
@@ -117,9 +118,11 @@ def _unit(name: object, text: pd.Series, mark: str) -> str | None:
 def _doubt(text: pd.Series, content: str, form: str | None, unit: str) -> str | None:
     """Return why distinct values cannot be read in this form, or None if they can."""
     readings = readings_of(text, content)
-    values, example = readings[form], max(text[:ROWS_TO_JUDGE], key=len)
+    values = readings[form]
+    example = max(text[:ROWS_TO_JUDGE], key=len)
     if values.isna().any():
-        read, unread = text[values.notna()].iloc[0], text[values.isna()].iloc[0]
+        read = text[values.notna()].iloc[0]
+        unread = text[values.isna()].iloc[0]
         return f"mixes spellings, as in {read!r} and {unread!r}"
     # A comma stands between thousands if the currency says so, or smaller numbers have none.
     has_thousands = unit in ("$", "£", "usd", "gbp") or not text.str.contains(",").all()
@@ -144,7 +147,8 @@ def _from_text(name: object, present: pd.Series, content: str) -> Column | None:
     has_marks = (~fits).sum() <= _MOST_MARKS and fits.sum() >= _MANY_VALUES
     if counts[fits].sum() < _MOST * len(present) and not has_marks:
         return None
-    words, text = text[~fits], text[fits].reset_index(drop=True)
+    words = text[~fits]
+    text = text[fits].reset_index(drop=True)
     strays = words[has_figures(words)]
     if content == "number" and len(strays) and is_readable(strays, "duration").all():
         return None
@@ -189,7 +193,8 @@ def target_numbers(name: object, values: pd.Series) -> np.ndarray:
 def _check_thousands(name: object, values: pd.Series) -> None:
     """Refuse distinct numbers among which thousands seem to have been read as decimals."""
     is_whole = values % 1 == 0
-    small, large = values[~is_whole].abs(), values[is_whole].abs()
+    small = values[~is_whole].abs()
+    large = values[is_whole].abs()
     could_be = small.ge(1).all() and large.lt(1000).all() and np.allclose(small, small.round(3), 0)
     # Measurements have whole values among the others, and not many of them beyond all others.
     could_be = could_be and 1000 * small.min() < 2 * large.max()
@@ -223,7 +228,8 @@ def _categories(values: pd.Series, is_text: bool) -> pd.Index:
         pd.Series(labels_of(values)).value_counts().index, object, tupleize_cols=False
     )
     if is_text:  # Short codes may well differ by their case alone.
-        keys, stripped = plain(levels), levels.map(lambda label: str(label).strip())
+        keys = plain(levels)
+        stripped = levels.map(lambda label: str(label).strip())
         levels = levels[~keys.where(keys.str.count("[a-z]") > 2, stripped).duplicated()]
     return pd.Index(sorted(levels, key=str), object, tupleize_cols=False)
 

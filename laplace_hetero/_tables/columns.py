@@ -59,7 +59,8 @@ def _codes(name: object, levels: pd.Index, values: pd.Series, lenient: bool) -> 
     labels = pd.Index(labels_of(values), dtype=object)
     codes = levels.get_indexer(labels)
     if lenient and (new := codes < 0).any():
-        keys, (places, distinct) = plain(levels), labels[new].factorize()
+        keys = plain(levels)
+        (places, distinct) = labels[new].factorize()
         clear = np.flatnonzero(~keys.duplicated(keep=False))
         found = np.append(clear, -1)[keys[clear].get_indexer(plain(distinct))]
         found[(found < 0) & plain(distinct).isin(_GAPS)] = levels.get_indexer([MISSING])[0]
@@ -212,7 +213,8 @@ class Columns:
     def learn(self, table: Table) -> np.ndarray:
         """Read the training rows, remember the ranges of their numbers, and forget rare names."""
         self.ranges = Ranges(np.zeros((1, 0)), np.zeros(0))
-        values, columns = self.read(table), self.columns or [Column("number")] * len(self.names)
+        values = self.read(table)
+        columns = self.columns or [Column("number")] * len(self.names)
         numbers = [
             own.content in ("number", "duration") for own in columns for _ in range(own.width)
         ]

@@ -22,9 +22,11 @@ def _noise_share(
     half = sum(COUNTS) // 2  # As many rows as behind a network, up to half of them held out.
     first = errors.held_out.nonzero().squeeze(1)[:half]
     index = torch.cat([first, torch.arange(len(first), len(rows.x)).flip(0)[:half]])
-    covariates, weight = errors.covariates.values[index], rows.weight[index]
+    covariates = errors.covariates.values[index]
+    weight = rows.weight[index]
     scale = (mixture.log_variance(covariates) / 2).exp()
-    kernel, is_held_out = members.kernel(rows.x[index].double()), errors.held_out[index]
+    kernel = members.kernel(rows.x[index].double())
+    is_held_out = errors.held_out[index]
     share = noise_share(kernel, rows.y[index], errors.residuals[index], weight, scale, is_held_out)
     found = split(mixture.components(mixture(covariates), variance[index]), None, None)
     weight = share_weights(weight, scale, errors.residuals[index]) * is_held_out.unsqueeze(1)
@@ -37,16 +39,20 @@ def with_errors(model: TableModel, held_out: Opinion, rows: Rows) -> TableModel:
 
     ``held_out`` is the opinion of the first rows from members that have not seen them.
     """
-    members, targets, count = model.members, model.targets, len(held_out.location)
+    members = model.members
+    targets = model.targets
+    count = len(held_out.location)
     rows = rows.take(slice(count + 4 * MOST_HELD_OUT))
-    x, index = rows.x.double(), torch.arange(len(rows.x))
+    x = rows.x.double()
+    index = torch.arange(len(rows.x))
     seen = joined([members.together(part) for part in x.split(MOST_HELD_OUT)])
     # The calibration is to hold for the final members, whose own noise may have another level.
     rise = (seen.log_noise[:count] - held_out.log_noise).mean(0)
     held_out = held_out._replace(log_noise=held_out.log_noise + rise)
     opinion = joined([held_out, seen.take(slice(count, None))])
     is_held_out = (index < count) | (count == 0)  # A tiny table has to judge itself.
-    covariates, residuals = covariates_of(x, opinion), rows.y - opinion.location
+    covariates = covariates_of(x, opinion)
+    residuals = rows.y - opinion.location
     errors = Errors(covariates, residuals, rows.weight, folds_of(x, index), is_held_out)
     epistemic = Epistemic(opinion.parts * is_held_out.view(-1, 1, 1), is_free=True)
     mixture, factors = fit_mixture(errors, epistemic, rows.y, targets.warp.bend[targets.varies])

@@ -12,12 +12,15 @@ from torch import Tensor
 from .._math.memory import require, rows_per_chunk
 from .scaling import Scaling, snapped, wild
 
-WILD_RATIO, SPAN = 8.0, 8.0
+WILD_RATIO = 8.0
+SPAN = 8.0
 # Beyond its training range, a standardized number levels off within this distance.
 _REACH = 4.0
-_MOST_LEVELS, _LEAST_SEEN = 50, 10
+_MOST_LEVELS = 50
+_LEAST_SEEN = 10
 # A column with at least this many categories also gets their mean targets, for the first few.
-_LEVELS_FOR_MEANS, _MOST_MEANS = 8, 4
+_LEVELS_FOR_MEANS = 8
+_MOST_MEANS = 4
 # Fewer rows than this teach too little about a gap or a category.
 _LEAST_ROWS = 5
 FILLINGS = 16
@@ -44,7 +47,8 @@ class Features:
     seen: list[np.ndarray] | None = None
 
     def __init__(self, categorical: np.ndarray, scaling: Scaling) -> None:
-        self.categorical, self.scaling = categorical, scaling
+        self.categorical = categorical
+        self.scaling = scaling
 
     def fit(self, table: np.ndarray, y: np.ndarray, random: np.random.Generator) -> Tensor:
         """Learn the encoding, and return these rows' features in float32.
@@ -53,13 +57,16 @@ class Features:
         """
         self.seen = [np.unique(column) for column in table[:, self.categorical].T]
         table = self.recoded(table)
-        z, codes = snapped(self.scaling(table[:, ~self.categorical])), table[:, self.categorical]
+        z = snapped(self.scaling(table[:, ~self.categorical]))
+        codes = table[:, self.categorical]
         self.gaps = np.isnan(table).sum(0) >= _LEAST_ROWS
         self.low, self.high = np.zeros((2, z.shape[1]))
         for index in np.flatnonzero(self.scaling.varies):
             usual = z[~wild(z[:, index], WILD_RATIO), index]
-            self.low[index], self.high[index] = np.nanmin(usual), np.nanmax(usual)
-        self.fills, signs = ~self.gaps, np.zeros(table.shape[1])
+            self.low[index] = np.nanmin(usual)
+            self.high[index] = np.nanmax(usual)
+        self.fills = ~self.gaps
+        signs = np.zeros(table.shape[1])
         self.fills[~self.categorical] &= self.scaling.varies
         signs[~self.categorical] = np.sign(self.scaling.scale)
         self.fillings = np.zeros((FILLINGS, table.shape[1]))
@@ -116,7 +123,8 @@ class Features:
 
     def beyond(self, table: np.ndarray) -> np.ndarray:
         """Return how far each number lies outside its training range, in standard deviations."""
-        z, result = snapped(self.scaling(table[:, ~self.categorical])), np.zeros(table.shape)
+        z = snapped(self.scaling(table[:, ~self.categorical]))
+        result = np.zeros(table.shape)
         result[:, ~self.categorical] = np.nan_to_num(np.abs(z - z.clip(self.low, self.high)))
         return result
 
@@ -153,7 +161,9 @@ class Features:
 
         A familiar row has one version.
         """
-        table, means, variances = self.recoded(table), [], []
+        table = self.recoded(table)
+        means = []
+        variances = []
         step = rows_per_chunk(FILLINGS * (FILLINGS + table.shape[1]))
         for start in range(0, len(table), step):
             rows = table[start : start + step]
@@ -181,7 +191,8 @@ def _mean_targets(codes: np.ndarray, target: np.ndarray) -> tuple[list[np.ndarra
     # Normal scores, so that no skew or outlier decides a category's mean.
     ranks = stats.rankdata(target, nan_policy="omit")
     scores = np.nan_to_num(special.ndtri((ranks - 0.5) / np.isfinite(ranks).sum()))
-    encoder, by_row = TargetEncoder(target_type="continuous"), np.empty(codes.shape)
+    encoder = TargetEncoder(target_type="continuous")
+    by_row = np.empty(codes.shape)
     codes, least = codes.astype(int), least_rows_kept(len(codes))
     # A rare category's mean would give its labels away, so it gets the mean of all rows.
     is_rare = [np.bincount(column, np.isfinite(target)) < least for column in codes.T]

@@ -14,7 +14,9 @@ _MOST_FOR_FULL = 400
 def _fit(rows: Rows) -> HeteroLaplace:
     rows = rows.take(slice(max(1000, 2 * rows_per_chunk(rows.x.shape[1]))))
     line = ridge(rows.x.double(), rows.y, rows.weight)
-    slopes, intercept, penalty = line.slopes, line.intercept, line.penalty
+    slopes = line.slopes
+    intercept = line.intercept
+    penalty = line.penalty
     full = slopes.numel() + len(intercept) <= _MOST_FOR_FULL
     squares = rows.weight * line.residuals.square()
     noise = (squares.sum(0) / rows.weight.sum(0)).nan_to_num(1.0).clamp(min=1e-12)

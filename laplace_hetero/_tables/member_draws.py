@@ -44,13 +44,16 @@ class MemberDraws(NamedTuple):
         """Return a member's source of draws, its location and that location's variance."""
         pairs = [(kind, i) for kind in self.members.kinds for i in range(len(kind.members))]
         kind, index = pairs[number]
-        la, inputs = kind.members[index], kind.inputs(x, index)
+        la = kind.members[index]
+        inputs = kind.inputs(x, index)
         opinion = opinion_of(la, inputs)
         source = la.fitted_model.weight_draws(Kept([inputs]), opinion.location, False)
         return source, opinion.location, opinion.laplace
 
     def _of_members(self, count: int, generator: torch.Generator | None, apart: bool) -> Tensor:
-        chosen, x, locations = self.weights.nonzero().squeeze(1), self._encoded(), []
+        chosen = self.weights.nonzero().squeeze(1)
+        x = self._encoded()
+        locations = []
         weights = self.weights[chosen]
         total = variance = weights.new_zeros(())
         for weight, number in zip(self.factors[0] * weights, chosen.tolist()):

@@ -131,5 +131,6 @@ def linear_posterior(
     la = our_class("all", structure)(network, prior_precision=1.0 if prior is None else prior)
     fit = fit_curvature(network, [rows.batch()], la.approximation)
     fitted = FittedModel(fit, Prior(la.prior_precision, la.prior_mean))
-    la.fitted_model, la.history = maximize_evidence(fitted) if prior is None else fitted, []
+    la.fitted_model = maximize_evidence(fitted) if prior is None else fitted
+    la.history = []
     return la

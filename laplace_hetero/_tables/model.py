@@ -84,7 +84,9 @@ class TableModel(NamedTuple):
         )
         for own, spread in zip(averages.unbind(1), spreads.unbind(1)):
             # What a row could have held in place of something unfamiliar is epistemic too.
-            location, variance, unknown = own[..., 0], own[..., 1], spread[..., 0]
+            location = own[..., 0]
+            variance = own[..., 1]
+            unknown = spread[..., 0]
             weights, locs, noise, shares, *_ = self.mixture.components(own[..., 2:], variance)
             tails = variance / (variance + unknown + 1e-300)
             tails = tails * kept_tails(warp.bend[varies] * variance.sqrt())
@@ -117,8 +119,10 @@ class TableModel(NamedTuple):
 
         ``codes`` are those of ``Columns.category_codes``.
         """
-        warp, predictions = self.targets.warp, []
-        own, sources = self.members.member_weights, (self.features, self.targets, self.members)
+        warp = self.targets.warp
+        predictions = []
+        own = self.members.member_weights
+        sources = (self.features, self.targets, self.members)
         weights = torch.ones_like(own).diag() if apart else own[None]
         points = None if self.exact is None else self.exact(table)
         for member, (components, unknown) in enumerate(self._components(table, apart)):
@@ -145,7 +149,9 @@ def with_zero_as_end(model: TableModel, table: np.ndarray, y: np.ndarray) -> Tab
     Its labels keep to one side, and come near zero. Either the members work on their logarithm, or
     the fit expects at least five of them on the other side.
     """
-    warp, low, high = model.targets.warp, np.nanmin(y, 0), np.nanmax(y, 0)
+    warp = model.targets.warp
+    low = np.nanmin(y, 0)
+    high = np.nanmax(y, 0)
     above = torch.tensor((low >= 0) & (2 * low < high)) & warp.floor.isinf()
     below = torch.tensor((high <= 0) & (2 * high > low)) & warp.ceiling.isinf()
     if not (above | below).any():

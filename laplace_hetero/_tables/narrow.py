@@ -51,7 +51,8 @@ def _projection(x: Tensor) -> Tensor | None:
         return None
     some = x[: 2**22 // x.shape[1] + 2 * _MOST_INPUTS].double()
     _, values, axes = torch.linalg.svd(some - some.mean(0), full_matrices=False)
-    kept, lost = values[:_MOST_INPUTS].norm(), values[_MOST_INPUTS:].norm()
+    kept = values[:_MOST_INPUTS].norm()
+    lost = values[_MOST_INPUTS:].norm()
     return axes[:_MOST_INPUTS].T.clone() if kept > lost else None
 
 
@@ -74,11 +75,13 @@ class NarrowTrainer:
         max_rounds: int,
         alone: bool,
     ) -> None:
-        self.architectures, self.max_rounds = list(architectures), max_rounds
+        self.architectures = list(architectures)
+        self.max_rounds = max_rounds
         # The noise can collapse onto a value only if the target has few levels, about twenty.
         floor = rounding_variance(rows.y, rows.y, rows.weight)
         floor = floor.where(12 * floor > 0.2**2, 0)
-        self.least_noise, self.rows = floor if floor.any() else None, rows
+        self.least_noise = floor if floor.any() else None
+        self.rows = rows
         inputs = rows.x.shape[1] if alone else min(rows.x.shape[1], _MOST_INPUTS)
         targets = rows.y.shape[1]
         size = max(
@@ -91,7 +94,8 @@ class NarrowTrainer:
         used = math.ceil(len(self.architectures) / 2)
         self.spare_folds = range(used, min(needed, FOLDS) if erratic else 0)
         affordable = len(rows.x) * (targets * size) ** 2 <= _MOST_WORK
-        self.suitable, self.projection = alone or affordable, None
+        self.suitable = alone or affordable
+        self.projection = None
         if self.suitable and inputs < rows.x.shape[1]:
             self.projection = _projection(rows.x)
             self.suitable = self.projection is not None
@@ -111,7 +115,8 @@ class NarrowTrainer:
         return [self._draft(widths, fold, seed + i) for i, widths in pair]
 
     def _draft(self, widths: Sequence[int], fold: int, seed: int) -> Draft:
-        rows, generator = self.rows, torch.Generator().manual_seed(seed)
+        rows = self.rows
+        generator = torch.Generator().manual_seed(seed)
         network = TableNetwork(rows.x.shape[1], widths, rows.y.shape[1], generator)
         network.least_noise = self.least_noise
         la = train_by_evidence(

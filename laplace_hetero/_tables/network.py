@@ -11,20 +11,23 @@ from .._math.jacobian import Block, Jacobian
 from .._network.batches import Batch
 
 # The bounds on the noise variance, for a target of variance 1.
-_LEAST_NOISE, _MOST_NOISE = 1e-12, 10.0
+_LEAST_NOISE = 1e-12
+_MOST_NOISE = 10.0
 
 
 class Batches:
     """Batches of a table, shuffled anew in each pass if there is a generator."""
 
     def __init__(self, rows: Batch, size: int, generator: torch.Generator | None) -> None:
-        self.rows, self.generator = rows, generator
+        self.rows = rows
+        self.generator = generator
         self.count = math.ceil(len(rows.y) / size)
 
     def __iter__(self) -> Iterator[Batch]:
         if self.count == 1:
             return iter([self.rows])
-        (x, y, weight), total = self.rows, len(self.rows.y)
+        (x, y, weight) = self.rows
+        total = len(self.rows.y)
         assert isinstance(x, Tensor)
         shuffled = self.generator is not None
         order = torch.randperm(total, generator=self.generator) if shuffled else torch.arange(total)
@@ -91,14 +94,16 @@ class TableNetwork(nn.Module):
         for layer in self.hidden:
             steps.append((x, before := layer(x), layer.weight))
             x = nn.functional.gelu(before)
-        mean, weight = self.mean(x), self.mean.weight
+        mean = self.mean(x)
+        weight = self.mean.weight
         grads = torch.eye(len(weight), dtype=x.dtype).expand(len(x), 1, -1, -1)
         blocks = [Block(grads, x), Block(grads)]
         if self.log_precision.weight.requires_grad:
             blocks += [Block(zeros := torch.zeros_like(grads), x), Block(zeros)]
         for inputs, before, own in reversed(steps):
             grads = torch.ops.aten.gelu_backward(grads @ weight, before[:, None, None])
-            blocks, weight = [Block(grads, inputs), Block(grads), *blocks], own
+            blocks = [Block(grads, inputs), Block(grads), *blocks]
+            weight = own
         return mean, self._precision(x), Jacobian(blocks)
 
     def kernel(self, x: Tensor) -> Tensor:

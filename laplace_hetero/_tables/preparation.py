@@ -17,7 +17,8 @@ def canonical(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, Scaling, Scaling]:
     """Return rows in an order that depends on neither their own nor the units, and two scalings."""
     numbers = table[:, ~categorical]
-    x_scaling, y_scaling = Scaling(numbers, WILD_RATIO, SPAN), Scaling(y)
+    x_scaling = Scaling(numbers, WILD_RATIO, SPAN)
+    y_scaling = Scaling(y)
     parts = [x_scaling(numbers)[:, x_scaling.varies]]
     # Ranks, so that a category whose rows were all left out leaves no trace.
     parts += [
@@ -27,7 +28,9 @@ def canonical(
     order = row_hashes(snapped(np.abs(np.hstack(parts)))).argsort(kind="stable")
     del numbers, parts
     order = order[random.permutation(len(order))]
-    table, y, weight = table[order], y[order], snapped(weight[order]).clip(2.0**-24)
+    table = table[order]
+    y = y[order]
+    weight = snapped(weight[order]).clip(2.0**-24)
     x_scaling.orient(table[:, ~categorical])
     y_scaling.orient(y)
     return table, y, weight, x_scaling, y_scaling
@@ -51,7 +54,9 @@ def prepare(
     if not teaches.all():
         # A constant target is the same in every row, so it stays known when its rows are dropped.
         y = np.where(varies, y, np.nanmedian(y, 0))
-        table, y, weight = table[teaches], y[teaches], weight[teaches]
+        table = table[teaches]
+        y = y[teaches]
+        weight = weight[teaches]
     rows, weight = merged(table, y * varies, weight)
     table, y, weight, x_scaling, y_scaling = canonical(
         table[rows], categorical, y[rows], weight, random

@@ -5,7 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_MOST_PER_NUMBER, _MOST_IN_ALL, _ROWS_PER_RAMP = 16, 1024, 32
+_MOST_PER_NUMBER = 16
+_MOST_IN_ALL = 1024
+_ROWS_PER_RAMP = 32
 # Low ramps leave the smooth part of a function to the numbers themselves.
 _HEIGHT = 0.4
 
@@ -42,11 +44,13 @@ def ramps_of(numbers: Tensor) -> Ramps:
     """Return the ramps for float32 columns ``(N, D)``; fewer for few rows or many columns."""
     rows, width = numbers.shape
     count = min(_MOST_PER_NUMBER, rows // _ROWS_PER_RAMP, _MOST_IN_ALL // max(1, width))
-    levels, parts = torch.linspace(0, 1, count + 1, dtype=numbers.dtype), [numbers.new_empty(4, 0)]
+    levels = torch.linspace(0, 1, count + 1, dtype=numbers.dtype)
+    parts = [numbers.new_empty(4, 0)]
     for index, column in enumerate(numbers[:100_000].T if count > 1 else ()):
         knots = column.quantile(levels, interpolation="nearest").unique()
         if len(knots) > 2:
-            starts, slopes = knots[:-1], 1 / knots.diff()
+            starts = knots[:-1]
+            slopes = 1 / knots.diff()
             means = ((column.unsqueeze(1) - starts) * slopes).clamp(0, 1).mean(0)
             parts.append(torch.stack([torch.full_like(starts, index), starts, slopes, means]))
     columns, starts, slopes, means = (part.clone() for part in torch.cat(parts, 1))

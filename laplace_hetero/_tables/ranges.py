@@ -10,7 +10,8 @@ from .._warnings import DataWarning
 # One value is suspect if it is this many times too large or too small.
 _FAR = 20.0
 _ROUNDING = 1e-6
-_ROWS_TO_JUDGE, _ROWS_FOR_LEAST = 10, 50
+_ROWS_TO_JUDGE = 10
+_ROWS_FOR_LEAST = 50
 
 
 def _limits(column: np.ndarray) -> tuple[float, ...]:
@@ -41,7 +42,8 @@ class Ranges:
 
     def check(self, table: np.ndarray, names: Sequence[object]) -> None:
         """Refuse thousands that were read as decimals, and warn of values that are far off."""
-        values, (low, high, least, small, most) = table[:, self.watched], self.limits
+        values = table[:, self.watched]
+        (low, high, least, small, most) = self.limits
         sizes = np.where(values == 0, np.nan, np.abs(values))
         is_fraction = (sizes % 1 > 0) & (np.abs(sizes - sizes.round(3)) < 1e-9)
         misread = self.whole & is_fraction & (sizes > 1) & (sizes < small) & (500 * sizes <= most)
@@ -55,10 +57,12 @@ class Ranges:
         odd = (sizes > _FAR * most) | (sizes < least / _FAR)
         if len(values) >= _ROWS_TO_JUDGE:
             off = (values < 2 * low - high) | (values > 2 * high - low) | (sizes < small)
-            counts, varies = np.isfinite(sizes).sum(0), (values != values[0]).any(0)
+            counts = np.isfinite(sizes).sum(0)
+            varies = (values != values[0]).any(0)
             odd |= off & varies & (off.sum(0) > np.maximum(0.75 * counts, _ROWS_TO_JUDGE - 1))
         if len(columns := np.flatnonzero(odd.any(0))):
-            first, listed = columns[0], [repr(names[i]) for i in self.watched[columns[:10]]]
+            first = columns[0]
+            listed = [repr(names[i]) for i in self.watched[columns[:10]]]
             row = odd[:, first].argmax()
             warnings.warn(
                 f"Column {listed[0]} seems to be on another scale: row {row} holds "

@@ -56,7 +56,8 @@ def merged(
         both, return_index=True, return_inverse=True, return_counts=True
     )
     order = first.argsort()
-    first, total = first[order], np.bincount(inverse, weight / weight.max())[order]
+    first = first[order]
+    total = np.bincount(inverse, weight / weight.max())[order]
     measured_again = pd.Series(inputs[first]).duplicated(keep=False).to_numpy()
     pieces = np.where(measured_again, copies[order], 1)
     weight, repeats = (np.repeat(part / pieces, pieces) for part in (total, copies[order]))
@@ -79,7 +80,8 @@ class Rows(NamedTuple):
         return slice(fold * size, (fold + 1) * size)
 
     def without(self, fold: int) -> "Rows":
-        span, index = self.span(fold), torch.arange(len(self.x))
+        span = self.span(fold)
+        index = torch.arange(len(self.x))
         return self.take(torch.cat([index[: span.start], index[span.stop :]]))
 
     def batch(self) -> Batch:

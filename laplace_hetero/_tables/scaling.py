@@ -29,7 +29,8 @@ def _statistics(column: np.ndarray, ratio: float, span: float) -> tuple[float, f
     values = column[~(np.isnan(column) | wild(column, ratio))]
     if not len(values):
         return 0.0, 0.0
-    extent, size = np.ptp(values), np.abs(values).max()
+    extent = np.ptp(values)
+    size = np.abs(values).max()
     single = size < 1e38 and (values.astype(np.float32) == values).all()
     if extent <= (2 * np.finfo(np.float32).eps if single else 4 * _EPS) * size:
         return values[0], 0.0
@@ -51,7 +52,8 @@ class Scaling:
     """
 
     def __init__(self, table: np.ndarray, ratio: float = np.inf, span: float = np.inf) -> None:
-        self.center, scale = table[0].copy(), np.zeros(table.shape[1])
+        self.center = table[0].copy()
+        scale = np.zeros(table.shape[1])
         for index in np.flatnonzero((table != table[0]).any(0)):
             self.center[index], scale[index] = _statistics(table[:, index], ratio, span)
         self.varies = scale > 0

@@ -17,7 +17,8 @@ _PILE_SHARE = 0.05
 # A logarithm's origin is tried at these distances from an end of the data, in standard deviations.
 _ORIGINS = [3 * 10 ** (-step / 2) for step in range(16)]
 # A bend must cut a linear model's quantile score by this share, plus its sampling error.
-_LEAST_GAIN, PILOT_ROWS = 0.02, 4000
+_LEAST_GAIN = 0.02
+PILOT_ROWS = 4000
 LEVELS = torch.arange(0.05, 1, 0.1, dtype=torch.float64, device="cpu")
 
 
@@ -60,12 +61,17 @@ def support_of(y: np.ndarray, support: object) -> np.ndarray:
 def _logarithm(u: Tensor, origin: float) -> Warp:
     """Return the warp whose inverse standardizes ``log |u - origin|``, or ``u`` for no origin."""
     if math.isinf(origin):
-        center, slope, bend = u.mean(), u.std(correction=0), u.new_zeros(())
+        center = u.mean()
+        slope = u.std(correction=0)
+        bend = u.new_zeros(())
     else:
         side = 1 if origin < u.min() else -1
         std, mean = torch.std_mean((u - origin).abs().log(), correction=0)
-        center, slope, bend = origin + side * mean.exp(), std * mean.exp(), side * std
-    far, endless = u.new_tensor(30.0), u.new_tensor(math.inf)
+        center = origin + side * mean.exp()
+        slope = std * mean.exp()
+        bend = side * std
+    far = u.new_tensor(30.0)
+    endless = u.new_tensor(math.inf)
     warp = Warp(center, slope, bend, low=-far, high=far, floor=-endless, ceiling=endless)
     return warp._replace(low=warp.inverse(u.min()), high=warp.inverse(u.max()))
 
@@ -77,14 +83,18 @@ def _best_warp(x: Tensor, u: Tensor, weight: Tensor) -> Warp:
     origin, since the largest labels decide it.
     """
     values = u.unique().tolist()
-    low, high, origins = values[0], values[-1], [math.inf]
+    low = values[0]
+    high = values[-1]
+    origins = [math.inf]
     outermost = max(1, len(values) // 50)
     for end, inner, side in (low, values[outermost], -1), (high, values[-1 - outermost], 1):
         # A nearer origin would tear the outermost values apart, and leave no room for new ones.
         nearest = abs(inner - end)
         origins += [end + side * distance for distance in _ORIGINS if distance > nearest]
     warps = [_logarithm(u, origin) for origin in origins]
-    x, u, weight = x[:PILOT_ROWS].double(), u[:PILOT_ROWS, None], weight[:PILOT_ROWS]
+    x = x[:PILOT_ROWS].double()
+    u = u[:PILOT_ROWS, None]
+    weight = weight[:PILOT_ROWS]
     z = torch.cat([warp.inverse(u) for warp in warps], 1)
     residuals = ridge(x, z, weight.unsqueeze(1).expand_as(z)).residuals
     quantiles = (z - residuals).T.unsqueeze(-1) + residuals.quantile(LEVELS, 0).T.unsqueeze(1)
@@ -119,8 +129,10 @@ def encode_targets(
     x: Tensor, y: np.ndarray, weight: np.ndarray, scaling: Scaling, ends: np.ndarray
 ) -> tuple[Targets, Tensor, Tensor]:
     """Return the relation, and the ``y`` and ``weight`` of ``Rows``."""
-    u, known = torch.from_numpy(snapped(scaling(y))), torch.from_numpy(~np.isnan(y))
-    weights, varies = torch.from_numpy(weight).unsqueeze(1) * known, torch.tensor(scaling.varies)
+    u = torch.from_numpy(snapped(scaling(y)))
+    known = torch.from_numpy(~np.isnan(y))
+    weights = torch.from_numpy(weight).unsqueeze(1) * known
+    varies = torch.tensor(scaling.varies)
     warps = [
         _best_warp(x if rows.all() else x[rows], own[rows], counts[rows])
         if changes
@@ -129,10 +141,13 @@ def encode_targets(
     ]
     warp = Warp._make(map(torch.stack, zip(*warps)))
     z = warp.inverse(u)[:, varies]
-    center, scale = torch.tensor(scaling.center), torch.tensor(scaling.scale)
+    center = torch.tensor(scaling.center)
+    scale = torch.tensor(scaling.scale)
     signs = scale.sign()
     low, high = torch.stack([signs * warp.low, signs * warp.high]).aminmax(dim=0)
-    center, slope, bend = center + scale * warp.center, scale.abs() * warp.slope, signs * warp.bend
+    center = center + scale * warp.center
+    slope = scale.abs() * warp.slope
+    bend = signs * warp.bend
     floor, ceiling = torch.tensor(ends)
     targets = Targets(Warp(center, slope, bend, low, high, floor, ceiling), varies, signs)
     return targets, z.nan_to_num(), weights[:, varies]

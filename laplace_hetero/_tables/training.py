@@ -23,7 +23,8 @@ T = TypeVar("T")
 _LEAST_ROWS_FOR_WIDE = 48
 # Narrow networks are kept only if they would get this weight. Beyond these rows they are slow, so
 # the first decides for all.
-_PROMISING, _MOST_ROWS_FOR_ALL = 0.2, 2000
+_PROMISING = 0.2
+_MOST_ROWS_FOR_ALL = 2000
 
 
 class Plan(NamedTuple):
@@ -62,7 +63,8 @@ def _kinds(
     tasks: list[Callable[[], Trained | Draft]] = []
     if plan.extra_members:
         if len(rows.x) >= _LEAST_ROWS_FOR_WIDE:
-            rounds, show = plan.max_rounds, plan.progress_bar
+            rounds = plan.max_rounds
+            show = plan.progress_bar
             tasks.append(partial(train_wide, rows, n_numbers, rounds, seeds[0], show))
         if narrow.suitable:
             tasks += drafts if len(rows.x) <= _MOST_ROWS_FOR_ALL else drafts[:1]
@@ -104,7 +106,8 @@ def train_members(
     trained = _kinds(plan, narrow, rows, n_numbers, seeds)
     weights, noise_weights = weigh(_common_folds([kind.held_out for kind in trained]), rows)
     used = (weights + noise_weights).nonzero().flatten().tolist()
-    weights, noise_weights = weights[used], noise_weights[used]
+    weights = weights[used]
+    noise_weights = noise_weights[used]
     opinions = _common_folds([trained[index].held_out for index in used])
     held_out = pooled(opinions, weights, noise_weights)
     members = Members([trained[index].kind for index in used], weights, noise_weights)

@@ -29,12 +29,14 @@ def _posterior_mean(count: int, score: Callable[[Tensor], Tensor]) -> Tensor:
 
 def weigh(kinds: Opinion, rows: Rows) -> tuple[Tensor, Tensor]:
     """Return each kind's weight in the location and the noise, from opinions of the first rows."""
-    count, rows = len(kinds.location), rows.take(slice(kinds.location.shape[1]))
+    count = len(kinds.location)
+    rows = rows.take(slice(kinds.location.shape[1]))
     weights = noise_weights = rows.y.new_full((count,), 1 / count)
     if count == 1 or not (rows.weight.sum(0) > 0).all():
         return weights, noise_weights
     some = slice(1 + PILOT_ROWS // rows.y.shape[1])  # The rows are in a random order.
-    kinds, rows = Opinion._make(part[:, some] for part in kinds), rows.take(some)
+    kinds = Opinion._make(part[:, some] for part in kinds)
+    rows = rows.take(some)
     family = StudentT(5.0)
     factors = torch.logspace(0, 1.5, 16, base=2, dtype=rows.y.dtype).view(-1, 1, 1)
 

@@ -21,15 +21,21 @@ from .ramps import Ramps, ramps_of
 from .rows import Rows
 from .targets import LEVELS, pinball
 
-FOLDS, _PER_FOLD, _WIDTH = 4, 2, 96
+FOLDS = 4
+_PER_FOLD = 2
+_WIDTH = 96
 _COUNT = FOLDS * _PER_FOLD
 # The quantiles of the loss: those of a Student-t, and how a skew moves them.
 _NOISE = StudentT(6.0).icdf(LEVELS).float()
 _STRETCH = 0.9 * ((1 + _NOISE.square()).sqrt() - 1)
 # The gates learn fast and do not decay, so that they pick the inputs while the weights stay small.
-_RATE, _GATE_RATE, _DECAY = 3e-3, 3.6e-2, 0.2
-_AVERAGING, _STEPS_PER_ROUND = 0.02, 64
-_ROWS_FOR_STOPPING, _ROWS_FOR_POSTERIOR = 1500, 6000
+_RATE = 3e-3
+_GATE_RATE = 3.6e-2
+_DECAY = 0.2
+_AVERAGING = 0.02
+_STEPS_PER_ROUND = 64
+_ROWS_FOR_STOPPING = 1500
+_ROWS_FOR_POSTERIOR = 6000
 
 
 class Stack(NamedTuple):
@@ -49,9 +55,11 @@ class Stack(NamedTuple):
     def features(self, x: Tensor) -> Tensor:
         """Map ``(N, D)`` or ``(M, N, D)`` to the last layers' inputs, ``(M, N, width)``."""
         if x.ndim == 2 and len(x) > _WIDTH:  # Then it is cheaper to gate the weights.
-            x, first = x.expand(len(self.gate), -1, -1), self.gate.mT * self.first
+            x = x.expand(len(self.gate), -1, -1)
+            first = self.gate.mT * self.first
         else:
-            x, first = x * self.gate, self.first
+            x = x * self.gate
+            first = self.first
         hidden = gelu(torch.baddbmm(self.first_bias, x, first))
         return gelu(torch.baddbmm(self.second_bias, hidden, self.second))
 
@@ -85,8 +93,11 @@ def _batches(count: int, size: int, generator: torch.Generator) -> Iterator[Tens
 
 def _train(rows: Rows, ramps: Ramps, rounds: int, generator: torch.Generator, show: bool) -> Stack:
     """Return averaged weights from the round that suits the networks' own folds best."""
-    count, y, weight = len(rows.x), rows.y.float(), rows.weight.float()
-    fold_size, folds = rows.span(0).stop, torch.arange(_COUNT).view(-1, 1) // _PER_FOLD
+    count = len(rows.x)
+    y = rows.y.float()
+    weight = rows.weight.float()
+    fold_size = rows.span(0).stop
+    folds = torch.arange(_COUNT).view(-1, 1) // _PER_FOLD
     held = folds * fold_size + torch.arange(min(fold_size, _ROWS_FOR_STOPPING))
     held_x = ramps(rows.x[held.flatten()]).unflatten(0, held.shape)
 
@@ -100,7 +111,8 @@ def _train(rows: Rows, ramps: Ramps, rounds: int, generator: torch.Generator, sh
     size = min(max(96, count // 256), 512, count)
     batches = _batches(count, size, generator)
     steps = min(_STEPS_PER_ROUND, max(16, 2 * count // size))
-    least, stalls = math.inf, 0
+    least = math.inf
+    stalls = 0
     for number in progress(range(rounds), show, "Wide networks (at most)"):
         for step in range(number * steps, (number + 1) * steps):
             index = next(batches)
@@ -116,7 +128,8 @@ def _train(rows: Rows, ramps: Ramps, rounds: int, generator: torch.Generator, sh
         loss = float((weight[held] * average.losses(held_x, y[held])[0]).sum())
         stalls = 0 if loss < 0.999 * least else stalls + 1
         if loss < least:
-            least, best = loss, average.map(Tensor.clone)
+            least = loss
+            best = average.map(Tensor.clone)
         if stalls >= 4 + number // 5:
             break
     return best
@@ -124,7 +137,8 @@ def _train(rows: Rows, ramps: Ramps, rounds: int, generator: torch.Generator, sh
 
 def _roots(la: HeteroLaplace) -> Tensor:
     """Return a root of the covariance of each target's slopes and intercept, ``(K, I, I)``."""
-    posterior, targets = la.fitted_model.posterior, la.fitted_model.fit.n_targets
+    posterior = la.fitted_model.posterior
+    targets = la.fitted_model.fit.n_targets
     if isinstance(posterior, KronPosterior):
         # A target's block of a Kronecker product is diagonal in the inputs' eigenbasis.
         parts = [
@@ -143,7 +157,9 @@ class Wide:
     """The networks' hidden layers, and a Laplace object for each one's last layer."""
 
     def __init__(self, ramps: Ramps, stack: Stack, members: list[HeteroLaplace]) -> None:
-        self.ramps, self.stack, self.members = ramps, stack.map(Tensor.double), members
+        self.ramps = ramps
+        self.stack = stack.map(Tensor.double)
+        self.members = members
         self.weights = self.stack.gate.new_full((_COUNT,), 1 / _COUNT)
         with own_settings():  # A stored estimator is opened under the caller's.
             self.roots = torch.stack(list(map(_roots, members)))
@@ -162,7 +178,8 @@ class Wide:
 
     def kernel(self, x: Tensor) -> Tensor:
         first = self.stack.map(itemgetter(0))
-        x, targets = self.ramps(x) * first.gate, first.last.shape[1] // 3
+        x = self.ramps(x) * first.gate
+        targets = first.last.shape[1] // 3
         network = TableNetwork(x.shape[1], (_WIDTH, _WIDTH), targets, torch.Generator())
         weights = first.first, first.second, first.last
         biases = first.first_bias, first.second_bias, first.last_bias
@@ -189,13 +206,15 @@ def train_wide(rows: Rows, n_numbers: int, rounds: int, seed: int, show: bool) -
     """Train two networks without each fold, and fit their last layers' posteriors."""
     ramps = ramps_of(rows.x[:, :n_numbers])
     stack = _train(rows, ramps, rounds, torch.Generator().manual_seed(seed), show)
-    targets, members = rows.y.shape[1], []
+    targets = rows.y.shape[1]
+    members = []
     # Kronecker factors would pool targets that have different gaps.
     gaps = (rows.weight != rows.weight[:, :1]).any()
     structure = "full" if targets == 1 else "diag" if gaps else "kron"
     pairs = [slice(fold * _PER_FOLD, (fold + 1) * _PER_FOLD) for fold in range(FOLDS)]
     for fold, pair in enumerate(pairs):
-        seen, own = rows.without(fold), stack.map(itemgetter(pair))
+        seen = rows.without(fold)
+        own = stack.map(itemgetter(pair))
         some = seen.take(slice(_ROWS_FOR_POSTERIOR))
         some = some._replace(weight=some.weight * (len(seen.x) / len(some.x)))
         for x, slopes, bias in zip(own.features(ramps(some.x)), own.last, own.last_bias):

@@ -41,7 +41,8 @@ def _errors(table: np.ndarray, y: Tensor, inputs: Tensor) -> tuple[Tensor, float
 
 def wild_targets(table: np.ndarray, column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return a target's wild labels, and its other far ones, by the errors of a linear model."""
-    y, inputs = torch.tensor(column).unsqueeze(1), torch.tensor(table).nan_to_num(-1e300)
+    y = torch.tensor(column).unsqueeze(1)
+    inputs = torch.tensor(table).nan_to_num(-1e300)
     errors, spread = _errors(table, y, inputs)
     wild = wild_labels(errors, y, inputs, spread)
     far = wild_labels(errors, y, inputs, spread, NAMED_CODES) & ~wild

@@ -37,7 +37,9 @@ _PATIENCE = {GaussNewton: 4, FirstOrder: 8}
 _HYPERPRIOR = 0.1
 # A fit with fewer effective parameters may have taken a signal for noise before it could learn it.
 # It gets a second start, whose first rounds hold the prior weak.
-_SIMPLE_FIT, _WEAK_PRIOR, _WEAK_ROUNDS = 25, 0.01, 3
+_SIMPLE_FIT = 25
+_WEAK_PRIOR = 0.01
+_WEAK_ROUNDS = 3
 
 
 def choose_structure(requested: str, n_weights: int) -> str:
@@ -155,7 +157,8 @@ def _train(
     la: HeteroLaplace, loader: Loader, max_rounds: int, lr: float, show: bool, prior: Prior | None
 ) -> None:
     """Train ``la``'s model and fit ``la``. With a ``prior``, go on from an earlier training."""
-    model, approximation = la.model, la.approximation
+    model = la.model
+    approximation = la.approximation
     refit = partial(fit_curvature, model, loader, approximation)
     with own_modes(la.params[0].device, grad=True), restored_on_failure(model):
         # Bad data is refused here, before any step.
@@ -189,7 +192,8 @@ def _train(
         with torch.no_grad():
             for name, tensor in chain(twin.named_parameters(), twin.named_buffers()):
                 tensor.copy_(kept[name])
-    la.fitted_model, la.history = winner.best, winner.history
+    la.fitted_model = winner.best
+    la.history = winner.history
 
 
 def _best_round(
@@ -203,7 +207,10 @@ def _best_round(
     """Run rounds until the evidence stalls."""
     values = fitted.fit.totals.n_values
     history: list[dict[str, float | list[float]]] = []
-    best, best_evidence, mark, stalls = fitted, -math.inf, -math.inf, 0
+    best = fitted
+    best_evidence = -math.inf
+    mark = -math.inf
+    stalls = 0
     for _ in progress(range(max_rounds), show, "Training by evidence (at most)"):
         step(fitted.fit, Objective(fitted.precision, share), stalls > 0)
         fitted, effective = _mackay_step(replace(fitted, fit=refit()))
@@ -218,9 +225,11 @@ def _best_round(
             }
         )
         if evidence > best_evidence:
-            best, best_evidence = fitted, evidence
+            best = fitted
+            best_evidence = evidence
         if evidence > mark + _LEAST_GAIN * values:
-            mark, stalls = evidence, 0
+            mark = evidence
+            stalls = 0
         elif (stalls := stalls + 1) == _PATIENCE[type(step)]:
             return _Run(best, history, True)
     return _Run(best, history, False)

@@ -26,7 +26,8 @@ from .._storage import checkpoint, identity
 from .loop import restored_on_failure, start_training, training_copy
 
 # The curvature is full up to this many weights in a block, and this many numbers in all.
-_MOST_FOR_FULL, _MOST_ELEMENTS = 2048, 2**25
+_MOST_FOR_FULL = 2048
+_MOST_ELEMENTS = 2**25
 
 
 class _RegressorPredictive(HeteroscedasticPredictive):
@@ -130,7 +131,8 @@ class HeteroscedasticLaplaceRegressor(Stored, nn.Module):
 
     def _new_laplace(self, stored: Mapping[str, Any] | None = None) -> HeteroLaplace:
         """Return an unfitted posterior. A ``stored`` one settles what was left open."""
-        structure, backend = self.hessian_structure, self.backend
+        structure = self.hessian_structure
+        backend = self.backend
         choices = {} if stored is None else checkpoint.stored_choices(stored)
         if choices:
             structure = structure or choices["structure"][1]
@@ -188,12 +190,14 @@ class HeteroscedasticLaplaceRegressor(Stored, nn.Module):
     def _train(
         self, loader: Loader, approximation: Approximation, lr: float, epochs: int, show: bool
     ) -> None:
-        form, loss_fn = approximation.batches, NaturalNLLLoss(approximation.family, reduction="sum")
+        form = approximation.batches
+        loss_fn = NaturalNLLLoss(approximation.family, reduction="sum")
         sizes = [
             y.numel() if w is None else float(w.sum()) for _, y, w in form.read_checked(loader)
         ]
         weights = [weight for weight in self.parameters() if weight.requires_grad]
-        device, model = weights[0].device, training_copy(self._model(), form, None)
+        device = weights[0].device
+        model = training_copy(self._model(), form, None)
         optimizer = torch.optim.Adam(weights, lr=lr)
         start_training(model)
         for epoch in progress(range(epochs), show, "Training"):
@@ -299,7 +303,8 @@ class HeteroscedasticLaplaceRegressor(Stored, nn.Module):
 
 
 def _load_posterior(regressor: HeteroscedasticLaplaceRegressor, keys: object) -> None:
-    stored, la = vars(regressor).pop("_stored", {}).get("laplace"), None
+    stored = vars(regressor).pop("_stored", {}).get("laplace")
+    la = None
     if stored is not None:
         la = regressor._new_laplace(stored)
         la.load_state_dict(stored)

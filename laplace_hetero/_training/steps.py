@@ -44,7 +44,10 @@ class Problem:
         form: BatchFormat,
         family: NoiseFamily = GAUSSIAN,
     ) -> None:
-        self.model, self.weights, self.loader, self.form = model, weights, loader, form
+        self.model = model
+        self.weights = weights
+        self.loader = loader
+        self.form = form
         self.family = family
         self.sizes = [weight.numel() for weight in weights]
 
@@ -58,7 +61,8 @@ class Problem:
 
     def batches(self, share: float) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield each batch's summed loss and its gradient."""
-        device, dtype = self.weights[0].device, self.weights[0].dtype
+        device = self.weights[0].device
+        dtype = self.weights[0].dtype
         for _, batch in self.form.read(self.loader):
             eta = run(self.model, to_device(batch.x, device, dtype))
             mean, precision = mean_and_precision(eta.double())
@@ -74,7 +78,8 @@ class Problem:
         gradient = objective.prior * vector
         total = 0.5 * gradient @ vector
         for loss, more in self.batches(objective.share):
-            total, gradient = total + loss, gradient + more
+            total = total + loss
+            gradient = gradient + more
         value = float(total + 0 * gradient.sum())
         return value if math.isfinite(value) else math.inf, gradient
 
@@ -107,20 +112,25 @@ class GaussNewton:
         value, gradient = problem.evaluate(vector, objective)
         solve = self._solver(fit, objective.prior)
         pairs: list[tuple[Tensor, Tensor, float]] = []
-        step, length, accepted = -solve(gradient), 1.0, 0
+        step = -solve(gradient)
+        length = 1.0
+        accepted = 0
         for _ in range(_TRIES_PER_CURVATURE):
             new_value, new_gradient = problem.evaluate(vector + step, objective)
             if new_value < value:
                 change = new_gradient - gradient
                 if (slope := float(step @ change)) > 0:
                     pairs.append((step, change, slope))
-                vector, value, gradient = vector + step, new_value, new_gradient
+                vector = vector + step
+                value = new_value
+                gradient = new_gradient
                 if (accepted := accepted + 1) == _STEPS_PER_CURVATURE:
                     break
                 length = min(1.0, 1.5 * length)
                 step = -length * _corrected(solve, pairs, gradient)
             elif accepted:
-                step, length = step / 3, length / 3
+                step = step / 3
+                length = length / 3
             else:
                 self.damping = min(4 * self.damping, 1e16)
                 solve = self._solver(fit, objective.prior)
@@ -153,7 +163,8 @@ class FirstOrder:
         self.optimizer = torch.optim.Adam([self.vector], lr=lr, betas=(0.9, 0.99), fused=True)
 
     def __call__(self, fit: Fit, objective: Objective, stalled: bool) -> None:
-        problem, steps = self.problem, 0
+        problem = self.problem
+        steps = 0
         if stalled:
             self.optimizer.param_groups[0]["lr"] *= 0.7
         decay = objective.prior / fit.totals.n_values
