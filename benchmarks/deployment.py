@@ -69,7 +69,10 @@ def by_tracker(conformal, x, y, delay):
 
 
 def by_mapie(known, later, rate, delay):
-    """An infinite interval is cut to twice the largest calibration error, in MAPIE's favour."""
+    """Each label adapts MAPIE's level, and then replaces its oldest conformity score.
+
+    An infinite interval is cut to twice the largest calibration error, in MAPIE's favour.
+    """
     (mean, y), widest = later, 2 * np.abs(known[0][:, 0] - known[1]).max()
     mapie = TimeSeriesRegressor(Given().fit(*known), method="aci", cv="prefit").fit(*known)
 
@@ -79,6 +82,7 @@ def by_mapie(known, later, rate, delay):
 
     def update(rows):
         mapie.adapt_conformal_inference(mean[rows], y[rows], rate, confidence_level=LEVEL)
+        mapie.update(mean[rows], y[rows])
 
     return followed(interval, update, len(y), delay)
 

@@ -3,8 +3,8 @@
     python benchmarks/uci.py DATA_DIR
 
 `--methods paper` trains the paper's recipe instead, which takes minutes per run. Each finished run
-is appended to `--results`, and is not run again. `DATA_DIR/peers.csv`, with the columns dataset,
-split, method and test_ll, gives the splits and the scores to compare with.
+is appended to `--results`, and is not run again. `peers.py` has the scores to compare with, and
+their splits are the default ones.
 """
 
 import argparse
@@ -18,6 +18,7 @@ from pathlib import Path
 import pandas as pd
 import paper
 import torch
+from peers import TEST_LOG_LIKELIHOOD
 from sizes import ESTIMATOR, RESULTS, sized
 from sklearn.metrics import roc_auc_score
 from tables import LARGE, SMALL, Split, load, print_table, scores
@@ -57,6 +58,16 @@ def run_estimator(data: Split, seed: int) -> dict:
 METHODS = {"estimator": run_estimator, "paper": run_paper}
 
 
+def peer_scores() -> pd.DataFrame:
+    rows = [
+        (name, split, method, score)
+        for method, tables in TEST_LOG_LIKELIHOOD.items()
+        for name, by_split in tables.items()
+        for split, score in enumerate(by_split)
+    ]
+    return pd.DataFrame(rows, columns=["dataset", "split", "method", "test_ll"])
+
+
 def report(runs: pd.DataFrame, peers: pd.DataFrame) -> None:
     for method, own in runs.groupby("method"):
         by_table = own.groupby("dataset", sort=False)
@@ -91,21 +102,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path)
     parser.add_argument("--tables", nargs="+", default=SMALL + LARGE)
-    parser.add_argument("--splits", nargs="+", type=int, help="default: those in peers.csv")
+    parser.add_argument("--splits", nargs="+", type=int, help="default: those in peers.py")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=["estimator"])
     parser.add_argument("--seeds", nargs="+", type=int, default=sized([0, 1, 2], [0]))
     parser.add_argument("--results", type=Path, default=RESULTS / "uci.jsonl")
     args = parser.parse_args()
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", "The standardized residuals")
-    peers = pd.read_csv(args.data / "peers.csv")
+    peers = peer_scores()
     args.results.parent.mkdir(parents=True, exist_ok=True)
     args.results.touch()
     done = [json.loads(line) for line in args.results.read_text().splitlines()]
     runs = []
     for method in args.methods:
         for name in args.tables:
-            splits = args.splits or sorted(set(peers[peers.dataset == name].split)) or [0]
+            known = sorted(set(peers[peers.dataset == name].split))
+            splits = args.splits or sized(known, []) or [0]
             for split, seed in product(splits, args.seeds):
                 key = {"dataset": name, "split": split, "seed": seed, "method": method}
                 run = next((run for run in done if key.items() <= run.items()), None)

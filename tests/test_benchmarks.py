@@ -48,8 +48,6 @@ def data(tmp_path_factory):
             indices |= {f"train_{split}": train, f"test_{split}": test}
         for part, values in indices.items():
             np.savetxt(root / name / f"index_{part}.txt", values, fmt="%d")
-    peers = [f"{name},0,{peer},-1.0" for name in WIDTHS for peer in ("paper_natural", "ngboost")]
-    (root / "peers.csv").write_text("\n".join(["dataset,split,method,test_ll", *peers]))
     return root
 
 
