@@ -3,7 +3,7 @@ BIN := .venv/bin
 
 .PHONY: demo test lint docs floors
 
-demo: .venv/installed
+demo: .venv/installed-demo
 	$(BIN)/python examples/demo.py
 
 test: .venv/installed
@@ -30,7 +30,12 @@ floors:
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	touch $@
 
-# The patches for laplace-torch, applied and checked in build/upstream. See docs/upstream.md.
+.venv/installed-demo: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable ".[plots]" statsmodels
+	touch $@
+
+# The patches for laplace-torch, applied and checked in build/upstream. See contrib/upstream.
 .PHONY: upstream
 upstream: .venv/installed
 	$(BIN)/python contrib/upstream/check.py $(ARGS)

@@ -24,7 +24,6 @@ from laplace_hetero import (
     NaturalGaussianNLLLoss,
     NaturalHeteroscedasticHead,
     add_error_bars,
-    plots,
 )
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -102,18 +101,31 @@ for name, (log_prob, covered) in results.items():
         f"{covered[poorer].mean():13.0%} {covered[~poorer].mean():13.0%}"
     )
 
+
+def draw(ax, x, prediction):
+    """Draw the interval for one household, and inside it the interval for the mean."""
+    x = x.flatten()
+    mean = prediction.mean.flatten()
+    lower, upper = prediction.interval(0.9)
+    margin = 1.645 * prediction.epistemic_variance.sqrt().flatten()
+    outer = {"color": "#9ecae1", "lw": 0, "label": "90% for one household (both variances)"}
+    inner = {"color": "#fdae6b", "lw": 0, "label": "90% for the mean (epistemic variance)"}
+    ax.fill_between(x, lower.flatten(), upper.flatten(), **outer)
+    ax.fill_between(x, mean - margin, mean + margin, **inner)
+    ax.plot(x, mean, color="#08519c", label="mean")
+    ax.scatter(income, scaled(food), s=7, color="0.15", alpha=0.6, lw=0, label="data")
+
+
 grid = torch.linspace(300, 3000, 200).unsqueeze(1)
 curves = predict(from_a_plain_network, slice(None), grid)
 titles = {BEFORE: "Before: a plain network, one noise level", AFTER: "After: add_error_bars"}
 figure, axes = plt.subplots(1, 2, figsize=(10, 3.6), sharey=True, layout="constrained")
 for ax, (name, title) in zip(axes, titles.items()):
-    plots.prediction(grid, curves[name], data=(income, scaled(food)), ax=ax)
+    draw(ax, grid, curves[name])
     ax.set(title=title, xlabel="Income (francs)", xlim=(300, 3000), ylim=(scaled(0), scaled(2400)))
 ticks = range(0, 2500, 500)
 axes[0].set_yticks(list(map(scaled, ticks)), ticks)
 axes[0].set_ylabel("Food expenditure (francs)")
-axes[0].get_legend().remove()
-axes[1].set_ylabel("")
-axes[1].legend(loc="upper left")
+axes[0].legend(loc="upper left")
 figure.savefig(args.figure, dpi=100)
 print(f"\nSaved {args.figure}")
