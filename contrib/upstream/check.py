@@ -1,4 +1,4 @@
-"""Apply the patches to laplace-torch in build/upstream/, and check them. See docs/upstream.md."""
+"""Apply the patches to laplace-torch in build/upstream/, and check them. See README.md here."""
 
 import argparse
 import hashlib
@@ -92,13 +92,15 @@ def check_patches(_):
     for name in LIKELIHOOD, HOOKS:
         (example,) = re.findall("```python(.*?)```", (HERE / f"{name}.md").read_text("utf-8"), re.S)
         failed |= python(host(name), "-c", example)
+    failed |= python(both, "examples/natural_likelihood_example.py")
     for command in ["check"], ["format", "--check"]:  # Under the host's own settings.
-        failed |= python(both, "-m", "ruff", *command, "--no-respect-gitignore", "laplace", "tests")
+        folders = "laplace", "tests", "examples"
+        failed |= python(both, "-m", "ruff", *command, "--no-respect-gitignore", *folders)
     return not failed
 
 
 def check_reference(_):
-    """The patched host, without the plugin, agrees with tests/reference.py."""
+    """The patched host agrees with tests/reference.py, and its kron with the plugin's."""
     return not python(host(LIKELIHOOD), HERE / "against_reference.py", path=[ROOT / "tests"])
 
 
