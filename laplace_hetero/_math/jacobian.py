@@ -12,10 +12,11 @@ from .memory import rows_per_chunk
 
 
 class Block(NamedTuple):
-    """The gradients of one parameter tensor.
+    """The gradients with respect to one parameter tensor.
 
     With ``inputs`` of shape ``(N, I)``, the gradient at ``[n, r, k]`` is the outer product of
-    ``grads[n, r, k]`` and ``inputs[n]``. Without, ``grads`` holds the gradients themselves.
+    ``grads[n, r, k]`` and ``inputs[n]``. Without ``inputs``, ``grads`` holds the flat gradients
+    themselves.
     """
 
     grads: Tensor
@@ -23,9 +24,13 @@ class Block(NamedTuple):
 
     @property
     def width(self) -> int:
-        return self.grads.shape[-1] * (1 if self.inputs is None else self.inputs.shape[-1])
+        """The length of one flat gradient."""
+        if self.inputs is None:
+            return self.grads.shape[-1]
+        return self.grads.shape[-1] * self.inputs.shape[-1]
 
     def dense(self) -> Tensor:
+        """Return the flat gradients, ``(N, R, K, width)``."""
         if self.inputs is None:
             return self.grads
         return (self.grads.unsqueeze(-1) * self.inputs[:, None, None, None]).flatten(-2)
@@ -39,10 +44,11 @@ class Block(NamedTuple):
 
 
 class Jacobian(NamedTuple):
-    """``N x R x K`` vectors in weight space, one block per parameter tensor.
+    """A gradient vector in weight space for each position, direction and target, ``N x R x K``.
 
-    ``by_target`` marks the sparse form of a head, in which output unit ``u K + k`` of each layer
-    moves target ``k`` alone. ``grads[n, r, k, u]`` then holds only that target's own units.
+    The vectors are stored as one ``Block`` per parameter tensor. ``by_target`` marks the sparse
+    form of a head, in which output unit ``u K + k`` of each layer affects target ``k`` alone.
+    ``grads[n, r, k, u]`` then holds only the units of target ``k``.
     """
 
     blocks: list[Block]
@@ -50,12 +56,12 @@ class Jacobian(NamedTuple):
 
     @property
     def shape(self) -> torch.Size:
-        """``(N, R, K)``."""
+        """The numbers of positions, directions and targets, ``(N, R, K)``."""
         return self.blocks[0].grads.shape[:3]
 
     @property
     def groups(self) -> int:
-        """The number of sets of weights that share no row."""
+        """The number of diagonal blocks in the curvature: ``K`` in the sparse form, else 1."""
         return self.shape[2] if self.by_target else 1
 
     @property
@@ -65,52 +71,56 @@ class Jacobian(NamedTuple):
 
     @property
     def units(self) -> int:
-        """The length of a row of all the ``grads``."""
+        """The size of the last axis of ``grads``, summed over the blocks."""
         return sum(block.grads.shape[-1] for block in self.blocks)
 
     def layers(self) -> list[tuple[int, ...]]:
-        """Return the blocks' indices, in runs of the same ``grads``: a weight and its bias."""
+        """Return the blocks' indices, grouped by layer: a weight and its bias share ``grads``."""
         return _shared_layers([self])
 
     def dense(self) -> Tensor:
+        """Return the vectors as one tensor, ``(N, R, K, P / groups)``."""
         return torch.cat([block.dense() for block in self.blocks], -1)
 
-    def _changed(
+    def _map_tensors(
         self, of_grads: Callable[[Tensor], Tensor], of_inputs: Callable[[Tensor], Tensor]
     ) -> "Jacobian":
-        """Change every tensor. A weight and its bias go on sharing their ``grads``."""
+        """Apply a function to all ``grads``, once for each layer, and another to all ``inputs``."""
         blocks: list[Block] = []
         for layer in self.layers():
             grads = of_grads(self.blocks[layer[0]].grads)
-            inputs = (self.blocks[index].inputs for index in layer)
-            blocks += [Block(grads, a if a is None else of_inputs(a)) for a in inputs]
+            for index in layer:
+                inputs = self.blocks[index].inputs
+                if inputs is not None:
+                    inputs = of_inputs(inputs)
+                blocks.append(Block(grads, inputs))
         return Jacobian(blocks, self.by_target)
 
     def double(self) -> "Jacobian":
-        return self._changed(Tensor.double, Tensor.double)
+        return self._map_tensors(Tensor.double, Tensor.double)
 
     def copied(self) -> "Jacobian":
-        return self._changed(Tensor.clone, Tensor.clone)
+        return self._map_tensors(Tensor.clone, Tensor.clone)
 
     def take(self, positions: slice | Tensor) -> "Jacobian":
         """Return the vectors of some positions."""
-        return self._changed(lambda grads: grads[positions], lambda inputs: inputs[positions])
+        return self._map_tensors(lambda grads: grads[positions], lambda inputs: inputs[positions])
 
     def scaled(self, factors: Tensor) -> "Jacobian":
         """Return the vectors times ``factors`` ``(N, K)``."""
-        return self._changed(lambda g: g * factors.to(g.dtype)[:, None, :, None], lambda a: a)
+        return self._map_tensors(lambda g: g * factors.to(g.dtype)[:, None, :, None], lambda a: a)
 
     def expanded(self) -> "Jacobian":
         """Return the same vectors with the zeros of the sparse form written out."""
         if not self.by_target:
             return self
-        wide = self._changed(
+        wide = self._map_tensors(
             lambda g: torch.diag_embed(g.mT, dim1=2, dim2=4).flatten(-2), lambda a: a
         )
         return Jacobian(wide.blocks)
 
     def chunks(self, width: int) -> Iterator["Jacobian"]:
-        """Split the positions, so that ``width`` numbers per vector are affordable."""
+        """Yield chunks of positions, small enough to hold ``width`` numbers for each vector."""
         positions, directions, targets = self.shape
         step = rows_per_chunk(directions * targets * width)
         if step >= positions:
@@ -125,21 +135,26 @@ class Jacobian(NamedTuple):
             yield chunk.expanded().dense()
 
     def per_unit(self, values: Tensor) -> Tensor:
-        """Sum ``(N, R, K, units)`` over each position's vectors, giving ``(N, O)``."""
+        """Sum ``values``, shaped like ``grads``, over directions and targets, giving ``(N, O)``."""
         # `R` is 1 or 2, and torch adds two slices faster than it reduces so short an axis.
         total = reduce(torch.add, values.unbind(1))
-        return total.mT.flatten(1) if self.by_target or self.shape[2] == 1 else total.sum(1)
+        if self.by_target or self.shape[2] == 1:
+            return total.mT.flatten(1)
+        return total.sum(1)
 
     def weighted_sum(self, weights: Tensor) -> list[Tensor]:
-        """Return the sum of the vectors under ``weights`` ``(N, R, K)``, flat, for each block."""
+        """Return the vectors' sum, weighted by ``weights`` ``(N, R, K)``, as one part per block."""
         sums = []
         for grads, inputs in self.blocks:
             units = self.per_unit(grads * weights.unsqueeze(-1))
-            sums.append(units.sum(0) if inputs is None else (units.T @ inputs).flatten())
+            if inputs is None:
+                sums.append(units.sum(0))
+            else:
+                sums.append((units.T @ inputs).flatten())
         return sums
 
     def times(self, matrix: Tensor) -> Tensor:
-        """Return each vector's products with the columns of ``(P, M)``, as ``(N, R, K, M)``."""
+        """Return the Jacobian times ``matrix`` ``(P, M)``, as ``(N, R, K, M)``."""
         products = []
         sizes = [block.width * self.groups for block in self.blocks]
         for block, part in zip(self.blocks, matrix.split(sizes)):
@@ -152,7 +167,10 @@ class Jacobian(NamedTuple):
             if inputs is None and not self.by_target:
                 products.append(grads @ part)
                 continue
-            inputs = grads.new_ones(len(grads), 1) if inputs is None else inputs.to(matrix.dtype)
+
+            if inputs is None:
+                inputs = grads.new_ones(len(grads), 1)
+            inputs = inputs.to(matrix.dtype)
             by_unit = part.reshape(grads.shape[-1], self.groups, inputs.shape[-1], -1)
             moved = torch.einsum("ni,ugim->ngum", inputs, by_unit)
             if self.by_target:
@@ -163,10 +181,10 @@ class Jacobian(NamedTuple):
 
     def of_target(self, target: int) -> "Jacobian":
         """Return one target's vectors, with ``K = 1``."""
-        return self.expanded()._changed(lambda grads: grads[:, :, target, None], lambda a: a)
+        return self.expanded()._map_tensors(lambda grads: grads[:, :, target, None], lambda a: a)
 
     def combinations(self, weights: Tensor) -> Tensor:
-        """Return sums of the vectors under ``weights`` ``(N, R, K, M)``, as ``(P, M)``."""
+        """Return the transposed Jacobian times ``weights`` ``(N, R, K, M)``, as ``(P, M)``."""
         sums = []
         for grads, inputs in self.expanded().blocks:
             if inputs is None:
@@ -177,27 +195,28 @@ class Jacobian(NamedTuple):
         return torch.cat(sums)
 
     def gram(self, other: "Jacobian") -> Tensor:
-        """Return the products of these vectors with all ``M`` of the other's, ``(N, R, K, M)``.
+        """Return the inner products ``(N, R, K, M)`` with all ``M`` vectors of ``other``.
 
-        For a layer they are ``(inputs inputs^T) * (grads grads^T)``, so no vector is written out.
+        A layer contributes ``(inputs inputs^T) * (grads grads^T)``, so no vector is written out.
         """
-        own, other = in_common_form([self.expanded(), other.expanded()])
+        this, other = in_common_form([self.expanded(), other.expanded()])
         total = None
-        for layer in _shared_layers([own, other]):
-            left = own.blocks[layer[0]].grads
+        for layer in _shared_layers([this, other]):
+            left = this.blocks[layer[0]].grads
             right = other.blocks[layer[0]].grads
             product = torch.einsum("nrko,mvo->nrkmv", left, right.flatten(1, 2))
-            pairs = [(own.blocks[index].inputs, other.blocks[index].inputs) for index in layer]
+            pairs = [(this.blocks[index].inputs, other.blocks[index].inputs) for index in layer]
             factor = left.new_ones(1, 1) * sum(a is None for a, _ in pairs)
             for a, b in pairs:
-                factor = factor if a is None or b is None else torch.addmm(factor, a, b.T)
+                if a is not None and b is not None:
+                    factor = torch.addmm(factor, a, b.T)
             factor = factor[:, None, None, :, None]
             total = product * factor if total is None else torch.addcmul(total, product, factor)
         assert total is not None
         return total.flatten(-2)
 
-    def own_gram(self) -> Tensor:
-        """Return the products among each position's own vectors, ``(N, R K, R K)``."""
+    def gram_by_position(self) -> Tensor:
+        """Return the Gram matrix of the vectors within each position, ``(N, R K, R K)``."""
         parts = []
         for grads, inputs in self.expanded().blocks:
             flat = grads.flatten(1, 2)
@@ -210,35 +229,49 @@ class Jacobian(NamedTuple):
         norms = []
         for grads, inputs in self.blocks:
             rows = grads.flatten(1).norm(dim=1)
-            norms.append((rows if inputs is None else rows * inputs.norm(dim=1)).norm())
+            if inputs is not None:
+                rows = rows * inputs.norm(dim=1)
+            norms.append(rows.norm())
         return torch.stack(norms)
 
 
 def in_common_form(jacobians: Sequence[Jacobian]) -> list[Jacobian]:
-    """Return the same vectors, with each block as an outer product only if it is one in all."""
+    """Return the Jacobians in one storage form, so that their blocks can be combined.
+
+    A block stays an outer product, and the sparse form stays, only if all the Jacobians have it.
+    """
     if len({jacobian.by_target for jacobian in jacobians}) > 1:
         jacobians = [jacobian.expanded() for jacobian in jacobians]
-    dense = [any(b.inputs is None for b in same) for same in zip(*(j.blocks for j in jacobians))]
-    return [
-        Jacobian([Block(b.dense()) if d else b for b, d in zip(j.blocks, dense)], j.by_target)
-        for j in jacobians
-    ]
+
+    by_parameter = zip(*(jacobian.blocks for jacobian in jacobians))
+    is_dense = [any(block.inputs is None for block in blocks) for blocks in by_parameter]
+    results = []
+    for jacobian in jacobians:
+        blocks = []
+        for block, needs_dense in zip(jacobian.blocks, is_dense):
+            if needs_dense:
+                block = Block(block.dense())
+            blocks.append(block)
+        results.append(Jacobian(blocks, jacobian.by_target))
+    return results
 
 
 def _shared_layers(jacobians: Sequence[Jacobian]) -> list[tuple[int, ...]]:
     """Return the runs of blocks that share their ``grads`` in every one of the Jacobians."""
-    owners = [[id(block.grads) for block in jacobian.blocks] for jacobian in jacobians]
-    runs = groupby(range(len(owners[0])), lambda index: [own[index] for own in owners])
+    identities = [[id(block.grads) for block in jacobian.blocks] for jacobian in jacobians]
+    runs = groupby(range(len(identities[0])), lambda index: [ids[index] for ids in identities])
     return [tuple(run) for _, run in runs]
 
 
 def concatenate(jacobians: Sequence[Jacobian]) -> Jacobian:
-    """Return the positions of all the Jacobians, in order."""
+    """Join Jacobians along the axis of positions."""
     parts = in_common_form(jacobians)
     blocks = []
     for layer in _shared_layers(parts):
         grads = torch.cat([part.blocks[layer[0]].grads for part in parts])
         for index in layer:
-            inputs = [a for part in parts if (a := part.blocks[index].inputs) is not None]
-            blocks.append(Block(grads, torch.cat(inputs) if inputs else None))
+            candidates = [part.blocks[index].inputs for part in parts]
+            inputs = [tensor for tensor in candidates if tensor is not None]
+            joined = torch.cat(inputs) if inputs else None
+            blocks.append(Block(grads, joined))
     return Jacobian(blocks, parts[0].by_target)

@@ -1,4 +1,4 @@
-"""What every Hessian structure provides."""
+"""The interfaces of a Hessian structure: a ``Curvature``, and the ``Posterior`` that it gives."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._math.jacobian import Jacobian
 
+# Identifies the form in which a curvature stores its sums; see `Curvature.layout`.
 Layout = tuple[int, ...]
 DAMAGED = "The stored curvature is damaged. Fit again, or use another copy."
 
@@ -18,9 +19,9 @@ class InaccurateError(ValueError):
 
 
 class Root(NamedTuple):
-    """A root ``(n, R, K, Q)`` of the covariance within each of ``n`` positions.
+    """A root ``(n, R, K, Q)`` of the covariance ``J Sigma J^T`` within each of ``n`` positions.
 
-    Inner products along ``Q`` are covariances. If ``by_target``, that holds within a target,
+    Inner products along ``Q`` are covariances. If ``by_target``, this is true only within a target,
     and different targets are independent.
     """
 
@@ -48,12 +49,13 @@ class Posterior(ABC):
 class Curvature(ABC):
     """A curvature matrix ``H`` over parameters of the given shapes, summed in float64.
 
-    ``sums`` is additive over rows: that is what lets fits be continued, stored and summed across
-    machines. ``basis`` holds the columns that the sums are projected on, if any. ``groups`` is
-    the number of diagonal blocks that they are kept in: one per target, or 1.
+    ``sums`` is additive over rows, so that fits can be continued, stored and summed across
+    machines. ``basis`` holds the columns that the sums are projected on, if any. ``groups`` is the
+    number of diagonal blocks that the sums are kept in: one per target, or 1.
 
-    ``prior`` is the prior precision, ``(1,)`` or ``(P,)``, and the posterior precision is
-    ``scale * H + diag(prior)``. Factorizations are cached, so add no rows after asking for one.
+    In the methods, ``prior`` is the prior precision, ``(1,)`` or ``(P,)``, and the posterior
+    precision is ``scale * H + diag(prior)``. Factorizations are cached, so add no rows after asking
+    for one.
     """
 
     _sums: list[Tensor]
@@ -82,18 +84,21 @@ class Curvature(ABC):
 
     @property
     def nbytes(self) -> int:
-        """The size of what is stored: ``sums`` and ``basis``."""
+        """The size of ``sums`` and ``basis`` in bytes."""
         return sum(part.nbytes for part in (*self.sums, self.basis) if part is not None)
 
     @abstractmethod
     def add(self, jacobian: Jacobian, weight: Tensor | None = None) -> None:
         """Add the outer product of each of the Jacobian's vectors with itself.
 
-        They are already scaled by the root of the labels' ``weight`` ``(N, K)``, if there is one.
+        The vectors are already scaled by the root of the labels' ``weight`` ``(N, K)``, if any.
         """
 
     def wants_second_pass(self) -> bool:
-        """Say, once, whether the same rows must now be added again; only ``"gp"`` may ask."""
+        """End the first pass over the rows, and return whether they must be added again.
+
+        Only ``"gp"`` ever asks for a second pass, and at most once.
+        """
         return False
 
     def finish(self) -> None:  # noqa: B027
@@ -101,29 +106,29 @@ class Curvature(ABC):
 
     def load(self, sums: Sequence[Tensor], basis: Tensor | None) -> None:
         """Fill an empty curvature with copies of stored ``sums`` and ``basis``."""
-        own = [*self.sums, self.basis]
+        current = [*self.sums, self.basis]
         stored = [*sums, basis]
-        shapes = [[getattr(part, "shape", None) for part in parts] for parts in (own, stored)]
+        shapes = [[getattr(part, "shape", None) for part in parts] for parts in (current, stored)]
         if shapes[0] != shapes[1] or not all(p is None or p.isfinite().all() for p in stored):
             raise ValueError(DAMAGED)
-        for target, source in zip(own, stored):
+        for target, source in zip(current, stored):
             if target is not None and source is not None:
                 target.copy_(source)
 
     def layout(self) -> Layout:
-        """Return the form that ``sums`` is in. Sums of equal layouts add elementwise."""
+        """Return a key for the form of ``sums``. Sums with equal keys add elementwise."""
         return ()
 
     def conform(self, layouts: Iterable[Layout]) -> None:  # noqa: B027
-        """Bring ``sums`` into the form shared by all curvatures that conform to ``layouts``.
+        """Convert ``sums`` to a form common to this curvature and those with the ``layouts``.
 
-        The matrix that they stand for stays the same.
+        The matrix that the sums represent stays the same.
         """
 
     def merge(self, other: "Curvature") -> None:
         """Add the rows that ``other`` has seen, and leave ``other`` as it is."""
-        for own, more in zip(self.sums, other.sums):
-            own += more
+        for total, more in zip(self.sums, other.sums):
+            total += more
 
     @abstractmethod
     def quadratic_form(self, offset: Tensor, prior: Tensor, scale: float) -> Tensor:
@@ -146,11 +151,15 @@ def product_dtype(variance: Tensor, dtype: torch.dtype) -> torch.dtype:
 
 
 def scaled_root(grads: Tensor, inputs: Tensor | None, variance: Tensor, by_target: bool) -> Tensor:
-    """Return a block's share of a ``Root`` under independent weights of the given variances."""
+    """Return one Jacobian block's columns of a ``Root``, for independent weights.
+
+    ``grads`` and ``inputs`` are the block's, and ``variance`` has the variance of each weight.
+    """
     if inputs is None:
         per_unit = variance.reshape(1, -1)
     else:
         per_unit = inputs.to(variance.dtype).square() @ variance.reshape(-1, inputs.shape[-1]).T
     std = per_unit.clamp(min=torch.finfo(per_unit.dtype).tiny).sqrt()
-    std = std.unflatten(1, (-1, grads.shape[2] if by_target else 1)).mT
+    groups = grads.shape[2] if by_target else 1
+    std = std.unflatten(1, (-1, groups)).mT
     return (grads * std.unsqueeze(1)).to(grads.dtype)

@@ -10,6 +10,8 @@ from .base import Curvature, Posterior, Root, product_dtype, scaled_root
 
 
 class DiagPosterior(Posterior):
+    """A posterior with independent weights. ``sizes`` splits ``variance`` ``(P,)`` by tensor."""
+
     def __init__(self, variance: Tensor, sizes: list[int]) -> None:
         self.variances = variance.split(sizes)
         self.std = variance.sqrt()
@@ -29,7 +31,7 @@ class DiagPosterior(Posterior):
 
 
 class DiagCurvature(Curvature):
-    """``sums`` is the diagonal alone, ``(P,)``."""
+    """A diagonal curvature. ``sums`` holds one tensor, the diagonal ``(P,)``."""
 
     def __init__(self, shapes: Sequence[torch.Size], device: torch.device, groups: int = 1) -> None:
         super().__init__(shapes, device)

@@ -23,7 +23,7 @@ _REMEDY = (
     'Use hessian_structure="kron", "diag" or "lowrank", or fewer weights: the last layer or a '
     "subnetwork."
 )
-# Up to this many units per target, as in a head, a product per pair of units beats dense rows.
+# Up to this many output units, as in a head, one product per pair of units beats dense rows.
 _FEW_UNITS = 4
 # A solve loses about as many digits as the factor's least relative pivot lacks. Below this one,
 # float32 would leave fewer than three, so the factor stays in float64.
@@ -39,7 +39,11 @@ def _span(start: int, index: int, size: int) -> slice:
 
 
 class FullPosterior(Posterior):
-    """``factor`` is the precision's Cholesky factor for the weights ``order``, per group."""
+    """A posterior given by the Cholesky factors of the diagonal blocks of its precision.
+
+    ``factor`` is ``(groups, p, p)``, and ``order`` ``(groups, p)`` has the indices of each block's
+    weights in the parameter vector.
+    """
 
     def __init__(self, factor: Tensor, order: Tensor) -> None:
         self.factor = factor
@@ -77,19 +81,23 @@ class FullPosterior(Posterior):
 
 
 class FullCurvature(Curvature):
-    """``sums`` is the stack of diagonal blocks, ``(groups, P / groups, P / groups)``."""
+    """A dense curvature, stored as its diagonal blocks.
+
+    ``sums`` holds one tensor, the stack of blocks ``(groups, P / groups, P / groups)``.
+    """
 
     def __init__(self, shapes: Sequence[torch.Size], device: torch.device, groups: int = 1) -> None:
         super().__init__(shapes, device, groups)
         self.check_size(self.size, device, groups)
         self._sums = [self._zeros(groups, self.size // groups, self.size // groups)]
-        # Until `finish`, only the upper triangle is summed, and a weight's own block waits here.
+        # Until `finish`, only the upper triangle is summed, and `_add_by_units` keeps each
+        # parameter tensor's diagonal block in `_grams`.
         self._unfinished = False
         self._grams: dict[tuple[int, int, int], WeightedGrams] = {}
 
     @staticmethod
     def check_size(size: int, device: torch.device, groups: int = 1) -> None:
-        """Refuse unless the curvature, its factor and one block's precision fit in memory."""
+        """Raise unless the curvature, its factor and one block's precision fit in memory."""
         needed = 8 * (2 * groups + 1) * (size // groups) ** 2
         require(needed, device, f"A full posterior over {size:,} weights", _REMEDY)
 
@@ -106,7 +114,7 @@ class FullCurvature(Curvature):
         return torch.cat(parts, 1)
 
     def matrix(self) -> Tensor:
-        """Return the ``(P, P)`` matrix."""
+        """Return the curvature as one dense matrix, ``(P, P)``."""
         if self.groups == 1:
             return self.sums[0][0]
         self.check_size(self.size, self.device)
@@ -126,7 +134,10 @@ class FullCurvature(Curvature):
     def merge(self, other: Curvature) -> None:
         assert isinstance(other, FullCurvature)
         self.conform([other.layout()])
-        self.sums[0] += other.sums[0] if other.groups == self.groups else other.matrix()
+        if other.groups == self.groups:
+            self.sums[0] += other.sums[0]
+        else:
+            self.sums[0] += other.matrix()
 
     def add(self, jacobian: Jacobian, weight: Tensor | None = None) -> None:
         self.conform([(jacobian.groups,)])
@@ -140,26 +151,32 @@ class FullCurvature(Curvature):
                 self._add_by_units(chunk)
 
     def _add_by_units(self, jacobian: Jacobian) -> None:
-        """Add ``sum_n (g_u . g_v) a_u a_v^T`` for each pair of units, with no dense rows."""
+        """Add the Jacobian's outer products without writing out its vectors.
+
+        The block of two output units ``u`` and ``v`` is ``sum_n (g_u . g_v) a_u a_v^T``, for their
+        output gradients ``g`` and their layers' inputs ``a``.
+        """
         positions = jacobian.shape[0]
         ones = self._zeros(positions, 1) + 1
         starts = accumulate((block.width for block in jacobian.blocks), initial=0)
-        blocks = [
-            (
-                start,
-                grads.double().reshape(positions, -1, self.groups, grads.shape[-1]),
-                ones if inputs is None else padded_double(inputs),
-            )
-            for start, (grads, inputs) in zip(starts, jacobian.blocks)
-        ]
+        blocks = []
+        for start, (grads, block_inputs) in zip(starts, jacobian.blocks):
+            grads = grads.double().reshape(positions, -1, self.groups, grads.shape[-1])
+            inputs = ones if block_inputs is None else padded_double(block_inputs)
+            blocks.append((start, grads, inputs))
+
         for index, (start, grads, inputs) in enumerate(blocks):
+            # The parameter tensor's block with itself.
             units = grads.unbind(-1)
             size = inputs.shape[1]
             pairs = combinations_with_replacement(units, 2)
             weights = torch.cat([(first * second).sum(1).T for first, second in pairs])
-            if (key := (start, len(units), size)) not in self._grams:
+            key = (start, len(units), size)
+            if key not in self._grams:
                 self._grams[key] = WeightedGrams(size, len(weights), self.device)
             self._grams[key].add(inputs, weights)
+
+            # Its blocks with the later parameter tensors.
             for other_start, other_grads, other_inputs in blocks[index + 1 :]:
                 step = rows_per_chunk(other_inputs.numel())
                 for u, v in product(range(len(units)), range(other_grads.shape[-1])):
@@ -212,6 +229,7 @@ class FullCurvature(Curvature):
         return FullPosterior(factor, self.order)
 
     def _factor(self, prior: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
+        """Return the Cholesky factor of each block of the posterior precision, in ``dtype``."""
         factor = torch.empty_like(self.sums[0], dtype=dtype).mT
         start = 0
         for part, shift in self._with_priors(prior):

@@ -17,12 +17,12 @@ from .full import FullPosterior
 from .kron import KronPosterior
 from .lowrank import LowRankPosterior
 
-# The most numbers that a dense root may hold.
+# The most elements in the root of a `DenseHeadVariance`, which bounds its memory and its cost.
 _DENSE_ELEMENTS = 2**22
 
 
 class DiagHeadVariance(nn.Module):
-    """``Var(f1 - ratio * f2)``, ``(..., K)``, for independent weights."""
+    """Computes ``Var(f1 - ratio * f2)``, ``(..., K)``, under a diagonal posterior."""
 
     weight: Tensor
     bias: Tensor | None
@@ -31,7 +31,8 @@ class DiagHeadVariance(nn.Module):
         super().__init__()
         weight, *bias = posterior.variances
         self.register_buffer("weight", weight.reshape(units, -1))
-        self.register_buffer("bias", bias[0] if bias else None)
+        bias_variance = bias[0] if bias else None
+        self.register_buffer("bias", bias_variance)
 
     def forward(self, features: Tensor, ratio: Tensor) -> Tensor:
         first, second = linear(features * features, self.weight, self.bias).chunk(2, -1)
@@ -39,7 +40,7 @@ class DiagHeadVariance(nn.Module):
 
 
 class KronHeadVariance(nn.Module):
-    """``Var(f1 - ratio * f2)``, ``(..., K)``, under Kronecker factors.
+    """Computes ``Var(f1 - ratio * f2)``, ``(..., K)``, under a Kronecker-factored posterior.
 
     Along each eigenvector of the input factor, and for the bias, the weights are independent of
     all others. There a target's term is ``residual + (offset - ratio * scale)^2``, times the
@@ -72,22 +73,28 @@ class KronHeadVariance(nn.Module):
 
 
 def _pair_factors(left: Tensor, variance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Return ``offset``, ``scale`` and ``residual``, each ``(K, I)``, in float64."""
-    (first, second) = left.double().chunk(2)
+    """Return one parameter's ``offset``, ``scale`` and ``residual`` for ``KronHeadVariance``.
+
+    ``left`` ``(2K, 2K)`` has the output factor's eigenvectors, and ``variance`` ``(2K, I)`` the
+    variances in the eigenbasis. The results, each ``(K, I)`` in float64, come from regressing
+    ``f1`` on ``f2``.
+    """
+    first, second = left.double().chunk(2)
     variance = variance.double()
-    own = second.square() @ variance
-    slope = (first * second) @ variance / own
+    f2_variance = second.square() @ variance
+    slope = (first * second) @ variance / f2_variance
+
     # Summed as squares, since the difference of two sums would lose digits under low noise.
-    residual = torch.empty_like(own)
+    residual = torch.empty_like(f2_variance)
     step = rows_per_chunk(variance.numel())
-    for targets in torch.arange(len(own), device=own.device).split(step):
+    for targets in torch.arange(len(f2_variance), device=f2_variance.device).split(step):
         roots = first[targets, :, None] - slope[targets, None] * second[targets, :, None]
         residual[targets] = (roots.square() * variance).sum(1)
-    return slope * own.sqrt(), own.sqrt(), residual
+    return slope * f2_variance.sqrt(), f2_variance.sqrt(), residual
 
 
 class DenseHeadVariance(nn.Module):
-    """``Var(f1 - ratio * f2)``, ``(..., K)``, from a root that is affine in the features.
+    """Computes ``Var(f1 - ratio * f2)``, ``(..., K)``, from a dense root of the covariance.
 
     The root's rows are ``(2, K, I, Q)`` for the ``weight`` and ``(2, K, Q)`` for the ``bias``.
     """
@@ -99,7 +106,9 @@ class DenseHeadVariance(nn.Module):
         super().__init__()
         self.targets = weight.shape[1]
         self.register_buffer("weight", weight.mT.flatten(0, 2).contiguous())
-        self.register_buffer("bias", None if bias is None else bias.flatten())
+        if bias is not None:
+            bias = bias.flatten()
+        self.register_buffer("bias", bias)
 
     def forward(self, features: Tensor, ratio: Tensor) -> Tensor:
         weight = self.weight
@@ -114,10 +123,11 @@ class DenseHeadVariance(nn.Module):
         return variance if weight.dtype == dtype else variance.to(dtype)
 
 
-def _dense_variance(posterior: Posterior, weight: Tensor, biased: bool) -> nn.Module | None:
+def _dense_variance(posterior: Posterior, weight: Tensor, has_bias: bool) -> nn.Module | None:
+    """Return a ``DenseHeadVariance``, or None if its root would be too large."""
     units, inputs = weight.shape
     targets = units // 2
-    size = units * (inputs + biased)
+    size = units * (inputs + has_bias)
     width = posterior.order.shape[1] if isinstance(posterior, FullPosterior) else size
     if size * width > _DENSE_ELEMENTS:
         return None
@@ -125,19 +135,21 @@ def _dense_variance(posterior: Posterior, weight: Tensor, biased: bool) -> nn.Mo
         root = posterior.inverse_factor().flatten(0, 1)[posterior.order.flatten().argsort()]
     else:
         root = posterior.whiten(torch.eye(width, dtype=torch.float64, device=weight.device))
-    return DenseHeadVariance(
-        root[: weight.numel()].reshape(2, targets, inputs, width),
-        root[weight.numel() :].reshape(2, targets, width).clone() if biased else None,
-    )
+
+    weight_root = root[: weight.numel()].reshape(2, targets, inputs, width)
+    bias_root = None
+    if has_bias:
+        bias_root = root[weight.numel() :].reshape(2, targets, width).clone()
+    return DenseHeadVariance(weight_root, bias_root)
 
 
 def head_variance(posterior: Posterior, weight: Tensor, bias: Tensor | None) -> nn.Module | None:
     """Return a module from ``(features, ratio)`` to ``Var(f1 - ratio * f2)``, ``(..., K)``.
 
     ``posterior`` covers exactly the ``weight`` and ``bias`` of the layer that gives ``(f1, f2)``,
-    and may share memory with the module. There is none if a full or low-rank root is too large to
-    write out, if diag or kron needs more precision than the weights have, if each target has its
-    own Kronecker factors, or for other kinds.
+    and may share memory with the module. The result is None if a full or low-rank root is too large
+    to write out, if diag or kron needs more precision than the weights have, if each target has its
+    own Kronecker factors, or for any other kind of posterior.
     """
     if isinstance(posterior, DiagPosterior):
         fits = posterior.std.dtype == weight.dtype
@@ -174,6 +186,6 @@ class HeadMoments(nn.Module):
 def head_moments(
     posterior: Posterior, link: Link, weight: Tensor, bias: Tensor | None
 ) -> HeadMoments | None:
-    """Return ``HeadMoments`` for the head's ``link``, or None where ``head_variance`` does."""
+    """Return ``HeadMoments`` for the head's ``link``, or None if ``head_variance`` gives None."""
     variance = head_variance(posterior, weight, bias)
     return None if variance is None else HeadMoments(link, variance)

@@ -19,26 +19,29 @@ from .._math.reservoir import Reservoir
 from .base import DAMAGED, Curvature, InaccurateError
 from .reduced import ReducedPosterior
 
-# Directions with less than this share of the largest eigenvalue are rounding.
+# Eigenvalues under this share of the largest are rounding error, and are dropped.
 _LEAST_EIGENVALUE = 1e-13
 
 
 def _spectrum(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the eigenvalues and eigenvectors that stand clear of rounding."""
+    """Return a symmetric matrix's eigenvalues and eigenvectors, without those lost to rounding."""
     values, vectors = torch.linalg.eigh(matrix)
     kept = values > _LEAST_EIGENVALUE * values[-1:]
     return values[kept], vectors[:, kept]
 
 
 def _gram(anchors: Jacobian) -> Tensor:
+    """Return the Gram matrix of all the anchors' vectors, computed in chunks."""
     size = anchors.shape.numel()
     return torch.cat([chunk.gram(anchors).flatten(0, 2) for chunk in anchors.chunks(size)])
 
 
 class KernelCurvature(Curvature):
-    """``sums`` holds each block's ``grads`` and ``inputs`` at the anchors, and ``basis`` is ``B``.
+    """A curvature that is represented by the Jacobian of at most ``n_subset`` anchor positions.
 
-    ``n_subset`` bounds the number of anchors, which ``seed`` draws.
+    ``sums`` holds each block's ``grads`` and ``inputs`` at the anchors, and ``basis`` is the mixing
+    matrix ``B``, or None for the identity. *The curvature's vectors* are the columns of ``A^T B``.
+    ``seed`` seeds the random choice of the anchors.
     """
 
     anchors: Jacobian
@@ -59,7 +62,10 @@ class KernelCurvature(Curvature):
 
     @staticmethod
     def check_size(n_subset: int, device: torch.device, vectors: int = 2, width: int = 0) -> None:
-        """Refuse unless the Gram matrix, its factors and the anchors fit in memory."""
+        """Raise unless the Gram matrix, its factors and the anchors fit in memory.
+
+        Each anchor has so many ``vectors``, and each vector is stored in ``width`` numbers.
+        """
         size = n_subset * vectors
         require(
             8 * size * (5 * size + 2 * width),
@@ -70,13 +76,15 @@ class KernelCurvature(Curvature):
 
     def add(self, jacobian: Jacobian, weight: Tensor | None = None) -> None:
         jacobian = jacobian.expanded()
-        if (reservoir := self._reservoir) is not None:
+        reservoir = self._reservoir
+        if reservoir is not None:  # The first pass samples the anchors.
             positions = jacobian.shape[0]
             held = min(reservoir.capacity, reservoir.seen + positions)
             self.check_size(held, self.device, jacobian.shape[1:].numel(), jacobian.units)
             # A copy, since a loader may refill the tensor that is a first layer's input.
             reservoir.add(jacobian.take(torch.arange(positions, device=self.device)), positions)
             return
+
         assert self._projection is not None
         to_coordinates, total = self._projection
         for chunk in jacobian.double().chunks(len(to_coordinates)):
@@ -84,12 +92,14 @@ class KernelCurvature(Curvature):
             add_upper_(total, coordinates, coordinates)
 
     def wants_second_pass(self) -> bool:
-        if (reservoir := self._reservoir) is None:
+        reservoir = self._reservoir
+        if reservoir is None:
             return False
         self.anchors = reservoir.sample().double()
         self._reservoir = None
         if reservoir.seen <= reservoir.capacity:
             return False
+
         gram = _gram(self.anchors)
         scale = gram.diagonal().rsqrt().nan_to_num(posinf=0.0)
         values, vectors = _spectrum(scale[:, None] * gram * scale)
@@ -99,7 +109,7 @@ class KernelCurvature(Curvature):
 
     def finish(self) -> None:
         if self._projection is not None:
-            (to_coordinates, total) = self._projection
+            to_coordinates, total = self._projection
             self._projection = None
             mirror_(total)
             values, vectors = _spectrum(total)
@@ -109,8 +119,13 @@ class KernelCurvature(Curvature):
     @property
     def sums(self) -> list[Tensor]:
         self.finish()
-        none = self._zeros(0)
-        return [part for g, a in self.anchors.blocks for part in (g, none if a is None else a)]
+        no_inputs = self._zeros(0)
+        sums = []
+        for grads, inputs in self.anchors.blocks:
+            if inputs is None:
+                inputs = no_inputs
+            sums += [grads, inputs]
+        return sums
 
     @sums.setter
     def sums(self, sums: list[Tensor]) -> None:
@@ -118,21 +133,30 @@ class KernelCurvature(Curvature):
         for grads, inputs in zip(sums[0::2], sums[1::2]):
             if blocks and torch.equal(blocks[-1].grads, grads):  # A weight and its bias.
                 grads = blocks[-1].grads
-            blocks.append(Block(grads, inputs if inputs.ndim == 2 else None))
+            if inputs.ndim == 2:
+                blocks.append(Block(grads, inputs))
+            else:
+                blocks.append(Block(grads))
         self.anchors = Jacobian(blocks)
         self._reservoir = None
 
     def load(self, sums: Sequence[Tensor], basis: Tensor | None) -> None:
         self.sums = [part.to(self.device, torch.float64, copy=True) for part in sums]
-        self.basis = None if basis is None else basis.to(self.device, torch.float64, copy=True)
-        stored = [*sums] if basis is None else [*sums, basis]
+        self.basis = None
+        stored = list(sums)
+        if basis is not None:
+            self.basis = basis.to(self.device, torch.float64, copy=True)
+            stored.append(basis)
         widths = [block.width for block in self.anchors.blocks]
         if widths != self.sizes or not all(part.isfinite().all() for part in stored):
             raise ValueError(DAMAGED)
 
-    def _mixing(self) -> Tensor:
+    def _mixing_matrix(self) -> Tensor:
+        """Return ``B``, written out even if it is the identity."""
+        if self.basis is not None:
+            return self.basis
         size = self.anchors.shape.numel()
-        return self._zeros(size).add(1).diag() if self.basis is None else self.basis
+        return self._zeros(size).add(1).diag()
 
     def merge(self, other: Curvature) -> None:
         assert isinstance(other, KernelCurvature)
@@ -140,28 +164,32 @@ class KernelCurvature(Curvature):
         vectors = self.anchors.shape[1:]
         self.check_size(positions, self.device, vectors.numel())
         if self.basis is not None or other.basis is not None:
-            self.basis = torch.block_diag(self._mixing(), other._mixing())
+            self.basis = torch.block_diag(self._mixing_matrix(), other._mixing_matrix())
         self.anchors = concatenate([self.anchors, other.anchors])
         for cached in "gram", "spectrum":
             vars(self).pop(cached, None)
 
     def mixed(self, products: Tensor) -> Tensor:
-        """Turn products ``(..., M)`` with the anchors into those with the curvature's vectors."""
+        """Map inner products ``(..., M)`` with the anchors to the curvature's vectors, by ``B``."""
         return products if self.basis is None else products @ self.basis
 
     def products(self, rows: Tensor) -> Tensor:
-        """Return the products of ``(S, P)`` with the curvature's vectors, in float64."""
+        """Return the inner products of ``rows`` ``(S, P)`` with the curvature's vectors."""
         chunks = self.anchors.chunks(self.anchors.units * len(rows))
-        return self.mixed(torch.cat([c.times(rows.double().T).flatten(0, 2) for c in chunks]).T)
+        with_anchors = torch.cat([chunk.times(rows.double().T).flatten(0, 2) for chunk in chunks])
+        return self.mixed(with_anchors.T)
 
     def combined(self, weights: Tensor) -> Tensor:
-        """Return sums ``(S, P)`` of the curvature's vectors under ``weights``."""
-        weights = weights if self.basis is None else weights @ self.basis.T
+        """Return the linear combinations ``(S, P)`` of the curvature's vectors by ``weights``."""
+        if self.basis is not None:
+            weights = weights @ self.basis.T
         by_anchor = weights.T.unflatten(0, self.anchors.shape)
         total = self._zeros(1, 1)
         start = 0
         for chunk in self.anchors.chunks(self.anchors.units * len(weights)):
-            total = total + chunk.combinations(by_anchor[start : (start := start + chunk.shape[0])])
+            stop = start + chunk.shape[0]
+            total = total + chunk.combinations(by_anchor[start:stop])
+            start = stop
         return total.T
 
     @cached_property
@@ -171,18 +199,21 @@ class KernelCurvature(Curvature):
 
     @cached_property
     def spectrum(self) -> tuple[Tensor, Tensor | None]:
-        """The positive eigenvalues, and the Gram matrix's eigenvectors unless it is diagonal."""
+        """The Gram matrix's positive eigenvalues, and its eigenvectors unless it is diagonal."""
         return _spectrum(self.gram)
 
     def weigh(self, rows: Tensor, factors: Tensor) -> Tensor:
-        """Return ``rows`` ``(..., P)`` times the matrix with the eigenvalues ``factors``.
+        """Multiply ``rows`` ``(..., P)`` by the curvature with ``factors`` as its eigenvalues.
 
-        It has the curvature's eigenvectors, and is zero outside their span.
+        That matrix has the curvature's eigenvectors, and is zero outside their span.
         """
         values, vectors = self.spectrum
         weights = self.products(rows.reshape(-1, self.size))
-        weights = (weights if vectors is None else weights @ vectors) * (factors / values)
-        weights = weights if vectors is None else weights @ vectors.T
+        if vectors is not None:
+            weights = weights @ vectors
+        weights = weights * (factors / values)
+        if vectors is not None:
+            weights = weights @ vectors.T
         return self.combined(weights).reshape(rows.shape)
 
     def quadratic_form(self, offset: Tensor, prior: Tensor, scale: float) -> Tensor:
@@ -201,7 +232,7 @@ class KernelCurvature(Curvature):
 
 
 class KernelPosterior(ReducedPosterior):
-    """The prior, less what the curvature's vectors explain, by Woodbury's identity."""
+    """The posterior by the Woodbury identity: the prior covariance minus a low-rank term."""
 
     def __init__(self, curvature: KernelCurvature, prior: Tensor, scale: float) -> None:
         self.curvature = curvature
@@ -211,10 +242,10 @@ class KernelPosterior(ReducedPosterior):
         self.factor = shifted_cholesky(curvature.gram, 1.0, prior / scale)
 
     def before(self, jacobian: Jacobian) -> Tensor:
-        return jacobian.double().own_gram() / self.prior
+        return jacobian.double().gram_by_position() / self.prior
 
     def solved(self, products: Tensor) -> Tensor:
-        """Turn products ``(n, M)`` with the anchors into a root of the covariance they explain."""
+        """Map inner products ``(n, M)`` with the anchors to a root of the explained covariance."""
         mixed = self.curvature.mixed(products)
         root = torch.linalg.solve_triangular(self.factor.mT, mixed, upper=True, left=False)
         return root * self.prior.rsqrt()
@@ -224,8 +255,8 @@ class KernelPosterior(ReducedPosterior):
         return self.solved(products.flatten(0, 2)).unflatten(0, jacobian.shape)
 
     def whiten(self, rows: Tensor) -> Tensor:
-        kept = (1 + self.scale * self.curvature.spectrum[0] / self.prior).rsqrt()
-        root = (rows + self.curvature.weigh(rows, kept - 1)) * self.prior.rsqrt()
+        std_ratios = (1 + self.scale * self.curvature.spectrum[0] / self.prior).rsqrt()
+        root = (rows + self.curvature.weigh(rows, std_ratios - 1)) * self.prior.rsqrt()
         return root.to(rows.dtype)
 
     def colour(self, noise: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ convolution, a recurrent or a tied weight) has a per-row gradient matrix ``J``, 
 Sums of the two forms do not add. The partial-trace form can hold any Kronecker product, so it is
 the one that is kept where they meet.
 
-Where the targets' labels have different gaps, each target of a head gets an ``A`` of its own rows.
+If targets are missing in different rows, each target of a head gets an ``A`` from its own rows.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -25,14 +25,17 @@ from .._math.memory import require
 from .base import Curvature, Layout, Posterior, Root, product_dtype
 from .kron_sums import Factors, OuterSums, TraceSums, layer_counts
 
-# A rotation's rounding is magnified by the root of the ratio among the variances. Above this
-# ratio float32 would leave fewer than three digits, so the eigenbasis stays in float64.
+# A rotation's rounding error grows with the root of the posterior's condition number. Above this
+# one, float32 would leave fewer than three digits, so the eigenbasis stays in float64.
 _MOST_CONDITION = 1e8
 _REMEDY = 'Use hessian_structure="diag", or freeze the widest layers.'
 
 
 def rotated(matrices: Tensor, right: Tensor) -> Tensor:
-    """Multiply ``(..., O, I)`` by ``right`` ``(I, I)``, or row ``u K + k`` by ``right[k]``."""
+    """Multiply ``matrices`` ``(..., O, I)`` by an input factor's eigenvectors ``right`` ``(I, I)``.
+
+    If ``right`` is ``(K, I, I)``, with one matrix per target, row ``u K + k`` takes ``right[k]``.
+    """
     if right.ndim == 2:
         return matrices @ right
     by_target = torch.unflatten(matrices, -2, (-1, right.shape[0]))
@@ -40,7 +43,10 @@ def rotated(matrices: Tensor, right: Tensor) -> Tensor:
 
 
 def unit_variances(inputs: Tensor, right: Tensor, variance: Tensor) -> Tensor:
-    """Return the variances ``(N, O)`` of the rotated units, for ``inputs`` ``(N, I)``."""
+    """Return the variances ``(N, O)`` of a layer's outputs, in the output factor's eigenbasis.
+
+    ``inputs`` is ``(N, I)``. ``right`` and ``variance`` are as in ``_Eigenbasis``.
+    """
     squares = (inputs @ right).square()
     if right.ndim == 2:
         return squares @ variance.T
@@ -49,9 +55,10 @@ def unit_variances(inputs: Tensor, right: Tensor, variance: Tensor) -> Tensor:
 
 
 class _Eigenbasis(NamedTuple):
-    """One parameter's eigenvectors and its variances ``(O, I)``.
+    """One parameter tensor's posterior, which is diagonal in a Kronecker eigenbasis.
 
-    ``left`` is ``(O, O)``, and ``right`` is ``(I, I)``, or ``(K, I, I)`` with one for each target.
+    ``left`` ``(O, O)`` has the eigenvectors of ``G``, and ``right`` ``(I, I)`` those of ``A``, or
+    ``(K, I, I)`` with one set for each target. ``variance`` ``(O, I)`` is the diagonal.
     """
 
     left: Tensor
@@ -68,32 +75,44 @@ class _Eigenbasis(NamedTuple):
         return rotated(self.left @ matrices, self.right.mT).flatten(-2).to(noise.dtype)
 
     def root(self, block: Block, by_target: bool) -> Tensor:
+        """Return this parameter's columns of a ``Root``, for its ``block`` of a Jacobian."""
         grads, inputs = block
         if inputs is None and self.variance.shape[1] > 1:
             return self.whiten(grads)
-        left = self.left.unflatten(0, (-1, grads.shape[2] if by_target else 1))
-        units = grads.to(left.dtype)
-        units = torch.einsum("nrku,uko->nrko", units, left) if by_target else units @ self.left
+
+        units = grads.to(self.left.dtype)
+        if by_target:
+            left = self.left.unflatten(0, (-1, grads.shape[2]))
+            units = torch.einsum("nrku,uko->nrko", units, left)
+        else:
+            units = units @ self.left
+
         variances = self.variance.T
         if inputs is not None:
-            variances = unit_variances(inputs.to(left.dtype), self.right, self.variance)
-        std = variances.clamp(min=torch.finfo(left.dtype).tiny).sqrt()
+            variances = unit_variances(inputs.to(self.left.dtype), self.right, self.variance)
+        std = variances.clamp(min=torch.finfo(self.left.dtype).tiny).sqrt()
         return (units * std[:, None, None]).to(grads.dtype)
 
 
 def _spectra_by_target(left: Tensor, right: Tensor) -> list[tuple[Tensor, Tensor]]:
-    """Decompose factors whose ``left`` has one block for each target, and keep the units' order."""
+    """Return the eigenvalues and eigenvectors of ``G`` and of one ``A`` per target.
+
+    ``left`` is ``G``, which is block-diagonal by target. Each block is decomposed alone, so that
+    eigenvector ``u K + k`` belongs to target ``k``. ``right`` is ``(K, I, I)``.
+    """
     values = torch.empty_like(left[0])
     vectors = torch.zeros_like(left)
     targets = len(right)
     for target in range(targets):
-        own = slice(target, None, targets)
-        values[own], vectors[own, own] = graded_eigh(left[own, own])
+        units = slice(target, None, targets)
+        values[units], vectors[units, units] = graded_eigh(left[units, units])
     right_values, right_vectors = map(torch.stack, zip(*map(graded_eigh, right)))
     return [(values, vectors), (right_values.repeat(len(left) // targets, 1), right_vectors)]
 
 
 class KronPosterior(Posterior):
+    """A posterior with one independent, Kronecker-factored block for each parameter tensor."""
+
     def __init__(self, bases: list[_Eigenbasis]) -> None:
         self.bases = bases
         self.sizes = [basis.variance.numel() for basis in bases]
@@ -111,7 +130,12 @@ class KronPosterior(Posterior):
 
 
 class KronCurvature(Curvature):
-    """``sums`` holds, for each parameter in turn, ``G``, the sum behind ``A``, and its divisor."""
+    """A Kronecker-factored curvature (KFAC).
+
+    ``sums`` holds three tensors for each parameter in turn: ``G``, and the sum and the divisor
+    whose ratio is ``A``. With ``damping``, the root of the prior precision is added to each factor,
+    instead of the prior precision to their product.
+    """
 
     def __init__(
         self,
@@ -146,11 +170,14 @@ class KronCurvature(Curvature):
                 if index not in self._traces:
                     self._traces[index] = TraceSums(self._sides[index], self.device)
                 self._traces[index].add(jacobian.blocks[index].grads)
-            if outer := tuple(index for index in layer if index not in dense):
+
+            outer = tuple(index for index in layer if index not in dense)
+            if outer:
                 blocks = [jacobian.blocks[index] for index in outer]
                 self._add_outer(outer, Jacobian(blocks, jacobian.by_target), weight)
 
     def _add_outer(self, indices: tuple[int, ...], layer: Jacobian, weight: Tensor | None) -> None:
+        """Add the usual KFAC sums of one ``layer``, whose parameters have these ``indices``."""
         counts = None if weight is None else layer_counts(layer, weight)
         targets = 1 if counts is None else counts.shape[1]
         if (indices, targets) not in self._outer:
@@ -174,16 +201,19 @@ class KronCurvature(Curvature):
         return len(self.shapes[index]) > 1
 
     def _include(self, index: int, more: Factors, traces: bool) -> None:
-        """Add to one parameter's sums; ``traces`` says whether ``more`` are partial traces."""
-        own = Factors._make(self._sums[3 * index : 3 * index + 3])
+        """Add ``more`` to the sums of parameter ``index``, converting both to a common form.
+
+        ``traces`` says whether ``more`` is in the partial-trace form.
+        """
+        current = Factors._make(self._sums[3 * index : 3 * index + 3])
         if not self._is_matrix(index):
             more = more.for_targets(1)
-        elif own.holds_traces() and not traces:
+        elif current.holds_traces() and not traces:
             more = more.as_traces()
-        elif traces and not own.holds_traces():
-            own = own.as_traces()
-        targets = max(own.targets, more.targets)
-        pairs = zip(own.for_targets(targets), more.for_targets(targets))
+        elif traces and not current.holds_traces():
+            current = current.as_traces()
+        targets = max(current.targets, more.targets)
+        pairs = zip(current.for_targets(targets), more.for_targets(targets))
         self._sums[3 * index : 3 * index + 3] = [total.add_(part) for total, part in pairs]
 
     def _parameters(self) -> list[Factors]:
@@ -191,18 +221,21 @@ class KronCurvature(Curvature):
 
     def layout(self) -> Layout:
         """Return each parameter's number of input factors, or 0 for the partial-trace form."""
-        return tuple(
-            0 if self._is_matrix(index) and own.holds_traces() else own.targets
-            for index, own in enumerate(self._parameters())
-        )
+        forms = []
+        for index, factors in enumerate(self._parameters()):
+            if self._is_matrix(index) and factors.holds_traces():
+                forms.append(0)
+            else:
+                forms.append(factors.targets)
+        return tuple(forms)
 
     def conform(self, layouts: Iterable[Layout]) -> None:
         sums: list[Tensor] = []
-        for factors, own, *others in zip(self._parameters(), self.layout(), *layouts):
-            if own and 0 in others:
+        for factors, targets, *others in zip(self._parameters(), self.layout(), *layouts):
+            if targets and 0 in others:
                 factors = factors.as_traces()
-            elif own:
-                factors = factors.for_targets(max([own, *others]))
+            elif targets:
+                factors = factors.for_targets(max([targets, *others]))
             sums += factors
         self.sums = sums
 
@@ -219,31 +252,36 @@ class KronCurvature(Curvature):
 
     def factors(self) -> list[tuple[Tensor, Tensor]]:
         """Return ``(G, A)`` for each parameter. ``A`` is ``[[1]]`` for a vector."""
-        found = []
-        for own in self._parameters():
-            if own.targets > 1:  # A hidden layer can pass for a head in a few rows.
-                owners = torch.arange(len(own.left), device=self.device) % own.targets
-                own = own.for_targets(1) if own.left[owners != owners[:, None]].any() else own
-            found.append((own.left, own.right / own.divisor.clamp(min=1e-300)[..., None, None]))
-        return found
+        pairs = []
+        for sums in self._parameters():
+            if sums.targets > 1:
+                # A hidden layer can pass for a head in a few rows. Its `G` then links the units of
+                # different targets, and it gets one `A` for all of them.
+                owners = torch.arange(len(sums.left), device=self.device) % sums.targets
+                if sums.left[owners != owners[:, None]].any():
+                    sums = sums.for_targets(1)
+            divisor = sums.divisor.clamp(min=1e-300)[..., None, None]
+            pairs.append((sums.left, sums.right / divisor))
+        return pairs
 
     @cached_property
     def spectra(self) -> list[list[tuple[Tensor, Tensor]]]:
-        """The eigenvalues and eigenvectors of each of ``factors()``."""
+        """For each parameter, the eigenvalues and eigenvectors of ``G`` and then of ``A``."""
         spectra: list[list[tuple[Tensor, Tensor]]] = []
         previous = None
         for left, right in self.factors():
             shared = previous is not None and torch.equal(left, previous)  # A weight and its bias.
             if right.ndim > 2:
                 spectra.append(_spectra_by_target(left, right))
+            elif shared:
+                spectra.append([spectra[-1][0], graded_eigh(right)])
             else:
-                spectra.append(
-                    [spectra[-1][0] if shared else graded_eigh(left), graded_eigh(right)]
-                )
+                spectra.append([graded_eigh(left), graded_eigh(right)])
             previous = left
         return spectra
 
     def _precisions(self, prior: Tensor, scale: float) -> Iterator[Tensor]:
+        """Yield the eigenvalues ``(O, I)`` of each parameter's posterior precision."""
         prior = prior.expand(self.size)
         starts = accumulate(self.sizes, initial=0)
         for ((left, _), (right, _)), shape, start in zip(self.spectra, self.shapes, starts):
@@ -268,7 +306,9 @@ class KronCurvature(Curvature):
         bases = []
         for ((_, left), (_, right)), precision in zip(self.spectra, self._precisions(prior, scale)):
             variance = 1 / precision
-            mild = variance.max() < _MOST_CONDITION * variance.min()
-            kept = product_dtype(variance, dtype) if mild else torch.float64
-            bases.append(_Eigenbasis(left.to(kept), right.to(kept), variance.to(kept)))
+            is_well_conditioned = variance.max() < _MOST_CONDITION * variance.min()
+            basis_dtype = product_dtype(variance, dtype) if is_well_conditioned else torch.float64
+            bases.append(
+                _Eigenbasis(left.to(basis_dtype), right.to(basis_dtype), variance.to(basis_dtype))
+            )
         return KronPosterior(bases)

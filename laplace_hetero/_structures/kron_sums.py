@@ -15,9 +15,10 @@ def _zeros(device: torch.device, *shape: int) -> Tensor:
 
 
 class Factors(NamedTuple):
-    """One parameter's block ``left (x) right / divisor``: ``(O, O)``, ``(I, I)`` and a scalar.
+    """The sums for one parameter's curvature block, ``left (x) right / divisor``.
 
-    If each target has an input factor of its own, the last two are ``(K, I, I)`` and ``(K,)``.
+    ``left`` is ``(O, O)``, ``right`` is ``(I, I)`` and ``divisor`` is a scalar. If each target has
+    an input factor of its own, the last two are ``(K, I, I)`` and ``(K,)``.
     """
 
     left: Tensor
@@ -30,7 +31,7 @@ class Factors(NamedTuple):
         return self.divisor.numel()
 
     def for_targets(self, targets: int) -> "Factors":
-        """Return the sums with one input factor for each of so many targets, or with their mean."""
+        """Return the sums with the input factor repeated ``targets`` times, or averaged for 1."""
         if targets == self.targets:
             return self
         if targets == 1:
@@ -45,7 +46,7 @@ class Factors(NamedTuple):
         return bool(((traces - self.divisor).abs() < 1e-10 * self.divisor).all())
 
     def as_traces(self) -> "Factors":
-        """Return the block's partial traces, which stand for the same block."""
+        """Return the same block in the partial-trace form."""
         left, right, divisor = self.for_targets(1)
         right = right / divisor.clamp(min=1e-300)
         return Factors(left * right.trace(), right * left.trace(), left.trace() * right.trace())
@@ -72,7 +73,11 @@ def layer_counts(layer: Jacobian, weight: Tensor) -> Tensor:
 
 
 class OuterSums:
-    """``sum g g^T`` ``(O, O)`` of one layer, and ``sum a a^T`` for each parameter and target."""
+    """The KFAC sums of one layer, over its output gradients ``g`` and its inputs ``a``.
+
+    ``left`` is ``sum g g^T`` ``(O, O)``, and ``rights`` has ``sum a a^T`` for each parameter and
+    target. ``sides`` lists each parameter's ``(O, I)``.
+    """
 
     def __init__(
         self, sides: Sequence[tuple[int, int]], targets: int, device: torch.device
@@ -82,7 +87,7 @@ class OuterSums:
         self.count = _zeros(device, targets)
 
     def add(self, layer: Jacobian, counts: Tensor | None) -> None:
-        """Add blocks that share their ``grads``, counting positions by ``layer_counts``."""
+        """Add one layer's Jacobian. ``counts``, from ``layer_counts``, weights the inputs."""
         grads = layer.blocks[0].grads
         if layer.by_target:
             grads = grads.double()
@@ -92,6 +97,7 @@ class OuterSums:
         else:
             rows = padded_double(grads.flatten(0, 2))
             add_upper_(self.left, rows, rows)
+
         count = len(grads) if counts is None else counts.sum(0, dtype=torch.float64)
         self.count += count
         for right, (_, inputs) in zip(self.rights, layer.blocks):
@@ -100,19 +106,28 @@ class OuterSums:
                 continue
             rows = padded_double(inputs)
             for target, total in enumerate(right):
-                add_upper_(total, rows, rows if counts is None else rows * counts[:, target, None])
+                if counts is None:
+                    add_upper_(total, rows, rows)
+                else:
+                    add_upper_(total, rows, rows * counts[:, target, None])
 
     def factors(self) -> list[Factors]:
         for matrix in self.left, *self.rights:
             mirror_(matrix)
-        return [Factors(self.left, own.squeeze(0), self.count.squeeze(0)) for own in self.rights]
+        count = self.count.squeeze(0)
+        return [Factors(self.left, right.squeeze(0), count) for right in self.rights]
 
 
 class TraceSums:
-    """``sum J J^T`` ``(O, O)`` and ``sum J^T J`` ``(I, I)`` over gradient matrices ``J``."""
+    """The partial traces of one weight's curvature block, summed over gradient matrices ``J``.
+
+    ``left`` is ``sum J J^T`` ``(O, O)``, and ``right`` is ``sum J^T J`` ``(I, I)``.
+    """
 
     def __init__(self, sides: tuple[int, int], device: torch.device) -> None:
-        self.left, self.right = (_zeros(device, size, size) for size in sides)
+        outputs, inputs = sides
+        self.left = _zeros(device, outputs, outputs)
+        self.right = _zeros(device, inputs, inputs)
 
     def add(self, grads: Tensor) -> None:
         """Add flat gradients ``(..., O I)``."""

@@ -18,16 +18,21 @@ from .._math.memory import require
 from .._warnings import CalibrationWarning
 from .base import Curvature, InaccurateError, Posterior
 
+# A sketch of this many elements is cheap, so even a small rank gets one of this size.
 _FREE_ELEMENTS = 2048**2
-# An automatic rank sketches this many numbers, within these widths, and keeps the eigenvalues that
-# reach this share of the prior precision.
+# For an automatic rank: the sketch's number of elements, and the bounds on its number of columns.
 _AUTO_ELEMENTS = 2**24
 _AUTO_WIDTHS = (64, 2048)
+# An automatic rank drops the eigenvalues under this share of the prior precision as negligible.
 _AUTO_SHARE = 1e-3
 
 
 class LowRankPosterior(Posterior):
-    """The root is ``diag(std) (I + basis diag(shrink) basis^T)``, applied in float64."""
+    """A diagonal prior whose variance shrinks along a few orthonormal directions.
+
+    The root is ``diag(std) (I + basis diag(kept - 1) basis^T)``, applied in float64. ``std`` is the
+    prior's standard deviation, and ``kept`` is the share of it that is left along each direction.
+    """
 
     def __init__(self, std: Tensor, basis: Tensor, kept: Tensor) -> None:
         self.std = std
@@ -36,7 +41,8 @@ class LowRankPosterior(Posterior):
         self.shrink = kept - 1
 
     def _contract(self, rows: Tensor) -> Tensor:
-        if len(self.kept) == len(self.basis):  # Nothing lies outside, so nothing need cancel.
+        """Multiply ``rows`` by ``I + basis diag(kept - 1) basis^T``."""
+        if len(self.kept) == len(self.basis):  # A complete basis needs no subtraction.
             return (rows @ self.basis * self.kept) @ self.basis.T
         return rows + (rows @ self.basis * self.shrink) @ self.basis.T
 
@@ -48,10 +54,11 @@ class LowRankPosterior(Posterior):
 
 
 class LowRankCurvature(Curvature):
-    """``sums`` is ``H Omega`` alone, and ``basis`` is ``Omega`` unless that is the identity.
+    """A Nystrom sketch of the curvature.
 
+    ``sums`` holds one tensor, ``H Omega``, and ``basis`` is ``Omega``, or None for the identity.
     ``rank=0`` keeps the whole sketch, and lets each posterior take the eigenpairs that matter.
-    ``rank=None`` does the same, but refuses a sketch that is too small instead of warning.
+    ``rank=None`` does the same, but raises for a sketch that is too small instead of warning.
     """
 
     def __init__(
@@ -68,13 +75,15 @@ class LowRankCurvature(Curvature):
             width = max(2 * rank + 10, _FREE_ELEMENTS // self.size)
         else:
             rank = width = min(max(_AUTO_ELEMENTS // self.size, _AUTO_WIDTHS[0]), _AUTO_WIDTHS[1])
-        self.rank, width = min(rank, self.size), min(width, self.size)
+        self.rank = min(rank, self.size)
+        width = min(width, self.size)
         require(
             8 * 5 * self.size * width,
             device,
             f"Rank {rank:,} over {self.size:,} weights",
             'Lower `low_rank`, or use hessian_structure="kron" or "diag".',
         )
+
         self._sums = [self._zeros(self.size, width)]
         if width < self.size:
             # Drawn on the CPU, so that every device and every process gets the same columns.
@@ -115,9 +124,9 @@ class LowRankCurvature(Curvature):
         # A sketch understates the second half of its eigenvalues.
         reliable = self.size if self.basis is None else len(values) // 2
         if self.rank < self.size and needed >= min(self.rank, reliable):
-            enough = (
-                f"{min(self.size, needed + 1)}" if needed < reliable else f"{2 * needed} or more"
-            )
+            enough = f"{2 * needed} or more"
+            if needed < reliable:
+                enough = f"{min(self.size, needed + 1)}"
             message = (
                 f"At rank {self.rank} the smallest kept eigenvalue still outweighs the prior, so "
                 f"the epistemic variance is too large. A rank of {enough} would do: pass it as "
@@ -128,6 +137,7 @@ class LowRankCurvature(Curvature):
             warnings.warn(message, CalibrationWarning, stacklevel=2)
 
     def _relative_root(self, prior: Tensor, scale: float) -> Tensor:
+        """Return a root ``(P, rank)`` of ``scale * H``, whitened by the prior."""
         vectors, values = self.eigenpairs
         return vectors * (scale * values).sqrt() * prior.rsqrt().unsqueeze(-1)
 

@@ -1,4 +1,4 @@
-"""Posteriors whose covariance is a simpler one, less what some observations explain."""
+"""Posteriors whose covariance is a simpler covariance minus a low-rank term from observations."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -12,7 +12,10 @@ from .base import Posterior, Root
 
 
 class ReducedPosterior(Posterior):
-    """``J Sigma J^T = before - explained explained^T``, which needs no dense Jacobian."""
+    """A posterior with ``J Sigma J^T = before - explained explained^T``.
+
+    This form needs no dense Jacobian.
+    """
 
     # About how many numbers `explained` holds for each vector.
     cost: int
@@ -23,19 +26,19 @@ class ReducedPosterior(Posterior):
 
     @abstractmethod
     def explained(self, jacobian: Jacobian) -> Tensor:
-        """Return a root ``(N, R, K, M)`` of what the observations take off it, in float64."""
+        """Return a float64 root ``(N, R, K, M)`` of the covariance that the observations remove."""
 
     def roots(self, jacobian: Jacobian) -> Iterator[Root]:
         for chunk in jacobian.chunks(self.cost + jacobian.units * jacobian.groups):
             before = self.before(chunk)
             explained = self.explained(chunk).flatten(1, 2)
             covariance = before.double() - explained @ explained.mT
-            # The difference is only as exact as its terms, so that is as small as it may get.
+
+            # The difference has the rounding error of its terms, which is the floor on a variance.
             least = 8 * torch.finfo(before.dtype).eps * before.diagonal(0, -2, -1)
             lift = (least - covariance.diagonal(0, -2, -1)).clamp(min=0) + least
-            covariance = covariance + torch.diag_embed(
-                lift.detach() + torch.finfo(torch.float64).tiny
-            )
+            jitter = lift.detach() + torch.finfo(torch.float64).tiny
+            covariance = covariance + torch.diag_embed(jitter)
             root = covariance.sqrt() if covariance.shape[-1] == 1 else _root(covariance)
             yield Root(root.unflatten(1, chunk.shape[1:]).to(chunk.blocks[0].grads.dtype))
 
@@ -50,11 +53,12 @@ def _root(covariance: Tensor) -> Tensor:
 
 
 class ConditionedPosterior(ReducedPosterior):
-    """A posterior ``base``, after noisy observations of ``M`` linear functions of the weights.
+    """The posterior ``base``, conditioned on ``M`` noisy linear observations of the weights.
 
-    ``vectors`` ``(M, P)`` are their float64 gradients, whitened by ``base``, and ``residuals``
-    ``(M,)`` their distances from the earlier mean, both over the noise's standard deviation. The
-    mean moves by ``shift`` ``(P,)``, and the covariance falls by ``directions directions^T``.
+    ``vectors`` ``(M, P)`` are the observations' float64 gradients, whitened by ``base``, and
+    ``residuals`` ``(M,)`` are their differences from the earlier mean. Both are divided by the
+    noise's standard deviation. The mean moves by ``shift`` ``(P,)``, and the covariance falls by
+    ``directions directions^T``.
     """
 
     def __init__(
@@ -72,6 +76,7 @@ class ConditionedPosterior(ReducedPosterior):
         self.cost = len(singular)
 
     def _contract(self, rows: Tensor) -> Tensor:
+        """Multiply whitened ``rows`` by the symmetric root of ``(I + vectors^T vectors)^-1``."""
         wide = rows.double()
         return (wide + (wide @ self.basis * (self.kept - 1)) @ self.basis.T).to(rows.dtype)
 
@@ -93,6 +98,5 @@ class ConditionedPosterior(ReducedPosterior):
         return torch.cat(parts)
 
     def explained(self, jacobian: Jacobian) -> Tensor:
-        return torch.cat(
-            [c.times(self.directions) for c in jacobian.chunks(self.cost * jacobian.units)]
-        )
+        chunks = jacobian.chunks(self.cost * jacobian.units)
+        return torch.cat([chunk.times(self.directions) for chunk in chunks])

@@ -1,4 +1,4 @@
-"""A posterior's spread about other weights than its own mean."""
+"""A posterior's second moment about weights that are offset from its mean."""
 
 from collections.abc import Iterator
 
@@ -10,7 +10,10 @@ from .base import Posterior, Root
 
 
 class WidenedPosterior(Posterior):
-    """The covariance of ``base`` plus ``offset offset^T``. Its root has one more column."""
+    """A posterior with the covariance of ``base`` plus ``offset offset^T``.
+
+    Its root has one more column than that of ``base``, so ``colour`` takes noise ``(S, P + 1)``.
+    """
 
     def __init__(self, base: Posterior, offset: Tensor) -> None:
         self.base = base
@@ -28,5 +31,7 @@ class WidenedPosterior(Posterior):
             along = chunk.times(self.offset.unsqueeze(1))
             start = 0
             for values, _ in self.base.roots(chunk.expanded()):
-                own = along[start : (start := start + len(values))]
-                yield Root(torch.cat([values, own.to(values.dtype)], -1))
+                stop = start + len(values)
+                column = along[start:stop].to(values.dtype)
+                yield Root(torch.cat([values, column], -1))
+                start = stop
