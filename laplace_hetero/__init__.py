@@ -25,6 +25,7 @@ from ._host.classes import (
 from ._host.functional import HeteroFunctionalLaplace, HeteroFunctionalLLLaplace
 from ._host.likelihood import NaturalGaussianLikelihood, StudentTLikelihood
 from ._host.registration import register as _register
+from ._math import kl as _kl  # noqa: F401  Registers the KL divergence with torch.
 from ._math.heads import NaturalHeteroscedasticHead, ToNatural
 from ._math.natural import NaturalGaussianNLLLoss
 from ._math.predictive import HeteroscedasticPredictive

@@ -11,7 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
 from ._evaluation.report import COLUMNS, Comparison
-from ._math.predictive import HeteroscedasticPredictive, as_like, check_level
+from ._math.arguments import as_like, check_level
+from ._math.predictive import HeteroscedasticPredictive
 from ._math.scores import is_fitted_mixture, smallest_level
 
 __all__ = ["calibration", "comparison", "image", "prediction"]

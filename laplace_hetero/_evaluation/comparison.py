@@ -19,8 +19,9 @@ from .._inference.choices import ONLY_FOR
 from .._inference.fitted_model import FittedModel
 from .._inference.predictor import TooWideError
 from .._inference.prior_search import maximize_evidence
+from .._math.arguments import check_level
 from .._math.natural import check_sign, mean_and_precision, widened
-from .._math.predictive import HeteroscedasticPredictive, check_level
+from .._math.predictive import HeteroscedasticPredictive
 from .._network.batches import BatchFormat, Loader, progress, repeatable
 from .._network.calling import accept_mappings, own_modes, run
 from .._network.copies import snapshot

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._math.arguments import check_level
 from .._math.memory import rows_per_chunk
 from .._math.outliers import NORMAL_SPREAD, wild_labels
-from .._math.predictive import HeteroscedasticPredictive, check_level
+from .._math.predictive import HeteroscedasticPredictive
 from .._math.scores import at_score, is_exact, is_fitted_mixture, own_multiplier, side_scores
 from .._math.subsample import subsample
 from .._network.batches import Loader

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from .._calibration.error_bars import ErrorBars
 from .._host.base import HeteroLaplace
-from .._math.predictive import HeteroscedasticPredictive, as_like
+from .._math.arguments import as_like
+from .._math.predictive import HeteroscedasticPredictive
 from .._network.batches import EMPTY_LOADER, Batch, BatchFormat, Loader, observed
 from .._training.regressor import HeteroscedasticLaplaceRegressor
 

@@ -1,4 +1,4 @@
-"""Building a predictive distribution from its parts."""
+"""Constructors of ``HeteroscedasticPredictive`` from moments, components, draws or members."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,44 +12,59 @@ from .layout import NATURAL, Layout
 from .mean_error import MeanError
 from .mixture import Mixture
 from .noise import GAUSSIAN, NoiseFamily
-from .predictive import HeteroscedasticPredictive, Law
+from .predictive import HeteroscedasticPredictive, Marginal
 
 
 def with_error(
     prediction: HeteroscedasticPredictive, error: MeanError | None
 ) -> HeteroscedasticPredictive:
-    """Let the rows of a new prediction share this error of their mean, and return it."""
+    """Attach the mean's ``error``, which the rows of a joint draw share, in place.
+
+    Returns the same ``prediction``.
+    """
     prediction._error = error
     return prediction
 
 
 def with_later_law(
-    prediction: HeteroscedasticPredictive, build: Callable[[], Law]
+    prediction: HeteroscedasticPredictive, build: Callable[[], Marginal]
 ) -> HeteroscedasticPredictive:
-    """Let a new prediction ``build`` its law when that is first needed, and return it."""
+    """Attach a function that builds the marginal distribution on first use, in place.
+
+    Returns the same ``prediction``.
+    """
     prediction._components = build
     return prediction
 
 
 def arranged(
-    moments: Sequence[Tensor], law: Law | None, df: float, layout: Layout, coupling: Coupling
+    moments: Sequence[Tensor],
+    marginal: Marginal | None,
+    df: float,
+    layout: Layout,
+    coupling: Coupling,
 ) -> HeteroscedasticPredictive:
-    """Return a predictive in a model's own layout, which the ``law`` already has."""
+    """Return a predictive whose tensors have the ``layout`` of the model's output.
+
+    The ``moments`` are the mean, the aleatoric and the epistemic variance, each ``(..., K)``. The
+    ``marginal`` must already be in the model's layout. If it is None, the predictive is the
+    Gaussian or Student-t with those moments.
+    """
     result = HeteroscedasticPredictive(*map(layout.outward, moments), df=df)
     result._layout = layout
     result._coupling = coupling
-    result._mixture = law
+    result._mixture = marginal
     return result
 
 
-def from_law(moments: Sequence[Tensor], law: Law) -> HeteroscedasticPredictive:
-    """Return the predictive ``(..., K)`` that has this law, and its three moments."""
-    return arranged(moments, law, math.inf, NATURAL, Coupling())
+def from_law(moments: Sequence[Tensor], marginal: Marginal) -> HeteroscedasticPredictive:
+    """Return a predictive ``(..., K)`` from its mean, two variances and marginal distribution."""
+    return arranged(moments, marginal, math.inf, NATURAL, Coupling())
 
 
 def from_components(
     moments: tuple[Tensor, Tensor, Tensor],
-    components: Callable[[NoiseFamily], Law],
+    components: Callable[[NoiseFamily], Marginal],
     family: NoiseFamily = GAUSSIAN,
 ) -> HeteroscedasticPredictive:
     """Return a predictive ``(..., K)`` whose density is a mixture.
@@ -59,7 +74,7 @@ def from_components(
     moments : tuple of Tensor
         The mean, the aleatoric and the epistemic variance, each ``(..., K)``.
     components : callable
-        Builds the law of a family when the density is first needed.
+        Builds the mixture from the ``family`` when the density is first needed.
     family : NoiseFamily
         The components' standardized distribution.
     """
@@ -70,12 +85,12 @@ def from_components(
 def from_draws(
     means: Tensor, variances: Tensor, family: NoiseFamily = GAUSSIAN
 ) -> HeteroscedasticPredictive:
-    """Return the equal mixture ``(..., K)`` of ``S`` draws of the mean and the noise.
+    """Return the equally weighted mixture ``(..., K)`` over ``S`` draws of the weights.
 
     Parameters
     ----------
     means, variances : Tensor
-        Each ``(S, ..., K)``.
+        The mean and the noise variance under each draw, each ``(S, ..., K)``.
     family : NoiseFamily
         The components' standardized distribution.
     """
@@ -83,7 +98,8 @@ def from_draws(
     epistemic = means.var(0) if count > 1 else torch.zeros_like(means[0])
     weights = means.new_full((count,), 1 / count)
     components = partial(Mixture, weights, means.movedim(0, -1), variances.sqrt().movedim(0, -1))
-    result = from_components((means.mean(0), variances.mean(0), epistemic), components, family)
+    moments = means.mean(0), variances.mean(0), epistemic
+    result = from_components(moments, components, family)
     result._shares_components = True
     return result
 
@@ -100,15 +116,16 @@ def from_members(
     members : sequence of HeteroscedasticPredictive
         Of one shape and one ``df``. Each becomes one component, with its mean and variance.
     """
-    if len(dfs := {member.df for member in members}) > 1:
+    dfs = {member.df for member in members}
+    if len(dfs) > 1:
         raise ValueError(
             f"The members have different degrees of freedom, {sorted(dfs)}, but a mixture has one "
             "noise family. Fit them all with the same likelihood."
         )
-    means, aleatoric, epistemic = (
-        torch.stack([getattr(member, name) for member in members], -1)
-        for name in ("mean", "aleatoric_variance", "epistemic_variance")
-    )
+
+    means = torch.stack([member.mean for member in members], -1)
+    aleatoric = torch.stack([member.aleatoric_variance for member in members], -1)
+    epistemic = torch.stack([member.epistemic_variance for member in members], -1)
     mean = means @ weights
     spread = epistemic + (means - mean.unsqueeze(-1)).square()
     components = partial(Mixture, weights, means, (aleatoric + epistemic).sqrt())

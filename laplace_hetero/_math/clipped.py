@@ -1,4 +1,4 @@
-"""The fitted predictive distribution: a clipped mixture of Gaussians beside some point masses."""
+"""The fitted predictive distribution: a warped and clipped Gaussian mixture, plus point masses."""
 
 import math
 from collections.abc import Callable
@@ -13,25 +13,30 @@ from .mixture import Mixture
 from .noise import GAUSSIAN
 from .warp import Clip, Warp
 
-# Draws interpolate between these points of each component, and integrals are cut there.
+# Knots, in standard deviations from each component's mean. Sampling interpolates the quantile
+# function between them, and they are the edges of the quadrature's panels.
 _KNOTS = (-6.0, -3.9, -2.7, -1.9, -1.2, -0.6, 0.0, 0.6, 1.2, 1.9, 2.7, 3.9, 6.0)
+# The Gauss-Legendre nodes and weights of one panel.
 _RULE = np.polynomial.legendre.leggauss(3)
-# The mixture keeps this probability at least, so that every score stays finite.
-_LEAST_REST = 1e-12
+# The least probability that the point masses leave to the mixture. It keeps log densities finite.
+_MIN_MIXTURE_MASS = 1e-12
 
 
 class ClippedMixture(NamedTuple):
-    """The distribution of ``warp(X)`` for a Gaussian mixture ``X``, beside point masses.
+    """The distribution of ``warp(X)`` for a Gaussian mixture ``X``, plus point masses.
 
-    A point mass and an end of the support are values of their own: ``log_prob`` there is the
-    logarithm of a probability. The methods are those of ``Mixture``.
+    Clipping puts probability on the ends of the support. There and on a point mass, ``log_prob`` is
+    a log probability instead of a log density. The methods are those of ``Mixture``.
 
     Attributes
     ----------
     weights, locs, scales : Tensor
-        The components, ``(..., M)``. Their weights sum to 1.
+        The components' weights, means and standard deviations, ``(..., M)``. The weights sum to 1.
     values, chances : Tensor
-        The point masses in rising order, ``(..., A)``. The mixture has the rest of the probability.
+        The point masses' locations in rising order, and their probabilities, ``(..., A)``. The
+        mixture has the rest of the probability.
+    warp : Warp or Clip
+        The increasing map from ``X`` to the target's units.
     """
 
     weights: Tensor
@@ -51,29 +56,36 @@ class ClippedMixture(NamedTuple):
 
     @property
     def _mixture(self) -> Mixture:
+        """The distribution of ``X``, before the warp."""
         return Mixture(self.weights, self.locs, self.scales)
 
     @property
-    def _rest(self) -> Tensor:
-        return (1 - self.chances.sum(-1)).clamp(min=_LEAST_REST)
+    def _mixture_mass(self) -> Tensor:
+        """The probability ``(...)`` that the point masses leave to the mixture."""
+        return (1 - self.chances.sum(-1)).clamp(min=_MIN_MIXTURE_MASS)
 
-    def _changed(self, change: Callable[[Tensor], Tensor]) -> "ClippedMixture":
-        """Apply ``change`` to every tensor, each with one axis after those of the elements."""
+    def _map_tensors(self, change: Callable[[Tensor], Tensor]) -> "ClippedMixture":
+        """Apply ``change`` to every tensor, as ``(..., M)``, ``(..., A)`` or ``(..., 1)``."""
         warp = type(self.warp)(*(change(part.unsqueeze(-1)).squeeze(-1) for part in self.warp))
         return ClippedMixture._make([*map(change, self[:5]), warp])
 
     def expand(self, shape: torch.Size) -> "ClippedMixture":
-        return self._changed(lambda part: part.expand(*shape, -1))
+        return self._map_tensors(lambda part: part.expand(*shape, -1))
 
     def rearranged(self, change: Callable[[Tensor], Tensor]) -> "ClippedMixture":
-        """Return it after a ``change`` of the elements' axes, which counts them from the end."""
+        """Return the distribution with its batch axes reshaped or permuted by ``change``.
+
+        ``change`` gets tensors with one more leading axis, so it must count axes from the end.
+        """
         whole = self.expand(self.locs.shape[:-1])
-        return whole._changed(lambda part: change(part.movedim(-1, 0)).movedim(0, -1))
+        return whole._map_tensors(lambda part: change(part.movedim(-1, 0)).movedim(0, -1))
 
     def _tails(self, value: Tensor) -> tuple[Tensor, Tensor]:
         """Return the mixture's probabilities below and above ``value``, before the clipping."""
         z = (self.warp.inverse(value).unsqueeze(-1) - self.locs) / self.scales
-        return (self.weights * GAUSSIAN.cdf(z)).sum(-1), (self.weights * GAUSSIAN.cdf(-z)).sum(-1)
+        below = (self.weights * GAUSSIAN.cdf(z)).sum(-1)
+        above = (self.weights * GAUSSIAN.cdf(-z)).sum(-1)
+        return below, above
 
     def masses(self, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return the probabilities below, at and above ``value``."""
@@ -84,7 +96,7 @@ class ClippedMixture(NamedTuple):
         below = below.masked_fill(value <= floor, 0).masked_fill(value > ceiling, 1)
         above = above.masked_fill(value >= ceiling, 0).masked_fill(value < floor, 1)
         point = value.unsqueeze(-1)
-        rest = self._rest
+        rest = self._mixture_mass
         return (
             rest * below + (self.chances * (self.values < point)).sum(-1),
             rest * at + (self.chances * (self.values == point)).sum(-1),
@@ -96,8 +108,9 @@ class ClippedMixture(NamedTuple):
         return (below + at).clamp(max=1)
 
     def _log_density(self, value: Tensor) -> Tensor:
+        """Return the log density of the continuous part, by the change-of-variables formula."""
         z = self.warp.inverse(value)
-        return self._rest.log() + self._mixture.log_prob(z) - self.warp.log_slope(z)
+        return self._mixture_mass.log() + self._mixture.log_prob(z) - self.warp.log_slope(z)
 
     def log_prob(self, value: Tensor) -> Tensor:
         floor = self.warp.floor
@@ -108,25 +121,33 @@ class ClippedMixture(NamedTuple):
         result = torch.where(is_point, log_mass, self._log_density(value))
         return result.masked_fill((at == 0) & ((value < floor) | (value > ceiling)), -math.inf)
 
-    def _quantile(self, level: Tensor, of_mixture: Callable[[Tensor], Tensor]) -> Tensor:
-        """Return the quantile, given the quantile function of the mixture alone."""
+    def _quantile(self, level: Tensor, mixture_icdf: Callable[[Tensor], Tensor]) -> Tensor:
+        """Return the quantile at ``level``, given the quantile function of ``X`` alone."""
         if not self.values.shape[-1]:
-            return self.warp(of_mixture(level))
-        chances = self.chances.double()
-        rest = self._rest.double()
-        beside = []
+            return self.warp(mixture_icdf(level))
+
+        # Find the level at which each point mass begins.
+        probabilities = self.chances.double()
+        rest = self._mixture_mass.double()
+        mixture_below = []
         for value in self.values.unbind(-1):
             below = self._tails(value)[0].masked_fill(value <= self.warp.floor, 0)
-            beside.append(below.masked_fill(value > self.warp.ceiling, 1))
-        starts = rest.unsqueeze(-1) * torch.stack(beside, -1) + chances.cumsum(-1) - chances
-        past = level.unsqueeze(-1) - starts
-        own = (level - past.clamp(min=0).minimum(chances).sum(-1)) / rest
+            mixture_below.append(below.masked_fill(value > self.warp.ceiling, 1))
+        starts = rest.unsqueeze(-1) * torch.stack(mixture_below, -1)
+        starts = starts + probabilities.cumsum(-1) - probabilities
+
+        # Without the point masses below it, the level is one of the mixture alone.
+        excess = level.unsqueeze(-1) - starts
+        mixture_level = (level - excess.clamp(min=0).minimum(probabilities).sum(-1)) / rest
         # Rounding must not carry a level between 0 and 1 to an infinite end.
-        own = own.clamp(level * _LEAST_REST, 1 - _LEAST_REST * (level < 1).double())
-        result = self.warp(of_mixture(own.masked_fill(level == 1, 1)))
-        on = (past >= 0) & (past < chances) & (level > 0).unsqueeze(-1)
-        point = self.values.where(on, -math.inf).amax(-1)
-        return torch.where(on.any(-1), point, result)
+        mixture_level = mixture_level.clamp(
+            level * _MIN_MIXTURE_MASS, 1 - _MIN_MIXTURE_MASS * (level < 1).double()
+        )
+        result = self.warp(mixture_icdf(mixture_level.masked_fill(level == 1, 1)))
+
+        on_point = (excess >= 0) & (excess < probabilities) & (level > 0).unsqueeze(-1)
+        point = self.values.where(on_point, -math.inf).amax(-1)
+        return torch.where(on_point.any(-1), point, result)
 
     def icdf(self, level: Tensor) -> Tensor:
         return self._quantile(level.double(), self._mixture.icdf)
@@ -149,37 +170,41 @@ class ClippedMixture(NamedTuple):
     def _in_pieces(
         self, method: Callable[["ClippedMixture", Tensor], Tensor], value: Tensor
     ) -> Tensor:
-        """Apply a method to a few of ``n`` elements at a time, with values ``(S, n)``."""
+        """Return ``method(self, value)``, computed in chunks of the batch to bound memory.
+
+        The method gets a flat batch of ``n`` elements, and values ``(S, n)``.
+        """
         shape = torch.broadcast_shapes(value.shape, self.locs.shape[:-1])
         elements = shape[len(shape) + 1 - self.locs.ndim :]
         count = elements.numel()
-        flat = self.expand(elements)._changed(lambda part: part.reshape(count, part.shape[-1]))
+        flat = self.expand(elements)._map_tensors(lambda part: part.reshape(count, part.shape[-1]))
         values = value.expand(shape).reshape(shape[: len(shape) - len(elements)].numel(), count)
         step = rows_per_chunk(len(values) + 8 * len(_KNOTS) * self.locs.shape[-1])
         results = []
         for start in range(0, max(1, count), step):
-            some = slice(start, start + step)
-            piece = flat._changed(lambda part, some=some: part[some])  # type: ignore[misc]
-            results.append(method(piece, values[:, some].to(self.locs)))
+            chunk = slice(start, start + step)
+            piece = flat._map_tensors(lambda part, chunk=chunk: part[chunk])  # type: ignore[misc]
+            results.append(method(piece, values[:, chunk].to(self.locs)))
         return torch.cat(results, 1).view(shape)
 
     def _knots(self) -> Tensor:
-        """Return rising points ``(n, G)`` of the mixture's axis that resolve every component."""
+        """Return the knots of all the components, sorted, ``(n, G)``, before the warp."""
         knots = self.locs.unsqueeze(-1) + self.scales.unsqueeze(-1) * self.locs.new_tensor(_KNOTS)
         return knots.flatten(1).sort().values
 
-    def _interpolated(self, scores: Tensor) -> Tensor:
+    def _interpolated_quantiles(self, scores: Tensor) -> Tensor:
+        """Return the quantiles at normal ``scores`` ``(S, n)``, interpolated between the knots."""
         knots = self._knots()
-        levels = self._below(knots.T).T.contiguous()
+        levels = self._mixture_cdf(knots.T).T.contiguous()
         least = 4 * torch.finfo(knots.dtype).eps
-        known = (2 * levels.clamp(least, 1 - least) - 1).erfinv() * math.sqrt(2)
+        knot_scores = (2 * levels.clamp(least, 1 - least) - 1).erfinv() * math.sqrt(2)
 
         def between_knots(scores: Tensor) -> Tensor:
             scores = scores.T.to(knots).contiguous()
-            right = torch.searchsorted(known, scores).clamp(1, knots.shape[1] - 1)
-            start = known.gather(1, right - 1)
-            share = (scores - start) / (known.gather(1, right) - start).clamp(min=1e-12)
-            return knots.gather(1, right - 1).lerp(knots.gather(1, right), share.clamp(0, 1)).T
+            right = torch.searchsorted(knot_scores, scores).clamp(1, knots.shape[1] - 1)
+            start = knot_scores.gather(1, right - 1)
+            fraction = (scores - start) / (knot_scores.gather(1, right) - start).clamp(min=1e-12)
+            return knots.gather(1, right - 1).lerp(knots.gather(1, right), fraction.clamp(0, 1)).T
 
         if not self.values.shape[-1]:
             return self.warp(between_knots(scores))
@@ -190,12 +215,13 @@ class ClippedMixture(NamedTuple):
     def from_normal(self, scores: Tensor) -> Tensor:
         """Turn standard normal draws into draws of this distribution, by its quantile function.
 
-        That is interpolated on the normal scale, where it is exact for one Gaussian.
+        The quantiles are interpolated linearly in the normal score, which is exact for one
+        Gaussian.
         """
-        return self._in_pieces(ClippedMixture._interpolated, scores)
+        return self._in_pieces(ClippedMixture._interpolated_quantiles, scores)
 
     def moved(self, draws: Tensor, to: Tensor) -> Tensor:
-        """Return draws that are moved within the support, but not off a point mass."""
+        """Return ``to`` clipped to the support, but keep the ``draws`` that lie on a point mass."""
         on_point = (draws.unsqueeze(-1) == self.values).any(-1)
         return torch.where(on_point, draws, to.clamp(self.warp.floor, self.warp.ceiling))
 
@@ -203,19 +229,21 @@ class ClippedMixture(NamedTuple):
         scores = self.locs.new_empty(count, *self.locs.shape[:-1])
         return self.from_normal(scores.normal_(generator=generator))
 
-    def _rule(self, *cuts: Tensor) -> tuple[Tensor, Tensor]:
-        """Return nodes and weights ``(G, n)`` for integrals over the target, where it has mass.
+    def _quadrature_rule(self, *cuts: Tensor) -> tuple[Tensor, Tensor]:
+        """Return Gauss-Legendre nodes and weights ``(G, n)`` for integrals over the target.
 
-        The integrand may jump at the point masses and at the ``cuts``, each ``(n,)``.
+        Panels end at the knots, the point masses and the ``cuts``, each ``(n,)``, so the integrand
+        may jump there.
         """
         edges = torch.cat([self.warp(self._knots().T), self.values.T, *(cut[None] for cut in cuts)])
         edges = edges.sort(0).values
         points, widths = (edges.new_tensor(part).view(-1, 1, 1) for part in _RULE)
         radius = edges.diff(dim=0) / 2
-        return (edges[:-1] + radius * (1 + points)).flatten(0, 1), (radius * widths).flatten(0, 1)
+        nodes = (edges[:-1] + radius * (1 + points)).flatten(0, 1)
+        return nodes, (radius * widths).flatten(0, 1)
 
-    def _below(self, z: Tensor) -> Tensor:
-        """Return the mixture's CDF at many points ``(G, n)`` of its own axis, in little memory."""
+    def _mixture_cdf(self, z: Tensor) -> Tensor:
+        """Return the CDF of ``X`` at ``z`` ``(G, n)``, one component at a time to save memory."""
         total = torch.zeros_like(z)
         for weight, loc, scale in zip(self.weights.T, self.locs.T, self.scales.T):
             total = torch.addcmul(total, weight, GAUSSIAN.cdf((z - loc) / scale))
@@ -224,31 +252,34 @@ class ClippedMixture(NamedTuple):
     def _crps(self, values: Tensor) -> Tensor:
         results = []
         for value in values:
-            y, widths = self._rule(value)
-            level = self._below(self.warp.inverse(y))
-            level = self._rest * level.where(y < self.warp.ceiling, 1) * (y >= self.warp.floor)
-            for point, chance in zip(self.values.T, self.chances.T):
-                level = level + chance * (y >= point)
+            y, widths = self._quadrature_rule(value)
+            level = self._mixture_cdf(self.warp.inverse(y))
+            level = (
+                self._mixture_mass * level.where(y < self.warp.ceiling, 1) * (y >= self.warp.floor)
+            )
+            for point, probability in zip(self.values.T, self.chances.T):
+                level = level + probability * (y >= point)
             results.append((widths * (level - (y >= value).to(y)).square()).sum(0))
         return torch.stack(results)
 
     def crps(self, value: Tensor) -> Tensor:
-        """Return the integral of ``(cdf(y) - (y >= value))^2``."""
+        """Return the CRPS, the integral of ``(cdf(y) - (y >= value))^2``, by quadrature."""
         return self._in_pieces(ClippedMixture._crps, value)
 
     def _entropy(self, _: Tensor) -> Tensor:
-        y, widths = self._rule()
+        y, widths = self._quadrature_rule()
         log_density = self._log_density(y)
         continuous = -(widths * log_density * log_density.exp()).sum(0)
+
         floor = self.warp.floor
         ceiling = self.warp.ceiling
         below = self._tails(floor)[0]
         above = self._tails(ceiling)[1]
         points = torch.cat([self.values.T, floor[None], ceiling[None]])
-        masses = torch.cat([self.chances.T, self._rest * torch.stack([below, above])])
-        # Two of these may lie on one value.
-        together = ((points.unsqueeze(1) == points) * masses).sum(1)
-        discrete = -(masses * together.clamp(min=1e-30).log()).sum(0)
+        masses = torch.cat([self.chances.T, self._mixture_mass * torch.stack([below, above])])
+        # A point mass may coincide with another, or with an end of the support.
+        mass_at_point = ((points.unsqueeze(1) == points) * masses).sum(1)
+        discrete = -(masses * mass_at_point.clamp(min=1e-30).log()).sum(0)
         return (discrete + continuous)[None]
 
     def entropy(self) -> Tensor:
@@ -266,8 +297,9 @@ class ClippedMixture(NamedTuple):
             squares = (peaks.unsqueeze(-1) - locs).square() * precisions
             shares = (self.weights.log() + 1.5 * precisions.log() - squares / 2).softmax(-1)
             peaks = (shares * locs).sum(-1)
+
         highest = self._mixture.log_prob(peaks).argmax(0, keepdim=True)
         peak = self.warp(peaks.gather(0, highest).squeeze(0))
         values = torch.cat([peak.unsqueeze(-1), self.values], -1)
-        chances = torch.cat([self._rest.unsqueeze(-1), self.chances], -1)
-        return values.gather(-1, chances.argmax(-1, keepdim=True)).squeeze(-1)
+        probabilities = torch.cat([self._mixture_mass.unsqueeze(-1), self.chances], -1)
+        return values.gather(-1, probabilities.argmax(-1, keepdim=True)).squeeze(-1)

@@ -5,18 +5,22 @@ from torch import Tensor
 
 from .linalg import leading_directions
 
-# The targets beyond which the correlation is kept as factors, and the number of those.
+# With more targets than this, a factor model replaces the dense correlation matrix.
 MOST_TARGETS = 2048
+# The number of principal components in that factor model.
 _FACTORS = 64
 
 
-def _bounded(z: Tensor, weight: Tensor) -> Tensor:
-    """Return weighted residuals, of which no single one decides a correlation."""
+def _winsorized(z: Tensor, weight: Tensor) -> Tensor:
+    """Return weighted residuals, clipped at 4 so that no single one decides a correlation."""
     return weight.sqrt() * z.clamp(-4, 4)
 
 
 def positive_definite(matrix: Tensor) -> Tensor:
-    """Return a correlation matrix near this one, with no eigenvalue at or under 0."""
+    """Return a positive definite correlation matrix near ``matrix``, by clipping eigenvalues.
+
+    The diagonal of ``matrix`` is overwritten with ones.
+    """
     values, vectors = torch.linalg.eigh(matrix.fill_diagonal_(1))
     covariance = vectors * values.clamp(min=1e-4) @ vectors.T
     scale = covariance.diagonal().rsqrt()
@@ -24,47 +28,56 @@ def positive_definite(matrix: Tensor) -> Tensor:
 
 
 def shrunk_correlation(z: Tensor, weight: Tensor) -> Tensor:
-    """Return the correlation ``(K, K)`` of standardized residuals ``(N, K)``, shrunk to its mean.
+    """Return a shrinkage estimate ``(K, K)`` of the correlation of residuals ``z`` ``(N, K)``.
 
-    Each pair uses the rows that have both labels. The shrinkage is the share of the correlations'
-    variance that sampling error explains. Their mean stays, since it decides a total's variance.
+    The residuals are standardized, and each pair of targets uses the rows that have both labels.
+    The off-diagonal entries shrink towards their mean, by the share of their variance that sampling
+    error explains. The mean is kept, since it decides the variance of a sum over targets.
     """
     root = weight.sqrt()
-    z = _bounded(z, weight)
+    z = _winsorized(z, weight)
     squares = (z.square() / root.clamp(min=1e-150)).T @ root
     estimate = (z.T @ z / (squares * squares.T).sqrt()).nan_to_num().clamp(-1, 1)
+
     pairs = ((weight > 0).to(z.dtype).T @ (weight > 0).to(z.dtype)).fill_diagonal_(0)
-    seen = pairs > 0
-    mean = estimate[seen].mean().nan_to_num()
-    error = ((1 - estimate.square()).square() / pairs)[seen].sum()
-    deviations = (estimate - mean) * seen
-    kept = (1 - error / deviations.square().sum().clamp(min=1e-150)).clamp(min=0)
+    is_observed = pairs > 0
+    mean = estimate[is_observed].mean().nan_to_num()
+    sampling_variance = ((1 - estimate.square()).square() / pairs)[is_observed].sum()
+    deviations = (estimate - mean) * is_observed
+    kept = (1 - sampling_variance / deviations.square().sum().clamp(min=1e-150)).clamp(min=0)
     return positive_definite(mean + kept * deviations)
 
 
 def correlation_factors(z: Tensor, weight: Tensor) -> Tensor:
-    """Return factors ``(K, R)``: one that all the targets share, and principal components.
+    """Return loadings ``(K, R)`` of a factor model for standardized residuals ``z`` ``(N, K)``.
 
-    A component counts by how far it exceeds the largest that independent errors would give.
+    The first factor is common to all the targets, and the others are principal components. Each
+    component's variance is reduced by the largest that independent errors would give, which is the
+    edge of the Marchenko-Pastur distribution.
     """
-    z, (rows, targets) = _bounded(z, weight), z.shape
+    rows, targets = z.shape
+    z = _winsorized(z, weight)
     z = z / z.square().mean(0).sqrt().clamp(min=1e-150)
     common = z.mean(1, keepdim=True)
     shared = ((targets * common.square().mean() - 1) / (targets - 1)).clamp(0, 1)
+
     directions = leading_directions(z - common, _FACTORS, torch.Generator().manual_seed(0))
     projected = (z - common) @ directions
     variances, vectors = torch.linalg.eigh(projected.T @ projected / rows)
     unexplained = (1 - shared - variances.sum() / targets).clamp(min=0)
     excess = (variances - unexplained * (1 + (targets / rows) ** 0.5) ** 2).clamp(min=0)
     factors = torch.cat([shared.sqrt().expand(targets, 1), directions @ vectors * excess.sqrt()], 1)
-    # Gaps in the labels have thinned each product by the share of the rows that have both.
-    return factors / (weight > 0).double().mean(0).clamp(min=1 / rows).sqrt().unsqueeze(1)
+
+    # Missing labels have scaled each product down by the share of the rows that have both.
+    observed_share = (weight > 0).double().mean(0).clamp(min=1 / rows)
+    return factors / observed_share.sqrt().unsqueeze(1)
 
 
 def of_normal_scores(correlation: Tensor, hermite: Tensor) -> Tensor:
-    """Return the correlation of normal scores whose draws have this one.
+    """Return the Gaussian copula's correlation ``(K, K)`` that gives draws this ``correlation``.
 
-    ``hermite`` ``(H, K)`` has the standardized coefficients of each target's quantile function.
+    ``hermite`` ``(H, K)`` has the Hermite coefficients of each target's quantile function, scaled
+    to a variance of 1. Each entry is found by bisection.
     """
     low = -torch.ones_like(correlation)
     high = torch.ones_like(correlation)

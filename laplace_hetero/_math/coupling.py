@@ -1,8 +1,9 @@
-"""How the standardized errors of one row move together, over its targets and its positions.
+"""The Gaussian copula that correlates the errors of one row, over its targets and its positions.
 
-Over the positions they are a stationary field, so no matrix over those is needed. Its Hartley
-coefficients are independent, and those in one *band*, an octave of frequencies along each axis,
-share a covariance between the targets. The constant coefficient stands for the row's total.
+Over the positions, the standardized errors are a stationary random field, so no dense matrix is
+needed. The field's Hartley coefficients are independent. Those in one *band*, an octave of
+frequencies along each axis, share a covariance between the targets. The coefficient of frequency 0
+stands for the row's *total*, the sum of its errors over the positions.
 """
 
 import math
@@ -18,13 +19,20 @@ from .linalg import cholesky
 
 
 def hartley(values: Tensor, axes: int) -> Tensor:
-    """Transform the position axes of ``(..., K)``. It is orthonormal, and its own inverse."""
+    """Return the Hartley transform of ``(..., K)`` along the ``axes`` axes before the last.
+
+    The transform is real, orthonormal, and its own inverse.
+    """
     spectrum = torch.fft.fftn(values, dim=tuple(range(-axes - 1, -1)), norm="ortho")
     return spectrum.real - spectrum.imag
 
 
 def bands_of(sizes: torch.Size, counts: torch.Size, device: torch.device) -> Tensor:
-    """Return each coefficient's band, flat. Along an axis, 0 is constant and 1 the top octave."""
+    """Return the flat index of the band of each Hartley coefficient, for positions of ``sizes``.
+
+    ``counts`` has the number of bands along each axis. There, band 0 is frequency 0, band 1 is the
+    highest octave, and the last band also takes all the lower octaves.
+    """
     band = torch.zeros((), dtype=torch.long, device=device)
     for size, count in zip(sizes, counts):
         frequency = torch.fft.fftfreq(size, dtype=torch.float64, device=device).abs()
@@ -34,31 +42,43 @@ def bands_of(sizes: torch.Size, counts: torch.Size, device: torch.device) -> Ten
 
 
 def weighted_level(z: Tensor, std: Tensor, axes: int) -> Tensor:
-    """Return the constant field with the same total of ``std * z`` as ``z``."""
+    """Return the ``std``-weighted mean of ``z`` ``(..., K)`` over its ``axes`` position axes."""
     positions = tuple(range(-axes - 1, -1))
-    return (std * z).sum(positions, True) / std.sum(positions, True).clamp(
-        min=torch.finfo(std.dtype).tiny
-    )
+    tiny = torch.finfo(std.dtype).tiny
+    return (std * z).sum(positions, True) / std.sum(positions, True).clamp(min=tiny)
 
 
 def circulant(by_lag: Tensor) -> Tensor:
-    """Return the matrix over all positions and targets, from ``(..., K, K)`` for each distance."""
+    """Return the block-circulant matrix over all positions and targets.
+
+    ``by_lag`` ``(..., K, K)`` has the block for each cyclic lag between two positions.
+    """
     sizes = by_lag.shape[:-2]
     targets = by_lag.shape[-1]
     places = torch.unravel_index(torch.arange(sizes.numel(), device=by_lag.device), (1, *sizes))
-    blocks = by_lag[None][tuple(own.unsqueeze(1) - own for own in places)]
+    lags = tuple(index.unsqueeze(1) - index for index in places)
+    blocks = by_lag[None][lags]
     return blocks.transpose(1, 2).reshape(sizes.numel() * targets, -1)
 
 
 class Coupling(NamedTuple):
-    """The targets' ``correlation`` ``(K, K)``, and each band's covariance, ``(..., K, K)``.
+    """The parameters of a Gaussian copula over a row's targets and positions.
 
-    Where errors cancel, uneven sizes and a skew would put back power that the field lacks. So each
-    band of the finished errors may be multiplied by a ``damping`` of at most 1, ``(..., K)``.
+    They describe normal scores, which each value's quantile function turns into draws. With no
+    field set, all values are independent.
 
-    For many targets, ``factors`` ``(K, R)`` stand for the correlation: off its diagonal, that is
-    their product with themselves. All of these describe normal scores, which each value's quantile
-    function turns into draws.
+    Attributes
+    ----------
+    correlation : Tensor, optional
+        ``(K, K)``, between the targets.
+    bands : Tensor, optional
+        ``(..., K, K)``, the targets' covariance in each band of frequencies.
+    damping : Tensor, optional
+        ``(..., K)``, a factor of at most 1 on each band of the drawn errors. Where errors cancel in
+        sums, it removes the power that uneven variances and a skew would put back.
+    factors : Tensor, optional
+        ``(K, R)``, loadings that replace ``correlation`` for many targets. Off its diagonal, the
+        correlation is ``factors @ factors.T``.
     """
 
     correlation: Tensor | None = None
@@ -68,14 +88,14 @@ class Coupling(NamedTuple):
 
     @property
     def matrix(self) -> Tensor | None:
-        """The targets' correlation ``(K, K)``, however it is kept."""
+        """The targets' correlation as a dense matrix ``(K, K)``, or None if there is none."""
         if self.factors is None:
             return self.correlation
         return (self.factors @ self.factors.T).fill_diagonal_(1)
 
     @property
     def design_effect(self) -> float:
-        """The variance of a row's total over its positions, over that for independent ones."""
+        """The variance of a row's total, divided by its variance for independent positions."""
         if self.bands is None:
             return 1.0
         variances = self.bands.flatten(0, -3)[0].diagonal()
@@ -86,18 +106,18 @@ class Coupling(NamedTuple):
         """Return the variance of each row's total over its positions, before any damping."""
         assert self.bands is not None
         count = std.shape[-self.axes - 1 : -1].numel()
-        own = self.bands.flatten(0, -3)[0].diagonal().to(std)
-        share = (own / count).clamp(max=1) if count > 1 else 1
+        variance_at_zero = self.bands.flatten(0, -3)[0].diagonal().to(std)
+        share = (variance_at_zero / count).clamp(max=1) if count > 1 else 1
         return share * self.total(std).square()
 
     def total(self, values: Tensor) -> Tensor:
         """Sum ``(..., K)`` over the positions, and keep their axes."""
         return values.sum(tuple(range(-self.axes - 1, -1)), True)
 
-    def with_total(self, scores: Tensor, std: Tensor, factor: Tensor) -> Tensor:
-        """Return coupled scores whose total, times ``std``, has ``factor`` times its variance.
+    def with_scaled_total(self, scores: Tensor, std: Tensor, factor: Tensor) -> Tensor:
+        """Return ``scores`` with the variance of the total of ``std * scores`` times ``factor``.
 
-        The other frequencies make up for it, so that each position keeps its own.
+        The other frequencies are rescaled too, so that each position keeps its variance.
         """
         share = (self.total_variance(std) / self.total(std).square()).nan_to_num().clamp(max=0.99)
         factor = factor.nan_to_num(1.0).clamp(min=0).minimum(1 / share)
@@ -106,14 +126,18 @@ class Coupling(NamedTuple):
         return factor.sqrt() * level + rest.sqrt() * (scores - level)
 
     def damped(self, errors: Tensor, std: Tensor) -> Tensor:
-        """Return drawn errors after the ``damping``. Exact positions stay as they are."""
+        """Return drawn ``errors`` with each band multiplied by its ``damping``.
+
+        Positions whose ``std`` is under a thousandth of the row's mean ``std`` are left unchanged.
+        """
         if self.damping is None:
             return errors
         sizes = std.shape[-self.axes - 1 : -1]
         band = bands_of(sizes, self.damping.shape[:-1], std.device)
         factors = self.damping.to(errors).flatten(0, -2)[band].unflatten(0, sizes)
         result = hartley(hartley(errors, self.axes) * factors, self.axes)
-        return result.where(std > 1e-3 * std.mean(tuple(range(-self.axes - 1, -1)), True), errors)
+        mean_std = std.mean(tuple(range(-self.axes - 1, -1)), True)
+        return result.where(std > 1e-3 * mean_std, errors)
 
     @property
     def axes(self) -> int:
@@ -121,68 +145,80 @@ class Coupling(NamedTuple):
         return 0 if self.bands is None else self.bands.ndim - 2
 
     def along_last_axis(self, layout: Layout) -> Tensor | None:
-        """Return the correlation, averaged over any other axes of the targets."""
-        if (matrix := self.matrix) is None:
+        """Return the correlation along the targets' last axis, averaged over their other axes."""
+        matrix = self.matrix
+        if matrix is None:
             return None
         blocks = layout.along_last_axis(matrix)
         return blocks if blocks.ndim == 2 else blocks.flatten(0, -3).mean(0)
 
     def suited_to(self, std: Tensor) -> "Coupling":
-        """Return it without the positions, if errors of the shape of ``std`` lack those."""
-        return self._replace(bands=None, damping=None) if std.ndim < self.axes + 2 else self
+        """Return the copula, without its bands if ``std`` has too few position axes for them."""
+        if std.ndim < self.axes + 2:
+            return self._replace(bands=None, damping=None)
+        return self
 
     def normal(
         self, shape: tuple[int, ...], std: Tensor, generator: torch.Generator | None
     ) -> Tensor:
-        """Return coupled standard normal draws, for errors whose sizes ``std`` are ``(..., K)``."""
+        """Draw correlated normal scores of this ``shape``, for errors with ``std`` ``(..., K)``."""
         in_double = self.bands is None and self.correlation is not None
-        white = std.new_empty(shape, dtype=torch.float64 if in_double else None)
+        dtype = torch.float64 if in_double else None
+        white = std.new_empty(shape, dtype=dtype)
         return self.coupled(white.normal_(generator=generator), std).to(std.dtype)
 
     def across_targets(self, white: Tensor) -> Tensor:
         """Give independent standard normal draws ``(..., K)`` the targets' correlation."""
         if self.factors is not None:
-            own = (1 - self.factors.square().sum(1, keepdim=True)).clamp(min=1e-6).sqrt()
-            basis, singular, _ = torch.linalg.svd(self.factors / own, full_matrices=False)
+            unique_std = (1 - self.factors.square().sum(1, keepdim=True)).clamp(min=1e-6).sqrt()
+            basis, singular, _ = torch.linalg.svd(self.factors / unique_std, full_matrices=False)
             stretched = (basis * ((1 + singular.square()).sqrt() - 1)).to(white)
-            return (white + white @ basis.to(white) @ stretched.T) * own.to(white).squeeze(1)
+            return (white + white @ basis.to(white) @ stretched.T) * unique_std.to(white).squeeze(1)
         if self.correlation is None:
             return white
-        return white @ cholesky(self.correlation.to(white.device, torch.float64)).T.to(white)
+        root = cholesky(self.correlation.to(white.device, torch.float64))
+        return white @ root.T.to(white)
 
     def _band_roots(self, sizes: torch.Size, device: torch.device) -> tuple[Tensor, Tensor]:
-        """Return each coefficient's band, and a root of each band's covariance."""
+        """Return each coefficient's band, and a Cholesky factor of each band's covariance."""
         assert self.bands is not None
         band = bands_of(sizes, self.bands.shape[:-2], device)
         covariances = self.bands.to(device).flatten(0, -3)
-        # At any size, each position's variance is 1. The total keeps its own as far as it can.
+
+        # Rescale the bands so that each position has the variance 1, however many there are.
+        # Frequency 0 keeps its fitted variance as far as that allows.
         variances = covariances.diagonal(0, 1, 2)
         total = variances[0].clamp(max=len(band)) if len(band) > 1 else 1
         rest = (len(band) - total) / variances[band[1:]].sum(0).clamp(min=1e-300)
         factors = torch.cat([(total / variances[0])[None], rest.expand(len(variances) - 1, -1)])
         return band, cholesky(covariances) * factors.sqrt().unsqueeze(-1)
 
-    def of_targets(self, like: Tensor) -> Tensor:
-        """Return the correlation ``(K, K)`` at one position, for values ``like`` ``(..., K)``."""
+    def target_correlation(self, like: Tensor) -> Tensor:
+        """Return the targets' correlation ``(K, K)`` at one position of ``like`` ``(..., K)``."""
         if self.bands is not None and like.ndim == self.axes + 2:
-            return self.by_lag(like).flatten(0, -3)[0]
+            return self.correlation_by_lag(like).flatten(0, -3)[0]
         matrix = self.matrix
-        return like.new_ones(like.shape[-1]).diag() if matrix is None else matrix.to(like)
+        if matrix is None:
+            return like.new_ones(like.shape[-1]).diag()
+        return matrix.to(like)
 
-    def by_lag(self, std: Tensor) -> Tensor:
-        """Return a row's correlation at each cyclic distance of its positions, ``(..., K, K)``."""
+    def correlation_by_lag(self, std: Tensor) -> Tensor:
+        """Return the correlation ``(..., K, K)`` at each cyclic lag between a row's positions."""
         sizes = std.shape[1:-1]
         targets = std.shape[-1]
         result = std.new_zeros(*sizes, targets, targets)
         if self.bands is None or len(sizes) != self.axes:
-            result.view(-1, targets, targets)[0] = self.of_targets(std)
+            result.view(-1, targets, targets)[0] = self.target_correlation(std)
             return result
         band, roots = self._band_roots(sizes, std.device)
         powers = (roots @ roots.mT)[band].reshape(*sizes, -1)
         return (hartley(powers, self.axes) / math.sqrt(len(band))).to(std).view_as(result)
 
     def coupled(self, white: Tensor, std: Tensor) -> Tensor:
-        """Couple the targets and the positions of independent standard normal draws."""
+        """Correlate independent standard normal draws over the targets and the positions.
+
+        ``std`` ``(..., K)`` has the errors' standard deviations, which weight a row's total.
+        """
         if self.bands is None:
             return self.across_targets(white)
         axes = self.axes
@@ -195,6 +231,7 @@ class Coupling(NamedTuple):
                 CalibrationWarning,
                 stacklevel=2,
             )
+
         band, roots = self._band_roots(sizes, std.device)
         z = white.flatten(-axes - 1, -2)
         if z.shape[-1] == 1:
@@ -202,8 +239,10 @@ class Coupling(NamedTuple):
         else:
             z = z.clone()
             for index in band.unique().tolist():
-                own = (band == index).nonzero().squeeze(1)
-                z[..., own, :] = z[..., own, :] @ roots[index].T.to(z)
+                in_band = (band == index).nonzero().squeeze(1)
+                z[..., in_band, :] = z[..., in_band, :] @ roots[index].T.to(z)
+
+        # The coefficient of frequency 0 alone decides the field's weighted mean.
         level = z[..., 0, :].reshape(*z.shape[:-2], *[1] * axes, -1) / math.sqrt(len(band))
         field = hartley(z.unflatten(-2, sizes), axes)
         return field + (level - weighted_level(field, std, axes))

@@ -1,4 +1,4 @@
-"""The three parts of a mean's error, as ``MeanError`` draws them, and their covariances."""
+"""Covariances of the three parts of a predicted mean's error, which ``mean_error.py`` defines."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,11 @@ from .split import Split
 
 
 class ErrorParts(NamedTuple):
-    """The arguments of ``MeanError`` that a ``Split`` decides."""
+    """The arguments of ``MeanError`` that follow from a prediction's variance decomposition.
+
+    ``gain`` ``(..., K)`` multiplies the posterior's draws, ``columns`` ``(..., K, C)`` is a root of
+    the second part's covariance, and ``local`` ``(..., K)`` is the variance of the local error.
+    """
 
     gain: Tensor
     columns: Tensor
@@ -24,38 +28,44 @@ class ErrorParts(NamedTuple):
         return (self.local + torch.finfo(self.local.dtype).tiny).sqrt()
 
     def with_bounded_totals(self, variance: Tensor) -> "ErrorParts":
-        """Return columns that move a row's total no more than its whole error's ``variance`` does.
+        """Shrink the ``columns`` until they fit the variance of a row's total over its positions.
 
-        What they lose becomes local.
+        The bound is the total's variance under the copula, for errors with this elementwise
+        ``variance``. The variance that the columns lose is added to the local error.
         """
         coupling = self.coupling.suited_to(variance)
         if not coupling.axes:
             return self
-        most = coupling.total_variance(variance.sqrt())
+        bound = coupling.total_variance(variance.sqrt())
         totals = coupling.total(self.columns.movedim(-1, 0)).square().sum(0)
-        kept = (most / totals.maximum(most)).detach()
+        kept = (bound / totals.maximum(bound)).detach()
         local = self.local + (1 - kept) * self.columns.square().sum(-1)
         return self._replace(columns=self.columns * kept.sqrt().unsqueeze(-1), local=local)
 
     def between_targets(self, posterior: Tensor) -> Tensor:
-        """Return the covariance ``(..., K, K)``, given the posterior's."""
+        """Return the error's covariance ``(..., K, K)``, from the ``posterior`` covariance."""
         gain = self.gain.unsqueeze(-1)
         std = self.local_std.unsqueeze(-1)
         spanned = gain * posterior * gain.mT + self.columns @ self.columns.mT
-        return spanned + std * self.coupling.of_targets(self.gain) * std.mT
+        return spanned + std * self.coupling.target_correlation(self.gain) * std.mT
 
     def spanned_root(self, posterior: Tensor) -> Tensor:
-        """Return a root ``(..., K, R)`` of all but the local part, given the posterior's."""
+        """Return a covariance root ``(..., K, R)`` of the error without its local part.
+
+        ``posterior`` is a root of the posterior covariance of the means.
+        """
         return torch.cat([self.gain.unsqueeze(-1) * posterior, self.columns], -1)
 
 
 def error_parts(
     found: Split, variance: Tensor, columns: Tensor, inflation: float, coupling: Coupling
 ) -> ErrorParts:
-    """Return the parts for a posterior of this ``variance``, beside ``columns`` ``(..., K, C)``.
+    """Divide the epistemic variance of ``found`` among the three parts of the mean's error.
 
-    The posterior is right for one row, but ``inflation`` times too wide for an average of many. So
-    only its share of ``1 / inflation`` moves the rows together, and the rest is local.
+    ``variance`` ``(..., K)`` is the posterior variance of the mean, and ``columns`` ``(..., K, C)``
+    a root of the networks' disagreement. The posterior is right for one row, but its variance is
+    ``inflation`` times too large for an average of many. So only the share ``1 / inflation`` is
+    drawn from the weights, and the rest is local.
     """
     slope = torch.ones_like(variance) if found.slope is None else found.slope
     columns = slope.unsqueeze(-1) * columns
@@ -66,14 +76,18 @@ def error_parts(
 
 
 class LocalError(NamedTuple):
-    """The local part's ``std`` ``(N, ..., K)``, and the rows' ``row_features`` ``(N, D)``."""
+    """The covariance of the local error, in factored form.
+
+    ``std`` ``(N, ..., K)`` is its standard deviation, ``features`` ``(N, D)`` is a root of the
+    correlation between rows, and ``coupling`` gives the correlation within a row.
+    """
 
     std: Tensor
     features: Tensor
     coupling: Coupling
 
     def root(self) -> Tensor:
-        """Return a root ``(N, K, K * D)``, for outputs without positions."""
+        """Return a root ``(N, K, K * D)`` of the covariance, for outputs without positions."""
         size = self.std.numel() * self.std.shape[1] * self.features.shape[1] * self.std.itemsize
         require(4 * size, self.std.device, "A root of the covariance", "Pass fewer points.")
         identity = torch.eye(self.std.shape[1], dtype=self.std.dtype, device=self.std.device)
@@ -84,11 +98,11 @@ class LocalError(NamedTuple):
         """Return the covariance of all the values, in the order of the model's own output."""
         row = self.std[:1]
         order = layout.outward(torch.arange(row.numel(), device=row.device).view_as(row)).flatten()
-        within = circulant(self.coupling.by_lag(row))[order][:, order]
+        within = circulant(self.coupling.correlation_by_lag(row))[order][:, order]
         std = layout.outward(self.std).flatten()
         return std.unsqueeze(1) * torch.kron(self.features @ self.features.T, within) * std
 
     def along_last_positions(self) -> Tensor:
         """Return one target's covariance ``(..., L, L)`` along the last axis of positions."""
-        by_lag = self.coupling.by_lag(self.std).flatten(0, -3)
+        by_lag = self.coupling.correlation_by_lag(self.std).flatten(0, -3)
         return self.std * circulant(by_lag[: self.std.shape[-2]]) * self.std.mT

@@ -17,6 +17,7 @@ class Link(NamedTuple):
     floor: float
 
     def precision(self, f2: Tensor) -> Tensor:
+        """Return ``tau``."""
         value = f2.exp() if self.name == "exp" else nn.functional.softplus(f2)
         return value + self.floor if self.floor else value
 
@@ -25,7 +26,7 @@ class Link(NamedTuple):
         return f2.exp() if self.name == "exp" else f2.sigmoid()
 
     def natural(self, f: Tensor) -> Tensor:
-        """Return ``eta`` for ``f = (f1, f2)``, joined on the last axis."""
+        """Return the natural parameters for ``f`` ``(..., 2K)``, which joins ``f1`` and ``f2``."""
         f1, f2 = f.chunk(2, -1)
         return torch.cat([f1, -0.5 * self.precision(f2)], -1)
 
@@ -43,7 +44,7 @@ class NaturalHeteroscedasticHead(nn.Module):
     out_features : int
         Number of targets ``K``. The output has width ``2K``.
     link_fn : {"exp", "softplus"}
-        What makes the precision positive.
+        The function that makes the precision positive.
     min_precision : float
         A floor on the precision, so that the noise variance stays below its inverse.
     bias : bool
@@ -93,11 +94,16 @@ _TO_PRECISION: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def mean_and_precision_of(output: object, spread: str) -> tuple[Tensor, Tensor]:
-    """Return the mean and the precision, each ``(..., K)``, of what ``ToNatural`` takes."""
+    """Return the mean and the precision, each ``(..., K)``, of a model's mean and spread.
+
+    ``output`` and ``spread`` are as in ``ToNatural``.
+    """
     output = unwrap_logits(output)
     parts = output.chunk(2, -1) if isinstance(output, Tensor) else output
     if not isinstance(parts, Sequence) or len(parts) != 2 or parts[0].shape != parts[1].shape:
-        shapes = [tuple(part.shape) for part in parts] if isinstance(parts, Sequence) else None
+        shapes = None
+        if isinstance(parts, Sequence):
+            shapes = [tuple(part.shape) for part in parts]
         raise ValueError(
             "A mean and a spread must have one shape, and come as a pair, joined on the last axis, "
             f'or joined under "logits". The model gave a {type(output).__name__} with parts of '
@@ -120,7 +126,7 @@ class ToNatural(nn.Module):
     Parameters
     ----------
     spread : {"variance", "log_variance", "std"}
-        What the second part is.
+        How the input's second part expresses the spread.
     """
 
     def __init__(self, spread: str) -> None:

@@ -1,4 +1,4 @@
-"""Functions of a standard normal score, expanded in Hermite polynomials."""
+"""Hermite expansions of quantile functions, and the covariance of a Gaussian copula's draws."""
 
 import math
 from collections.abc import Callable
@@ -6,11 +6,16 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from .layout import Layout
 from .noise import GAUSSIAN
 
 
 def hermite_weights(nodes: Tensor, orders: int) -> Tensor:
-    """Return the map ``(H, G)`` from values on an even grid to their coefficients from order 1."""
+    """Return quadrature weights ``(H, G)`` for the Hermite coefficients of orders 1 to ``orders``.
+
+    Their product with a function's values at the ``G`` evenly spaced ``nodes`` gives its
+    coefficients in the polynomials that are orthonormal under a standard normal.
+    """
     polynomials = [
         torch.special.hermite_polynomial_he(nodes, order) / math.factorial(order) ** 0.5
         for order in range(1, orders + 1)
@@ -19,13 +24,27 @@ def hermite_weights(nodes: Tensor, orders: int) -> Tensor:
 
 
 def hermite(from_normal: Callable[[Tensor], Tensor], variance: Tensor) -> Tensor:
-    """Return the coefficients ``(H, ...)`` of a map from normal scores to draws.
+    """Return the Hermite coefficients ``(H, ...)`` of a map from normal scores to draws.
 
-    If two normal scores have the correlation ``r``, the draws have the covariance
-    ``sum(a[k] * b[k] * r ** (k + 1))``. The last one holds the rest of the ``variance``.
+    If two normal scores have the correlation ``r``, draws with the coefficients ``a`` and ``b``
+    have the covariance ``sum(a[k] * b[k] * r ** (k + 1))``. The last coefficient takes up the part
+    of the draws' ``variance`` that the truncated series misses.
     """
     nodes = torch.linspace(-7, 7, 201, dtype=variance.dtype, device=variance.device)
     draws = from_normal(nodes.view(-1, *[1] * variance.ndim))
     first = torch.tensordot(hermite_weights(nodes, 16), draws - draws[100], 1)
     rest = variance - first.square().sum(0)
     return torch.cat([first, rest.maximum(1e-12 * variance).sqrt()[None]])
+
+
+def copula_covariance(coefficients: Tensor, correlation: Tensor, layout: Layout) -> Tensor:
+    """Return the targets' covariance ``(..., K, K)`` under a Gaussian copula.
+
+    ``correlation`` ``(K, K)`` is that of the normal scores, and ``coefficients`` ``(H, ...)`` are
+    those of ``hermite``, in the model's ``layout``. The series is summed by Horner's rule.
+    """
+    covariance = coefficients.new_zeros(())
+    for term in map(layout.inward, coefficients.flip(0)):
+        covariance = covariance + term.unsqueeze(-1) * term.unsqueeze(-2)
+        covariance = correlation.to(term) * covariance
+    return covariance

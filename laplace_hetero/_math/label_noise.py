@@ -1,4 +1,4 @@
-"""Telling the labels' noise from their signal, by a Gaussian process on a network's gradients."""
+"""Estimating the labels' noise, by a Gaussian process on the kernel of a network's gradients."""
 
 from typing import NamedTuple
 
@@ -9,50 +9,59 @@ from .gaussian_process import fit_process
 from .outliers import upper_quantile
 from .subsample import subsample
 
-# The weights that are tried for the kernel's local term, and its steepness.
+# The weights that are tried for the kernel's squared-exponential term, and that term's decay rate
+# in units of the mean squared distance between gradients.
 _LOCAL_WEIGHTS = (0.03, 0.001, 0.0)
 _LOCAL_STEEPNESS = 2.0
-# A row with less than this share of the largest scales is left out, and a residual counts as at
-# most so many scales.
-_QUIET = 0.1
-_FAR = 3.0
+# A row is left out if its scale is under this share of the scales' 98% quantile.
+_MIN_RELATIVE_SCALE = 0.1
+# A residual counts as at most so many scales, so that no outlier decides a sum of squares.
+_MAX_RESIDUAL = 3.0
 
 
 def _kernels(gradients: Tensor) -> list[Tensor]:
-    """Return kernels with a constant, and with local terms for what the network cannot fit."""
-    own = gradients.diagonal()
-    distances = (own.unsqueeze(1) + own - 2 * gradients).clamp(min=0)
-    unit = distances.mean().clamp(min=1e-12 * float(own.mean()) + 1e-300)
+    """Return candidate kernels, from the Gram matrix ``gradients`` ``(N, N)``.
+
+    Each adds a constant, and a multiple of a squared-exponential kernel for signal that the network
+    cannot fit.
+    """
+    diagonal = gradients.diagonal()
+    distances = (diagonal.unsqueeze(1) + diagonal - 2 * gradients).clamp(min=0)
+    unit = distances.mean().clamp(min=1e-12 * float(diagonal.mean()) + 1e-300)
     local = unit * (-_LOCAL_STEEPNESS * distances / unit).exp()
-    return [gradients + own.mean() + weight * local for weight in _LOCAL_WEIGHTS]
+    return [gradients + diagonal.mean() + weight * local for weight in _LOCAL_WEIGHTS]
 
 
 def _noise_squares(kernels: list[Tensor], y: Tensor, std: Tensor, held_out: Tensor) -> Tensor:
-    """Return an estimate ``(N, K)`` of each label's noise, for noise like ``std`` ``(N, 1)``."""
+    """Return an estimate ``(N, K)`` of each label's squared noise, averaged over the ``kernels``.
+
+    The noise's standard deviation is taken to be proportional to ``std`` ``(N, 1)``.
+    """
     center = (y / std.square()).sum(0) / (std**-2).sum()
-    fits = [fit_process(own / (std * std.T), (y - center) / std) for own in kernels]
+    fits = [fit_process(kernel / (std * std.T), (y - center) / std) for kernel in kernels]
     variance, squares, log_density = map(torch.stack, zip(*fits))
     # Only held-out labels judge the kernels: the gradients were trained to fit the others.
-    chances = log_density[:, held_out].sum(1, keepdim=True).nan_to_num().softmax(0)
+    kernel_weights = log_density[:, held_out].sum(1, keepdim=True).nan_to_num().softmax(0)
     # The fitted variance rests mostly on labels that the network has seen, and so is too small. A
     # held-out label's own square is too large, as the process trusts those labels too much.
     estimates = (variance.unsqueeze(1) + squares) / 2
-    return (chances * estimates).sum(0) * std.square()
+    return (kernel_weights * estimates).sum(0) * std.square()
 
 
-def _is_loud(scale: Tensor, weight: Tensor) -> Tensor:
-    """Return which rows ``(N, 1)`` have errors that matter beside the largest.
+def _has_large_scale(scale: Tensor, weight: Tensor) -> Tensor:
+    """Return a mask ``(N, 1)`` of the rows whose ``scale`` is not negligible beside the largest.
 
-    The others may have no noise at all, as closed days have none, and would hide that of the rest.
+    The other rows may have no noise at all, like the sales of a closed shop, and would hide the
+    noise of the rest.
     """
     size = scale.log().mean(1, keepdim=True).exp()
-    return size > _QUIET * upper_quantile(size, weight.amax(1, keepdim=True), 0.98)
+    return size > _MIN_RELATIVE_SCALE * upper_quantile(size, weight.amax(1, keepdim=True), 0.98)
 
 
 def share_weights(weight: Tensor, scale: Tensor, residuals: Tensor) -> Tensor:
     """Return weights ``(N, K)`` under which a few rows cannot decide a ratio of summed squares."""
-    unit = scale.maximum(residuals.abs() / _FAR)
-    return weight * _is_loud(scale, weight) / unit.square()
+    unit = scale.maximum(residuals.abs() / _MAX_RESIDUAL)
+    return weight * _has_large_scale(scale, weight) / unit.square()
 
 
 class NoiseShare(NamedTuple):
@@ -62,12 +71,14 @@ class NoiseShare(NamedTuple):
     standard_error: Tensor
 
     def of(self, aleatoric: Tensor) -> Tensor:
-        """Return the fraction of a part that is noise, given that part's share of the variance.
+        """Return the fraction of the nominally aleatoric variance that is really noise, ``(K,)``.
 
-        The rest of it is shrunk by the James-Stein rule, so that chance alone seldom makes any.
+        ``aleatoric`` is that variance as a share of the total. Its excess over the noise's share is
+        shrunk by the James-Stein rule, so that sampling error alone seldom makes any of it
+        epistemic.
         """
-        rest = aleatoric - self.share
-        shrunk = rest * (1 - 2 * (self.standard_error / rest).square()).clamp(min=0)
+        excess = aleatoric - self.share
+        shrunk = excess * (1 - 2 * (self.standard_error / excess).square()).clamp(min=0)
         return (1 - shrunk / aleatoric).nan_to_num(1.0).clamp(max=1)
 
 
@@ -79,28 +90,33 @@ def noise_share(
     Parameters
     ----------
     kernel : Tensor
-        ``(N, N)``, of the gradients.
+        ``(N, N)``, the Gram matrix of the network's gradients.
     y, residuals, weight, scale : Tensor
         ``(N, K)``. The noise is taken to be proportional to ``scale``.
     held_out : Tensor
-        ``(N,)``.
+        ``(N,)``, a mask of the rows that the network was not trained on.
     """
     kernels = _kernels(kernel)
     weight = share_weights(weight, scale, residuals)
     shares, errors = y.new_full((2, y.shape[1]), torch.nan)
+
+    # Targets with the same missing labels share their eigendecompositions. Rows are subsampled so
+    # that all the patterns together cost as much as two.
     patterns, groups = (weight > 0).unique(dim=1, return_inverse=True)
-    # Each pattern of gaps takes its own decompositions. Together they cost as much as two patterns.
-    most = round(len(y) * min(1, 2 / patterns.shape[1]) ** (1 / 3))
+    max_rows = round(len(y) * min(1, 2 / patterns.shape[1]) ** (1 / 3))
     for group, known in enumerate(patterns.T):
-        rows = subsample(known.nonzero().squeeze(1), most)
+        rows = subsample(known.nonzero().squeeze(1), max_rows)
         targets = groups == group
         if not held_out[rows].any():
             continue
-        labels, misses, counts, sizes = (v[rows][:, targets] for v in (y, residuals, weight, scale))
-        std = sizes.log().mean(1, keepdim=True).exp()
-        noise = _noise_squares([own[rows][:, rows] for own in kernels], labels, std, held_out[rows])
-        counts = counts * held_out[rows].unsqueeze(1)
-        total = (counts * misses.square()).sum(0)
+
+        labels = y[rows][:, targets]
+        std = scale[rows][:, targets].log().mean(1, keepdim=True).exp()
+        noise = _noise_squares([k[rows][:, rows] for k in kernels], labels, std, held_out[rows])
+
+        squares = residuals[rows][:, targets].square()
+        counts = weight[rows][:, targets] * held_out[rows].unsqueeze(1)
+        total = (counts * squares).sum(0)
         shares[targets] = (counts * noise).sum(0) / total
-        errors[targets] = (counts * (noise - shares[targets] * misses.square())).norm(dim=0) / total
+        errors[targets] = (counts * (noise - shares[targets] * squares)).norm(dim=0) / total
     return NoiseShare(shares, errors)

@@ -18,14 +18,14 @@ SPREADS = (None, "variance", "log_variance", "std", "natural")
 
 
 class Layout(NamedTuple):
-    """The output of a trained network, which is read as a mean and perhaps a log-precision.
+    """How to read a trained network's output as a mean and, if it has a spread, a log-precision.
 
     Attributes
     ----------
     spread : str or None
         What the model returns beside the mean; one of ``SPREADS``.
     target_axis : int or None
-        Counted from the end. None if there is one target, and it has no axis.
+        The targets' axis, counted from the end. None if the only target has no axis.
     targets : tuple of int
         ``(K,)``, or the shape that the model gives its ``K`` targets on its last axes.
     is_gradient : bool
@@ -54,32 +54,39 @@ class Layout(NamedTuple):
         return self.parts * math.prod(self.targets)
 
     def inward(self, values: Tensor) -> Tensor:
-        """Return values in the model's layout as ``(B, ..., K)``."""
+        """Convert values from the model's layout to the package's, ``(B, ..., K)``."""
         if values.ndim < 2:  # One target, or a closing `squeeze()` has taken the only row's axis.
             single = self.target_axis is None or self.targets != (1,)
-            values = values.reshape((1, -1) if single else (-1, 1))
+            shape = (1, -1) if single else (-1, 1)
+            values = values.reshape(shape)
         if self.target_axis is None:
             return values.unsqueeze(-1)
         if len(self.targets) > 1:
             return values.flatten(-len(self.targets))
-        return values if self.target_axis == -1 else values.movedim(self.target_axis, -1)
+        if self.target_axis == -1:
+            return values
+        return values.movedim(self.target_axis, -1)
 
     def outward(self, values: Tensor) -> Tensor:
-        """Return values ``(..., K)`` in the model's layout."""
+        """Convert values ``(..., K)`` from the package's layout to the model's."""
         if self.target_axis is None:
             return values.squeeze(-1)
         if len(self.targets) > 1:
             return values.unflatten(-1, self.targets)
-        return values if self.target_axis == -1 else values.movedim(-1, self.target_axis)
+        if self.target_axis == -1:
+            return values
+        return values.movedim(-1, self.target_axis)
 
     def per_target(self, values: Tensor) -> Tensor:
-        """Return values ``(..., K)`` so that the last axis broadcasts with the model's output."""
-        return values.unflatten(
-            -1, (*self.targets[:-1], -1, *[1] * (-1 - (self.target_axis or -1)))
-        )
+        """Reshape one value per target, ``(..., K)``, to broadcast with the model's output."""
+        axes_after_targets = -1 - (self.target_axis or -1)
+        return values.unflatten(-1, (*self.targets[:-1], -1, *[1] * axes_after_targets))
 
     def along_last_axis(self, matrix: Tensor) -> Tensor:
-        """Return ``(..., K, K)``, or its blocks for the last of several axes of targets."""
+        """Return the diagonal blocks of ``matrix`` ``(..., K, K)`` along the targets' last axis.
+
+        If the targets have only one axis, the result is the whole matrix.
+        """
         if len(self.targets) == 1:
             return matrix
         sizes = math.prod(self.targets[:-1]), self.targets[-1]
@@ -87,7 +94,7 @@ class Layout(NamedTuple):
         return blocks.movedim(-1, -3).unflatten(-3, self.targets[:-1])
 
     def picked(self, output: object) -> object:
-        """Return the entry ``key`` of a model's output, or else its logits or all of it."""
+        """Return the entry ``key`` of a model's output; with no key, any logits or the output."""
         if self.key is None:
             return natural.unwrap_logits(output)
         if not (isinstance(output, Mapping) and self.key in output):
@@ -96,7 +103,10 @@ class Layout(NamedTuple):
         return output[self.key]
 
     def read(self, output: object) -> Tensor:
-        """Return what the model returned in the package's layout, and in at least float32."""
+        """Convert a model's raw output to the package's layout, in at least float32.
+
+        The last axis has the means, followed by the log-precisions if there is a spread.
+        """
         output = self.picked(output)
         if isinstance(output, Mapping):
             raise ValueError(
@@ -109,6 +119,7 @@ class Layout(NamedTuple):
                     'second part is: spread="variance", "log_variance" or "std".'
                 )
             return self.inward(natural.widened(output))
+
         axis = self.target_axis or -1
         if isinstance(output, Tensor) and output.ndim and output.shape[axis] % 2 == 0:
             output = output.chunk(2, axis)
@@ -119,16 +130,20 @@ class Layout(NamedTuple):
             mean, precision = natural.mean_and_precision(natural.check_layout(eta))
         else:
             mean, precision = mean_and_precision_of(output, self.spread)
+
         limits = torch.finfo(precision.dtype)
         precision = torch.where(precision < 0, precision, precision.clamp(limits.tiny, limits.max))
         return torch.cat([mean, precision.log()], -1)
 
     def mean(self, output: Tensor) -> Tensor:
-        """Return the mean ``(..., K)`` of what ``read`` gave."""
+        """Return the mean ``(..., K)`` from a result of ``read``."""
         return output if self.spread is None else output.chunk(2, -1)[0]
 
     def mean_direction(self, output: Tensor) -> Tensor:
-        """Return the direction of the mean for outputs ``(N, parts K)``, as in ``natural.py``."""
+        """Return the direction ``(N, 1, parts, K)`` along which to differentiate for the mean.
+
+        ``output`` ``(N, parts K)`` is a result of ``read``. ``natural.py`` defines directions.
+        """
         ones = torch.ones_like(self.mean(output))
         if self.exact:
             ones = ones * ones.new_tensor([k not in self.exact for k in range(ones.shape[-1])])
@@ -136,7 +151,7 @@ class Layout(NamedTuple):
 
 
 class NaturalLayout(Layout):
-    """Natural parameters on the last axis, which a Laplace object differentiates as they are."""
+    """The layout of natural parameters on the last axis, which ``read`` does not convert."""
 
     __slots__ = ()
 

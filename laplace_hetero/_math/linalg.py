@@ -6,19 +6,22 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+# The number of columns of an inverse that `inverse_diagonal` solves for at once.
 _TILE = 128
-# Narrower strips of a triangle waste fewer products, and wider ones run at a higher rate.
+# The number of rows in a strip of a triangle. Narrower strips waste fewer products below the
+# diagonal, and wider ones run at a higher rate.
 _STRIP = 96
-# A strip of a stack of matrices may be narrower, down to this.
+# The fewest rows in a strip when it is taken from a stack of matrices at once.
 _LEAST_STRIP = 4
-# Up to this ratio among the diagonal entries, a plain eigendecomposition resolves them all.
+# The largest ratio of diagonal entries at which a plain eigendecomposition is still accurate.
 _MOST_GRADING = 1e8
 
 
 def padded_double(rows: Tensor) -> Tensor:
-    """Return ``rows`` ``(N, I)`` in float64, an odd number of cache lines apart.
+    """Return ``rows`` ``(N, I)`` in float64, with a padded stride if ``I`` is a multiple of 64.
 
-    At a stride of a power of two, a column's entries compete for the same place in the cache.
+    At a stride of a power of two, a column's entries compete for the same place in the CPU's cache.
+    The padding puts the rows an odd number of cache lines apart.
     """
     count, size = rows.shape
     if size % 64:
@@ -50,7 +53,7 @@ def mirror_(matrix: Tensor) -> None:
 
 
 class WeightedGrams:
-    """``M`` running sums ``A^T diag(w) A``, each ``(I, I)``, of the same rows under other weights.
+    """``M`` running sums ``A^T diag(w) A``, each ``(I, I)``, with one ``A`` and different ``w``.
 
     Only strips of the upper triangles are kept, and one product adds to a strip of all ``M``.
     """
@@ -73,7 +76,7 @@ class WeightedGrams:
             strip.flatten(0, 1).addmm_(weighted.flatten(0, 1), rows[:, start:])
 
     def add_to_(self, out: Tensor, which: slice) -> None:
-        """Add the sums ``which``, both triangles, to ``out`` ``(m, I, I)``."""
+        """Add the slice ``which`` of the ``M`` sums to ``out`` ``(m, I, I)``, in both triangles."""
         for start, strip in self.strips.items():
             stop = start + len(strip)
             part = strip[:, which].transpose(0, 1)
@@ -82,7 +85,7 @@ class WeightedGrams:
 
 
 def cholesky(matrix: Tensor) -> Tensor:
-    """Factor matrices that are positive semi-definite up to rounding.
+    """Return the Cholesky factors of matrices that are positive semi-definite up to rounding.
 
     Where rounding breaks the factorization, the diagonal is raised by the least relative amount,
     from machine precision upwards, that repairs it.
@@ -106,34 +109,40 @@ def cholesky(matrix: Tensor) -> Tensor:
 def graded_eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """Return the ascending eigenvalues ``(P,)`` and eigenvectors of a semi-definite matrix.
 
-    ``torch.linalg.eigh`` is exact to a rounding of the largest eigenvalue, which wipes out rows
-    in much smaller units than the others. Such a matrix is decomposed through the singular values
-    of a root, whose range is the square root of its own. Rows of zeros give exact zeros.
+    ``torch.linalg.eigh`` is exact to a rounding of the largest eigenvalue, which wipes out the
+    small eigenvalues of a *graded* matrix, whose rows have very different scales. Such a matrix is
+    decomposed by the SVD of a Cholesky factor, whose condition number is the square root of the
+    matrix's. Rows of zeros give exact zeros.
     """
     diagonal, order = matrix.diagonal().sort(descending=True, stable=True)
-    live = int(diagonal.count_nonzero())
-    if live == 0 or diagonal[0] <= _MOST_GRADING * diagonal[-1]:
+    n_nonzero = int(diagonal.count_nonzero())
+    if n_nonzero == 0 or diagonal[0] <= _MOST_GRADING * diagonal[-1]:
         values, vectors = torch.linalg.eigh(matrix)
         return values.clamp(min=0), vectors
-    rows = order[:live]
-    dead = len(matrix) - live
+
+    rows = order[:n_nonzero]
+    n_zero = len(matrix) - n_nonzero
     core = matrix[rows.unsqueeze(1), rows]
-    if diagonal[0] <= _MOST_GRADING * diagonal[live - 1]:
+    if diagonal[0] <= _MOST_GRADING * diagonal[n_nonzero - 1]:
         values, vectors = torch.linalg.eigh(core)
     else:
-        units = diagonal[:live].sqrt().unsqueeze(1)
-        root = units * cholesky(core / units / units.T)
+        scales = diagonal[:n_nonzero].sqrt().unsqueeze(1)
+        root = scales * cholesky(core / scales / scales.T)
         vectors, singular, _ = torch.linalg.svd(root)
         values = singular.square().flip(0)
         vectors = vectors.flip(1)
+
     basis = torch.zeros_like(matrix)
-    basis[rows, dead:] = vectors
-    basis[order[live:], :dead] = torch.eye(dead, dtype=matrix.dtype, device=matrix.device)
-    return torch.cat([values.new_zeros(dead), values.clamp(min=0)]), basis
+    basis[rows, n_zero:] = vectors
+    basis[order[n_nonzero:], :n_zero] = torch.eye(n_zero, dtype=matrix.dtype, device=matrix.device)
+    return torch.cat([values.new_zeros(n_zero), values.clamp(min=0)]), basis
 
 
 def inverse_diagonal(factor: Tensor) -> Tensor:
-    """Return the diagonal of ``(L L^T)^-1``, without computing the zeros of ``L^-1``."""
+    """Return the diagonal of ``(L L^T)^-1`` for the Cholesky ``factor`` ``L``.
+
+    The zeros in the upper triangle of ``L^-1`` are not computed.
+    """
     size = factor.shape[-1]
     parts = []
     for start in range(0, size, _TILE):
@@ -166,16 +175,16 @@ class ShiftedLogDet(torch.autograd.Function):
 
 
 def shifted_cholesky(matrix: Tensor, scale: float, shift: Tensor) -> Tensor:
-    """Factor ``scale * matrix + diag(shift)``."""
+    """Return the Cholesky factor of ``scale * matrix + diag(shift)``."""
     shifted = scale * matrix
     shifted.diagonal(0, -2, -1).add_(shift)
     return cholesky(shifted.mT)  # The same matrix, in the memory order that LAPACK wants.
 
 
 def nanmedian(values: Tensor) -> Tensor:
-    """Return the lower median of each column, without its NaN; NaN if it has nothing else.
+    """Return the lower median of each column, ignoring NaN; NaN if a column has nothing else.
 
-    torch's own has no deterministic kernel on CUDA.
+    ``torch.nanmedian`` has no deterministic kernel on CUDA.
     """
     ordered = pad(values, (0, 0, 0, 1), value=torch.nan).sort(0).values
     middle = ((~values.isnan()).sum(0, keepdim=True) - 1).clamp(min=0) // 2
@@ -183,13 +192,15 @@ def nanmedian(values: Tensor) -> Tensor:
 
 
 def leading_directions(values: Tensor, count: int, generator: torch.Generator) -> Tensor:
-    """Return orthonormal columns that span about the leading principal components of the rows."""
+    """Return at most ``count`` orthonormal columns near the leading right singular subspace.
+
+    They come from two steps of randomized subspace iteration on ``values`` ``(N, D)``.
+    """
     width = values.shape[1]
     if width <= count:
         return torch.eye(width, dtype=values.dtype, device=values.device)
-    basis = torch.randn(width, count, generator=generator, dtype=torch.float32, device="cpu").to(
-        values
-    )
+    basis = torch.randn(width, count, generator=generator, dtype=torch.float32, device="cpu")
+    basis = basis.to(values)
     for _ in range(2):
         basis = torch.linalg.qr(values.T @ (values @ basis)).Q
     return basis

@@ -1,8 +1,9 @@
-"""The error of a predicted mean as a random function, which all the rows of one call share.
+"""The error of a predicted mean as a random function, drawn jointly for all the rows of a call.
 
-It has three independent parts. The posterior over the weights gives one, and a few ``columns``
-give known errors and the disagreement of several networks. The last is *local*: error that the
-posterior does not span. Two rows share it as far as the posterior moves them alike.
+It has three independent parts. The first comes from the posterior over the weights. The second has
+a low rank, with ``columns`` for known errors and for the disagreement of several networks. These
+two are the *spanned* error. The third is the *local* error, which the posterior does not span. It
+is correlated between two rows as far as the posterior correlates their means.
 """
 
 import math
@@ -17,12 +18,13 @@ from .coupling import Coupling
 from .linalg import cholesky
 from .memory import rows_per_chunk
 
-# Rows whose posterior correlation is `c` share their local error by `exp(-STEEPNESS * (1 - c))`.
+# For a posterior correlation `c`, two rows' local errors correlate by `exp(-STEEPNESS * (1 - c))`.
 STEEPNESS = 8.0
-# That kernel is built from so many fixed posterior draws, and so many random features.
+# The number of fixed posterior draws that estimate `c`.
 PILOTS = 32
+# The number of random Fourier features that approximate the local errors' kernel.
 FEATURES = 512
-# A pickle keeps so many draws in place of the model and the inputs.
+# The number of posterior draws that a pickle keeps in place of the model and the inputs.
 _STORED_DRAWS = 64
 
 
@@ -32,61 +34,71 @@ def fixed_normal(shape: tuple[int, ...], like: Tensor, seed: int = 0) -> Tensor:
     return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(like)
 
 
-def _unit(vectors: Tensor) -> Tensor:
+def _normalized(vectors: Tensor) -> Tensor:
+    """Scale the vectors on the last axis to length 1. A zero vector stays zero."""
     return vectors * (vectors.square().sum(-1, keepdim=True) + tiny_of(vectors)).rsqrt()
 
 
 def tiny_of(like: Tensor) -> float:
-    return torch.finfo(like.dtype).tiny ** 0.6  # The gradient of its inverse root is finite.
+    """Return a tiny floor for ``like``'s dtype, at which ``rsqrt`` still has a finite gradient."""
+    return torch.finfo(like.dtype).tiny ** 0.6
 
 
 def row_coordinates(pilots: Tensor) -> Tensor:
     """Reduce posterior draws ``(N, ..., K, PILOTS)`` to a unit vector for each row.
 
-    The product of two is about the rows' posterior correlation, averaged over their values.
+    The inner product of two vectors approximates the two rows' posterior correlation, averaged over
+    their positions and targets.
     """
-    values = _unit(pilots.flatten(1, -2).double()).to(pilots.dtype)
-    return _unit((values * fixed_normal(values.shape[1:], values, 1).sign()).sum(1))
+    values = _normalized(pilots.flatten(1, -2).double()).to(pilots.dtype)
+    return _normalized((values * fixed_normal(values.shape[1:], values, 1).sign()).sum(1))
 
 
 def row_features(coordinates: Tensor) -> Tensor:
-    """Return a root ``(N, D)`` of the rows' correlation in the local error."""
+    """Return random Fourier features ``(N, D)`` of the ``row_coordinates``.
+
+    Their inner products are the correlations between the rows' local errors.
+    """
     angles = coordinates @ fixed_normal((PILOTS, FEATURES // 2), coordinates, 2) * STEEPNESS**0.5
     return torch.cat([angles.cos(), angles.sin()], -1) / math.sqrt(FEATURES // 2)
 
 
 def narrowed(root: Tensor) -> Tensor:
-    """Return a root ``(..., P)`` of the same covariance, with no more columns than it has rows."""
+    """Return a root of the covariance of ``root`` ``(..., P)`` with no more columns than rows."""
     if root.shape[:-1].numel() >= root.shape[-1]:
         return root
     flat = root.flatten(0, -2).double()
-    unit = _unit(flat)
+    unit = _normalized(flat)
     identity = torch.eye(len(flat), dtype=flat.dtype, device=flat.device)
     factor = cholesky(unit @ unit.T + 1e-14 * identity) * (flat * unit).sum(1, keepdim=True)
     return factor.to(root.dtype).reshape(*root.shape[:-1], -1)
 
 
 def mixed(root: Tensor, count: int, generator: torch.Generator | None, apart: bool) -> Tensor:
-    """Return draws ``(S, ..., K)`` for a root ``(..., K, P)``. ``apart`` unties the targets."""
+    """Return Gaussian draws ``(S, ..., K)`` whose covariance has the ``root`` ``(..., K, P)``.
+
+    If ``apart``, each target gets noise of its own, so that the targets are independent.
+    """
     targets, size = root.shape[-2:]
-    noise = root.new_empty(count, targets if apart else 1, size).normal_(generator=generator)
+    copies = targets if apart else 1
+    noise = root.new_empty(count, copies, size).normal_(generator=generator)
     if not apart:
         return (root @ noise.squeeze(1).T).movedim(-1, 0)
     return torch.einsum("...kp,skp->s...k", root, noise)
 
 
 class PosteriorDraws(Protocol):
-    """How the posterior over the weights moves the means of ``N`` rows."""
+    """A source of joint draws of ``N`` rows' means under the posterior over the weights."""
 
     def draws(self, count: int, generator: torch.Generator | None, apart: bool) -> Tensor:
         """Return centred draws ``(S, N, ..., K)``, with independent targets if ``apart``."""
 
     def coordinates(self) -> Tensor:
-        """Return the rows' ``row_coordinates``."""
+        """Return the unit vector of each row, ``(N, PILOTS)``; see ``row_coordinates``."""
 
 
 class AveragedDraws(NamedTuple):
-    """Independent posteriors, whose variances are averaged."""
+    """``PosteriorDraws`` whose covariance is the average over several independent posteriors."""
 
     parts: Sequence[PosteriorDraws]
 
@@ -99,7 +111,11 @@ class AveragedDraws(NamedTuple):
 
 
 class StoredDraws:
-    """Stands for the posterior in a pickle: a ``root`` ``(N, ..., K, R)`` in half precision."""
+    """``PosteriorDraws`` that need no model, which replace the posterior in a pickle.
+
+    ``root`` ``(N, ..., K, R)`` is a root of the means' correlation in half precision, and ``std``
+    has their standard deviations.
+    """
 
     def __init__(self, root: Tensor, std: Tensor, coordinates: Tensor) -> None:
         self.root = root
@@ -107,25 +123,27 @@ class StoredDraws:
         self._coordinates = coordinates
 
     def draws(self, count: int, generator: torch.Generator | None, apart: bool) -> Tensor:
-        return self.std * mixed(_unit(self.root.to(self.std)), count, generator, apart)
+        return self.std * mixed(_normalized(self.root.to(self.std)), count, generator, apart)
 
     def coordinates(self) -> Tensor:
-        return _unit(self._coordinates.to(self.std))
+        return _normalized(self._coordinates.to(self.std))
 
 
 class MeanError:
-    """Draws the error for ``N`` rows. All tensors are in the package's layout.
+    """Draws the error of the mean for ``N`` rows. All tensors are in the package's layout.
 
     Attributes
     ----------
+    posterior : PosteriorDraws
+        The source of the first part.
     variance, gain : Tensor
         ``(N, ..., K)``. The posterior's draws have that variance, and are multiplied by the gain.
-    columns : Tensor
-        ``(N, ..., K, C)``, a root of the second part.
+    columns : Tensor or None
+        ``(N, ..., K, C)``, a root of the second part's covariance.
     local : Tensor or None
-        The variance of the third.
+        ``(N, ..., K)``, the variance of the local error.
     coupling : Coupling
-        How that moves a row's own values.
+        The correlation of the local error within a row.
     """
 
     def __init__(
@@ -145,14 +163,14 @@ class MeanError:
         self.coupling = coupling
 
     def __getstate__(self) -> dict[str, Any]:
-        """Return it without the model and the inputs."""
+        """Return the state, with stored draws in place of the model and the inputs."""
         posterior = self.posterior
         if not isinstance(posterior, StoredDraws):
             generator = torch.Generator(self.variance.device).manual_seed(0)
             with torch.no_grad():
                 draws = posterior.draws(_STORED_DRAWS, generator, False).double()
                 coordinates = draws[:0] if self.local is None else self._coordinates
-                root = _unit(draws.movedim(0, -1)).half()
+                root = _normalized(draws.movedim(0, -1)).half()
                 std = self.variance.sqrt()
             posterior = StoredDraws(root, std, coordinates.detach().half())
         names = "variance", "gain", "columns", "local", "coupling"
@@ -166,31 +184,41 @@ class MeanError:
 
     @property
     def spanned_variance(self) -> Tensor:
-        """The variance of the first two parts."""
+        """The variance of the error without its local part."""
         variance = self.gain**2 * self.variance
-        return variance if self.columns is None else variance + self.columns.square().sum(-1)
+        if self.columns is None:
+            return variance
+        return variance + self.columns.square().sum(-1)
 
     def spanned(self, count: int, generator: torch.Generator | None, apart: bool) -> Tensor:
-        """Return draws ``(S, N, ..., K)`` of the first two parts."""
+        """Return draws ``(S, N, ..., K)`` of the error without its local part."""
         draws = self.gain * self.posterior.draws(count, generator, apart)
         if self.columns is None:
             return draws
         return draws + mixed(self.columns, count, generator, apart)
 
     def local_scores(self, count: int, generator: torch.Generator | None) -> Tensor:
-        """Return draws of the third part, in units of its standard deviation."""
+        """Return draws ``(S, N, ..., K)`` of the local error, divided by its standard deviation."""
         assert self.local is not None
         std = self.local.detach().sqrt()
         coordinates = self._coordinates.to(std)
-        values = std[0].numel()
-        few = narrowed(row_features(coordinates)) if len(std) < FEATURES else None
+        values_per_row = std[0].numel()
+
+        # For fewer rows than features, a narrower root of the rows' correlation needs less noise.
+        narrow_root = None
+        if len(std) < FEATURES:
+            narrow_root = narrowed(row_features(coordinates))
         size = min(len(std), FEATURES)
+
         pieces = []
-        for some in torch.arange(count, device="cpu").split(rows_per_chunk(size * values // 8)):
-            noise = std.new_empty(size, len(some) * values).normal_(generator=generator)
-            roots = map(row_features, coordinates.split(4096)) if few is None else [few]
-            white = torch.cat([root @ noise for root in roots])
-            pieces.append(white.view(len(std), len(some), *std.shape[1:]).movedim(1, 0))
+        step = rows_per_chunk(size * values_per_row // 8)
+        for chunk in torch.arange(count, device="cpu").split(step):
+            noise = std.new_empty(size, len(chunk) * values_per_row).normal_(generator=generator)
+            if narrow_root is None:
+                white = torch.cat([row_features(rows) @ noise for rows in coordinates.split(4096)])
+            else:
+                white = narrow_root @ noise
+            pieces.append(white.view(len(std), len(chunk), *std.shape[1:]).movedim(1, 0))
         return self.coupling.suited_to(std).coupled(torch.cat(pieces), std)
 
     def draws(self, count: int, generator: torch.Generator | None, apart: bool) -> Tensor:

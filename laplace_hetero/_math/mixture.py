@@ -13,11 +13,11 @@ from .univariate import NODES_PER_PANEL, find_quantile, quadrature_rule
 
 
 class Mixture(NamedTuple):
-    """``M`` components per element. Methods take values that broadcast with ``(...)``.
+    """A batch ``(...)`` of mixtures, each with ``M`` components of one noise ``family``.
 
-    They have probabilities ``weights`` ``(M,)``, and means ``locs`` and standard deviations
-    ``scales``, each ``(..., M)``. For the density, the CDF and the quantiles, the weights may be
-    ``(..., M)`` too.
+    The components have probabilities ``weights`` ``(M,)``, and means ``locs`` and standard
+    deviations ``scales``, each ``(..., M)``. For the density, the CDF and the quantiles, the
+    weights may be ``(..., M)`` too. Methods take values that broadcast with the batch.
     """
 
     weights: Tensor
@@ -52,7 +52,9 @@ class Mixture(NamedTuple):
     def interval(self, tail: Tensor) -> tuple[Tensor, Tensor]:
         """Return the quantiles with the probability ``tail``, at most 1/2, below and above."""
         # `1 - tail` would round a small tail away.
-        return self._lower_quantile(tail), -self._replace(locs=-self.locs)._lower_quantile(tail)
+        lower = self._lower_quantile(tail)
+        upper = -self._replace(locs=-self.locs)._lower_quantile(tail)
+        return lower, upper
 
     def reflected(self, sign: Tensor) -> "Mixture":
         """Return the distribution of ``sign * X``, where each ``sign`` is 1 or -1."""
@@ -70,9 +72,9 @@ class Mixture(NamedTuple):
         if self.is_single and self.family == GAUSSIAN:
             return self.locs.squeeze(-1) + self.scales.squeeze(-1) * scores
         results = []
-        for some in scores.split(rows_per_chunk(self.locs.numel())):
-            sign = 1 - 2 * (some > 0).to(self.locs.dtype)  # The nearer tail keeps its digits.
-            results.append(sign * self.reflected(sign).icdf(GAUSSIAN.cdf(sign * some.double())))
+        for chunk in scores.split(rows_per_chunk(self.locs.numel())):
+            sign = 1 - 2 * (chunk > 0).to(self.locs.dtype)  # The nearer tail keeps its digits.
+            results.append(sign * self.reflected(sign).icdf(GAUSSIAN.cdf(sign * chunk.double())))
         return torch.cat(results).to(self.locs.dtype)
 
     def sample(
@@ -80,10 +82,11 @@ class Mixture(NamedTuple):
     ) -> Tensor:
         """Return draws ``(count, ...)``, reparameterized where autograd records.
 
-        The elements are independent, unless they choose their component ``together``.
+        The elements are independent, unless ``together`` makes a draw use one component for all.
         """
         like = self.locs.new_empty(*self.locs.shape[:-1], count)
-        uniform = like.new_empty(count if together else like.shape).uniform_(generator=generator)
+        shape = (count,) if together else like.shape
+        uniform = like.new_empty(shape).uniform_(generator=generator)
         chosen = torch.bucketize(uniform, self.weights.detach().cumsum(0)[:-1], right=True)
         chosen = chosen.expand(like.shape)
         noise = self.family.sample(like, generator)
@@ -91,7 +94,8 @@ class Mixture(NamedTuple):
         draws = draws.movedim(-1, 0)
         if self.is_single or together or not self.needs_gradient:
             return draws
-        # The choice of a component has no gradient, but the draw as a quantile has.
+
+        # The choice of a component has no gradient, so use implicit reparameterization.
         return self._in_float64()._as_quantile(draws.detach().double(), 0.0).to(draws.dtype)
 
     @property
@@ -108,12 +112,12 @@ class Mixture(NamedTuple):
         return (integral + unit.log()).to(self.locs.dtype)
 
     def crps(self, value: Tensor) -> Tensor:
-        """Return ``E|X - value| - E|X - X'| / 2``."""
+        """Return the continuous ranked probability score, ``E|X - value| - E|X - X'| / 2``."""
         distances = self.scales * self.family.mean_distance(self._standardize(value))
         return (distances * self.weights).sum(-1) - 0.5 * self._mean_difference()
 
     def _mean_difference(self) -> Tensor:
-        """Return ``E|X - X'|``, ``(...)``."""
+        """Return the mean distance ``E|X - X'|`` between two independent draws, ``(...)``."""
         if self.is_single:
             return self.family.mean_difference * self.scales.squeeze(-1)
         if self.family != GAUSSIAN:
@@ -139,7 +143,8 @@ class Mixture(NamedTuple):
         each = self.family.log_prob(self._standardize(value)).exp()
         return (each * self.weights / self.scales).sum(-1)
 
-    def _own_quantiles(self, level: Tensor) -> Tensor:
+    def _component_quantiles(self, level: Tensor) -> Tensor:
+        """Return each component's quantile at ``level``, ``(..., M)``."""
         return self.locs + self.scales * self.family.icdf(level).unsqueeze(-1)
 
     def _in_float64(self) -> "Mixture":
@@ -150,7 +155,10 @@ class Mixture(NamedTuple):
         return Mixture(self.weights.detach(), self.locs.detach(), self.scales.detach(), self.family)
 
     def _standardized(self) -> tuple["Mixture", Tensor, Tensor]:
-        """Return the mixture of ``(X - center) / unit``, and those two, set by its peaks."""
+        """Return the mixture of ``(X - center) / unit``, the ``center`` and the ``unit``.
+
+        Both weight the components by their peak density, so that the bulk has a width of about 1.
+        """
         heights = (self.weights / self.scales).detach()
         unit = heights.sum(-1, keepdim=True).reciprocal()
         center = (unit * heights * self.locs.detach()).sum(-1, keepdim=True)
@@ -160,12 +168,12 @@ class Mixture(NamedTuple):
     def _lower_quantile(self, level: Tensor) -> Tensor:
         """Return the quantile at a ``level`` in ``(0, 1/2]``."""
         if self.is_single:
-            return self._own_quantiles(level).squeeze(-1)
+            return self._component_quantiles(level).squeeze(-1)
         standard, center, unit = self._in_float64()._standardized()
         fixed = standard._detached()
         target = level.detach().double()
-        # The components' own quantiles bracket the mixture's.
-        low, high = fixed._own_quantiles(target).aminmax(dim=-1)
+        # The components' quantiles bracket the mixture's.
+        low, high = fixed._component_quantiles(target).aminmax(dim=-1)
         root = find_quantile(fixed._mass_below, fixed._density, target, low, high)
         if self.needs_gradient or level.requires_grad:
             root = standard._as_quantile(root, level.double() - target)
@@ -188,12 +196,19 @@ class Mixture(NamedTuple):
         return -log_density * log_density.exp()
 
     def _difference_integrand(self, nodes: Tensor) -> Tensor:
-        """Return ``2 F (1 - F)``, from the nearer tail."""
+        """Return ``2 F (1 - F)`` for the CDF ``F``, whose integral is ``E|X - X'|``.
+
+        ``F`` is taken from the nearer tail, which keeps its digits.
+        """
         tail = self.reflected(-torch.ones_like(nodes).copysign(nodes))._mass_below(-nodes.abs())
         return 2 * tail * (1 - tail)
 
     def _integrate(self, integrand: Callable[["Mixture", Tensor], Tensor]) -> tuple[Tensor, Tensor]:
-        """Return an integral over the standardized mixture, and its unit, each ``(...)``."""
+        """Integrate ``integrand(mixture, x)`` over ``x`` by adaptive quadrature.
+
+        The mixture is standardized first. Returns the integral and the standardization's unit, each
+        ``(...)``.
+        """
         standard, _, unit = self._in_float64()._standardized()
         count = len(self.weights)
         tolerance = 1e-10 if self.locs.dtype == torch.float64 else 1e-5
@@ -201,6 +216,7 @@ class Mixture(NamedTuple):
         reach = -self.family.icdf(unit.new_tensor(tolerance**2))
         step = rows_per_chunk(NODES_PER_PANEL * count)
         max_panels = min(64 * count, 2048)
+
         totals = []
         for locs, scales in zip(*(part.reshape(-1, count).split(step) for part in standard[1:3])):
             chunk = standard._replace(locs=locs, scales=scales)

@@ -1,12 +1,15 @@
-"""The mixture's parameters: their meaning, their prior, and their likelihood.
+"""The parametrization of the errors' Gaussian mixture, with its prior and its likelihood.
 
-A value has the parameters ``log scale, shift, spread, M logits, M offsets, M log widths``, on a
-first axis. Component ``m`` is the Gaussian with the weight ``softmax(logits)[m]``, the mean
-``scale * (sinh(shift) + (1 + spread) * sinh(offset[m]))`` and the standard deviation
-``scale * width[m]``. The offsets and the widths do not vary with the input.
+Each predicted value has ``Q`` parameters on a first axis: ``log scale, shift, spread, M logits``,
+then ``M offsets, M log widths``. Component ``m`` is the Gaussian with the weight
+``softmax(logits)[m]``, the mean ``scale * (sinh(shift) + (1 + spread) * sinh(offset[m]))`` and the
+standard deviation ``scale * width[m]``.
+
+The parameters are the sum of a constant ``bias`` and a ``variation`` that depends on the input. The
+variation has only the first ``3 + M``, since the offsets and the widths are constant.
 
 In a second form, *by moments*, the first two parameters are the logarithm of the whole mixture's
-standard deviation, and the inverse ``sinh`` of its mean in units of that.
+standard deviation, and the inverse ``sinh`` of its mean in units of that standard deviation.
 """
 
 import torch
@@ -14,45 +17,53 @@ from torch import Tensor
 
 from .split import Components
 
-# The weights, offsets and widths that few rows fall back to. They are near a Student-t with six
-# degrees of freedom and a variance of 1.
-_USUAL = torch.tensor(
+# The default weights, offsets and widths, which a fit on few rows stays close to. The mixture is
+# near a Student-t with six degrees of freedom and a variance of 1.
+_DEFAULT_SHAPE = torch.tensor(
     [[0.43, 0.43, 0.135, 0.005], [-0.3, 0.3, 0.0, 0.0], [0.7, 0.7, 1.5, 4.0]],
     dtype=torch.float64,
     device="cpu",
 )
-M = _USUAL.shape[1]
+M = _DEFAULT_SHAPE.shape[1]
 # The scale of the prior on each parameter, a Student-t with two degrees of freedom.
 _PRIOR_SCALE = 0.3
-# How fast the parameters' variation is learned. The shape is harder to see than the scale.
+# The relative learning rate of each parameter's variation. Data say less about shape than scale.
 RATES = [1.0, 0.3, 0.3] + [0.5] * M
 
 
 def _parameters(level: Tensor, weights: Tensor, offsets: Tensor, widths: Tensor) -> Tensor:
-    """Return parameters ``(Q, K)``, from log scales ``(K,)`` and parts that fit ``(M, K)``."""
+    """Pack log scales ``level`` ``(K,)`` and the components into parameters ``(Q, K)``.
+
+    The other arguments broadcast to ``(M, K)``. The shift and the spread are 0.
+    """
     zeros = torch.zeros_like(level)
     parts = (part.expand(M, len(level)) for part in (weights.log(), offsets.asinh(), widths.log()))
     return torch.cat([torch.stack([level, zeros, zeros]), *parts])
 
 
 def usual(level: Tensor, tails: Tensor | float = 1.0) -> Tensor:
-    """Return the usual parameters for log scales ``(K,)``. With ``tails=0`` that is a Gaussian."""
-    weights, offsets, widths = _USUAL.to(level).unsqueeze(-1)
+    """Return the default parameters ``(Q, K)`` for the log scales ``level`` ``(K,)``.
+
+    The widths are raised to the power ``tails``, so 0 gives nearly a Gaussian.
+    """
+    weights, offsets, widths = _DEFAULT_SHAPE.to(level).unsqueeze(-1)
     return _parameters(level, weights, offsets, widths**tails)
 
 
 def kept_tails(std: Tensor) -> Tensor:
-    """Return how much to keep of the assumed tails of a logarithm that has this spread.
+    """Return the share, from 0 to 1, of the default heavy tails to keep for a log-scale target.
 
-    Its exponential has heavy tails by itself, and a guess at more would decide the variance.
+    ``std`` is the errors' standard deviation on the log scale. The exponential has heavy tails by
+    itself, and a guess at heavier ones would decide the variance.
     """
     return 1 / (1 + (4 * std).square())
 
 
 def from_quantiles(level: Tensor, z: Tensor) -> Tensor:
-    """Return parameters with a narrow component on each side and in each tail of ``z`` ``(N, K)``.
+    """Return starting parameters with components at four quantiles of residuals ``z`` ``(N, K)``.
 
-    From here an optimizer finds separate modes and rare events, which it misses from one mode.
+    One lies at each quartile and one in each tail. From here an optimizer finds separate modes and
+    rare events, which it misses from a unimodal start.
     """
     offsets = z.nanquantile(z.new_tensor([0.25, 0.75, 0.99, 0.01]), 0).nan_to_num()
     weights = z.new_tensor([0.47, 0.47, 0.03, 0.03]).unsqueeze(1)
@@ -61,38 +72,43 @@ def from_quantiles(level: Tensor, z: Tensor) -> Tensor:
 
 
 def penalty(change: Tensor) -> Tensor:
-    """Return the negative log prior density of a change of any parameter.
+    """Return the negative log prior density of a parameter's ``change``, without its constant.
 
-    Its tails are heavy, so that a few dozen rows move a parameter little and many move it far.
+    The prior has heavy tails, so that a few dozen rows move a parameter little and many move it
+    far.
     """
     return 1.5 * (change / _PRIOR_SCALE).square().log1p()
 
 
 def _sinh(values: Tensor) -> Tensor:
-    """Return a ``sinh`` that stays finite, in operations that every exporter has."""
+    """Return ``sinh(values.clamp(-10, 10))``, in operations that every exporter has."""
     grown = values.clamp(-10, 10).exp()
     return (grown - 1 / grown) / 2
 
 
 def _standardized(variation: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Return the log scale, and in its units the log weights, means, variances and shares."""
+    """Return the log scale, and the components' log weights, means, variances and shares.
+
+    The means and the variances are those of the errors divided by the scale. The shares distribute
+    the variance of the network's mean among the components; see ``Components``.
+    """
     first, offsets, log_widths = bias.split([3 + M, M, M])
     varying = variation + first[: len(variation)]
     log_scale, shift, spread = varying[:3]
     log_weights = varying[3:].log_softmax(0)
     locs = _sinh(shift) + (1 + spread) * _sinh(offsets)
     variances = (2 * log_widths).exp()
-    # The mean's error has the tails of the noise, but none heavier than the usual ones.
-    most = _USUAL[2].to(log_scale).square().view(-1, *[1] * log_scale.ndim)
-    shares = torch.maximum(variances.minimum(most), most[:1])
+    # The mean's error has the tails of the noise, but none heavier than the default ones.
+    default_variances = _DEFAULT_SHAPE[2].to(log_scale).square().view(-1, *[1] * log_scale.ndim)
+    shares = torch.maximum(variances.minimum(default_variances), default_variances[:1])
     shares = shares / (log_weights.exp() * shares).sum(0)
     return log_scale, log_weights, locs, variances, shares
 
 
 def components(variation: Tensor, bias: Tensor, posterior: Tensor, rounding: Tensor) -> Components:
-    """Return the components of the errors, for a mean that has the variance ``posterior``.
+    """Return the errors' components, where the network's mean has the variance ``posterior``.
 
-    Each one's noise includes the variance of the labels' ``rounding``.
+    Each component's noise includes ``rounding``, the variance of the labels' rounding error.
     """
     log_scale, log_weights, locs, variances, shares = _standardized(variation, bias)
     scale = log_scale.exp()
@@ -101,12 +117,13 @@ def components(variation: Tensor, bias: Tensor, posterior: Tensor, rounding: Ten
 
 
 def _mean_and_std(weights: Tensor, locs: Tensor, variances: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the mean and the standard deviation of a mixture with components on the first axis."""
     mean = (weights * locs).sum(0)
     return mean, (weights * (variances + (locs - mean).square())).sum(0).sqrt()
 
 
 def change_to_moments(variation: Tensor, bias: Tensor) -> Tensor:
-    """Return what must be added to a variation to give the same mixture by moments."""
+    """Return the term that converts ``variation`` to the same mixture's form by moments."""
     _, log_weights, locs, variances, _ = _standardized(variation, bias)
     mean, std = _mean_and_std(log_weights.exp(), locs, variances)
     change = torch.zeros_like(variation)
@@ -124,7 +141,7 @@ def std_and_mean(variation: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
 def components_by_moments(
     variation: Tensor, bias: Tensor, posterior: Tensor, rounding: Tensor
 ) -> Components:
-    """As ``components``, for a mixture that is given by moments."""
+    """Return the components of the errors as ``components`` does, for the form by moments."""
     _, log_weights, locs, variances, shares = _standardized(variation, bias)
     weights = log_weights.exp()
     center, unit = _mean_and_std(weights, locs, variances)
@@ -135,23 +152,26 @@ def components_by_moments(
 
 
 def span_of_quantiles(bias: Tensor, score: float) -> float:
-    """Return how far apart the components' quantiles may lie, over the least of their widths.
+    """Return a bound on the range of the components' quantiles, in units of the narrowest width.
 
-    Those are the quantiles at a normal ``score``. It allows for a tenfold ``1 + spread``. The
-    mean's error makes the widths no more unlike than they are, or than the usual ones are.
+    The quantiles are those at the normal ``score``, and the bound allows for ``1 + spread`` up to
+    10. Adding the mean's error cannot raise the ratio of the widths beyond the larger of the fitted
+    and the default ratio.
     """
     offsets, log_widths = bias[3 + M :].split(M)
     locs = _sinh(offsets)
     widths = log_widths.exp()
-    ratio = (widths.amax(0) / widths.amin(0)).clamp(min=float(_USUAL[2].max() / _USUAL[2].min()))
-    apart = 10 * (locs.amax(0) - locs.amin(0)) / widths.amin(0)
-    return float((1 + apart + score * ratio).max())
+    default_ratio = float(_DEFAULT_SHAPE[2].max() / _DEFAULT_SHAPE[2].min())
+    ratio = (widths.amax(0) / widths.amin(0)).clamp(min=default_ratio)
+    range_of_means = 10 * (locs.amax(0) - locs.amin(0)) / widths.amin(0)
+    return float((1 + range_of_means + score * ratio).max())
 
 
 def losses(labels: Tensor, variation: Tensor, bias: Tensor) -> Tensor:
-    """Return the negative log-likelihood of each value, without its constant.
+    """Return the negative log-likelihood of each residual, without its constant.
 
-    ``labels`` ``(..., 3)`` has the residual, the variance of rounding, and that of the mean.
+    ``labels`` ``(..., 3)`` has the residual, the variance of the label's rounding error, and the
+    variance of the network's mean.
     """
     residuals, rounding, posterior = labels.unbind(-1)
     log_scale, log_weights, locs, variances, shares = _standardized(variation, bias)
@@ -159,5 +179,5 @@ def losses(labels: Tensor, variation: Tensor, bias: Tensor) -> Tensor:
     inverse = (-log_scale).exp()
     variances = variances + (shares * posterior + rounding) * inverse.square()
     z = ((residuals * inverse - locs) * variances.rsqrt()).clamp(-1e4, 1e4)
-    each = -0.5 * (z.square() + variances.log()) - log_scale
-    return -(log_weights + each).logsumexp(0)
+    log_densities = -0.5 * (z.square() + variances.log()) - log_scale
+    return -(log_weights + log_densities).logsumexp(0)

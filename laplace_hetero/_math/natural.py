@@ -23,17 +23,22 @@ OUTPUT_REMEDY = (
 
 def widened(value: Any) -> Any:
     """Return a half-precision tensor in float32, and anything else as it is."""
-    return value.float() if isinstance(value, Tensor) and value.dtype in HALF_PRECISION else value
+    if isinstance(value, Tensor) and value.dtype in HALF_PRECISION:
+        return value.float()
+    return value
 
 
 def unwrap_logits(output: object) -> object:
     """Return a model's output, or its ``"logits"`` if it is a mapping that has them."""
-    return output["logits"] if isinstance(output, Mapping) and "logits" in output else output
+    if isinstance(output, Mapping) and "logits" in output:
+        return output["logits"]
+    return output
 
 
 def check_layout(eta: object) -> Tensor:
     """Return a model's output, or its ``"logits"``, as ``eta`` ``(..., 2K)``, or raise."""
-    eta = eta if isinstance(eta, Tensor) else unwrap_logits(eta)
+    if not isinstance(eta, Tensor):
+        eta = unwrap_logits(eta)
     if not isinstance(eta, Tensor):
         raise ValueError(f"The model returned a {type(eta).__name__}. {OUTPUT_REMEDY}")
     if eta.ndim == 0 or eta.shape[-1] % 2 or eta.shape[-1] == 0:
@@ -77,7 +82,7 @@ def targets_for(eta: Tensor, y: Tensor) -> Tensor:
 
 
 def match_weight(weight: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Return ``weight``, which has some leading axes of ``shape``, as a view of that shape."""
+    """Broadcast ``weight`` to ``shape``, whose leading axes it must match, or raise."""
     if weight.shape != shape[: weight.ndim]:
         raise ValueError(
             f"The weight has shape {tuple(weight.shape)}, but the model predicts {tuple(shape)}. "
@@ -87,7 +92,7 @@ def match_weight(weight: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def check_weight(weight: Tensor) -> None:
-    """Raise unless every weight is finite and non-negative; booleans are."""
+    """Raise unless every weight is finite and non-negative. A boolean mask always passes."""
     if weight.dtype != torch.bool and not (weight.isfinite() & (weight >= 0)).all():
         raise ValueError(
             "Some weights are negative, infinite or NaN, but a weight counts how often a row "
@@ -103,18 +108,19 @@ def mean_and_precision(eta: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def mean_direction(mean: Tensor, precision: Tensor) -> Tensor:
-    """Return the direction of ``dmean``, with ``R = 1``."""
+    """Return the direction ``(N, 1, 2, K)`` that gives the gradient of the mean, ``dmean``."""
     variance = precision.reciprocal()
     return torch.stack([variance, (mean + mean) * variance], 1).unsqueeze(1)
 
 
 def fisher_directions(mean: Tensor, precision: Tensor, family: NoiseFamily = GAUSSIAN) -> Tensor:
-    """Return the Fisher's whitened directions, ``(N, 2, 2, K)``, for moments ``(N, K)``.
+    """Return directions ``(N, 2, 2, K)`` whose vectors' outer products sum to the Fisher.
 
-    They are ``sqrt(a tau) dmean`` and ``sqrt(b) dlog(tau)``, with ``(a, b) = family.fisher``.
+    The vectors are ``sqrt(a tau) dmean`` and ``sqrt(b) dlog(tau)``, with
+    ``(a, b) = family.fisher``. ``mean`` and ``precision`` are ``(N, K)``.
     """
     a, b = family.fisher
-    std = (precision if a == 1 else precision / a).rsqrt()
+    std = precision.rsqrt() if a == 1 else (precision / a).rsqrt()
     zeros = torch.zeros_like(std)
     rows = [std, (mean + mean) * std, zeros, zeros.sub(precision.reciprocal(), alpha=2 * b**0.5)]
     return torch.stack(rows, 1).unflatten(1, (2, 2))
@@ -164,6 +170,7 @@ class NaturalNLLLoss(nn.Module):
             check_sign(eta)
             if weight is not None:
                 check_weight(weight)
+
         mean, precision = mean_and_precision(eta)
         if weight is not None:
             weight = match_weight(weight.to(eta), y.shape)
@@ -173,8 +180,11 @@ class NaturalNLLLoss(nn.Module):
             loss = loss + self.family.constant
         if weight is not None:
             loss = weight * loss
+
+        if self.reduction == "none":
+            return loss
         if self.reduction != "mean":
-            return loss if self.reduction == "none" else loss.sum()
+            return loss.sum()
         if weight is None:
             return loss.mean()
         # A ratio of means, since a sum of many weights overflows in half precision.

@@ -33,7 +33,10 @@ class NoiseFamily(ABC):
     @property
     @abstractmethod
     def fisher(self) -> tuple[float, float]:
-        """``(a, b)`` in the Fisher ``a tau dmean dmean^T + b dlog(tau) dlog(tau)^T``."""
+        """The constants ``(a, b)`` of the Fisher information.
+
+        The Fisher is ``a tau dmean dmean^T + b dlog(tau) dlog(tau)^T``.
+        """
 
     @property
     @abstractmethod
@@ -43,7 +46,7 @@ class NoiseFamily(ABC):
     @property
     @abstractmethod
     def mean_difference(self) -> float:
-        """``E|Z - Z'|`` for two independent draws."""
+        """The mean distance ``E|Z - Z'|`` between two independent draws."""
 
     @abstractmethod
     def energy(self, squares: Tensor) -> Tensor:
@@ -66,19 +69,19 @@ class NoiseFamily(ABC):
 
     @abstractmethod
     def mean_distance(self, z: Tensor) -> Tensor:
-        """Return ``E|Z - z|``."""
+        """Return the mean distance ``E|Z - z|`` of the noise ``Z`` from ``z``."""
 
     @abstractmethod
     def sample(self, like: Tensor, generator: torch.Generator | None = None) -> Tensor:
         """Return independent draws with the shape, dtype and device of ``like``."""
 
     def sample_scale(self, like: Tensor, generator: torch.Generator | None = None) -> Tensor:
-        """Return factors, shaped like ``like``, that turn standard normal draws into this noise."""
+        """Draw factors, shaped like ``like``, that turn standard normal draws into this noise."""
         return torch.ones_like(like)
 
     @property
     def mean_scale(self) -> float:
-        """The mean of ``sample_scale``."""
+        """The expected value of the factors that ``sample_scale`` draws."""
         return 1.0
 
     def log_prob(self, z: Tensor) -> Tensor:

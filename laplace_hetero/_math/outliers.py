@@ -1,24 +1,30 @@
-"""Telling a label that is plainly an error from a large but real one."""
+"""Robust statistics, and the detection of *wild* labels: entry errors, not large real values."""
 
 import torch
 from torch import Tensor
 
 from .linalg import nanmedian
 
-# A wild label lies this many spreads off, and at least this many times as far as any other.
+# A wild label's error is more than this many spreads (typical errors).
 _SPREADS = 100.0
+# It is also more than this many times as large as any error that is not wild.
 _GAP = 4.0
-# Of a target's labels, at most this share is wild, with at most this many different values.
+# The largest share of a target's labels that may be wild.
 MOST_WILD = 0.05
+# The most distinct values (*codes*, such as 9999) among a target's wild labels.
 _MOST_CODES = 2
-# Up to this many different far values are named, though they are kept.
+# The most distinct outlying values that a warning names, though they stay in the data.
 NAMED_CODES = 10
 # The median size of a standard normal error.
 NORMAL_SPREAD = 0.6745
 
 
 def _is_explained(rows: Tensor, inputs: Tensor) -> bool:
-    """Return whether some input confines the rows more narrowly than chance would, at 1%."""
+    """Return whether the masked ``rows`` cluster in some input, at a significance level of 1%.
+
+    The test asks how few of all the rows lie within their range, with a Bonferroni correction for
+    the number of inputs.
+    """
     low, high = inputs[rows].aminmax(dim=0)
     share = float(((low <= inputs) & (inputs <= high)).double().mean(0).min())
     count = int(rows.sum())
@@ -26,11 +32,11 @@ def _is_explained(rows: Tensor, inputs: Tensor) -> bool:
 
 
 def _wild_column(sizes: Tensor, y: Tensor, inputs: Tensor | None, most_codes: int) -> Tensor:
-    """Return the wild labels of one target, whose errors have these sizes in spreads."""
+    """Return a mask of one target's wild labels, given the errors' ``sizes`` in spreads."""
     wild = torch.zeros_like(sizes, dtype=torch.bool)
     others = sizes > 0
     codes: list[Tensor] = []
-    most = max(1, MOST_WILD * int(others.sum()))
+    max_wild = max(1, MOST_WILD * int(others.sum()))
     while len(codes) < most_codes and others.any():
         codes.append(others & (y == y[sizes.where(others, 0).argmax()]))
         others = others & ~codes[-1]
@@ -38,8 +44,9 @@ def _wild_column(sizes: Tensor, y: Tensor, inputs: Tensor | None, most_codes: in
         rest = torch.cat([sizes[others], sizes.new_ones(1)]).sort().values
         # Heavy tails need a wider gap: the square of the largest other error over their 90% point.
         gap = (rest[-1] / rest[9 * len(rest) // 10]).square().clamp(min=_GAP)
-        if far.sum() <= most and sizes[far].min() > (gap * rest[-1]).clamp(min=_SPREADS):
+        if far.sum() <= max_wild and sizes[far].min() > (gap * rest[-1]).clamp(min=_SPREADS):
             wild = far
+
     for code in codes:
         if inputs is not None and inputs.shape[1] and _is_explained(code, inputs):
             wild = wild & ~code
@@ -53,14 +60,16 @@ def wild_labels(
     spread: float | None = None,
     most_codes: int = _MOST_CODES,
 ) -> Tensor:
-    """Return which labels ``(N, K)`` are plainly errors, such as a code of 9999.
+    """Return a mask ``(N, K)`` of the labels that are plainly errors, such as a code of 9999.
 
-    Such a label is lone or repeats one code, lies at least a hundred spreads off and far beyond
-    all others, and is not explained by the ``inputs`` ``(N, F)``. An error of 0 does not count. The
-    ``spread`` is by default the median size of a target's errors.
+    Such labels take at most ``most_codes`` distinct values, lie over a hundred spreads off and far
+    beyond all others, and are not explained by the ``inputs`` ``(N, F)``. Errors of 0 are ignored.
+    The ``spread`` is by default the median size of a target's ``errors``.
     """
     sizes = errors.abs()
-    unit = nanmedian(sizes.where(sizes > 0, torch.nan)) if spread is None else spread
+    unit: Tensor | float | None = spread
+    if unit is None:
+        unit = nanmedian(sizes.where(sizes > 0, torch.nan))
     sizes = (sizes / unit).nan_to_num()
     wild = torch.zeros_like(sizes, dtype=torch.bool)
     for target in (sizes > _SPREADS).any(0).nonzero().flatten().tolist():
@@ -69,15 +78,19 @@ def wild_labels(
 
 
 def upper_quantile(values: Tensor, weight: Tensor, level: float) -> Tensor:
-    """Return a quantile of each column's values that have a weight, or 0 if none has."""
+    """Return each column's quantile over the values of positive weight, or 0 if there are none.
+
+    The quantile is unweighted, and is rounded up to the next value.
+    """
     known = values.where(weight > 0, torch.nan)
     return known.nanquantile(level, 0, interpolation="higher").nan_to_num()
 
 
 def capped_mean(squares: Tensor, weight: Tensor) -> Tensor:
-    """Return the mean of each column of ``(N, K)``, which a few far rows do not decide.
+    """Return the weighted mean of each column of ``squares`` ``(N, K)``, winsorized from above.
 
-    The cap is beyond all but one in a million of the squares of a Gaussian.
+    The cap is five times the 97% quantile, which about one in a million of a Gaussian's squares
+    exceed.
     """
-    most = 5 * upper_quantile(squares, weight, 0.97)
-    return (weight * squares.minimum(most)).sum(0) / weight.sum(0).clamp(min=1e-300)
+    cap = 5 * upper_quantile(squares, weight, 0.97)
+    return (weight * squares.minimum(cap)).sum(0) / weight.sum(0).clamp(min=1e-300)

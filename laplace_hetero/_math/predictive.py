@@ -6,20 +6,14 @@ from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
-from torch.distributions import (
-    Distribution,
-    Normal,
-    Transform,
-    constraints,
-    kl_divergence,
-    register_kl,
-)
+from torch.distributions import Distribution, Transform, constraints
 
 from .._pickles import Stored, opened
+from .arguments import as_like, check_level
 from .clipped import ClippedMixture
 from .coupling import Coupling
 from .draws import Sampler
-from .hermite import hermite
+from .hermite import copula_covariance, hermite
 from .layout import NATURAL, Layout
 from .mean_error import MeanError
 from .memory import require
@@ -28,17 +22,18 @@ from .noise import GAUSSIAN, NoiseFamily
 from .student_t import family_with
 from .transformed import Transformed, straightened
 
-# Stored predictions of earlier formats have another law, with the methods of `ClippedMixture`.
-Law = Mixture | ClippedMixture | Transformed
+# The elementwise distribution behind a predictive. Stored predictions of earlier formats hold other
+# classes, which have the methods of `ClippedMixture`.
+Marginal = Mixture | ClippedMixture | Transformed
 
 
 class HeteroscedasticPredictive(Stored, Distribution):
     """The predictive distribution of each target, with batch shape ``(..., K)``.
 
     It is a Gaussian or a Student-t, or a mixture of these where it comes from sampling or
-    quadrature. That of ``add_error_bars`` and the estimator is a fitted mixture of Gaussians, which
-    may be clipped to bounds and have point masses; on those, ``log_prob`` is a log probability.
-    Densities and quantiles describe one target at a time.
+    quadrature. ``add_error_bars`` and the estimator give a fitted mixture of Gaussians, which may
+    be clipped to bounds and have point masses. On a bound or a point mass, ``log_prob`` is a log
+    probability. Densities and quantiles describe one target at a time.
 
     Values broadcast as in ``torch.distributions``, except that they may not enlarge the target
     axis, and that ``(N,)`` stands for a column where the batch shape is ``(N, 1)``.
@@ -54,7 +49,7 @@ class HeteroscedasticPredictive(Stored, Distribution):
     Attributes
     ----------
     aleatoric_variance : Tensor
-        The labels' noise, which more rows would not remove.
+        The variance of the labels' noise, which more rows would not remove.
     epistemic_variance : Tensor
         The expected squared error of the mean.
     """
@@ -63,14 +58,16 @@ class HeteroscedasticPredictive(Stored, Distribution):
     support = constraints.real
     has_rsample = True
 
-    # Pickles may hold none of these.
+    # These are class-level defaults, since a pickle may lack any of them.
     _layout: Layout = NATURAL
     _coupling: Coupling = Coupling()
     _family: NoiseFamily = GAUSSIAN
-    # Any law but the plain one of the three moments, and a function that builds it when needed.
-    _mixture: Law | None = None
-    _components: Callable[[], Law] | None = None
-    # What the rows of a draw share: the mean's error, or else a component that is one network.
+    # The marginal distribution, unless the three moments define it, and a function that builds it
+    # on first use.
+    _mixture: Marginal | None = None
+    _components: Callable[[], Marginal] | None = None
+    # The rows of a joint draw are correlated through the mean's error, or else by all taking the
+    # same mixture component, which stands for one draw of the weights.
     _error: MeanError | None = None
     _shares_components: bool = False
 
@@ -92,8 +89,8 @@ class HeteroscedasticPredictive(Stored, Distribution):
         super().__init__(shape, validate_args=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        law = self._mixture if self._components is None else self._law
-        return vars(self) | {"_mixture": law, "_components": None}
+        marginal = self._mixture if self._components is None else self._law
+        return vars(self) | {"_mixture": marginal, "_components": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(opened(state))
@@ -102,11 +99,12 @@ class HeteroscedasticPredictive(Stored, Distribution):
 
     @property
     def correlation(self) -> Tensor | None:
-        """That of each row's targets, ``(K, K)``, or None."""
+        """The correlation between a row's targets in the Gaussian copula, ``(K, K)``, or None."""
         return self._coupling.along_last_axis(self._layout)
 
     @property
-    def _law(self) -> Law:
+    def _law(self) -> Marginal:
+        """The marginal distribution of each element, which is built on first use."""
         if self._mixture is None and self._components is not None:
             # The first use may come under `no_grad`, and a later one may need gradients.
             with torch.inference_mode(False), torch.enable_grad():
@@ -136,27 +134,25 @@ class HeteroscedasticPredictive(Stored, Distribution):
     def covariance_matrix(self) -> Tensor:
         """The targets' covariance under the ``correlation``, ``(..., K, K)``.
 
-        It is that of draws with ``joint=False``. Without a ``correlation`` it is diagonal, while
-        joint draws also have what shared weights give: the last result of ``la(x)``.
+        It is the covariance of draws with ``joint=False``, and is diagonal without a
+        ``correlation``. Joint draws also have the covariance that comes from shared weights, which
+        is the last result of ``la(x)``.
         """
         layout = self._layout
         correlation = self._coupling.matrix
         if correlation is None:
             return layout.along_last_axis(torch.diag_embed(layout.inward(self.variance)))
-        law = self._law
-        terms = self.stddev[None]
-        if isinstance(law, ClippedMixture | Transformed):
-            terms = hermite(law.from_normal, self.variance)
-        covariance = terms.new_zeros(())
-        for term in map(layout.inward, terms.flip(0)):
-            covariance = correlation.to(term) * (
-                covariance + term.unsqueeze(-1) * term.unsqueeze(-2)
-            )
-        return layout.along_last_axis(covariance)
+
+        marginal = self._law
+        if isinstance(marginal, ClippedMixture | Transformed):
+            coefficients = hermite(marginal.from_normal, self.variance)
+        else:
+            coefficients = self.stddev[None]
+        return layout.along_last_axis(copula_covariance(coefficients, correlation, layout))
 
     @property
     def mode(self) -> Tensor:
-        """The most probable value, ``(..., K)``, unless it comes from sampling or quadrature."""
+        """The most probable value, ``(..., K)``; unknown after sampling or quadrature."""
         if not isinstance(self._law, Mixture):
             return self._law.mode()
         if not self._law.is_single:
@@ -167,13 +163,13 @@ class HeteroscedasticPredictive(Stored, Distribution):
         return self.mean
 
     def _align(self, values: object, dtype: torch.dtype | None = None) -> Tensor:
-        """Return ``values`` as a tensor that broadcasts with the batch and keeps its targets."""
+        """Return ``values`` as a tensor that broadcasts with the batch without adding targets."""
         value = as_like(values, self.mean.new_empty(0, dtype=dtype))
         shape = self.batch_shape
         if shape[-1:] == (1,) and value.shape == shape[:-1]:
             return value.unsqueeze(-1)
         pairs = enumerate(zip(reversed(value.shape), reversed(shape)))
-        if all(own in (1, size) or (size == 1 and axis > 0) for axis, (own, size) in pairs):
+        if all(given in (1, size) or (size == 1 and axis > 0) for axis, (given, size) in pairs):
             return value
         raise ValueError(
             f"The values have shape {tuple(value.shape)}, but the model predicts {tuple(shape)}. "
@@ -219,7 +215,7 @@ class HeteroscedasticPredictive(Stored, Distribution):
         Parameters
         ----------
         level : float
-            The probability that it holds, strictly between 0 and 1.
+            The probability within the interval, strictly between 0 and 1.
         """
         check_level(level)
         return self._law.interval(self._align((1 - level) / 2))
@@ -277,18 +273,22 @@ class HeteroscedasticPredictive(Stored, Distribution):
         sample_shape, generator, joint
             As in ``sample``.
         """
-        law = self._law
+        marginal = self._law
         count = torch.Size(sample_shape).numel()
-        if isinstance(law, Transformed):
-            return law(law.base.rsample(sample_shape, generator, joint=joint))
-        size = 96 * law.locs.numel() if law.needs_gradient else 32 * self.mean.numel()
-        require(count * size, self.mean.device, f"{count} draws", "Draw fewer.")
+        if isinstance(marginal, Transformed):
+            return marginal(marginal.base.rsample(sample_shape, generator, joint=joint))
+
+        if marginal.needs_gradient:
+            bytes_per_draw = 96 * marginal.locs.numel()
+        else:
+            bytes_per_draw = 32 * self.mean.numel()
+        require(count * bytes_per_draw, self.mean.device, f"{count} draws", "Draw fewer.")
         coupling = self._coupling.suited_to(self._layout.inward(self.mean))
-        sampler = Sampler(law, self.mean, self.stddev, self._family, self._layout, coupling)
+        sampler = Sampler(marginal, self.mean, self.stddev, self._family, self._layout, coupling)
         if joint and self._error is not None and count and self.mean.numel():
-            draws = sampler.sharing(self._error, count, generator)
-        elif joint and self._shares_components and isinstance(law, Mixture):
-            draws = law.sample(count, generator, together=True)
+            draws = sampler.joint_rows(self._error, count, generator)
+        elif joint and self._shares_components and isinstance(marginal, Mixture):
+            draws = marginal.sample(count, generator, together=True)
         else:
             draws = sampler.independent_rows(count, generator)
         return draws.reshape((*sample_shape, *self.batch_shape))
@@ -296,21 +296,21 @@ class HeteroscedasticPredictive(Stored, Distribution):
     def transformed(self, transform: Transform) -> "HeteroscedasticPredictive":
         """Return the prediction in other units, such as those before a logarithm.
 
-        It has its own mean and two variances, and its draws move together as these do. Unless this
-        prediction is Gaussian, a transform that grows ever steeper goes on with its central slope
-        beyond the 0.1% and 99.9% quantiles. Otherwise a guess at the far tails would decide the
-        moments.
+        The result has its own mean and two variances, and its draws are the transformed draws of
+        this prediction. Unless this prediction is Gaussian, a transform that grows ever steeper is
+        continued linearly, with its central slope, beyond the 0.1% and 99.9% quantiles. Otherwise a
+        guess at the far tails would decide the moments.
 
         Parameters
         ----------
         transform : torch.distributions.Transform
             Increasing and elementwise. Its parameters may broadcast with the batch shape.
         """
-        law = Transformed(self, straightened(transform, self))
-        result = HeteroscedasticPredictive(*law.moments(), df=self.df)
+        marginal = Transformed(self, straightened(transform, self))
+        result = HeteroscedasticPredictive(*marginal.moments(), df=self.df)
         result._layout = self._layout
         result._coupling = self._coupling
-        result._mixture = law
+        result._mixture = marginal
         return result
 
     def expand(self, batch_shape: Sequence[int], _instance: Self | None = None) -> Self:
@@ -337,35 +337,3 @@ class HeteroscedasticPredictive(Stored, Distribution):
     def __repr__(self) -> str:
         tails = "" if self._family == GAUSSIAN else f", df={self.df:g}"
         return f"{type(self).__name__}(batch_shape={tuple(self.batch_shape)}{tails})"
-
-
-@register_kl(HeteroscedasticPredictive, HeteroscedasticPredictive)
-@register_kl(HeteroscedasticPredictive, Normal)
-@register_kl(Normal, HeteroscedasticPredictive)
-def _gaussian_kl(p: Distribution, q: Distribution) -> Tensor:
-    return kl_divergence(_as_normal(p), _as_normal(q))
-
-
-def _as_normal(distribution: Distribution) -> Distribution:
-    if not isinstance(distribution, HeteroscedasticPredictive):
-        return distribution
-    if distribution.df != math.inf or not distribution._law.is_single:
-        raise NotImplementedError(
-            "The KL divergence has a closed form only between Gaussians, not for a Student-t or a "
-            "mixture. Estimate it: `y = p.rsample((1000,)); (p.log_prob(y) - q.log_prob(y))"
-            ".mean(0)`."
-        )
-    return Normal(distribution.mean, distribution.stddev, validate_args=False)
-
-
-def as_like(values: object, other: Tensor) -> Tensor:
-    """Return numbers, an array, a Series or a DataFrame as a tensor like ``other``."""
-    if hasattr(values, "__array__") and not isinstance(values, Tensor):
-        values = values.__array__().copy()
-    return torch.as_tensor(values, dtype=other.dtype, device=other.device)
-
-
-def check_level(level: float) -> None:
-    """Raise unless ``level`` can be the coverage of an interval."""
-    if not 0 < level < 1:
-        raise ValueError(f"`level` must lie strictly between 0 and 1, such as 0.9, not {level}.")

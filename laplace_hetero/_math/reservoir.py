@@ -1,4 +1,4 @@
-"""A uniform sample of bounded size from a stream of positions."""
+"""Reservoir sampling: a uniform sample of bounded size from a stream of positions."""
 
 from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
@@ -10,9 +10,9 @@ T = TypeVar("T")
 
 
 class Reservoir(Generic[T]):
-    """Keeps the ``capacity`` positions that drew the smallest random keys, in their own order.
+    """Keeps the ``capacity`` positions that drew the smallest random keys, in the stream's order.
 
-    ``join`` concatenates parts of the stream, and ``take`` picks positions of one by index.
+    ``join`` concatenates parts of the stream, and ``take`` selects positions of a part by index.
     """
 
     def __init__(
@@ -31,17 +31,18 @@ class Reservoir(Generic[T]):
         self.seen = self.held = 0
 
     def add(self, part: T, size: int) -> None:
-        """Offer ``size`` more positions."""
+        """Add a ``part`` of the stream that has ``size`` positions."""
         self.parts.append(part)
         self.keys.append(
             torch.rand(size, generator=self.generator, dtype=torch.float64, device="cpu")
         )
-        self.seen, self.held = self.seen + size, self.held + size
+        self.seen += size
+        self.held += size
         if self.held > 1.25 * self.capacity:
             self.sample()
 
     def sample(self) -> T:
-        """Return the sample of what was offered so far."""
+        """Return the sample of the stream so far, and discard the other positions."""
         whole = self.join(self.parts)
         keys = torch.cat(self.keys)
         self.parts.clear()

@@ -10,31 +10,39 @@ _PENALTIES = torch.arange(-9, 2.1, 0.25, dtype=torch.float64, device="cpu")
 
 
 class RidgePath(NamedTuple):
-    """Ridge regressions in the eigenbasis of their information, under ``L`` penalties at once."""
+    """Ridge regressions under ``L`` ``penalties`` at once, in the eigenbasis of ``X^T W X``.
+
+    ``values`` ``(D,)`` are the ascending eigenvalues. Features and coefficients are in that basis.
+    """
 
     values: Tensor
     penalties: Tensor
 
     @property
     def variances(self) -> Tensor:
+        """The reciprocal of each eigenvalue plus each penalty, ``(D, L)``."""
         return 1 / (self.values.clamp(min=0).unsqueeze(1) + self.penalties)
 
     def steps(self, gradient: Tensor) -> Tensor:
-        """Return the coefficients ``(D, L)`` for the weighted sum of features times targets."""
+        """Return the coefficients ``(D, L)``, given ``gradient = X^T W y`` ``(D,)``."""
         return self.variances * gradient.unsqueeze(1)
 
     def leverages(self, x: Tensor, weight: Tensor) -> Tensor:
-        """Return ``(N, L)`` for features ``(N, D)`` with weights ``(N, 1)``."""
+        """Return the leverages ``(N, L)`` of features ``(N, D)`` with weights ``(N, 1)``."""
         return weight * (x.square() @ self.variances)
 
     def left_out(self, residuals: Tensor, leverages: Tensor) -> Tensor:
-        """Return the residuals ``(N, L)`` as they would be had each row been left out."""
-        # A higher floor than the penalty's own would hide the errors of an interpolation.
+        """Return the leave-one-out residuals ``(N, L)``, ``residuals / (1 - leverages)``."""
+        # The floor follows the penalty. A higher one would hide the errors of an interpolation.
         return residuals / (1 - leverages).maximum(0.5 * self.penalties * self.variances[-1])
 
 
 class Ridge(NamedTuple):
-    """``slopes`` ``(D, K)``, leave-one-out ``residuals`` ``(N, K)``, and the rest ``(K,)``."""
+    """A fitted ridge regression for each of ``K`` targets.
+
+    ``slopes`` is ``(D, K)``, and ``intercept`` and the chosen ``penalty`` are ``(K,)``. The
+    leave-one-out ``residuals`` and each row's ``leverage`` are ``(N, K)``.
+    """
 
     slopes: Tensor
     intercept: Tensor
@@ -43,13 +51,15 @@ class Ridge(NamedTuple):
     leverage: Tensor
 
 
-def _shared_weights(x: Tensor, y: Tensor, weight: Tensor) -> Ridge:
+def _ridge_with_shared_weights(x: Tensor, y: Tensor, weight: Tensor) -> Ridge:
+    """Regress targets ``(N, K)`` that share one ``weight`` ``(N,)``, by one eigendecomposition."""
     total = weight.sum().clamp(min=1e-300)
     root = weight.sqrt().unsqueeze(1)
     x_mean = weight @ x / total
     y_mean = weight @ y / total
     x = x - x_mean
     y = y - y_mean
+
     scaled = root * x
     if len(x) < x.shape[1]:
         values, vectors = torch.linalg.eigh(scaled @ scaled.T)
@@ -59,6 +69,7 @@ def _shared_weights(x: Tensor, y: Tensor, weight: Tensor) -> Ridge:
     rotated = x @ vectors
     path = RidgePath(values, values[-1].clamp(min=1) * 10**_PENALTIES)
     leverages = path.leverages(rotated, weight.unsqueeze(1)) + weight.unsqueeze(1) / total
+
     results = []
     penalties = path.penalties
     for target, moment in zip(y.T, (root.square() * y).T @ rotated):
@@ -66,6 +77,7 @@ def _shared_weights(x: Tensor, y: Tensor, weight: Tensor) -> Ridge:
         residuals = path.left_out(target.unsqueeze(1) - rotated @ steps, leverages)
         best = (weight @ residuals.square()).argmin()
         results.append((steps[:, best], penalties[best], residuals[:, best], leverages[:, best]))
+
     steps, penalty, residuals, leverage = (torch.stack(parts, -1) for parts in zip(*results))
     slopes = vectors @ steps
     return Ridge(slopes, y_mean - x_mean @ slopes, penalty, residuals, leverage)
@@ -74,6 +86,9 @@ def _shared_weights(x: Tensor, y: Tensor, weight: Tensor) -> Ridge:
 def ridge(x: Tensor, y: Tensor, weight: Tensor) -> Ridge:
     """Regress targets ``(N, K)``, each with its own weights and penalty, on float64 ``x``."""
     if (weight == weight[:, :1]).all():
-        return _shared_weights(x, y, weight[:, 0])
-    each = [_shared_weights(x, own.unsqueeze(1), counts) for own, counts in zip(y.T, weight.T)]
-    return Ridge(*(torch.cat(parts, -1) for parts in zip(*each)))
+        return _ridge_with_shared_weights(x, y, weight[:, 0])
+    fits = [
+        _ridge_with_shared_weights(x, target.unsqueeze(1), target_weight)
+        for target, target_weight in zip(y.T, weight.T)
+    ]
+    return Ridge(*(torch.cat(parts, -1) for parts in zip(*fits)))

@@ -1,4 +1,4 @@
-"""Where labels fall in a prediction, and the intervals that are built from those places."""
+"""Nonconformity scores and PIT values of labels, and the interval ends that belong to a score."""
 
 import math
 from typing import Any
@@ -11,14 +11,18 @@ from .mixture import Mixture
 from .noise import GAUSSIAN
 from .predictive import HeteroscedasticPredictive
 
-# Gaussian tails soon underflow. Beyond this normal score, a unit is one standard deviation.
-_LAST_SCORE = 6.0
+# Gaussian tails soon underflow, so beyond this normal score a fitted mixture's quantiles continue
+# linearly, by one standard deviation for each unit of the score.
+_MAX_SCORE = 6.0
 
 
-def _fitted(prediction: HeteroscedasticPredictive) -> Any:
-    """Return the law if its shape was fitted to held-out errors. It may then be asymmetric."""
-    law = prediction._law
-    return None if isinstance(law, Mixture) else law
+def _fitted_marginal(prediction: HeteroscedasticPredictive) -> Any:
+    """Return the marginal distribution, or None if it is a plain ``Mixture``.
+
+    The other kinds were fitted to held-out errors or transformed, and may be asymmetric.
+    """
+    marginal = prediction._law
+    return None if isinstance(marginal, Mixture) else marginal
 
 
 def is_fitted_mixture(prediction: HeteroscedasticPredictive) -> bool:
@@ -27,85 +31,97 @@ def is_fitted_mixture(prediction: HeteroscedasticPredictive) -> bool:
 
 
 def at_score(prediction: HeteroscedasticPredictive, score: Tensor) -> Tensor:
-    """Return ``mean + score * stddev``, or a fitted law's quantile of that normal score."""
-    law = _fitted(prediction)
-    if law is None:
+    """Return ``mean + score * stddev``, or a fitted marginal's quantile at ``Phi(score)``."""
+    marginal = _fitted_marginal(prediction)
+    if marginal is None:
         return prediction.mean + score * prediction.stddev
     if not is_fitted_mixture(prediction):
-        return law.at_score(score.double()).to(prediction.mean)
-    within = score.double().clamp(-_LAST_SCORE, _LAST_SCORE)
-    value = law.at_score(within) + (score - within) * prediction.stddev
-    return value.to(prediction.mean).clamp(law.warp.floor, law.warp.ceiling)
+        return marginal.at_score(score.double()).to(prediction.mean)
+    within = score.double().clamp(-_MAX_SCORE, _MAX_SCORE)
+    value = marginal.at_score(within) + (score - within) * prediction.stddev
+    return value.to(prediction.mean).clamp(marginal.warp.floor, marginal.warp.ceiling)
 
 
 def side_scores(prediction: HeteroscedasticPredictive, y: Tensor) -> Tensor:
-    """Return the least ``q`` with ``at_score(-q) <= y``, and that with ``y <= at_score(q)``."""
-    law = _fitted(prediction)
-    if law is None:
+    """Return the nonconformity scores ``(2, ...)`` of ``y`` for an interval's lower and upper end.
+
+    The first is the least ``q`` with ``at_score(-q) <= y``, and the second is the least ``q`` with
+    ``y <= at_score(q)``.
+    """
+    marginal = _fitted_marginal(prediction)
+    if marginal is None:
         z = (y - prediction.mean) / prediction.stddev
         return torch.stack([-z, z])
-    below, at, above = law.masses(y.double())
-    # Each is taken from the nearer tail, which has kept its digits.
+
+    below, at, above = marginal.masses(y.double())
+    # Each score is taken from the nearer tail, which has kept its digits.
     lower = torch.where(above < 0.5, GAUSSIAN.icdf(above), -GAUSSIAN.icdf(below + at))
     upper = torch.where(below < 0.5, GAUSSIAN.icdf(below), -GAUSSIAN.icdf(above + at))
     scores = torch.stack([lower, upper]).to(y)
-    if not is_fitted_mixture(prediction) or not (scores > _LAST_SCORE).any():
+    if not is_fitted_mixture(prediction) or not (scores > _MAX_SCORE).any():
         return scores
-    last = [at_score(prediction, y.new_tensor(end)) for end in (-_LAST_SCORE, _LAST_SCORE)]
-    further = _LAST_SCORE + torch.stack([last[0] - y, y - last[1]]) / prediction.stddev
-    is_possible = (law.warp.floor <= y) & (y <= law.warp.ceiling)
-    return further.where((scores > _LAST_SCORE) & is_possible, scores)
+
+    last = [at_score(prediction, y.new_tensor(end)) for end in (-_MAX_SCORE, _MAX_SCORE)]
+    further = _MAX_SCORE + torch.stack([last[0] - y, y - last[1]]) / prediction.stddev
+    is_possible = (marginal.warp.floor <= y) & (y <= marginal.warp.ceiling)
+    return further.where((scores > _MAX_SCORE) & is_possible, scores)
 
 
 def support_of(prediction: HeteroscedasticPredictive) -> tuple[Tensor, Tensor]:
     """Return the least and the largest value that the prediction allows."""
-    if _fitted(prediction) is None:
+    if _fitted_marginal(prediction) is None:
         return prediction.mean.new_tensor(-math.inf), prediction.mean.new_tensor(math.inf)
     return prediction.icdf(0.0), prediction.icdf(1.0)
 
 
-def _beside(prediction: HeteroscedasticPredictive, y: Tensor) -> tuple[Tensor, Tensor]:
-    """Return a fitted mixture's probabilities below and above what is ``y`` but for rounding."""
-    law: Any = _fitted(prediction)
+def _masses_outside_rounding(
+    prediction: HeteroscedasticPredictive, y: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return a fitted marginal's probabilities below and above ``y``, beyond a small tolerance."""
+    marginal: Any = _fitted_marginal(prediction)
     slack = 64 * torch.finfo(prediction.mean.dtype).eps * y.abs() + 1e-3 * prediction.stddev
-    if isinstance(law, ClippedMixture):  # A very narrow component is a mass on the output.
-        is_narrow = law.scales < 1e-3 * law.scales.amax(-1, keepdim=True)
-        on_output = is_narrow & (law.locs == prediction.mean.unsqueeze(-1))
-        slack = slack + 6 * (law.scales * on_output).amax(-1)
-    return law.masses((y - slack).double())[0], law.masses((y + slack).double())[2]
+    if isinstance(marginal, ClippedMixture):
+        # A very narrow component at the mean stands for a point mass on the network's output.
+        is_narrow = marginal.scales < 1e-3 * marginal.scales.amax(-1, keepdim=True)
+        on_output = is_narrow & (marginal.locs == prediction.mean.unsqueeze(-1))
+        slack = slack + 6 * (marginal.scales * on_output).amax(-1)
+    below = marginal.masses((y - slack).double())[0]
+    above = marginal.masses((y + slack).double())[2]
+    return below, above
 
 
 def is_exact(prediction: HeteroscedasticPredictive, y: Tensor) -> Tensor:
-    """Return where the prediction is all but certain of the label, and right."""
-    law = _fitted(prediction)
+    """Return a mask of the labels ``y`` that the prediction gives correctly and all but surely."""
+    marginal = _fitted_marginal(prediction)
     mean = prediction.mean
-    if law is None:
+    if marginal is None:
         return (y == mean) & (prediction.epistemic_variance == 0) & (prediction.df < math.inf)
-    below, above = _beside(prediction, y)
+    below, above = _masses_outside_rounding(prediction, y)
     return (below + above < 0.01) | ((y == mean) & (not is_fitted_mixture(prediction)))
 
 
 def own_multiplier(prediction: HeteroscedasticPredictive, level: float) -> float:
-    """Return about the score that the prediction itself gives an interval's end at this level."""
-    family = prediction._family if _fitted(prediction) is None else GAUSSIAN
+    """Return about the score at which the prediction's own interval of this ``level`` ends."""
+    family = prediction._family if _fitted_marginal(prediction) is None else GAUSSIAN
     return float(family.icdf(prediction.mean.new_tensor((1 + level) / 2)))
 
 
 def level_of(prediction: HeteroscedasticPredictive, y: Tensor) -> Tensor:
-    """Return the probability below each target, which is uniform if calibrated.
+    """Return the probability integral transform (PIT) of ``y``, which is uniform if calibrated.
 
-    A target on a point mass gets a seeded random place within that probability.
+    It is randomized, with a fixed seed, for a target that lies on a point mass.
     """
-    law = _fitted(prediction)
-    if law is None:
+    marginal = _fitted_marginal(prediction)
+    if marginal is None:
         return prediction.cdf(y)
     y = prediction._align(y)
-    below, at, _ = law.masses(y)
+    below, at, _ = marginal.masses(y)
     on_mean = y == prediction.mean
     if on_mean.any():
-        lower, upper = (part.to(below) for part in _beside(prediction, y))
+        lower, upper = (part.to(below) for part in _masses_outside_rounding(prediction, y))
         below = lower.where(on_mean, below)
         at = (1 - lower - upper).where(on_mean, at)
+
     generator = torch.Generator().manual_seed(0)
     place = torch.rand(below.shape, generator=generator, dtype=below.dtype, device="cpu")
     return below + at * place.to(below.device)

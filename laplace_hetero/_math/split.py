@@ -1,4 +1,4 @@
-"""From components and point masses to a prediction's mean, and its variance in two parts."""
+"""A fitted mixture's mean, and its variance split into an aleatoric and an epistemic part."""
 
 from typing import NamedTuple
 
@@ -10,10 +10,10 @@ from .warp import Clip, Warp
 
 
 class Split(NamedTuple):
-    """A prediction's three moments, each ``(..., K)``.
+    """A prediction's mean, aleatoric variance and epistemic variance, each ``(..., K)``.
 
-    The epistemic variance is ``slope^2`` times the posterior's, plus ``error^2`` for a known
-    error of the mean, plus a ``remainder`` that the posterior does not span.
+    The epistemic variance has three terms: ``slope^2`` times the posterior variance, ``error^2``
+    for a known error of the mean, and a ``remainder`` that the posterior does not span.
     """
 
     mean: Tensor
@@ -24,18 +24,19 @@ class Split(NamedTuple):
     remainder: Tensor | float = 0.0
 
     def with_remainder(self, remainder: Tensor) -> "Split":
-        """Return it with this much of the aleatoric variance counted as epistemic."""
+        """Return the moments with ``remainder`` moved from the aleatoric to the epistemic part."""
         aleatoric = self.aleatoric - remainder
         epistemic = self.epistemic + remainder
         return self._replace(aleatoric=aleatoric, epistemic=epistemic, remainder=remainder)
 
 
 class Components(NamedTuple):
-    """The Gaussians of a mixture on the first axis, ``(M, ..., K)``.
+    """The Gaussian components of a mixture, on the first axis: ``(M, ..., K)``.
 
-    Each has the variance ``noise + shares * posterior``, where ``posterior`` ``(..., K)`` is the
-    variance of the mean. The ``shares`` average to 1, and give that error heavy tails too. The
-    square of a known error of the mean, in ``mean_errors``, is added too, and counts as epistemic.
+    A component's variance is ``noise + shares * posterior + mean_errors^2``. ``posterior``
+    ``(..., K)`` is the variance of the network's mean. The ``shares`` average to 1 under the
+    ``weights``, and give the mean's error heavy tails too. ``mean_errors`` are known errors of the
+    mean, which count as epistemic.
     """
 
     weights: Tensor
@@ -51,7 +52,11 @@ class Components(NamedTuple):
 
 
 class Points(NamedTuple):
-    """Point masses on the first axis, ``(A, ..., K)``, with the variances of their chances."""
+    """Point masses on the first axis, ``(A, ..., K)``.
+
+    ``chances`` are the estimated probabilities of the ``values``, and ``variances`` are the
+    variances of those estimates.
+    """
 
     values: Tensor
     chances: Tensor
@@ -64,10 +69,11 @@ def split(
     warp: Warp | Clip | None,
     noise_share: Tensor | None = None,
 ) -> Split:
-    """Return the moments of the distribution that ``distribution`` gives for the same parts.
+    """Return the mean and the two variances of ``distribution(components, points, warp)``.
 
-    A warp changes both parts of a component's variance alike. It takes no ``mean_errors``. Of the
-    components' own spread, only the ``noise_share`` is aleatoric.
+    A warp scales a component's noise and its posterior variance by the same factor, and requires
+    ``mean_errors`` of 0. If ``noise_share`` is given, only that share of the mixture's own variance
+    is aleatoric, and the rest becomes the ``remainder``.
     """
     weights, means, noise, shares, posterior, mean_errors = components
     if warp is not None:
@@ -75,39 +81,51 @@ def split(
         means, after = warp.moments(means, before.sqrt())
         noise = noise * (after / before)
         shares = shares * (after / before)
+
     mean = (weights * means).sum(0)
     aleatoric = (weights * (noise + (means - mean).square())).sum(0)
-    remainder = None if noise_share is None else (1 - noise_share) * aleatoric
+    remainder = None
+    if noise_share is not None:
+        remainder = (1 - noise_share) * aleatoric
     gain = (weights * shares).sum(0)
     error = (weights * mean_errors).sum(0)
-    doubt = (weights * mean_errors**2).sum(0)
+    squared_error = (weights * mean_errors**2).sum(0)
+
     if points is not None:
-        values, chances, variances = points
-        rest = (1 - chances.sum(0)).clamp(min=0)
-        overall = rest * mean + (chances * values).sum(0)
-        between = rest * (mean - overall).square() + (chances * (values - overall).square()).sum(0)
-        # Of the variance between the outcomes, this much is doubt about their chances.
-        of_chances = (variances * (values - mean).square()).sum(0).minimum(between)
-        aleatoric = rest * (aleatoric + (1 - rest) * gain * posterior) + (between - of_chances)
-        doubt = rest * doubt + of_chances
+        values, probabilities, variances = points
+        rest = (1 - probabilities.sum(0)).clamp(min=0)
+        overall = rest * mean + (probabilities * values).sum(0)
+        between = rest * (mean - overall).square()
+        between = between + (probabilities * (values - overall).square()).sum(0)
+        # This part of the variance between the outcomes is due to their uncertain probabilities.
+        from_probabilities = (variances * (values - mean).square()).sum(0).minimum(between)
+        aleatoric = rest * (aleatoric + (1 - rest) * gain * posterior)
+        aleatoric = aleatoric + (between - from_probabilities)
+        squared_error = rest * squared_error + from_probabilities
         gain = rest.square() * gain
-        remainder = None if remainder is None else rest.square() * remainder
+        if remainder is not None:
+            remainder = rest.square() * remainder
         mean = overall
+
     tiny = torch.finfo(mean.dtype).tiny  # The roots' gradients stay finite.
-    epistemic = gain * posterior + doubt
-    size = (doubt + tiny).sqrt()
-    found = Split(mean, aleatoric, epistemic, (gain + tiny).sqrt(), size.where(error >= 0, -size))
-    return found if remainder is None else found.with_remainder(remainder)
+    epistemic = gain * posterior + squared_error
+    error_size = (squared_error + tiny).sqrt()
+    slope = (gain + tiny).sqrt()
+    signed_error = error_size.where(error >= 0, -error_size)
+    moments = Split(mean, aleatoric, epistemic, slope, signed_error)
+    if remainder is None:
+        return moments
+    return moments.with_remainder(remainder)
 
 
 def distribution(
     components: Components, points: Points | None, warp: Warp | Clip
 ) -> ClippedMixture:
-    """Return the distribution that has these parts."""
+    """Return the ``ClippedMixture`` of these components, point masses and warp."""
     parts = torch.broadcast_tensors(components.weights, components.locs, components.variances)
     weights, locs, variances = (part.movedim(0, -1) for part in parts)
-    values = chances = locs[..., :0]
+    values = probabilities = locs[..., :0]
     if points is not None:
         values, order = points.values.expand_as(points.chances).movedim(0, -1).sort(-1)
-        chances = points.chances.movedim(0, -1).gather(-1, order)
-    return ClippedMixture(weights, locs, variances.sqrt(), values, chances, warp)
+        probabilities = points.chances.movedim(0, -1).gather(-1, order)
+    return ClippedMixture(weights, locs, variances.sqrt(), values, probabilities, warp)

@@ -56,10 +56,10 @@ class StudentT(NoiseFamily):
         return (self.df + 1) * residual / (self.df - 2 + precision * residual.square())
 
     def cdf(self, z: Tensor) -> Tensor:
-        return _Transform.apply(z, self, False)
+        return _ScipyCdf.apply(z, self, False)
 
     def icdf(self, level: Tensor) -> Tensor:
-        return _Transform.apply(level, self, True)
+        return _ScipyCdf.apply(level, self, True)
 
     def mean_distance(self, z: Tensor) -> Tensor:
         df = self.df
@@ -91,12 +91,12 @@ _student_t = lru_cache(maxsize=64)(StudentT)
 
 
 def _half_beta(a: float) -> float:
-    """Return ``B(a, 1/2)``, without the cancellation of two log-gammas at a large ``a``."""
+    """Return the beta function ``B(a, 1/2)``, without the cancellation of two large log-gammas."""
     return math.sqrt(math.pi) / float(special.poch(a, 0.5))
 
 
-class _Transform(torch.autograd.Function):
-    """SciPy's CDF or its inverse, in float64, differentiated through the density."""
+class _ScipyCdf(torch.autograd.Function):
+    """SciPy's Student-t CDF or its inverse, in float64, differentiated through the density."""
 
     @staticmethod
     def forward(values: Tensor, family: StudentT, inverse: bool) -> Tensor:
@@ -121,14 +121,15 @@ class _Transform(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
         log_density = ctx.family.log_prob(ctx.saved_tensors[0])
-        return tangents[0] * (-log_density if ctx.inverse else log_density).exp()
+        log_slope = -log_density if ctx.inverse else log_density
+        return tangents[0] * log_slope.exp()
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
-        return _Transform.jvp(ctx, *grads), None, None
+        return _ScipyCdf.jvp(ctx, *grads), None, None
 
     @staticmethod
     def vmap(
         info: object, in_dims: tuple[int | None, ...], *inputs: object
     ) -> tuple[Tensor, int | None]:
-        return _Transform.apply(*inputs), in_dims[0]
+        return _ScipyCdf.apply(*inputs), in_dims[0]

@@ -1,4 +1,4 @@
-"""The one way in which a fit picks some of its rows."""
+"""Reproducible random subsampling of a fit's rows."""
 
 import torch
 from torch import Tensor

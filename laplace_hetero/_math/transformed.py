@@ -1,4 +1,4 @@
-"""A predictive distribution in other units."""
+"""The distribution of a prediction after an increasing transform, such as an exponential."""
 
 import math
 from collections.abc import Iterator
@@ -13,10 +13,11 @@ from .hermite import hermite_weights
 from .mixture import Mixture
 from .noise import GAUSSIAN
 
-# Beyond the quantiles with this much probability outside, fitted or assumed tails are a guess.
-_GUESSED = 1e-3
-_FAR = 1e-12
-# The normal scores on which integrals are taken, by the trapezoidal rule.
+# The tail probability beyond which a fitted or assumed distribution is only a guess.
+_TRUSTED_TAIL = 1e-3
+# The tail probability out to which a transform is checked for being increasing.
+_FAR_TAIL = 1e-12
+# The normal scores on which integrals are taken, by the trapezoidal rule, and their weights.
 _SCORES = torch.linspace(-10, 10, 81, dtype=torch.float64, device="cpu")
 _MASSES = GAUSSIAN.log_prob(_SCORES).softmax(0)
 
@@ -26,10 +27,11 @@ def _log_slope(transform: Transform, y: Tensor) -> Tensor:
 
 
 class Straightened(NamedTuple):
-    """An increasing ``transform`` that goes on straight beyond its ``ends``, in float64.
+    """An increasing ``transform`` that is continued linearly beyond its two ``ends``, in float64.
 
-    Each other field has the lower end and then the upper, ``(2, ...)``. An end that is not
-    ``straight`` has no effect.
+    ``values`` are the transform at the ends, ``slopes`` are the continuations' slopes, and
+    ``straight`` says whether each end is continued at all. All four tensors are ``(2, ...)``, with
+    the lower end first.
     """
 
     transform: Transform
@@ -39,7 +41,7 @@ class Straightened(NamedTuple):
     straight: Tensor
 
     def _clamped(self, y: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
-        """Return ``y`` within the straight ends, and the slope at the end that it has passed."""
+        """Return ``y`` clamped to the ``ends`` that are continued, and the slope beyond them."""
         inside = y.clamp(ends[0].where(self.straight[0], -math.inf))
         inside = inside.clamp(max=ends[1].where(self.straight[1], math.inf))
         return inside, torch.where(y < inside, self.slopes[0], self.slopes[1])
@@ -58,10 +60,10 @@ class Straightened(NamedTuple):
 
 
 def straightened(transform: Transform, base: Any) -> Straightened:
-    """Return the transform for a ``base`` prediction, or refuse it.
+    """Check a ``transform`` for the ``base`` prediction, and continue it linearly where needed.
 
     Under an exponential, a guess at the far tails would decide the mean and the variance. So unless
-    the base is Gaussian, a transform that grows ever steeper goes on straight where they begin,
+    the base is Gaussian, a transform that grows ever steeper is continued linearly in the tails,
     with the slope that it has in the middle.
     """
     if not isinstance(transform, Transform) or transform.domain.event_dim:
@@ -69,10 +71,12 @@ def straightened(transform: Transform, base: Any) -> Straightened:
             "`transform` must be an elementwise `torch.distributions.Transform`, such as "
             "`ComposeTransform([AffineTransform(mean, std), ExpTransform()])`."
         )
-    law = base._law
+
+    marginal = base._law
     mean = base.mean.double()
     step = 1e-3 * base.stddev.double()
-    ends, far = (torch.stack(law.interval(mean.new_tensor(p))).double() for p in (_GUESSED, _FAR))
+    ends = torch.stack(marginal.interval(mean.new_tensor(_TRUSTED_TAIL))).double()
+    far = torch.stack(marginal.interval(mean.new_tensor(_FAR_TAIL))).double()
     values = transform(ends)
     if values.shape != ends.shape:
         raise ValueError(
@@ -90,58 +94,65 @@ def straightened(transform: Transform, base: Any) -> Straightened:
             f"{float(ends.min()):.3g} to {float(ends.max()):.3g}. Choose another one or, if the "
             "labels cannot go that far, pass `bounds` to `add_error_bars`."
         )
+
     limits = transform(torch.stack([base.icdf(0.0), base.icdf(1.0)]).double())
     slopes = _log_slope(transform, ends.mean(0)).exp().expand_as(ends)
-    is_gaussian = law.is_single and base.df == math.inf
+    is_gaussian = marginal.is_single and base.df == math.inf
     steepens = (_log_slope(transform, ends).exp() > slopes) & limits.isinf() & (not is_gaussian)
-    # One that turns or ends in a tail, as a square does, is continued too, and within its range.
+
+    # A transform that turns around or ends in a tail, as a square does, is continued too, with a
+    # slope that keeps it within its codomain.
     low = getattr(transform.codomain, "lower_bound", -math.inf)
     high = getattr(transform.codomain, "upper_bound", math.inf)
     slopes = slopes.fmin(torch.stack([values[0] - low, high - values[1]]) / (far - ends).abs())
-    early = steepens | ~rises(far)
-    late = ~((values - limits) * inward >= 0)
-    ends = ends.where(early, far)
-    straight = (early | late) & slopes.isfinite() & (slopes > 0)
+    from_trusted_end = steepens | ~rises(far)
+    from_far_end = ~((values - limits) * inward >= 0)
+    ends = ends.where(from_trusted_end, far)
+    straight = (from_trusted_end | from_far_end) & slopes.isfinite() & (slopes > 0)
     return Straightened(transform, ends, transform(ends), slopes.where(straight, 1), straight)
 
 
-def _nodes(law: Any) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yield values ``(M, ...)`` and their probabilities, which integrate over the law together."""
-    if isinstance(law, Transformed):
-        yield from ((law.change(y), mass) for y, mass in _nodes(law.base._law))
+def _nodes(marginal: Any) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield the quadrature nodes ``(M, ...)`` of a marginal and their weights, piece by piece."""
+    if isinstance(marginal, Transformed):
+        yield from ((marginal.change(y), mass) for y, mass in _nodes(marginal.base._law))
         return
-    if isinstance(law, ClippedMixture):
-        yield law.values.movedim(-1, 0), law.chances.movedim(-1, 0)
-    for score, mass in zip(_SCORES.to(law.locs.device), _MASSES.tolist()):
-        if isinstance(law, ClippedMixture):
-            weights = law.weights * (1 - law.chances.sum(-1, keepdim=True))
-            y = law.warp((law.locs.double() + law.scales * score).movedim(-1, 0))
-        elif isinstance(law, Mixture):
-            noise = -score.sign() * law.family.icdf(GAUSSIAN.cdf(-score.abs()))
-            weights = law.weights.expand_as(law.locs)
-            y = (law.locs.double() + law.scales * noise).movedim(-1, 0)
-        else:  # A law of an earlier format.
-            y = law.at_score(score)[None]
+    if isinstance(marginal, ClippedMixture):
+        yield marginal.values.movedim(-1, 0), marginal.chances.movedim(-1, 0)
+    for score, mass in zip(_SCORES.to(marginal.locs.device), _MASSES.tolist()):
+        if isinstance(marginal, ClippedMixture):
+            weights = marginal.weights * (1 - marginal.chances.sum(-1, keepdim=True))
+            y = marginal.warp((marginal.locs.double() + marginal.scales * score).movedim(-1, 0))
+        elif isinstance(marginal, Mixture):
+            noise = -score.sign() * marginal.family.icdf(GAUSSIAN.cdf(-score.abs()))
+            weights = marginal.weights.expand_as(marginal.locs)
+            y = (marginal.locs.double() + marginal.scales * noise).movedim(-1, 0)
+        else:  # A distribution of an earlier format.
+            y = marginal.at_score(score)[None]
             weights = torch.ones_like(y).movedim(0, -1)
         yield y, mass * weights.double().movedim(-1, 0)
 
 
-def _share_of_bend(values: Tensor, share: Tensor) -> Tensor:
-    """Return the epistemic share of what a function's variance has beyond its linear term.
+def _nonlinear_epistemic_share(values: Tensor, share: Tensor) -> Tensor:
+    """Return the epistemic share of the variance of a function's nonlinear part.
 
-    The function has these ``values`` at the scores, and its argument has that ``share``. Its term
-    of order ``k`` in Hermite polynomials is epistemic by ``share ** k`` (Mehler's formula).
+    The function of a Gaussian has these ``values`` at ``_SCORES``, and ``share`` of the Gaussian's
+    variance is epistemic. By Mehler's formula, the Hermite term of order ``k`` is then epistemic by
+    ``share ** k``.
     """
     values = values - values[len(values) // 2]
     squares = torch.tensordot(hermite_weights(_SCORES.to(values.device), 30), values, 1)[1:] ** 2
-    kept = torch.zeros_like(share)
+    series = torch.zeros_like(share)
     for square in squares.flip(0):
-        kept = square + share * kept
-    return share.square() * (kept + 1e-300) / (squares.sum(0) + 1e-300)
+        series = square + share * series
+    return share.square() * (series + 1e-300) / (squares.sum(0) + 1e-300)
 
 
 class Transformed(NamedTuple):
-    """The law of ``change(Y)`` for a ``base`` prediction. The methods are those of ``Mixture``."""
+    """The distribution of ``change(Y)``, where ``Y`` follows the ``base`` prediction.
+
+    The methods are those of ``Mixture``.
+    """
 
     base: Any
     change: Straightened
@@ -155,10 +166,11 @@ class Transformed(NamedTuple):
 
     @property
     def _support(self) -> Tensor:
+        """The lower and the upper end of the base's support, ``(2, ...)``."""
         return torch.stack([self.base.icdf(0.0), self.base.icdf(1.0)])
 
-    def _mean_and_steepness(self) -> tuple[Tensor, Tensor]:
-        """Return the mean, and the variance over the base's."""
+    def _mean_and_variance_ratio(self) -> tuple[Tensor, Tensor]:
+        """Return the transformed mean, and the ratio of the transformed variance to the base's."""
         center = self.base.mean.double()
         origin = self.change(center)
         old = new = old_square = new_square = product = torch.zeros_like(center)
@@ -170,15 +182,16 @@ class Transformed(NamedTuple):
             old_square = old_square + (mass * before.square()).sum(0)
             new_square = new_square + (mass * after.square()).sum(0)
             product = product + (mass * before * after).sum(0)
+
         # The base's own moments correct the quadrature, so that an affine transform is exact.
         spread = old_square - old.square() + 1e-300
         mean = origin + new - old * (product - old * new) / spread
-        steepness = (new_square - new.square()).clamp(min=0) / spread
-        return mean, steepness.where(spread > 1e-200, 1)
+        variance_ratio = (new_square - new.square()).clamp(min=0) / spread
+        return mean, variance_ratio.where(spread > 1e-200, 1)
 
     def _mean_slope(self, on_bounds: Tensor) -> Tensor:
-        """Return the transform's average slope. Mass on a bound counts with ``on_bounds``."""
-        (floor, ceiling) = self._support
+        """Return the transform's expected slope, taking it to be ``on_bounds`` on a bound."""
+        floor, ceiling = self._support
         total = on_bounds
         for y, mass in _nodes(self.base._law):
             inside = (floor < y.to(floor)) & (y.to(floor) < ceiling)
@@ -189,17 +202,23 @@ class Transformed(NamedTuple):
     def moments(self) -> tuple[Tensor, Tensor, Tensor]:
         """Return the mean, and the variance in its two parts by the law of total variance."""
         base = self.base
-        mean, steepness = self._mean_and_steepness()
-        variance = steepness * base.variance
+        mean, variance_ratio = self._mean_and_variance_ratio()
+        variance = variance_ratio * base.variance
+
         # An error of the mean moves every outcome, so to first order it takes the average slope.
-        linear = self._mean_slope((steepness + 1e-300).sqrt()).square() / (steepness + 1e-300)
+        mean_slope = self._mean_slope((variance_ratio + 1e-300).sqrt())
+        linear = mean_slope.square() / (variance_ratio + 1e-300)
         scores = _SCORES.to(mean.device).view(-1, *[1] * mean.ndim)
         y = (base.mean + base.stddev * scores).clamp(*self._support.double())
         share = base.epistemic_variance.double() / base.variance
-        share = torch.lerp(_share_of_bend(self.change(y), share), share, linear).clamp(0, 1)
+        nonlinear_share = _nonlinear_epistemic_share(self.change(y), share)
+        share = torch.lerp(nonlinear_share, share, linear).clamp(0, 1)
         aleatoric = (1 - share).maximum(1e-3 * base.aleatoric_variance / base.variance) * variance
-        found = mean, aleatoric, share * variance
-        mean, aleatoric, epistemic = (part.to(base.mean.dtype) for part in found)
+        epistemic = share * variance
+
+        mean = mean.to(base.mean.dtype)
+        aleatoric = aleatoric.to(base.mean.dtype)
+        epistemic = epistemic.to(base.mean.dtype)
         if not (mean.isfinite() & (aleatoric + epistemic).isfinite()).all():
             raise ValueError(
                 f"The transformed mean or variance is beyond the range of {mean.dtype}. Check "
@@ -207,23 +226,26 @@ class Transformed(NamedTuple):
             )
         return mean, aleatoric.clamp(min=torch.finfo(mean.dtype).tiny), epistemic
 
-    def _before(self, value: Tensor) -> Tensor:
-        """Return the base's value. A bound or a point mass is found without any rounding."""
-        law = self.base._law
-        (floor, ceiling) = self._support
+    def _to_base(self, value: Tensor) -> Tensor:
+        """Return ``value`` in the base's units; a bound or a point mass maps back exactly."""
+        marginal = self.base._law
+        floor, ceiling = self._support
         y = self.change.inverse(value)
-        for point in floor, ceiling, *(law.values.unbind(-1) if hasattr(law, "values") else ()):
+        points = [floor, ceiling]
+        if hasattr(marginal, "values"):
+            points += marginal.values.unbind(-1)
+        for point in points:
             y = torch.where(value == self(point), point, y)
         y = y.masked_fill(value < self(floor), -math.inf)
         return y.masked_fill(value > self(ceiling), math.inf)
 
     def masses(self, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return the probabilities below, at and above ``value``."""
-        law = self.base._law
-        y = self._before(value)
-        if not isinstance(law, Mixture):
-            return law.masses(y.to(value.dtype))
-        below = law.cdf(y).to(value.dtype)
+        marginal = self.base._law
+        y = self._to_base(value)
+        if not isinstance(marginal, Mixture):
+            return marginal.masses(y.to(value.dtype))
+        below = marginal.cdf(y).to(value.dtype)
         return below, torch.zeros_like(below), 1 - below
 
     def cdf(self, value: Tensor) -> Tensor:
@@ -231,7 +253,7 @@ class Transformed(NamedTuple):
         return (below + at).clamp(max=1)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        y = self._before(value)
+        y = self._to_base(value)
         is_possible = y.isfinite()
         y = y.where(is_possible, self.base.mean)
         log_slope = self.change.log_slope(y).masked_fill(self.masses(value)[1] > 0, 0)
@@ -246,10 +268,10 @@ class Transformed(NamedTuple):
         return self(lower), self(upper)
 
     def from_normal(self, scores: Tensor) -> Tensor:
-        law = self.base._law
-        return self(
-            law.from_normal(scores) if hasattr(law, "from_normal") else law.at_score(scores)
-        )
+        marginal = self.base._law
+        if hasattr(marginal, "from_normal"):
+            return self(marginal.from_normal(scores))
+        return self(marginal.at_score(scores))
 
     def at_score(self, score: Tensor) -> Tensor:
         return self.icdf(GAUSSIAN.cdf(score.double()))
@@ -258,7 +280,7 @@ class Transformed(NamedTuple):
         return self._replace(base=self.base.expand(shape))
 
     def crps(self, value: Tensor) -> Tensor:
-        """Return twice the pinball loss of the quantiles, averaged over their levels."""
+        """Return the CRPS, as twice the quantiles' pinball loss averaged over their levels."""
         mean = self.base.mean
         total = value.new_zeros(())
         scores = torch.linspace(-5, 5, 201, dtype=mean.dtype, device=mean.device)
@@ -270,12 +292,12 @@ class Transformed(NamedTuple):
         return total
 
     def entropy(self) -> Tensor:
-        law = self.base._law
+        marginal = self.base._law
         total = self.base.entropy()
-        for y, mass in _nodes(law):
+        for y, mass in _nodes(marginal):
             log_slope = self.change.log_slope(y)
-            if not isinstance(law, Mixture):
-                log_slope = log_slope.masked_fill(law.masses(y.to(total))[1] > 0, 0)
+            if not isinstance(marginal, Mixture):
+                log_slope = log_slope.masked_fill(marginal.masses(y.to(total))[1] > 0, 0)
             total = total + (mass * log_slope).sum(0).to(total)
         return total
 

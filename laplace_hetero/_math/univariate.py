@@ -39,14 +39,18 @@ def find_quantile(
         active = ~settled & (high - low > resolution)
         if not active.any():
             break
+
         newton = x - step
         trusted = (low < newton) & (newton < high) & (2 * step.abs() < before_last)
         moved = torch.where(active, torch.where(trusted, newton, _halfway(low, high)), x)
-        x, last, before_last = moved, (moved - x).abs(), last
+        before_last = last
+        last = (moved - x).abs()
+        x = moved
     return x
 
 
 def _halfway(low: Tensor, high: Tensor) -> Tensor:
+    """Return the midpoint on the ``asinh`` axis, or the plain one if rounding puts it outside."""
     middle = (0.5 * (low.asinh() + high.asinh())).sinh()
     return torch.where((low < middle) & (middle < high), middle, 0.5 * (low + high))
 

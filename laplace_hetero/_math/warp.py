@@ -1,4 +1,4 @@
-"""Increasing maps from a mixture's own axis to a target's units, which end in a clipping."""
+"""Increasing maps from a mixture's variable to a target's units, clipped to the target's bounds."""
 
 import math
 from typing import NamedTuple
@@ -11,11 +11,12 @@ from .noise import GAUSSIAN
 
 # A Gaussian is taken to end this many standard deviations from its mean.
 _REACH = 8.0
+# The Gauss-Legendre nodes and weights for the moments of a warped Gaussian.
 _RULE = np.polynomial.legendre.leggauss(32)
 
 
 def _standardized(value: Tensor, loc: Tensor, scale: Tensor) -> Tensor:
-    """Return ``(value - loc) / scale`` within the reach. An infinite value spoils no gradient."""
+    """Return ``(value - loc) / scale`` within ``_REACH``; gradients stay finite at infinity."""
     reach = _REACH * scale
     return torch.maximum(torch.minimum(value - loc, reach), -reach) / scale
 
@@ -25,7 +26,7 @@ def _normal_cdf(z: Tensor) -> Tensor:
 
 
 class Clip(NamedTuple):
-    """The identity between ``floor`` and ``ceiling``, which may be infinite."""
+    """The identity, clipped to ``floor`` and ``ceiling``, which may be infinite."""
 
     floor: Tensor
     ceiling: Tensor
@@ -37,19 +38,21 @@ class Clip(NamedTuple):
         return y
 
     def inside(self, mean: Tensor, errors: Tensor, variance: Tensor) -> Tensor:
-        """Return draws around a ``mean`` between the ends, for Gaussian ``errors``.
+        """Turn Gaussian ``errors`` of a ``mean`` into draws that stay within the bounds.
 
-        Their distance from the nearer end is log-normal, with the same mean and ``variance``.
+        The draws' distance from the nearer bound is log-normal, with the same mean and
+        ``variance``.
         """
-        room = torch.where(
+        to_bound = torch.where(
             mean - self.floor < self.ceiling - mean, mean - self.floor, mean - self.ceiling
         )
         tiny = torch.finfo(mean.dtype).tiny ** 0.4
-        usable = room.isfinite() & (room.abs() > tiny)
-        distance = room.where(usable, 1)
+        usable = to_bound.isfinite() & (to_bound.abs() > tiny)
+        distance = to_bound.where(usable, 1)
+
         std = (variance + tiny**2).sqrt()
-        spread = ((std / distance).clamp(-1e15, 1e15).square() + tiny).log1p().sqrt()
-        logs = spread * errors / std * distance.sign() - spread.square() / 2
+        log_std = ((std / distance).clamp(-1e15, 1e15).square() + tiny).log1p().sqrt()
+        logs = log_std * errors / std * distance.sign() - log_std.square() / 2
         return self(mean + (distance * logs.expm1()).where(usable, errors))
 
     def log_slope(self, z: Tensor) -> float:
@@ -67,6 +70,7 @@ class Clip(NamedTuple):
         inside = 1 - below - above
         at_low = GAUSSIAN.log_prob(low).exp()
         at_high = GAUSSIAN.log_prob(high).exp()
+
         first = (low - origin) * below + (high - origin) * above
         first = first - origin * inside + at_low - at_high
         second = (low - origin).square() * below + (high - origin).square() * above
@@ -76,10 +80,11 @@ class Clip(NamedTuple):
 
 
 class Warp(NamedTuple):
-    """The increasing map ``center + slope * expm1(bend * z) / bend`` for each target, ``(K,)``.
+    """The increasing map ``center + slope * expm1(bend * z) / bend``, with parameters ``(K,)``.
 
-    It goes on straight where ``z`` leaves ``[low, high]``, so that nothing explodes far from the
-    data, and its result is clipped to ``[floor, ceiling]``.
+    It undoes a shifted logarithm, and is affine for ``bend = 0``. It continues linearly where ``z``
+    leaves ``[low, high]``, so that nothing explodes far from the data, and its result is clipped to
+    ``[floor, ceiling]``.
     """
 
     center: Tensor
@@ -118,6 +123,7 @@ class Warp(NamedTuple):
         masses = radius * widths * GAUSSIAN.log_prob(inside).exp()
         nodes = torch.cat([inside, low[None], high[None]])
         masses = torch.cat([masses, GAUSSIAN.cdf(low)[None], GAUSSIAN.cdf(-high)[None]])
+
         median = self(loc)
         offsets = self(loc + scale * nodes) - median
         first = (masses * offsets).sum(0)
