@@ -1,7 +1,7 @@
-"""Outputs that lie on a coarse grid, because a layer has computed them in half precision.
+"""Jitter for outputs that lie on a coarse grid, because a layer computed them in half precision.
 
-Beside the features, such an output reveals its own rounding error. The noise model would take that
-for a known offset of each row, and would misjudge the spread around it.
+Together with the features, such an output reveals its own rounding error. The noise model would
+take that error for a known offset of each row, and would misjudge the spread around it.
 """
 
 import torch
@@ -12,17 +12,19 @@ from .._network.network import Network
 from .mixture import rounding_variance
 from .positions import Positions
 
+# The grid's spacing is estimated from at most this many positions.
 _ROWS = 4096
 
 
 def hide_rounding(positions: Positions, network: Network) -> None:
-    """Jitter the covariates that show the outputs, in place, by twice the spacing of their grid.
+    """Jitter the covariates that hold the outputs, in place, by twice the spacing of their grid.
 
-    Rows with different features and the same output show that spacing. It counts as no more than
-    bfloat16 could have caused.
+    The spacing is estimated from rows that have different features and the same output. It is
+    capped at the relative spacing of bfloat16. Only the fit sees the jitter; predictions do not.
     """
     means = positions.means[..., 0]
     rows = subsample(torch.arange(len(means), device=means.device), _ROWS)
+    # Copies of one row repeat their output on any grid, so only one of them counts.
     sums, order = positions.covariates[rows].sum(1, dtype=torch.float64).sort()
     rows = rows[order][sums != sums.roll(1)]
     variance = rounding_variance(means[rows], positions.residuals[rows], positions.weight[rows])

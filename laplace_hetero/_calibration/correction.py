@@ -1,4 +1,9 @@
-"""How far the linearized network is from its own optimum: a ridge regression of its residuals."""
+"""The step from a trained network to the optimum of its linearization, by ridge regression.
+
+The training residuals are regressed on the mean's Jacobian, with weights, within the span of a
+sample of the Jacobian's rows. Ridge penalties over twelve decades are averaged by how well they
+predict the validation rows. The step either refits the mean or estimates the mean's error.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,17 +18,18 @@ from .._math.subsample import subsample
 from .folds import SHARPNESS
 from .scale import typical_square
 
-# The regression's features and rows are bounded by this many numbers.
+# The most entries (rows times features) of the design matrix that are built at a time.
 _MOST_ELEMENTS = 2**24
 # The ridges that are tried, as powers of ten of the largest eigenvalue.
 _RIDGES = torch.arange(-11, 1.1, 0.5, dtype=torch.float64, device="cpu")
 
 
 class Correction(NamedTuple):
-    """A step ``(P,)`` in the weights, and the residuals ``(N, K)`` after it.
+    """A ``step`` ``(P,)`` in the weights, and the ``residuals`` ``(N, K)`` after that step.
 
-    Each residual is what it would be had the step been found without that target value. It
-    rests on no held-out value at all, since those may share their noise with each other.
+    A training value has its leave-one-out residual ``r / (1 - h)``, for the leverage ``h``.
+    Held-out values only weigh the penalties and never enter the regression, since they may share
+    their noise with each other.
     """
 
     step: Tensor
@@ -33,14 +39,16 @@ class Correction(NamedTuple):
 def _coordinates(
     jacobian: Jacobian, size: int
 ) -> tuple[Callable[[Jacobian], Tensor], Callable[[Tensor], Tensor]]:
-    """Return maps to and from orthonormal coordinates, in a subspace of about ``size`` weights.
+    """Return maps from Jacobians to orthonormal coordinates, and from coordinates to weights.
 
-    That is all the weights if they are so few, or else the span of some positions' vectors.
+    The coordinates span at most about ``size`` dimensions: all the weights if there are so few, and
+    otherwise the Jacobian's rows at a subsample of the positions.
     """
-    (positions, _, targets) = jacobian.shape
+    positions, _, targets = jacobian.shape
     device = jacobian.blocks[0].grads.device
     if jacobian.width * jacobian.groups <= min(size, positions * targets):
         return (lambda chunk: chunk.expanded().dense()), (lambda coordinates: coordinates)
+
     some = subsample(torch.arange(positions, device=device), size // targets)
     anchors = jacobian.take(some).double()
     gram = anchors.gram(anchors).flatten(0, 2)
@@ -70,13 +78,14 @@ def correct_mean(
     Parameters
     ----------
     jacobian : Jacobian
-        Of the mean, with ``R = 1``.
+        The Jacobian of the mean, with ``R = 1``.
     residuals, precision, weight : Tensor
-        ``(N, K)`` in float64.
+        Each label's residual, the inverse variance of its noise, and its weight, ``(N, K)`` in
+        float64.
     held_out : Tensor
         ``(N,)``, true for the rows that the network was not trained on.
     size : int
-        The most dimensions to move in.
+        The most dimensions of the subspace in which the step lies.
     """
     from_vectors, to_weights = _coordinates(jacobian.take(~held_out), size)
 
@@ -87,31 +96,49 @@ def correct_mean(
     def flat(values: Tensor, positions: Tensor) -> Tensor:
         return values[positions].reshape(-1, 1)
 
-    step = max(1, _MOST_ELEMENTS // (size * residuals.shape[1]))
-    blocks = torch.arange(len(residuals), device=residuals.device).split(step)
-    kept = features(blocks[0])
+    block_size = max(1, _MOST_ELEMENTS // (size * residuals.shape[1]))
+    blocks = torch.arange(len(residuals), device=residuals.device).split(block_size)
+    first_features = features(blocks[0])
+
+    def block_features(number: int) -> Tensor:
+        """Return a block's design matrix. The first, often the only one, serves both passes."""
+        return features(blocks[number]) if number else first_features
+
+    # The first pass sums the normal equations of the training rows.
     root = (weight * precision).sqrt() * ~held_out.unsqueeze(1)
-    information = kept.new_zeros(kept.shape[1], kept.shape[1])
-    gradient = torch.zeros_like(kept[0])
+    information = first_features.new_zeros(first_features.shape[1], first_features.shape[1])
+    gradient = torch.zeros_like(first_features[0])
     for number, positions in enumerate(blocks):
-        scaled = (features(positions) if number else kept) * flat(root, positions)
+        scaled = block_features(number) * flat(root, positions)
         information.addmm_(scaled.T, scaled)
         gradient.addmv_(scaled.T, flat(root * residuals, positions).squeeze(1))
     values, vectors = torch.linalg.eigh(information)
     path = RidgePath(values, values[-1].clamp(min=1e-300) * 10 ** _RIDGES.to(values.device))
     steps = path.steps(gradient @ vectors)
+
+    # The second pass finds the leave-one-out residuals under each penalty.
     left_out = []
     for number, positions in enumerate(blocks):
-        rotated = (features(positions) if number else kept) @ vectors
+        rotated = block_features(number) @ vectors
         leverages = path.leverages(rotated, flat(root, positions).square())
         left_out.append(path.left_out(flat(residuals, positions) - rotated @ steps, leverages))
     candidates = torch.cat(left_out).unflatten(0, residuals.shape)
 
+    shares = _ridge_shares(candidates, residuals, precision, weight, held_out)
+    return Correction(to_weights(vectors @ (steps @ shares)), candidates @ shares)
+
+
+def _ridge_shares(
+    candidates: Tensor, residuals: Tensor, precision: Tensor, weight: Tensor, held_out: Tensor
+) -> Tensor:
+    """Return averaging weights ``(L,)`` for the ridge penalties, from their held-out likelihood.
+
+    ``candidates`` ``(N, K, L)`` has the residuals under each penalty. The likelihood is that of a
+    Student-t with four degrees of freedom, whose scale comes from the uncorrected ``residuals``.
+    """
     standardized = (residuals * precision.sqrt())[held_out]
     counts = weight[held_out]
     squares = precision[held_out, :, None] * candidates[held_out].square()
     relative = squares / (4 * typical_square(standardized, counts).nan_to_num(1.0).unsqueeze(1))
-    # The log-likelihood under a Student-t with 4 degrees of freedom.
     scores = -2.5 * (counts.unsqueeze(-1) * relative.log1p()).sum((0, 1))
-    shares = (SHARPNESS * scores).softmax(0)
-    return Correction(to_weights(vectors @ (steps @ shares)), candidates @ shares)
+    return (SHARPNESS * scores).softmax(0)

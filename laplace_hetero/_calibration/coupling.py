@@ -1,4 +1,14 @@
-"""Estimating how a row's errors move together, from held-out rows."""
+"""Estimation of the Gaussian copula that couples a row's errors over its targets and positions.
+
+The copula's correlation is the one that gives the draws the correlation of the held-out
+standardized errors, after that has been shrunk towards its mean. The Hermite expansion of each
+target's quantile function translates between the two correlations.
+
+Over positions, the errors are taken to the frequency domain by a Hartley transform, and each *band*
+(an octave of frequencies along each axis) gets a covariance between the targets. Scattered gaps in
+the labels turn some of the power into white noise, which is corrected for. Where errors cancel in
+sums by more than the copula explains, the bands concerned are damped.
+"""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -24,37 +34,47 @@ from .networks import NetworkAverage
 from .noise_model import NoiseModel
 from .sample import Sample, Source
 
-# Each band is as large as makes intervals of this level right.
+# A band's standard deviation is chosen so that central intervals of this level cover rightly.
 _LEVEL = 0.9
-# A band is damped if the errors there are under this share of those of draws.
+# A band is damped if the observed errors in it are under this share of the size of drawn errors.
 _MOST_DAMPING = 0.75
 
 
-class Labelled(NamedTuple):
-    """A prediction and its labels, each ``(B, ..., K)``. Only the ``known`` ones count."""
+class LabelledPrediction(NamedTuple):
+    """A predictive distribution, its moments and the labels, each ``(B, ..., K)``.
 
-    law: ClippedMixture
+    ``known`` marks the values that have a label and are not predicted with certainty.
+    """
+
+    distribution: ClippedMixture
     mean: Tensor
     std: Tensor
     y: Tensor
     known: Tensor
 
 
-def _labelled(noise: NoiseModel, parts: tuple[Tensor, ...], y: Tensor, weight: Tensor) -> Labelled:
+def _labelled(
+    noise: NoiseModel, parts: tuple[Tensor, ...], y: Tensor, weight: Tensor
+) -> LabelledPrediction:
+    """Pair labels with the prediction for ``parts``, which ``NetworkAverage.marginals`` gives."""
     center, parameters, variance = parts
-    law = noise.law(center, parameters, variance, Layout())
+    distribution = noise.law(center, parameters, variance, Layout())
     mean, aleatoric, epistemic, *_ = noise.split(center, parameters, variance)
     std = (aleatoric + epistemic).sqrt()
     # A certain prediction, whose error is rounding, says nothing of how errors move.
     known = (weight > 0) & (std.square() > 100 * noise.rounding(mean))
-    return Labelled(law, mean.double(), std.double(), y.double(), known)
+    return LabelledPrediction(distribution, mean.double(), std.double(), y.double(), known)
 
 
-def _hermite(rows: Labelled) -> Tensor:
-    """Return each target's Hermite coefficients ``(H, K)``, as shares of its standard deviation."""
+def _hermite_coefficients(rows: LabelledPrediction) -> Tensor:
+    """Return the Hermite coefficients ``(H, K)`` of each target's standardized quantile function.
+
+    They are root mean squares over a subsample of the rows, and their squares sum to 1.
+    """
     some = subsample(torch.arange(len(rows.y), device=rows.y.device), 2**12 // rows.y.shape[1] + 8)
-    law = rows.law.rearranged(lambda part: part[..., some, :])
-    coefficients = hermite_of(law.from_normal, rows.std[some].square().to(law.locs)).double()
+    distribution = rows.distribution.rearranged(lambda part: part[..., some, :])
+    variance = rows.std[some].square().to(distribution.locs)
+    coefficients = hermite_of(distribution.from_normal, variance).double()
     sizes = (coefficients / rows.std[some]).square().mul(rows.known[some]).sum(1) + 1e-30
     return (sizes / sizes.sum(0)).sqrt() * coefficients.sum(1).sign()
 
@@ -62,9 +82,11 @@ def _hermite(rows: Labelled) -> Tensor:
 def fit_coupling(
     source: Source, sample: Sample, networks: NetworkAverage, residuals: Tensor, variance: Tensor
 ) -> Coupling:
-    """Return the coupling of the targets, and of the positions if the output has any.
+    """Return the copula of the targets, and of the positions if the output has any.
 
-    ``residuals`` and ``variance`` ``(N, K)`` belong to the networks' mean, on the sample.
+    ``residuals`` and ``variance`` ``(N, K)`` are the errors of the networks' mean on the sample,
+    and its calibrated variance. Beyond ``MOST_TARGETS`` targets, the correlation is kept as
+    low-rank factors, and positions are not coupled.
     """
     noise = networks.noise
     axes = sample.network.readout.axes
@@ -72,36 +94,44 @@ def fit_coupling(
     assert isinstance(noise, NoiseModel)
     if targets == 1 and not axes:
         return Coupling()
+
     index = subsample(sample.held_out.nonzero().squeeze(1), max(1000, 2**16 // targets))
     covariates, y, weight = (part[index] for part in sample.positions[:3])
     mean = (y - residuals[index]).to(covariates)
     rows = _labelled(noise, (mean, noise.read(covariates), variance[index].to(mean)), y, weight)
     z = (rows.y - rows.mean) / rows.std
-    hermite = _hermite(rows)
+    hermite = _hermite_coefficients(rows)
     # A quantile function that is not linear weakens a moderate correlation by about this factor.
     orders = torch.arange(1, len(hermite) + 1, device=z.device).unsqueeze(1)
     attenuation = (hermite.square() / orders).sum(0).clamp(min=0.1)
+
     if targets > MOST_TARGETS:
         factors = correlation_factors(z, weight * rows.known) / attenuation.sqrt().unsqueeze(1)
         return Coupling(factors=factors / factors.norm(dim=1, keepdim=True).clamp(min=1))
     correlation = of_normal_scores(shrunk_correlation(z, weight * rows.known), hermite)
     coupling = Coupling(correlation if targets > 1 else None)
-    batches = list(_whole_rows(source, networks, noise)) if axes else []
+    if not axes:
+        return coupling
+
+    batches = list(_whole_rows(source, networks, noise))
     if not batches:
         return coupling
-    coupling = coupling._replace(bands=_bands(batches, hermite, attenuation))
+    coupling = coupling._replace(bands=_band_covariances(batches, hermite, attenuation))
     return coupling._replace(damping=_damping(batches, coupling))
 
 
-def _whole_rows(source: Source, networks: NetworkAverage, noise: NoiseModel) -> Iterator[Labelled]:
-    """Predict validation rows with all their positions, up to 50 rows and a million values."""
+def _whole_rows(
+    source: Source, networks: NetworkAverage, noise: NoiseModel
+) -> Iterator[LabelledPrediction]:
+    """Yield predictions of whole validation rows, until there are 50 rows and a million values."""
     network = networks.network
     rows = 0
     values = 0
     for _, batch in network.batches.trimmed(source.batches(source.val_loader)):
         parts = networks.marginals([batch.x], False)
         y, weight = observed(batch.y, batch.weight, parts[0], network.layout)
-        weight = torch.ones_like(y) if weight is None else weight
+        if weight is None:
+            weight = torch.ones_like(y)
         if source.overlap is not None:
             weight = source.overlap.without_copies(y, weight)
         if y.ndim == network.readout.axes + 2 and weight.any():
@@ -115,44 +145,58 @@ def _whole_rows(source: Source, networks: NetworkAverage, noise: NoiseModel) -> 
 def _coefficients(
     errors: Tensor, std: Tensor, known: Tensor, counts: torch.Size
 ) -> Iterable[tuple[int, Tensor]]:
-    """Yield each band with its coefficients ``(n, K)``; NaN for a target that a row lacks."""
+    """Yield each band's number and its Hartley coefficients ``(n, K)`` of the standardized errors.
+
+    ``counts`` has the number of bands along each axis of positions. The constant coefficient stands
+    for the row's total, and the others are of the deviations from it. A target for which a row has
+    no label gets NaN.
+    """
     axes = len(counts)
     sizes = errors.shape[1:-1]
     z = (errors / std).nan_to_num(0, 0, 0) * known
     level = weighted_level(z, std * known, axes)
     share = known.flatten(1, -2).double().mean(1, keepdim=True)
+
     values = hartley((z - level) * known, axes).flatten(1, -2) / share.sqrt()
     values[:, :1] = level.flatten(1, -2) * (share * sizes.numel()).sqrt() / (share > 0)
+
     band = bands_of(sizes, counts, z.device)
     for index in band.unique().tolist():
-        own = values[:, band == index].flatten(0, 1)
-        yield index, own[subsample(torch.arange(len(own), device=own.device), 4000)]
+        in_band = values[:, band == index].flatten(0, 1)
+        yield index, in_band[subsample(torch.arange(len(in_band), device=in_band.device), 4000)]
 
 
 def _by_band(fields: Iterable[tuple[Tensor, Tensor, Tensor]], counts: torch.Size) -> list[Tensor]:
-    """Return each band's coefficients, of errors that come with their sizes and their mask."""
+    """Return each band's coefficients ``(n, K)``, over batches of ``(errors, std, known)``."""
     found: list[list[Tensor]] = [[] for _ in range(counts.numel())]
     for errors, std, known in fields:
         for band, values in _coefficients(errors, std, known, counts):
             found[band].append(values)
-    # A band that no row had, as along an axis of one position, is like the one before it.
+
+    # A band that no row had, as along an axis of one position, copies the band before it.
     joined: list[Tensor] = []
     for parts in found:
-        joined.append(torch.cat(parts) if parts else joined[-1])
+        if parts:
+            joined.append(torch.cat(parts))
+        else:
+            joined.append(joined[-1])
     return joined
 
 
-def _size(values: Tensor) -> Tensor:
-    """Return the standard deviation ``(K,)`` of the Gaussian with the same central interval."""
+def _interval_std(values: Tensor) -> Tensor:
+    """Return a robust standard deviation ``(K,)`` of zero-mean ``values`` ``(n, K)``.
+
+    A Gaussian with that deviation has the same central interval at ``_LEVEL`` as the values.
+    """
     reach = GAUSSIAN.icdf(values.new_tensor((1 + _LEVEL) / 2))
     size = values.abs().nanquantile(_LEVEL, 0, interpolation="higher") / reach
     return size.nan_to_num(1.0).clamp(min=1e-6)
 
 
-def _density(batches: list[Labelled]) -> Tensor:
-    """Return the chance ``(K,)`` that a known position's neighbour is known.
+def _neighbour_probability(batches: list[LabelledPrediction]) -> Tensor:
+    """Return the probability ``(K,)`` that the neighbour of a labelled position has a label too.
 
-    It is near 1 for padding, and for scattered labels it is their share.
+    It is near 1 if labels are missing only as padding. For scattered labels it is their share.
     """
     pairs = total = torch.full_like(batches[0].y.flatten(0, -2)[0], 1e-9)
     for batch in batches:
@@ -163,26 +207,36 @@ def _density(batches: list[Labelled]) -> Tensor:
     return (pairs / total).clamp(min=0.01)
 
 
-def _bands(batches: list[Labelled], hermite: Tensor, attenuation: Tensor) -> Tensor:
+def _band_covariances(
+    batches: list[LabelledPrediction], hermite: Tensor, attenuation: Tensor
+) -> Tensor:
     """Return each band's covariance between the targets' normal scores, ``(..., K, K)``."""
     shapes = [batch.y.shape[1:-1] for batch in batches]
-    counts = torch.Size(max(2, 1 + int(math.log2(max(own)))) for own in zip(*shapes))
+    counts = torch.Size(max(2, 1 + int(math.log2(max(lengths)))) for lengths in zip(*shapes))
     fields = ((batch.y - batch.mean, batch.std, batch.known) for batch in batches)
     coefficients = _by_band(fields, counts)
-    seen = torch.stack([_size(own) for own in coefficients])
-    # Scattered gaps and a bent quantile function both turn a share of the power into white noise.
-    powers = seen.square()
-    white = powers[bands_of(shapes[0], counts, seen.device)].mean(0)
-    restored = white + (powers - white) / (attenuation * _density(batches))
+    observed_stds = torch.stack([_interval_std(values) for values in coefficients])
+
+    # Scattered gaps and a non-linear quantile function turn some of the power into white noise.
+    powers = observed_stds.square()
+    white = powers[bands_of(shapes[0], counts, powers.device)].mean(0)
+    restored = white + (powers - white) / (attenuation * _neighbour_probability(batches))
+    stds = restored.maximum(powers / 4).sqrt()
+
     bands = []
-    for own, size, std in zip(coefficients, seen, restored.maximum(powers / 4).sqrt()):
-        correlation = shrunk_correlation((own / size).nan_to_num(), own.isfinite().double())
+    for values, observed_std, std in zip(coefficients, observed_stds, stds):
+        z = (values / observed_std).nan_to_num()
+        correlation = shrunk_correlation(z, values.isfinite().double())
         bands.append(std[:, None] * of_normal_scores(correlation, hermite) * std)
     return torch.stack(bands).unflatten(0, counts)
 
 
-def _damping(batches: list[Labelled], coupling: Coupling) -> Tensor | None:
-    """Return a factor for each band in which the errors are much smaller than those of draws."""
+def _damping(batches: list[LabelledPrediction], coupling: Coupling) -> Tensor | None:
+    """Return factors ``(..., K)`` that shrink the bands in which draws vary more than the errors.
+
+    A factor is the ratio of the observed errors' size to that of the copula's draws, or 1 if the
+    ratio is at least ``_MOST_DAMPING``. The result is None if no band is damped.
+    """
     assert coupling.bands is not None
     counts = coupling.bands.shape[:-2]
     generator = torch.Generator(batches[0].y.device)
@@ -191,19 +245,23 @@ def _damping(batches: list[Labelled], coupling: Coupling) -> Tensor | None:
     seen = []
     drawn = []
     positions = 0
-    for law, mean, std, y, known in batches:
-        # One size for each row, so that uneven sizes within it show.
+    for distribution, mean, std, y, known in batches:
+        # Each row is standardized by one size, so that uneven sizes within the row show.
         size = std.square().mean(tuple(range(1, y.ndim - 1)), True).sqrt().expand_as(y)
         seen.append((y - mean, size, known))
         # A row's first draw costs the most, so a few rows are drawn many times.
         some = slice(max(0, 2**14 - positions) // y[0].numel() + 2 * (not positions))
-        law, std = law.rearranged(lambda part, some=some: part[:, some]), std[some]  # type: ignore[misc]
+        distribution = distribution.rearranged(lambda part, some=some: part[:, some])  # type: ignore[misc]
+        std = std[some]
         if len(std):
-            draws = law.from_normal(coupling.normal((16, *std.shape), std.to(law.locs), generator))
-            drawn += [(own - mean[some], size[some], known[some]) for own in draws]
+            scores = coupling.normal((16, *std.shape), std.to(distribution.locs), generator)
+            draws = distribution.from_normal(scores)
+            drawn += [(draw - mean[some], size[some], known[some]) for draw in draws]
             positions += std.numel()
-    sizes = [torch.stack(list(map(_size, _by_band(own, counts)))) for own in (seen, drawn)]
-    ratio = sizes[0] / sizes[1]
+
+    seen_stds = torch.stack([_interval_std(values) for values in _by_band(seen, counts)])
+    drawn_stds = torch.stack([_interval_std(values) for values in _by_band(drawn, counts)])
+    ratio = seen_stds / drawn_stds
     if (ratio >= _MOST_DAMPING).all():
         return None
     return ratio.where(ratio < _MOST_DAMPING, 1).unflatten(0, counts)

@@ -1,4 +1,9 @@
-"""Which weights, structure and features a trained network gets, where its owner names none."""
+"""The default choice of covered weights, curvature structure and readout for a trained network.
+
+The posterior covers the Linear layers of a multilayer perceptron with at most two million weights
+and 16 targets, all the weights of a model that has no Linear layer or convolution, and otherwise
+the last layer. The curvature is full if that is affordable, else Kronecker-factored or diagonal.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -28,20 +33,26 @@ OPTIONS = {
     *("prior_mean", "subnetwork_indices", "last_layer_name"),
     *("damping", "backend_kwargs", "n_subset", "seed"),
 }
-# All the Linear layers are covered up to these numbers of weights and targets. The curvature is
-# full up to this many weights in a block and numbers in all, and Kronecker factors have at most
-# this many rows.
+# All the Linear layers are covered up to these numbers of weights and targets. The limit on the
+# targets holds for Kronecker factors too.
 _MOST_WEIGHTS = 2_000_000
 _MOST_TARGETS = 16
+# The curvature is full up to this many weights in a block, and this many entries in all the blocks.
 _MOST_FOR_FULL = 1200
 _MOST_ELEMENTS = 2**24
+# The most rows of a Kronecker factor.
 _MOST_FOR_KRON = 4096
+# The structure "gp" keeps this many target values, unless `n_subset` is given.
 _MOST_FOR_KERNEL = 1500
 
 
 @dataclass(frozen=True)
 class Request:
-    """What ``add_error_bars`` was asked for. None leaves a choice open."""
+    """The arguments of ``add_error_bars`` that the steps consult. None asks for the default.
+
+    ``subset`` is ``subset_of_weights``, ``structure`` is ``hessian_structure``, ``output_key`` is
+    ``dict_key_output``, and ``options`` holds the further arguments of ``Laplace(...)``.
+    """
 
     spread: str | None
     target_axis: int | None
@@ -56,18 +67,31 @@ class Request:
 
     @property
     def level_from_kernel(self) -> bool:
-        """Whether all the weights are to set the level of the epistemic variance."""
+        """Whether the gradient kernel sets the level of the posterior's variance (``level.py``).
+
+        It does if there are training rows, and the user chose no subset of the weights or prior
+        precision.
+        """
         free = self.subset in (None, "all") and "prior_precision" not in self.options
         return free and self.has_training_rows
 
     def checked(self) -> "Request":
-        """Return the request with the subset that its ``options`` name, or refuse them."""
-        if unknown := sorted({*self.options} - OPTIONS):
+        """Refuse unknown or conflicting ``options``, and fill in the subset that they imply."""
+        unknown = sorted({*self.options} - OPTIONS)
+        if unknown:
             raise TypeError(f"`add_error_bars` has no use for the arguments {unknown}. Omit them.")
+
         given = [key for key in ONLY_FOR if self.options.get(key) is not None]
         given = [key for key in given if key != "backend_kwargs" or self.options[key]]
         named = [ONLY_FOR[key] for key in given if ONLY_FOR[key] in ("subnetwork", "last_layer")]
-        subset = self.subset or next(iter(named), "all" if self.structure == "lowrank" else None)
+        subset: str | None = None
+        if self.subset:
+            subset = self.subset
+        elif named:
+            subset = named[0]
+        elif self.structure == "lowrank":
+            subset = "all"
+
         check_pair(subset or "all", self.structure or "diag")
         for key in given:
             if ONLY_FOR[key] not in (subset, self.structure):
@@ -76,7 +100,11 @@ class Request:
 
 
 class Choice(NamedTuple):
-    """The weights to cover and their tracer, all the trained weights, and the last layers."""
+    """The weights that one network's posterior covers, and the ``tracer`` of their Jacobians.
+
+    ``trained`` names all the model's trained parameters, and ``last_layers`` the modules that give
+    its output. The gradient kernel needs both, whatever the ``subset`` is.
+    """
 
     subset: Subset
     tracer: Tracer
@@ -85,18 +113,19 @@ class Choice(NamedTuple):
 
 
 def _dense_layers(module: nn.Module, trained: list[str], seen: Survey, layout: Layout) -> list[str]:
-    """Return the weights of the Linear layers, if training moved no other matrix and they are few.
+    """Return the parameter names of the Linear layers if all are cheap to cover, and else no names.
 
-    The scales of normalization layers add little, and are left out. Adapters, between which there
-    are frozen layers, would take a backward pass through all of those.
+    They are cheap if they are few and training moved no other matrix. The scales of normalization
+    layers add little, and are left out. Adapters with frozen layers between them are not cheap,
+    since they would take a backward pass through all of those layers.
     """
     owners = {name: module.get_submodule(name.rpartition(".")[0]) for name in trained}
     names = [name for name, layer in owners.items() if feature_axis(layer) == -1]
     others = [module.get_parameter(name) for name in trained if name not in names]
-    moved = [own.weight_name in owners for own in seen.calls]
+    is_trained = [call.weight_name in owners for call in seen.calls]
     cheap = (
         all(weight.ndim < 2 for weight in others)
-        and moved == sorted(moved)
+        and is_trained == sorted(is_trained)
         and sum(module.get_parameter(name).numel() for name in names) <= _MOST_WEIGHTS
         and layout.width <= layout.parts * _MOST_TARGETS
         and not layout.is_gradient
@@ -107,13 +136,17 @@ def _dense_layers(module: nn.Module, trained: list[str], seen: Survey, layout: L
 def choose_network(
     model: nn.Module, module: nn.Module, opened: Opened, request: Request, with_readout: bool
 ) -> Choice:
-    """Return what to cover in a model's snapshot."""
+    """Choose the weights to cover in ``module``, which is the private copy of the user's ``model``.
+
+    ``opened`` gives a few example rows. With ``with_readout``, the features that the noise model
+    reads are chosen too.
+    """
     x = opened.few
     layout = Layout(request.spread, is_gradient=opened.is_gradient, key=request.output_key)
     seen = survey(module, x, layout)
     layout = find_layout(seen, layout, request.target_axis)
     check_model(module, x, opened.form, layout)
-    ends = seen.last(layout)
+    last_calls = seen.last(layout)
     output = layout.read(seen.output)
     trained = trained_weights(model)
 
@@ -131,44 +164,57 @@ def choose_network(
         return Tracer(network)
 
     subset: Subset = AllWeights(tuple(trained))
-    if request.subset is None and ends:
-        if request.has_training_rows and (names := _dense_layers(module, trained, seen, layout)):
-            rows = [own.output.shape[:-1].numel() for own in seen.calls if own.weight_name in names]
-            tracer = tracer_of(subset := AllWeights(tuple(names)))
+    if request.subset is None and last_calls:
+        names = []
+        if request.has_training_rows:
+            names = _dense_layers(module, trained, seen, layout)
+        if names:
+            covered = [call for call in seen.calls if call.weight_name in names]
+            rows = [call.output.shape[:-1].numel() for call in covered]
+            subset = AllWeights(tuple(names))
+            tracer = tracer_of(subset)
+            # Each covered layer must run once for each position of the output.
             if {*rows} == {output.shape[:-1].numel()} and tracer.prepare(x):
-                return Choice(subset, tracer, trained, [own.name for own in ends])
+                return Choice(subset, tracer, trained, [call.name for call in last_calls])
         subset = LastLayer()
     elif request.subset not in (None, "all"):
         subset = subset_for(request.subset, model, request.options)
-    return Choice(subset, tracer_of(subset), trained, [own.name for own in ends])
+    return Choice(subset, tracer_of(subset), trained, [call.name for call in last_calls])
 
 
 def _with_readout(
     network: Network, x: Inputs, seen: Survey, output: Tensor, refit: bool
 ) -> Network:
-    """Where the last layers' outputs may be selected or summed, their gradient follows that."""
+    """Return the network with its readout: the features that the noise model will depend on.
+
+    If a last layer's outputs may be selected or summed on their way to the model's output, its
+    features are read through the mean's gradient, which follows those operations. The norm of the
+    gradient is a feature too. Behind a multilayer perceptron whose hidden layers are covered, that
+    norm is used only with ``refit``.
+    """
     calls = seen.calls
     whole = not network.batches.slices(x)
-    ends = [
-        own
-        for own in seen.last(network.layout)
-        if own.weight_name in network.names
+    by_gradient = [
+        call
+        for call in seen.last(network.layout)
+        if call.weight_name in network.names
         and network.columns is None
-        and (whole or own.by_position(own.output).shape[:-1] != output.shape[:-1])
-        and (whole or not own.output.ndim == output.ndim > 3)  # An image's features are stretched.
+        and (whole or call.by_position(call.output).shape[:-1] != output.shape[:-1])
+        and (whole or not call.output.ndim == output.ndim > 3)  # An image is interpolated.
     ]
-    # That a layer's rows are as many as the output's need not mean that they are the same rows.
-    if whole and ends and network.last_layer and not Tracer(network).prepare(x):
+    # A layer may have as many rows as the output and yet not the same rows.
+    if whole and by_gradient and network.last_layer and not Tracer(network).prepare(x):
         calls = []
     # A forecaster's Linear runs along the time of each series, which are then on the last axis.
     series = network.layout.target_axis not in (-1, None) and any(
-        feature_axis(own.layer) == -1 for own in seen.calls[-1:]
+        feature_axis(call.layer) == -1 for call in seen.calls[-1:]
     )
     is_fixed = cache(partial(takes_one_size, network.module, x, network.layout))
-    readout = choose_readout(calls, x, output, ends, series, is_fixed)
+    readout = choose_readout(calls, x, output, by_gradient, series, is_fixed)
+
     # The gradient in a perceptron's hidden layers says nothing of the errors that the activations
     # do not, unless the mean is moved along it. A subnetwork's has other columns once it is frozen.
-    has_hidden = sum(own.weight_name in network.names for own in seen.calls) > 1
+    has_hidden = sum(call.weight_name in network.names for call in seen.calls) > 1
     is_needless = has_hidden and not refit and steps_of(network, x) is not None
     has_gains = network.columns is None and not is_needless
     return replace(network, readout=readout._replace(gains=has_gains))
@@ -177,9 +223,10 @@ def _with_readout(
 def choose_approximation(
     request: Request, choice: Choice, targets: int, groups: int
 ) -> Approximation:
-    """Take the full curvature if it is affordable, and otherwise Kronecker factors if they suit.
+    """Return the requested structure, or else the first of "full", "kron" and "diag" that suits.
 
-    They suit only outer products.
+    A full curvature must be affordable, in ``groups`` diagonal blocks. Kronecker factors must be
+    small enough, and need gradients that are outer products.
     """
     network = choice.tracer.network
     subset = choice.subset
@@ -192,6 +239,7 @@ def choose_approximation(
     elif structure is None:
         suits = factored and max(sides) <= _MOST_FOR_KRON and targets <= _MOST_TARGETS
         structure = "kron" if suits and network.columns is None else "diag"
+
     arguments = {"n_subset": max(1, _MOST_FOR_KERNEL // targets), **request.options}
     return Approximation(
         subset, structure, options_for(structure, arguments), batches=network.batches

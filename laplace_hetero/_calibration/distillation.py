@@ -1,7 +1,13 @@
-"""Distilling the fold networks into one small network, which gives the mixture's moments directly.
+"""Distillation of the five fold networks into one small network, for quick predictions.
 
-It keeps a few of their units, and linear terms stand in for the others. The two variances then
-need neither all the units nor the mixture's components, which makes them quick.
+The small network keeps 8, 16, 32 or 64 of their 80 GELU units, chosen by forward selection, and is
+fitted by ridge regression on those units and on linear terms. It gives the whole mixture's log
+standard deviation and mean in place of the log scale and the shift, so the aleatoric and epistemic
+variances need none of the mixture's components.
+
+The smallest network is taken whose Kullback-Leibler divergence from the five (by an upper bound) is
+under 0.01 nats for each target, in root mean square over up to 2,048 of the fit's positions. If
+there is none, or there are more than 16 targets, the five networks stay.
 """
 
 import torch
@@ -19,27 +25,33 @@ _UNITS = (8, 16, 32, 64)
 _MOST_LOSS = 0.01
 # This ridge keeps the weights from growing large and cancelling only on the rows at hand.
 _RIDGE = 1e-4
+# The most positions that are fitted. As many synthetic points near them are added.
 _ROWS = 2048
 # With more targets, a linear term for each parameter would cost more than the units that it saves.
 _MOST_TARGETS = 16
 
 
 class DistilledMixture(MixtureModel):
-    """A mixture whose parameters are given by moments, as ``mixture_shape.py`` describes."""
+    """A mixture whose first two parameters give its overall standard deviation and mean.
+
+    ``mixture_shape.py`` calls this the form *by moments*.
+    """
 
     def std_and_mean(self, variation: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the mixture's standard deviation and mean ``(..., K)``, without any rounding."""
         return shape.std_and_mean(variation.movedim(-1, 0), self.bias_like(variation))
 
     def components(self, variation: Tensor, posterior: Tensor) -> Components:
         bias = self.bias_like(variation)
-        own = variation.movedim(-1, 0)
-        return shape.components_by_moments(own, bias, posterior, self.rounding.to(bias))
+        by_parameter = variation.movedim(-1, 0)
+        return shape.components_by_moments(by_parameter, bias, posterior, self.rounding.to(bias))
 
 
 def _with_neighbours(rows: Tensor) -> Tensor:
-    """Return the rows, and random points on the lines between them and beyond their ends.
+    """Return the rows, followed by random points near them on the lines through pairs of rows.
 
-    Every call picks the same points.
+    The added points keep the regression accurate around the data. Every call picks the same pairs
+    and steps.
     """
     generator = torch.Generator().manual_seed(0)
     pairs = torch.randint(len(rows), (2, _ROWS), generator=generator, device="cpu")
@@ -57,7 +69,10 @@ def _regression(features: Tensor, values: Tensor) -> Tensor:
 
 
 def _forward_selection(units: Tensor, values: Tensor, count: int) -> list[int]:
-    """Return units in the order in which each explains the most of what is left of the values."""
+    """Return the indices of ``count`` columns of ``units`` ``(N, U)``, by greedy forward selection.
+
+    Each column explains the most of what the earlier ones left of the ``values`` ``(N, Q)``.
+    """
     gram = units.T @ units / len(units)
     products = units.T @ values / len(units)
     chosen: list[int] = []
@@ -72,26 +87,30 @@ def _forward_selection(units: Tensor, values: Tensor, count: int) -> list[int]:
     return chosen
 
 
-def _loss(model: MixtureModel, other: MixtureModel, rows: Tensor) -> Tensor:
-    """Return a bound ``(N, K)`` on the Kullback-Leibler divergence of two models' mixtures.
+def _divergence(model: MixtureModel, other: MixtureModel, rows: Tensor) -> Tensor:
+    """Return an upper bound ``(N, K)`` on the Kullback-Leibler divergence of two models' mixtures.
 
-    It is that of their weights, plus the average of those of their components.
+    The bound is the divergence of the weights, plus the weighted average of the divergences between
+    corresponding components.
     """
     no_error = rows.new_zeros(len(rows), model.bias.shape[1])
-    first, second = (own.components(own(rows), no_error) for own in (model, other))
+    first = model.components(model(rows), no_error)
+    second = other.components(other(rows), no_error)
     ratio = first.noise / second.noise
     each = (ratio - 1 - ratio.log() + (first.locs - second.locs).square() / second.noise) / 2
     return (first.weights * each + first.weights.xlogy(first.weights / second.weights)).sum(0)
 
 
 def distilled(model: MixtureModel, covariates: Tensor) -> MixtureModel:
-    """Return the smallest model that loses next to nothing on these rows; else ``model`` itself."""
-    targets, first, _ = model.size_slopes.shape
+    """Return the smallest distilled model that is accurate on these rows, or else ``model``."""
+    targets, n_linear, _ = model.size_slopes.shape
     if targets > _MOST_TARGETS:
         return model
+
     pieces = subsample(covariates, _ROWS).split(rows_per_chunk(covariates.shape[1]))
-    inputs, sizes = (_with_neighbours(torch.cat(own)) for own in zip(*map(model.reduced, pieces)))
-    hidden, direct = model.weight.double().split([len(model.hidden_bias), targets * first])
+    reduced = zip(*map(model.reduced, pieces))
+    inputs, sizes = (_with_neighbours(torch.cat(parts)) for parts in reduced)
+    hidden, direct = model.weight.double().split([len(model.hidden_bias), targets * n_linear])
     linear = inputs.double() @ hidden.T
     units = gelu(linear + model.hidden_bias)
     linear = pad(linear, (0, 1), value=1.0)
@@ -100,8 +119,8 @@ def distilled(model: MixtureModel, covariates: Tensor) -> MixtureModel:
     variation = model.of_reduced(inputs, sizes).double()
     change = shape.change_to_moments(variation.movedim(-1, 0), model.bias_like(variation))
     wanted = units @ model.outer.double().T + change.movedim(0, -1).flatten(1)
-    more = variation.shape[-1] - first
-    direct = pad(direct.unflatten(0, (targets, first)), (0, 0, 0, more)).flatten(0, 1)
+    n_nonlinear = variation.shape[-1] - n_linear
+    direct = pad(direct.unflatten(0, (targets, n_linear)), (0, 0, 0, n_nonlinear)).flatten(0, 1)
     order = _forward_selection(units - linear @ _regression(linear, units), wanted, max(_UNITS))
 
     for count in _UNITS:
@@ -113,14 +132,14 @@ def distilled(model: MixtureModel, covariates: Tensor) -> MixtureModel:
             "weight": torch.cat([hidden[chosen], direct + slopes @ hidden]),
             "hidden_bias": model.hidden_bias[chosen],
             "outer": outer,
-            "size_slopes": pad(model.size_slopes, (0, 0, 0, more)),
+            "size_slopes": pad(model.size_slopes, (0, 0, 0, n_nonlinear)),
             "bias": model.bias + pad(constant, (0, 0, 0, len(model.bias) - len(constant))),
         }
         if model.basis is not None:
             weights["weight"] = weights["weight"] @ model.basis.T.double()
         weights = {name: value.to(model.weight) for name, value in weights.items()}
         smaller = DistilledMixture(**model.state() | weights | {"basis": None})
-        losses = torch.cat([_loss(model, smaller, rows) for rows in pieces])
+        losses = torch.cat([_divergence(model, smaller, rows) for rows in pieces])
         if losses.square().mean(0).sqrt().max() < _MOST_LOSS:
             return smaller
     return model

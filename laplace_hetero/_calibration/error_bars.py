@@ -24,7 +24,7 @@ from .novelty import Novelty
 
 
 class ErrorBars(Stored):
-    """The predictive of one or more networks, split into aleatoric and epistemic variance.
+    """The predictive distribution of one or more networks, with aleatoric and epistemic variance.
 
     It holds its own copy of each network and never changes. Print it to see how it was made.
     Results have the shape of the model's own output.
@@ -49,6 +49,7 @@ class ErrorBars(Stored):
 
     @property
     def networks(self) -> NetworkAverage:
+        # Every prediction starts here, so this is where an attempt to trace one is refused.
         refuse_tracing()
         return self._networks
 
@@ -58,12 +59,12 @@ class ErrorBars(Stored):
 
     @property
     def subset_of_weights(self) -> str:
-        """Which weights the posterior covers."""
+        """The posterior's weights: ``"all"``, ``"last_layer"`` or ``"subnetwork"``."""
         return self.fitted_model.fit.approximation.subset.name
 
     @property
     def hessian_structure(self) -> str:
-        """How their curvature is kept."""
+        """The structure of the posterior's curvature, such as ``"full"`` or ``"kron"``."""
         return self.fitted_model.fit.approximation.structure
 
     @property
@@ -73,7 +74,10 @@ class ErrorBars(Stored):
 
     @property
     def correlation(self) -> Tensor | None:
-        """That of the normal scores of the targets' errors, ``(K, K)``, where it was estimated."""
+        """The copula's correlation ``(K, K)`` between the targets, or None if none was estimated.
+
+        It is the correlation of the errors' normal scores.
+        """
         return self._networks.coupling.along_last_axis(self._networks.network.layout)
 
     def predict_distribution(
@@ -96,9 +100,19 @@ class ErrorBars(Stored):
     def __call__(
         self, x: object, *, joint: bool = False, diagonal_output: bool = False
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Return ``(mean, aleatoric, epistemic)``; the arguments are a Laplace object's.
+        """Return the mean, the aleatoric variance and the epistemic variance or covariance.
 
-        Unless it is diagonal or joint, the last has the positions first, and then ``(K, K)``.
+        Parameters
+        ----------
+        x : Tensor, mapping, graph or DataLoader
+            As for ``predict_distribution``.
+        joint : bool
+            Whether to return the epistemic covariance of all the values. The mean and the aleatoric
+            variance are then flat.
+        diagonal_output : bool
+            Whether to return epistemic variances, shaped like the mean. Without this or ``joint``,
+            the result is the covariance between the targets, with the positions first and then
+            ``(K, K)``.
         """
         networks = self.networks
         layout = self._networks.network.layout
@@ -107,15 +121,14 @@ class ErrorBars(Stored):
             # Without an axis of targets, the last one stands in.
             mean, noise, epistemic = networks.along_last_positions(batches, self.enable_backprop)
             return layout.outward(mean), layout.outward(noise), epistemic
-        mean, noise, epistemic = networks.moments(
-            x,
-            "joint" if joint else "none" if diagonal_output else "targets",
-            self.enable_backprop,
-        )
         if joint:
+            mean, noise, epistemic = networks.moments(x, "joint", self.enable_backprop)
             return mean, noise, epistemic
-        arrange = layout.outward if diagonal_output else layout.along_last_axis
-        return layout.outward(mean), layout.outward(noise), arrange(epistemic)
+        if diagonal_output:
+            mean, noise, epistemic = networks.moments(x, "none", self.enable_backprop)
+            return layout.outward(mean), layout.outward(noise), layout.outward(epistemic)
+        mean, noise, epistemic = networks.moments(x, "targets", self.enable_backprop)
+        return layout.outward(mean), layout.outward(noise), layout.along_last_axis(epistemic)
 
     def functional_samples(
         self,
@@ -125,7 +138,11 @@ class ErrorBars(Stored):
         generator: torch.Generator | None = None,
         joint: bool = True,
     ) -> Tensor:
-        """Draw the mean function, ``(S, ...)``; the arguments are a Laplace object's."""
+        """Draw the mean function at ``x``, without the labels' noise, as ``(n_samples, ...)``.
+
+        With ``joint``, the rows of a draw share their epistemic error. Otherwise the rows are drawn
+        independently.
+        """
         draws, _ = self.networks.linearized_draws(
             x, n_samples, generator, self.enable_backprop, across_rows=joint, across_targets=True
         )
@@ -139,14 +156,18 @@ class ErrorBars(Stored):
         generator: torch.Generator | None = None,
         joint: bool = True,
     ) -> Tensor:
-        """Draw targets, ``(S, ...)``; the arguments are a Laplace object's."""
+        """Draw labels at ``x`` from the predictive distribution, as ``(n_samples, ...)``.
+
+        With ``joint``, the rows of a draw share their epistemic error. Otherwise the rows are drawn
+        independently.
+        """
         return self.predict_distribution(x).rsample((n_samples,), generator, joint=joint)
 
     def ood_p_value(self, x: object) -> Tensor:
         """Return the conformal p-value of how unusual each row's input is, ``(N,)``.
 
         Of rows like the validation rows, about 5% get under 0.05, and no more on average. The least
-        value is one over the number of those rows plus one.
+        value is ``1 / (n + 1)``, for the ``n`` validation rows that were scored (at most 2,000).
 
         Parameters
         ----------
@@ -165,7 +186,20 @@ class ErrorBars(Stored):
             return self._novelty.p_values(rows, noise.average_log_variance(rows))
 
     def condition(self, x: Inputs, y: Tensor, weight: Tensor | None = None) -> "ErrorBars":
-        """Return a predictor that has also seen these rows; as for a Laplace object."""
+        """Return a predictor whose posterior is conditioned on new rows, without any training.
+
+        The linearized mean and its epistemic variance are updated, and the noise model stays. Wild
+        labels are left out, with a warning.
+
+        Parameters
+        ----------
+        x : Tensor, mapping or graph
+            One batch of inputs.
+        y : Tensor
+            Their labels.
+        weight : Tensor, optional
+            The weights of the rows or of the labels, as in a ``Batch``.
+        """
         network = self._networks.network
         (batch,) = network.batches.read_checked([Batch(x, y, weight)])
         with own_modes(network.device):
@@ -188,14 +222,15 @@ class ErrorBars(Stored):
         like = network.empty().to(*args, **kwargs)
         if not like.is_floating_point():
             raise TypeError(f"`ErrorBars.to` takes a floating-point dtype, not {like.dtype}.")
-        novelty = map_inputs(
-            lambda value: value.to(like.device) if isinstance(value, Tensor) else value,
-            self._novelty,
-        )
+
+        def moved(value: Any) -> Any:
+            return value.to(like.device) if isinstance(value, Tensor) else value
+
+        novelty = map_inputs(moved, self._novelty)
         return type(self)(self.networks.to(like), novelty, self._sampled, self.enable_backprop)
 
     def _parts(self) -> dict[str, Any]:
-        """Return everything but the fits, as tensors and plain values."""
+        """Return a copy of the state apart from the members' fits, as tensors and plain values."""
         networks = self._networks
         novelty = self._novelty
         parts = {
@@ -211,10 +246,12 @@ class ErrorBars(Stored):
 
     @classmethod
     def _from_parts(cls, members: list[FittedModel], parts: Mapping[str, Any]) -> Self:
+        """Return the predictor for the members' fits and the result of ``_parts``."""
         noise = parts["noise"]
         novelty = parts["novelty"]
         if noise is not None:
-            noise = (NoiseModel if "mixture" in noise else StudentTNoise).from_state(noise)
+            noise_class = NoiseModel if "mixture" in noise else StudentTNoise
+            noise = noise_class.from_state(noise)
         coupling = Coupling._make(map(parts["coupling"].get, storage.COUPLING))
         return cls(
             NetworkAverage(
@@ -253,24 +290,30 @@ class ErrorBars(Stored):
     def __repr__(self) -> str:
         fitted = self.fitted_model
         count = len(self._networks.members)
-        mean = "the network's own" if count == 1 else f"that of {count} networks"
         noise = self._networks.noise
-        if isinstance(noise, NoiseModel) and not noise.keeps_mean:
+        if fitted.shift is not None:
+            mean = "refitted"
+        elif isinstance(noise, NoiseModel) and not noise.keeps_mean:
             mean = "that of the bounded distribution"
-        mean = mean if fitted.shift is None else "refitted"
+        elif count == 1:
+            mean = "the network's own"
+        else:
+            mean = f"that of {count} networks"
         if fitted.observations is not None:
             mean += f", conditioned on {len(fitted.observations)} new values"
         if self._sampled < 1:
             mean += f"; learned from a random {self._sampled:.1%} of a loader's positions"
+
+        description = noise.description if noise else f"df={self.df:.3g}"
         subset = f"{self.subset_of_weights!r} ({fitted.network.size:,} weights)"
         return (
             f"ErrorBars(subset_of_weights={subset}, hessian_structure={self.hessian_structure!r}, "
-            f"noise: {noise.description if noise else f'df={self.df:.3g}'}, mean: {mean})"
+            f"noise: {description}, mean: {mean})"
         )
 
 
 def networks_in(model: Any) -> list[nn.Module]:
-    """Return one network, or several, as a list."""
+    """Return the argument ``model`` as a list of networks, or refuse it."""
     several = isinstance(model, list | tuple) or type(model) is nn.ModuleList
     models = list(model) if several else [model]
     if not models or not all(isinstance(m, nn.Module) and [*m.parameters()] for m in models):

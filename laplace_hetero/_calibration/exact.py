@@ -1,4 +1,16 @@
-"""Values that a target takes exactly, such as no sales on closed days, and their chances."""
+"""Values that a target takes exactly, such as no sales on closed days, and their probabilities.
+
+Labels may pile up on a fixed value (a zero, a detection limit, a bound), or equal the network's
+output, as behind a closed ReLU. Each such *outcome* gets a probability that depends on the
+covariates, and the mixture is fitted to the other labels as if the outcomes were not there.
+
+An exact value has at least eight labels and 1% of the labels. Unless it is a bound, it also has
+four times as many as all the values close to it. A constant target always counts. A target can have
+four exact values; other counts and rounded labels stay continuous.
+
+Five fold networks learn the logits by cross-entropy. A factor on the logits is then fitted on the
+held-out rows. The code calls the outcomes' probabilities *chances*, as stored fits do.
+"""
 
 import math
 
@@ -11,19 +23,28 @@ from .folds import FOLDS
 from .regressor import Regressor
 from .scale import Errors
 
-# A value is exact if it has 1% of the rows, this many, and this many times as many as all values
-# close to it. That leaves out round prices.
+# An exact value has at least this many labels.
 LEAST_PILE = 8
+# It has this many times as many labels as all the values close to it, which excludes round prices.
 _PEAK_RATIO = 4
+# The most exact values of one target.
 _MOST_VALUES = 4
 
 
 def _piles_up(count: Tensor, beside: Tensor, total: Tensor) -> Tensor:
+    """Return whether a value is exact, if it has ``count`` of the ``total`` labels.
+
+    ``beside`` is the number of labels on the values close to it.
+    """
     is_common = count >= (total / 100).clamp(min=LEAST_PILE)
     return is_common & (count >= _PEAK_RATIO * beside) | (count == total)
 
 
 def _peaks(column: Tensor, ends: Tensor) -> Tensor:
+    """Return the exact values among one target's labels, the most frequent first.
+
+    ``ends`` holds the bounds of the target's support, if it has any.
+    """
     values, counts = column.unique(return_counts=True)
     # Close values are those within a twentieth of the spread, or a rounded target's next steps.
     step = values.diff().median().nan_to_num()
@@ -32,6 +53,7 @@ def _peaks(column: Tensor, ends: Tensor) -> Tensor:
     first = torch.searchsorted(values, values - reach)
     last = torch.searchsorted(values, values + reach, right=True)
     beside = totals[last] - totals[first] - counts
+
     # An end of the support need not stand out. Labels may have been rounded to float32.
     on_end = (values.float().unsqueeze(1) == ends.float()).any(1)
     found = _piles_up(counts, beside * ~on_end, counts.sum())
@@ -39,28 +61,29 @@ def _peaks(column: Tensor, ends: Tensor) -> Tensor:
 
 
 def exact_values(y: Tensor, ends: Tensor | None = None) -> Tensor:
-    """Return the values ``(A, K)`` at which labels ``(N, K)`` pile up. NaN stands for none.
+    """Return the values ``(A, K)`` at which labels ``(N, K)`` pile up, padded with NaN.
 
-    ``ends`` ``(2, K)`` are those of the support.
+    Missing labels are NaN too. ``ends`` ``(2, K)`` are the bounds of the targets' support.
     """
-    ends = y[:0] if ends is None else ends
-    found = [_peaks(column[~column.isnan()], own) for column, own in zip(y.T, ends.T)]
-    most = max(map(len, found))
-    return torch.stack([pad(own, (0, most - len(own)), value=math.nan) for own in found], 1)
+    if ends is None:
+        ends = y[:0]
+    peaks = [_peaks(column[~column.isnan()], bounds) for column, bounds in zip(y.T, ends.T)]
+    most = max(map(len, peaks))
+    return torch.stack([pad(found, (0, most - len(found)), value=math.nan) for found in peaks], 1)
 
 
 def is_rounding(residuals: Tensor, y: Tensor, eps: float) -> Tensor:
-    """Return which residuals are no more than rounding errors of this relative size."""
+    """Return which residuals are within floating-point error of 0: at most ``4 * eps * |y|``."""
     return residuals.abs() <= 4 * eps * y.abs()
 
 
 def predicted_exactly(
     residuals: Tensor, y: Tensor, weight: Tensor, eps: float, coarse_eps: float
 ) -> Tensor:
-    """Return which labels ``(N, K)`` are predicted exactly, for each target where those pile up.
+    """Return which labels ``(N, K)`` equal the network's output, in targets where that is common.
 
-    An output in half precision meets a rounded label by chance, and as often misses it by a
-    spacing of ``coarse_eps``.
+    An output in half precision may meet a rounded label by accident, but then it as often misses
+    the label by its relative spacing ``coarse_eps``. So the hits must outnumber such near misses.
     """
     known = weight > 0
     exact = known & is_rounding(residuals, y, eps)
@@ -69,10 +92,11 @@ def predicted_exactly(
 
 
 class ChanceModel(Regressor):
-    """Maps covariates to the chances of ``A`` outcomes and their variances, ``(..., K, 2 A)``.
+    """Maps covariates to ``A`` outcomes' probabilities and their variances, ``(..., K, 2 A)``.
 
-    The chance is the average of the folds', and its variance is their jackknife estimate. The folds
-    share the ``bias`` of the logits, so the effect of its own ``bias_variance`` is added.
+    A probability is the average over the five fold networks, and its variance is their jackknife
+    estimate. The networks share the ``bias`` of the logits, which the jackknife cannot see. So that
+    bias's posterior variance, ``bias_variance``, is added by the delta method.
     """
 
     bias: Tensor
@@ -80,38 +104,48 @@ class ChanceModel(Regressor):
 
     def forward(self, covariates: Tensor) -> Tensor:
         logits = super().forward(covariates).unflatten(-1, (-1, FOLDS)) + self.bias
-        chances = pad(logits, (0, 0, 1, 0)).softmax(-2)[..., 1:, :]
-        mean = chances.mean(-1)
-        variance = (FOLDS - 1) * (chances - mean.unsqueeze(-1)).square().mean(-1)
+        probabilities = pad(logits, (0, 0, 1, 0)).softmax(-2)[..., 1:, :]
+        mean = probabilities.mean(-1)
+        variance = (FOLDS - 1) * (probabilities - mean.unsqueeze(-1)).square().mean(-1)
         variance = variance + self.bias_variance * (mean * (1 - mean)).square()
         return torch.cat([mean, variance], -1)
 
 
 def _losses(labels: Tensor, variation: Tensor, bias: Tensor) -> Tensor:
-    """Return the cross-entropy, for labels ``(..., A)`` that are all 0 for any other value."""
+    """Return each value's cross-entropy, for the logits ``variation + bias`` ``(A, ...)``.
+
+    The ``labels`` ``(..., A)`` are one-hot. They are all 0 for a continuous label, whose logit is
+    fixed at 0.
+    """
     logits = variation + bias
     chosen = (logits.movedim(0, -1) * labels).sum(-1)
     return torch.logaddexp(logits.logsumexp(0), torch.zeros_like(chosen)) - chosen
 
 
-def _sharpening(rows: Examples, logits: Tensor) -> Tensor:
-    """Return the likeliest factor ``(K,)`` on the logits of held-out rows.
+def _logit_factor(rows: Examples, logits: Tensor) -> Tensor:
+    """Return the maximum-likelihood factor ``(K,)`` on the held-out logits: an inverse temperature.
 
     Training stops short of certainty. If the inputs decide the outcome, the largest factor fits
-    best, and the chances become 0 and 1. It is at most the number of rows of the rarer outcome.
+    best, and the probabilities become 0 and 1. So the factor is at most 1 plus the count of the
+    exact or of the continuous labels, whichever are fewer.
     """
     hits = rows.labels.sum(-1)
     logits = logits.double()
     rarer = torch.minimum((rows.weight * hits).sum(0), (rows.weight * (1 - hits)).sum(0))
     factors = torch.arange(5, -1, -0.05, dtype=logits.dtype, device=logits.device).exp()
     zero = logits.new_zeros(())
-    losses = [(rows.weight * _losses(rows.labels, own * logits, zero)).sum(0) for own in factors]
+    losses = [
+        (rows.weight * _losses(rows.labels, factor * logits, zero)).sum(0) for factor in factors
+    ]
     allowed = factors.unsqueeze(1) <= 1 + rarer
     return factors[torch.stack(losses).where(allowed, math.inf).argmin(0)].float()
 
 
 def fit_chances(errors: Errors, outcomes: Tensor) -> ChanceModel:
-    """Learn the chances of ``outcomes`` ``(N, K, A)``, of which each value has at most one."""
+    """Learn the probabilities of the ``outcomes`` ``(N, K, A)``, of which a label has at most one.
+
+    ``errors`` gives the covariates, weights and folds. Its residuals are not used.
+    """
     errors = errors._replace(residuals=outcomes.any(-1).double())
     projection, rows = errors.examples(outcomes.float())
     counts = (errors.weight.unsqueeze(-1) * outcomes).sum(0).T
@@ -121,14 +155,17 @@ def fit_chances(errors: Errors, outcomes: Tensor) -> ChanceModel:
     start = untrained(rows, bias)
     start.rates.mul_(2)  # A logit has further to go than a log scale.
     networks = train(start, rows, _losses)
+
     held = rows.some(rows.held_out, 2**13)
     logits = networks.unseen(held) + networks.bias[:, None]
-    factors = _sharpening(held, logits)
-    chances = pad(factors * logits, (0, 0, 0, 0, 1, 0)).softmax(0)[1:]
-    information = (held.weight * chances * (1 - chances)).sum(1)
+    factors = _logit_factor(held, logits)
+    probabilities = pad(factors * logits, (0, 0, 0, 0, 1, 0)).softmax(0)[1:]
+    information = (held.weight * probabilities * (1 - probabilities)).sum(1)
+
     shares = torch.eye(FOLDS, dtype=factors.dtype, device=factors.device)
     regressor = networks.regressor(projection, shares, factors.expand(len(bias), -1))
-    # No rounding may leave a chance to an outcome that a target does not have.
+    # An outcome that a target does not have gets a probability of exactly 0.
     bias = (factors * networks.bias).masked_fill(counts == 0, -1e6)
-    bias, variance = (part.T.to(projection.center) for part in (bias, 1 / (1 + information)))
+    bias = bias.T.to(projection.center)
+    variance = (1 / (1 + information)).T.to(projection.center)
     return ChanceModel(**regressor.state(), bias=bias.unsqueeze(-1), bias_variance=variance)

@@ -1,4 +1,12 @@
-"""The inputs of the small networks that learn the noise: a readout, standardized and reduced."""
+"""The inputs of the small networks that learn the noise: a readout, standardized and reduced.
+
+The readout holds the inputs of several layers, the network's own outputs and the position. Each of
+these parts is reduced to its leading principal components. Up to four single columns that clearly
+correlate with the errors' size are added.
+
+The readout also holds *sizes*: the logarithms of each output's magnitude and of its gradient's
+norm. The noise's log scale is linear in them, which carries it over any number of decades.
+"""
 
 import math
 from typing import NamedTuple
@@ -10,14 +18,14 @@ from .._math.linalg import leading_directions
 from .._math.memory import rows_per_chunk
 from .._math.subsample import subsample
 
-# Standardized covariates are clipped at this size, so that far rows get no extreme noise.
+# Covariates are clipped at this many standard deviations, so that far rows get no extreme noise.
 _CLIP = 4.0
 # Each part of the readout enters through this many principal components.
 _COMPONENTS = 32
 
 
 class Covariates(NamedTuple):
-    """What the noise may depend on.
+    """The features that the noise may depend on, for ``N`` positions.
 
     Attributes
     ----------
@@ -36,14 +44,15 @@ class Covariates(NamedTuple):
 
 
 class Projection(NamedTuple):
-    """An affine map of the covariates, which are clipped first.
+    """The map from covariates to the noise networks' inputs: a clipping, and then an affine map.
 
     Attributes
     ----------
     ends, center, basis : Tensor
         The clipping ``(2, F)``, and the map ``(covariates - center) @ basis`` to ``D`` components.
     size_columns, least_sizes, size_center : Tensor
-        ``(K, H)``. Sizes are clipped from below only, so that the noise can grow with them.
+        ``(K, H)``: the columns of each target's log sizes, their lower limits and their means.
+        Sizes are clipped from below only, so that the noise can grow with them.
     """
 
     ends: Tensor
@@ -54,30 +63,36 @@ class Projection(NamedTuple):
     size_center: Tensor
 
     def components(self, covariates: Tensor) -> Tensor:
-        """Return ``(N, D)`` in float32."""
+        """Return the reduced covariates ``(N, D)`` in float32."""
         pieces = covariates.split(rows_per_chunk(covariates.shape[1]))
         return torch.cat([(p.clamp(*self.ends) - self.center) @ self.basis for p in pieces]).float()
 
     def sizes(self, covariates: Tensor) -> Tensor:
-        """Return ``(N, K, H)`` in float32."""
+        """Return each target's centred log sizes ``(N, K, H)`` in float32."""
         sizes = covariates[:, self.size_columns].clamp(min=self.least_sizes)
         return (sizes - self.size_center).float()
 
 
 def _basis(raw: Tensor, z: Tensor, generator: torch.Generator) -> Tensor:
-    """Return columns that span about the leading principal components of one part."""
+    """Return a basis of the approximate leading principal components of one part of the readout.
+
+    ``raw`` holds the part's columns and ``z`` the same, standardized. The basis is scaled so that
+    the components' total variance is 2, or 1 for a single column.
+    """
     width = z.shape[1]
-    # Indicators of which at most one is set have no leading components.
+    # One-hot indicators have no leading components, so all their directions are kept.
     is_one_hot = ((raw == 0) | (raw == 1)).all() and raw.sum(1).max() <= 1
-    basis = leading_directions(z, width if is_one_hot else _COMPONENTS, generator)
+    count = width if is_one_hot else _COMPONENTS
+    basis = leading_directions(z, count, generator)
     total = (z @ basis).square().sum(1).mean()
     return basis * (min(2, width) / total.clamp(min=1e-6)).sqrt()
 
 
-def _telling_columns(z: Tensor, signal: Tensor) -> Tensor:
-    """Return selectors for the few columns that correlate with the signal beyond any chance.
+def _correlated_columns(z: Tensor, signal: Tensor) -> Tensor:
+    """Return a matrix that selects up to four columns of ``z`` that correlate with the ``signal``.
 
-    Principal components would lose such a column among many others, as they do a rare flag.
+    A column's z-score must exceed the largest that so many unrelated columns would give, by about
+    1. Principal components would lose such a column among many others, as they do a rare flag.
     """
     centred = signal - signal.mean()
     scores = (centred @ z).abs() / (centred.square() @ z.square()).sqrt().clamp(min=1e-30)
@@ -87,9 +102,10 @@ def _telling_columns(z: Tensor, signal: Tensor) -> Tensor:
 
 
 def fit_projection(covariates: Covariates, weight: Tensor, signal: Tensor) -> Projection:
-    """Standardize and reduce the covariates of the rows that have a ``weight`` ``(N, K)``.
+    """Fit the standardization and reduction of the covariates, on rows that have a ``weight``.
 
-    The ``signal`` ``(N,)`` is like what is to be learned from them.
+    ``signal`` ``(N,)`` is a proxy for what the networks are to learn, such as the errors' size.
+    Columns that correlate with it are kept beside the principal components.
     """
     values, widths, size_columns = covariates
     size_columns = size_columns.to(values.device)
@@ -103,8 +119,9 @@ def fit_projection(covariates: Covariates, weight: Tensor, signal: Tensor) -> Pr
 
     generator = torch.Generator().manual_seed(0)
     parts = zip(some.split(widths, 1), z.split(widths, 1), varies.split(widths))
-    reduced = torch.block_diag(*(_basis(a[:, own], b[:, own], generator) for a, b, own in parts))
-    reduced = torch.cat([reduced, _telling_columns(z[:, varies], signal[rows].float())], 1)
+    bases = [_basis(raw[:, keep], scores[:, keep], generator) for raw, scores, keep in parts]
+    reduced = torch.block_diag(*bases)
+    reduced = torch.cat([reduced, _correlated_columns(z[:, varies], signal[rows].float())], 1)
     basis = center.new_zeros(len(center), max(1, reduced.shape[1]))
     basis[varies, : reduced.shape[1]] = reduced.to(basis) * scale[varies].unsqueeze(1)
 

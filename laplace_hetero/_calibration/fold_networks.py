@@ -1,4 +1,11 @@
-"""Small networks on a readout. Each is trained without one fold, and is scored on that fold."""
+"""Small networks that learn the noise from a readout, by five-fold cross-validation.
+
+Each of the five networks has one layer of 16 GELU units and is trained without one fold, so every
+row can be scored by a network that has not seen it. Their outputs are averaged for prediction. The
+user's network has too small residuals on its own training rows, so those rows get an offset and a
+gain of their own. The weights are averaged over the steps of training, by the likelihood of
+validation rows that each network has not seen.
+"""
 
 import math
 from collections.abc import Callable
@@ -15,27 +22,29 @@ from .features import Projection
 from .folds import FOLDS, SHARPNESS
 from .regressor import Regressor
 
+# The GELU units of each network, Adam's learning rate, and the most rows of a batch.
 _UNITS = 16
 _RATE = 1e-2
 _BATCH = 256
-# Training stops after so many checks without a gain.
+# The held-out loss is checked every so many steps. Training stops after so many checks in a row
+# without a gain.
 _STEPS_PER_CHECK = 10
 _PATIENCE = 4
 
 
 class Examples(NamedTuple):
-    """What the networks train on.
+    """The training data of the fold networks, for ``N`` positions.
 
     Attributes
     ----------
     components, sizes : Tensor
-        As ``Projection`` gives them.
+        The inputs ``(N, D)`` and ``(N, K, H)``, as ``Projection`` gives them.
     labels : Tensor
         ``(N, K, L)``: whatever the loss needs of each value.
     weight : Tensor
         ``(N, K)``.
     fold, held_out : Tensor
-        ``(N,)``. The residuals of a row that was not held out from training are too small.
+        ``(N,)``: each position's fold, and whether the user's network was not trained on it.
     """
 
     components: Tensor
@@ -49,27 +58,42 @@ class Examples(NamedTuple):
         return Examples._make(part[index] for part in self)
 
     def some(self, among: Tensor, values: int) -> "Examples":
-        """Return a subsample with about this many values, of the marked rows that have a label."""
+        """Return a subsample with about so many ``values``, of the labelled rows in a mask."""
         rows = (among & self.weight.any(1)).nonzero().squeeze(1)
         return self.take(subsample(rows, max(_BATCH // 2, values // self.weight.shape[1])))
 
 
 def _by_target(weights: Tensor) -> Tensor:
-    """Add the last column, which all the targets share, to each one's own, which learns slower."""
+    """Return each target's weights ``(..., K)``, from parameters ``(..., K + 1)``.
+
+    All the targets share the last column. Their own columns are halved, so that they learn slower.
+    """
     return weights[..., -1:] + 0.5 * weights[..., :-1]
 
 
 def _padded(values: Tensor, length: int) -> Tensor:
-    """Append zeros along the first axis."""
+    """Append zeros along the first axis, up to this ``length``."""
     return pad(values, (0, 0) * (values.ndim - 1) + (0, length - len(values)))
 
 
 class FoldNetworks(NamedTuple):
-    """One network for each fold, with ``P`` outputs for each target.
+    """The weights of one network for each fold, with ``P`` outputs for each target.
 
-    The folds share a ``bias`` ``(Q, K)``, and the outputs are the variation of its first ``P``
-    entries. They come from a layer of GELU units, and the first few from linear terms too. On rows
-    that were not held out, those few get an ``offset``, and all get a ``gain``.
+    The outputs are the *variation* of the first ``P`` parameters around the ``bias``.
+
+    Attributes
+    ----------
+    hidden, hidden_bias, outer : Tensor
+        The layer of GELU units, and the weights that read it.
+    slopes, size_slopes : Tensor
+        Linear terms in the components and in the log sizes, for the first few outputs.
+    gain, offset : Tensor
+        On the training rows of the user's network, all the outputs are multiplied by ``1 + gain``,
+        and the first few get the ``offset``.
+    bias : Tensor
+        ``(Q, K)``: the constant part of each parameter, which the folds share.
+    rates : Tensor
+        A fixed factor on each output, which sets how fast that output learns.
     """
 
     hidden: Tensor
@@ -83,7 +107,7 @@ class FoldNetworks(NamedTuple):
     rates: Tensor
 
     def variation(self, rows: Examples) -> Tensor:
-        """Return ``(P, FOLDS, N, K)``. Each output learns at its own of the ``rates``."""
+        """Return every network's outputs on every row, ``(P, FOLDS, N, K)``."""
         units = gelu(torch.einsum("nd,fdu->fnu", rows.components, self.hidden) + self.hidden_bias)
         linear = torch.einsum("nd,pfdk->pfnk", rows.components, _by_target(self.slopes))
         linear = linear + torch.einsum("pfh,nkh->pfnk", self.size_slopes, rows.sizes)
@@ -93,7 +117,10 @@ class FoldNetworks(NamedTuple):
         return result + trained_on * (self.gain * result + _padded(self.offset, len(result)))
 
     def widened(self, bias: Tensor, rates: list[float], linear: int) -> "FoldNetworks":
-        """Return networks with one output for each rate. The first ``linear`` have linear terms."""
+        """Return networks with a new ``bias`` and one output for each of the ``rates``.
+
+        Added outputs start at 0. The first ``linear`` outputs have linear terms.
+        """
         return self._replace(
             outer=_padded(self.outer, len(rates)),
             slopes=_padded(self.slopes, linear),
@@ -105,18 +132,18 @@ class FoldNetworks(NamedTuple):
         )
 
     def unseen(self, rows: Examples) -> Tensor:
-        """Return each row's variation ``(P, N, K)`` from the network that has not seen it."""
+        """Return the out-of-fold variation ``(P, N, K)``, by the network that left each row out."""
         index = torch.arange(len(rows.fold), device=rows.fold.device)
         pieces = []
         for some in index.split(rows_per_chunk(self.outer[:, :, 0].numel() + FOLDS * _UNITS)):
-            own = rows.take(some)
-            pieces.append(self.variation(own)[:, own.fold, index[: len(some)]])
+            chunk = rows.take(some)
+            pieces.append(self.variation(chunk)[:, chunk.fold, index[: len(some)]])
         return torch.cat(pieces, 1)
 
     def regressor(self, projection: Projection, shares: Tensor, factors: Tensor) -> Regressor:
-        """Return the variations as one module, each times its one of the ``factors`` ``(P, K)``.
+        """Return a module for averages of the networks' outputs, times ``factors`` ``(P, K)``.
 
-        Each row of ``shares`` ``(G, FOLDS)`` gives one average of the folds' networks.
+        Each row of ``shares`` ``(G, FOLDS)`` holds the weights of one average over the folds.
         """
         factors = factors.to(self.rates) * self.rates.view(-1, 1)
         first = factors[: len(self.slopes)]
@@ -133,11 +160,11 @@ class FoldNetworks(NamedTuple):
 
 
 def untrained(rows: Examples, bias: Tensor) -> FoldNetworks:
-    """Return networks whose outputs are ``bias`` ``(P, K)``, and can all vary."""
+    """Return initial networks whose variation is 0, with an output for each row of ``bias``."""
     inputs = rows.components
     generator = torch.Generator().manual_seed(0)
     width = inputs.shape[1]
-    (outputs, targets) = bias.shape
+    outputs, targets = bias.shape
 
     def normal(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(inputs)
@@ -164,51 +191,64 @@ def train(
     most_checks: int = 40,
     penalty: Callable[[Tensor], Tensor] | None = None,
 ) -> FoldNetworks:
-    """Train by Adam. Return weights that are averaged over time, by their held-out likelihood.
+    """Train the networks by Adam, and return their weights averaged over the checks of training.
+
+    Each check's weights count by their out-of-fold likelihood on the held-out rows. Those rows make
+    up at least 30% of each batch.
 
     ``loss`` maps labels, a variation and a bias to each value's negative log-likelihood, and
     ``penalty`` gives the negative log prior density of the bias.
     """
-    judges = rows.some(rows.held_out, 2**13)
-    if not len(judges.fold):
+    scored = rows.some(rows.held_out, 2**13)
+    if not len(scored.fold):
         return start
-    weights, kept, recent = (FoldNetworks._make(part.clone() for part in start) for _ in range(3))
+
+    # `recent` is a moving average of the `weights`, and `averaged` averages that over the checks.
+    weights, averaged, recent = (
+        FoldNetworks._make(part.clone() for part in start) for _ in range(3)
+    )
     free = [part.requires_grad_() for part in weights[:-1]]
     optimizer = torch.optim.Adam(free, _RATE, (0.9, 0.99), fused=True)
+
     generator = torch.Generator().manual_seed(0)
     folds = torch.arange(FOLDS, device=rows.fold.device).view(-1, 1, 1)
     sides = [(rows.weight.any(1) & (rows.held_out == side)).nonzero()[:, 0] for side in (1, 0)]
     size = min(_BATCH, max(_BATCH // 16, 8 * _BATCH // rows.weight.shape[1]))
-    held = round(size * max(0.3, len(sides[0]) / sum(map(len, sides))))
+    n_held_out = round(size * max(0.3, len(sides[0]) / sum(map(len, sides))))
     per_value = 1 / rows.weight.sum()
 
     def drawn(index: Tensor, count: int) -> Tensor:
         return index[torch.randint(max(1, len(index)), (count,), generator=generator, device="cpu")]
 
     def descend() -> None:
-        batch = rows.take(torch.cat([drawn(sides[0], held), drawn(sides[1], size - held)]))
+        batch = rows.take(
+            torch.cat([drawn(sides[0], n_held_out), drawn(sides[1], size - n_held_out)])
+        )
         counts = batch.weight * (batch.fold.unsqueeze(1) != folds)
         with torch.enable_grad():
             losses = loss(batch.labels, weights.variation(batch), weights.bias[:, None, None])
             total = (counts * losses).sum() / counts.sum().clamp(min=1e-30)
-            (total if penalty is None else total + per_value * penalty(weights.bias)).backward()
+            if penalty is not None:
+                total = total + per_value * penalty(weights.bias)
+            total.backward()
         torch.nn.utils.clip_grad_norm_(free, 1.0, foreach=True)
         optimizer.step()
         optimizer.zero_grad()
 
     best = math.inf
     stalls = 0
-    evidence = -math.inf
+    log_total = -math.inf
     for check in range(most_checks + 1):
         for step in range(max(0, check - 1) * _STEPS_PER_CHECK, check * _STEPS_PER_CHECK):
             descend()
             torch._foreach_lerp_(list(recent), list(weights), max(0.1, 1 / (step + 1)))
-        losses = judges.weight * loss(judges.labels, recent.unseen(judges), recent.bias[:, None])
+        losses = loss(scored.labels, recent.unseen(scored), recent.bias[:, None])
+        losses = scored.weight * losses
         score = float(losses.sum(dtype=torch.float64))
-        evidence = np.logaddexp(evidence, -SHARPNESS * score)
-        torch._foreach_lerp_(list(kept), list(recent), math.exp(-SHARPNESS * score - evidence))
+        log_total = np.logaddexp(log_total, -SHARPNESS * score)
+        torch._foreach_lerp_(list(averaged), list(recent), math.exp(-SHARPNESS * score - log_total))
         stalls = 0 if score < best - 1 else stalls + 1  # Less than a nat is no gain.
         best = min(best, score)
         if stalls == _PATIENCE:
             break
-    return kept
+    return averaged

@@ -1,4 +1,4 @@
-"""A distilled mixture's two variances, with all constants folded into weights."""
+"""A distilled mixture's aleatoric and epistemic variances, with constants folded into weights."""
 
 import torch
 from torch import Tensor, nn
@@ -10,9 +10,9 @@ from .noise_model import NoiseModel
 class FoldedNoise(nn.Module):
     """Gives the variances of ``NoiseModel.split`` in few operations, for a frozen module.
 
-    With the mixture's standard deviation ``exp(s)`` and its offset ``exp(s) sinh(a)``, one layer
-    gives ``s``, ``s + a`` and ``s - a``. Those two are then linear in the exponentials, and both
-    variances are linear in their squares.
+    The mixture has the standard deviation ``exp(s)`` and the mean ``exp(s) sinh(a)``. One layer
+    gives the exponents ``s``, ``s + a`` and ``s - a``. The standard deviation and the mean are
+    linear in their exponentials, and both variances are linear in the squares of those two moments.
     """
 
     def __init__(self, noise: NoiseModel) -> None:
@@ -26,7 +26,7 @@ class FoldedNoise(nn.Module):
         moments = share.new_tensor([[1, 0, 0], [0, 0.5, -0.5]])
 
         def folded(weight: Tensor) -> Tensor:
-            """Turn rows for each target's parameters into rows for each exponent's targets."""
+            """Map weights for each target's ``s`` and ``a`` to weights for the three exponents."""
             by_target = weight.unflatten(0, (targets, -1))[:, :2]
             return torch.einsum("ep,kpd->ekd", exponents, by_target).flatten(0, 1)
 
@@ -55,14 +55,16 @@ class FoldedNoise(nn.Module):
 
     def forward(self, covariates: Tensor, posterior: Tensor) -> tuple[Tensor, Tensor]:
         """Map a readout ``(..., F)`` and the mean's variance ``(..., K)`` to the two variances."""
-        own: dict[str, Tensor] = self._buffers  # type: ignore[assignment]
-        inputs = covariates.clamp(own["low"], own["high"]).sub_(own["center"])
-        sizes = covariates.index_select(-1, own["size_columns"]).maximum(own["least_sizes"])
-        units = gelu(linear(inputs, own["hidden"], own["hidden_bias"]))
-        exponents = linear(inputs, own["direct"], own["bias"])
-        exponents = units @ own["outer"] + exponents
-        exponents = sizes @ own["size_slopes"] + exponents
-        moments = exponents.exp() @ own["moments"]
+        buffers: dict[str, Tensor] = self._buffers  # type: ignore[assignment]
+        inputs = covariates.clamp(buffers["low"], buffers["high"]).sub_(buffers["center"])
+        sizes = covariates.index_select(-1, buffers["size_columns"]).maximum(buffers["least_sizes"])
+        units = gelu(linear(inputs, buffers["hidden"], buffers["hidden_bias"]))
+        exponents = linear(inputs, buffers["direct"], buffers["bias"])
+        exponents = units @ buffers["outer"] + exponents
+        exponents = sizes @ buffers["size_slopes"] + exponents
+        moments = exponents.exp() @ buffers["moments"]
         squares = moments * moments
-        aleatoric = linear(squares, own["aleatoric"], own["aleatoric_bias"])
-        return aleatoric, linear(squares, own["epistemic"], own["epistemic_bias"]) + posterior
+        aleatoric = linear(squares, buffers["aleatoric"], buffers["aleatoric_bias"])
+        return aleatoric, linear(
+            squares, buffers["epistemic"], buffers["epistemic_bias"]
+        ) + posterior

@@ -1,4 +1,4 @@
-"""``ErrorBars`` as a module: recorded graphs where they can serve, and else the live object."""
+"""``ErrorBars.freeze``: a module that runs recorded graphs, or the live predictor if it must."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -27,7 +27,10 @@ from .noise_model import NoiseModel
 
 
 class Live(Protocol):
-    """The ``ErrorBars`` itself, which runs the model's own code."""
+    """The part of ``ErrorBars`` that a frozen module needs to run the model's own code.
+
+    ``error_bars.py`` imports this module, so the protocol stands in for that class.
+    """
 
     @property
     def networks(self) -> NetworkAverage: ...
@@ -36,9 +39,11 @@ class Live(Protocol):
 
 
 class FrozenErrorBars(FrozenModule):
-    """Each of the ``members`` gives a mean, its noise or readout, and its epistemic variance.
+    """Maps inputs to ``(mean, aleatoric, epistemic)``, or to quantiles if it has ``quantiles``.
 
-    Inputs that they do not take go to ``live``, if there is one.
+    Each of the ``members`` is a frozen network. It gives a mean, the readout for the ``noise``
+    model (or a noise variance if there is no such model), and its posterior variance. Inputs that
+    the members do not accept go to the ``live`` predictor, if there is one.
     """
 
     def __init__(
@@ -59,35 +64,42 @@ class FrozenErrorBars(FrozenModule):
         self.live = live
 
     def _recorded(self, x: Inputs) -> tuple[Tensor, ...]:
+        """Return the members' average mean, the first one's readout, and the mean's variance."""
         each = [member.moments_of(x) for member in self.members]  # type: ignore[operator]
         mean, readout, variance = each[0]
         if len(each) > 1:
-            means, variances = (torch.stack([own[index] for own in each]) for index in (0, 2))
+            means = torch.stack([moments[0] for moments in each])
+            variances = torch.stack([moments[2] for moments in each])
             mean = means.mean(0)
             variance = variances.mean(0) + self.disagreement * means.var(0, correction=0)
         return mean, readout, variance
 
     def _results(self, mean: Tensor, readout: Tensor, variance: Tensor) -> tuple[Tensor, ...]:
-        """Return the three moments, or each of the quantiles."""
+        """Apply the noise model, and return the three moments or one tensor for each quantile."""
         noise = self.noise
         if isinstance(noise, FoldedNoise):
             return mean, *noise.forward(readout, variance)
-        parameters = readout if noise is None else noise.read(readout).to(mean.dtype)
+        parameters = readout
+        if noise is not None:
+            parameters = noise.read(readout).to(mean.dtype)
         return self._of_parameters(noise, mean, parameters, variance)
 
     def _of_parameters(self, noise: Any, *parts: Tensor) -> tuple[Tensor, ...]:
+        """Return the moments or quantiles, for ``parts`` as ``NoiseModel.split`` takes them."""
         if self.quantiles is not None:
             return self.quantiles.forward(*parts, noise).unbind()
-        return parts if noise is None else noise.split(*parts)[:3]
+        if noise is None:
+            return parts
+        return noise.split(*parts)[:3]
 
     def _in_pieces(self, *parts: Tensor) -> tuple[Tensor, ...]:
-        """Return ``_results``, for some positions at a time unless a graph is being recorded."""
+        """Return ``_results``, in chunks of positions unless on a GPU or while compiling."""
         mean = parts[0]
         is_whole = torch.compiler.is_compiling() or mean.shape[:-1].numel() <= NOISE_POSITIONS
         if is_whole or mean.is_cuda:
             return self._results(*parts)
-        pieces = (own.flatten(0, -2).split(NOISE_POSITIONS) for own in parts)
-        return tuple(own.view(mean.shape) for own in join(map(self._results, *pieces)))
+        pieces = (part.flatten(0, -2).split(NOISE_POSITIONS) for part in parts)
+        return tuple(part.view(mean.shape) for part in join(map(self._results, *pieces)))
 
     def moments_of(self, x: Inputs) -> Any:
         if self.live is None or (self.members and all(m.takes(x) for m in self.members)):  # type: ignore[operator]
@@ -102,12 +114,13 @@ class FrozenErrorBars(FrozenModule):
         return tuple(map(self.layout.outward, results))
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        """Load a state, or refuse one that does not match before any of it is copied."""
         own = self.state_dict(prefix=prefix)
         error_bars_2.rename_frozen(state, prefix, own)
-        # The fit behind the model's own code is no part of the state, so it cannot be replaced.
-        fits = Tensor.is_same_size if self.live is None else Tensor.equal
+        # The live predictor is no part of the state, so with one, only the same values may load.
+        matches = Tensor.is_same_size if self.live is None else Tensor.equal
         given = [key for key in state if key.startswith(prefix)]
-        if not all(key in own and fits(own[key], state[key].to(own[key])) for key in given):
+        if not all(key in own and matches(own[key], state[key].to(own[key])) for key in given):
             raise ValueError(
                 "The `state_dict` is that of another fit, which this module cannot take on. Load "
                 "that fit by `ErrorBars.from_state_dict`, and freeze it."
@@ -115,6 +128,7 @@ class FrozenErrorBars(FrozenModule):
         super()._load_from_state_dict(state, prefix, *args)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Convert the buffers and the live predictor, as ``to`` asks. Refuse half precision."""
         like = next(self.buffers(), None)
         if like is not None and fn(like.new_empty(0, dtype=torch.float32)).dtype in HALF_PRECISION:
             raise ValueError(
@@ -127,24 +141,30 @@ class FrozenErrorBars(FrozenModule):
 
 
 def _takes_more(network: Network, member: nn.Module) -> bool:
-    """Return whether the model runs on more rows or longer axes than its graph does."""
+    """Return whether the model accepts more rows or longer axes than the recorded ``member`` does.
+
+    That is tried on the example input, with some of its axes doubled.
+    """
     assert isinstance(member, TracedModule | ChainModule)
     for axes in [0], [1], [2], [3], [2, 3], [1, 2], [2, 3, 4]:
 
         def longer(value: Any, axes: list[int] = axes) -> Any:
-            for axis in axes if isinstance(value, Tensor) and value.ndim > axes[-1] else ():
-                value = torch.cat([value, value], axis)
+            if isinstance(value, Tensor) and value.ndim > axes[-1]:
+                for axis in axes:
+                    value = torch.cat([value, value], axis)
             return value
 
         # A size that the model does not take may fail anywhere in its own code.
         with suppress(Exception):
-            if not member.takes(x := map_inputs(longer, network.example())):
+            x = map_inputs(longer, network.example())
+            if not member.takes(x):
                 network.run(replicate(network.module), x)
                 return True
     return False
 
 
 def _quantiles(networks: NetworkAverage, levels: Any) -> nn.Module:
+    """Check the ``levels``, and return a module that computes the predictive's quantiles."""
     network = networks.network
     levels = torch.as_tensor(levels, dtype=torch.float64, device=network.device).reshape(-1)
     if not (len(levels) and ((levels > 0) & (levels < 1)).all()):
@@ -155,11 +175,18 @@ def _quantiles(networks: NetworkAverage, levels: Any) -> nn.Module:
 
 
 def freeze(bars: Live, levels: Any) -> nn.Module:
-    """Return the module of ``ErrorBars.freeze``."""
+    """Return the module of ``ErrorBars.freeze``, which gives quantiles if ``levels`` is not None.
+
+    It keeps a live copy of ``bars`` if the model cannot be recorded, or accepts more shapes of
+    input than its recording does.
+    """
     networks = bars.networks
     network = bars.networks.network
     with own_modes(network.device):
-        quantiles = None if levels is None else _quantiles(networks, levels)
+        quantiles = None
+        if levels is not None:
+            quantiles = _quantiles(networks, levels)
+
         members = []
         live = None
         if network.is_natural:
@@ -169,6 +196,7 @@ def freeze(bars: Live, levels: Any) -> nn.Module:
                 members = [fitted.freeze() for fitted in networks.members]
         if not members or (not network.is_natural and _takes_more(network, members[0])):
             live = copy(bars)
+
         noise: Any = deepcopy(networks.noise)
         if levels is None and isinstance(noise, NoiseModel) and noise.is_direct:
             noise = FoldedNoise(noise)

@@ -1,7 +1,13 @@
-"""The kernel of some hundred positions' gradients in all the weights that training moved.
+"""The kernel of the gradients in all the trained weights, at up to 900 positions.
 
 A last layer sees little of a deep network's freedom. This kernel describes the whole linearized
-network, at a cost that does not grow with the data.
+network, at a cost that does not grow with the data. It takes up to 600 training and 300 validation
+positions (``kept_rows.py`` has the exceptions). At each, the gradient of one random blend of the
+targets is sketched. Each weight tensor's prior variance is its own mean square, so that no unit
+matters.
+
+``level.py`` uses the kernel for the level of the posterior's variance, and ``noise_level.py`` to
+tell the labels' noise from the mean's error.
 """
 
 from typing import NamedTuple
@@ -15,14 +21,14 @@ from .sample import Sample, Source
 
 
 class GradientKernel(NamedTuple):
-    """The kernel ``(N, N)`` of some ``positions``, for a random blend of the targets.
+    """The Gram ``matrix`` ``(N, N)`` of the sketched gradients at some ``positions``.
 
     Attributes
     ----------
     held_out : Tensor
         ``(N,)``, true for the validation rows, which come last.
     learned : Tensor
-        ``(N,)``: the part of the blend's value that the last layers give.
+        ``(N,)``: the blend of the targets' means, as far as the last layers' weights give it.
     """
 
     matrix: Tensor
@@ -32,23 +38,28 @@ class GradientKernel(NamedTuple):
 
 
 def gradient_kernel(source: Source, sample: Sample, mean_square: Tensor) -> GradientKernel | None:
-    """Return the kernel of the kept rows, if there are any and the model has errors.
+    """Return the kernel of the sample's kept rows, or None if there are none or no errors.
 
-    Each target is measured in the root of its errors' ``mean_square`` ``(K,)``, unless that is 0.
+    In the blend, each target is measured in the root of its errors' ``mean_square`` ``(K,)``. A
+    target without errors is left out.
     """
     has_errors = mean_square > 0
     generator = torch.Generator().manual_seed(0)
     if not (sample.kept and has_errors.any()):
         return None
+
     blend = torch.randn(len(has_errors), generator=generator, dtype=torch.float64, device="cpu")
     blend = (blend.sign() + blend).to(mean_square) * has_errors
     blend = (blend / blend.norm() / mean_square.sqrt()).where(has_errors, 0)
+
     choice = source.choices[0]
     sides = [kept.chosen() for kept in sample.kept]
     rows = [row for side in sides for row in side]
-    arguments = choice.trained, choice.last_layers, blend, ((row.x, row.index) for row in rows)
+    inputs = ((row.x, row.index) for row in rows)
     try:
-        sketches, learned = sketched_gradients(sample.network, *arguments)
+        sketches, learned = sketched_gradients(
+            sample.network, choice.trained, choice.last_layers, blend, inputs
+        )
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
@@ -57,6 +68,7 @@ def gradient_kernel(source: Source, sample: Sample, mean_square: Tensor) -> Grad
             "them. Set `requires_grad=False` on those layers, or pass `noise_variance` and "
             'subset_of_weights="last_layer".'
         ) from error
+
     positions = join([row.positions for row in rows])
     matrix = sketches @ sketches.T
     positions = positions._replace(covariates=positions.covariates[:, source.columns])

@@ -1,4 +1,4 @@
-"""A few whole rows of a loader, with their inputs, for the gradients in all the weights."""
+"""A small sample of a loader's rows with their raw inputs, which the gradient kernel runs again."""
 
 import math
 from typing import NamedTuple
@@ -12,14 +12,18 @@ from .._network.network import Network
 from .positions import Positions
 
 # How many training and validation positions are kept. Each takes a backward pass, so a network with
-# many weights keeps a quarter as many.
+# more than `_MANY_WEIGHTS` trained weights keeps a quarter as many.
 COUNTS = 600, 300
 _MANY_WEIGHTS = 4_000_000
+# The most batches that are kept of inputs that cannot be cut into rows, such as graphs.
 _WHOLE_BATCHES = 32
 
 
 class Row(NamedTuple):
-    """A row's input, or a whole batch's, and some of its ``positions``, numbered by ``index``."""
+    """The input ``x`` of one row, or of a batch that cannot be cut, with some of its positions.
+
+    ``index`` says where the ``positions`` lie in the flattened output for ``x``.
+    """
 
     x: Inputs
     index: Tensor  # type: ignore[assignment]
@@ -27,7 +31,11 @@ class Row(NamedTuple):
 
 
 class KeptRows:
-    """A sample of rows that does not depend on their order. Repeated rows add their weights."""
+    """A sample of about ``count`` positions, from the rows that have the smallest hashes.
+
+    So it does not depend on the order of the rows, and a repeated row adds its weight. ``n_rows``
+    and ``n_positions`` are the weighted counts of everything that was offered.
+    """
 
     def __init__(self, batches: BatchFormat, count: int) -> None:
         self.batches = batches
@@ -36,21 +44,28 @@ class KeptRows:
         self.n_rows = self.n_positions = 0.0
 
     def offer(self, x: Inputs, positions: Positions, rows: int) -> None:
-        """Take note of a batch of so many ``rows``, given all its positions."""
+        """Count a batch of so many ``rows``, and keep any that belong in the sample.
+
+        ``positions`` must hold all the batch's positions, with or without a label.
+        """
         weight = positions.weight.amax(1).view(rows, -1)
         self.n_rows += float(weight.amax(1).sum())
         self.n_positions += float(weight.sum())
-        # Each row gets a random key, and the least keys stay. A batch of graphs counts as one row.
+
+        # Each row's key is a hash, and the least keys stay. A batch of graphs counts as one row.
         sliced = self.batches.slices(x)
         if sliced:
-            inputs = self.batches.without_labels(x) if isinstance(x, dict) else x
+            inputs = x
+            if isinstance(x, dict):
+                inputs = self.batches.without_labels(x)
             labels = positions.y.where(positions.weight > 0, 0).reshape(rows, -1)
             keys = row_hashes([inputs, labels], rows)
         else:
             keys = row_hashes(weight.new_full((1,), self.n_rows), 1)
             weight = weight.view(1, -1)
-        labelled = {key for key, own in zip(keys, weight.any(1).tolist()) if own}
-        kept = {*sorted({*self.rows, *labelled})[: self.count if sliced else _WHOLE_BATCHES]}
+        labelled = {key for key, has_label in zip(keys, weight.any(1).tolist()) if has_label}
+        capacity = self.count if sliced else _WHOLE_BATCHES
+        kept = set(sorted({*self.rows, *labelled})[:capacity])
         self.rows = {key: row for key, row in self.rows.items() if key in kept}
 
         positions = positions._replace(jacobians=[])
@@ -62,11 +77,12 @@ class KeptRows:
             elif key in kept and weight[number].any():
                 index = _shuffled(weight[number].nonzero().squeeze(1), key)
                 index = index[: math.ceil(self.count / len(kept))].clone()
-                own = copied(take(x, rows, [number]) if sliced else x)
-                self.rows[key] = Row(own, index, positions.take(number * width + index))
+                row_input = take(x, rows, [number]) if sliced else x
+                taken = positions.take(number * width + index)
+                self.rows[key] = Row(copied(row_input), index, taken)
 
     def chosen(self) -> list[Row]:
-        """Return the rows, each with its share of the positions."""
+        """Return the kept rows, each cut down to an equal share of the ``count`` positions."""
         each = self.count // len(self.rows)
         found = []
         for _, row in sorted(self.rows.items()):
@@ -85,7 +101,7 @@ def _shuffled(index: Tensor, seed: int) -> Tensor:
 
 
 def kept_rows(network: Network, names: list[str], has_training_rows: bool) -> list[KeptRows]:
-    """Return an empty store for each loader, for the trained weights ``names``."""
+    """Return an empty ``KeptRows`` for each loader, sized for the trained parameters ``names``."""
     large = sum(network.module.get_parameter(name).numel() for name in names) > _MANY_WEIGHTS
     counts = COUNTS if has_training_rows else [sum(COUNTS)]
     divisor = 4 if large else 1

@@ -1,8 +1,13 @@
 """The level of the posterior's variance, before the held-out errors calibrate the noise.
 
-The kernel of the gradients in all the weights gives the linearized network's posterior variance at
-some validation positions, after a few hundred training positions and after a quarter as many. A
-power law through the two leads to all the rows.
+The gradient kernel gives the linearized network's posterior variance at the kept validation
+positions, once after all the kept training positions and once after a quarter of them. A power law
+through the two extrapolates to the true number of rows. The kernel's prior is widened, if need be,
+until it can produce the variation that the last layer has learned.
+
+One factor then scales the Laplace posterior to that level. For ``M`` networks, the variance between
+them is subtracted from the level, but at least ``1 / M`` of it is left. Last, all the parts of the
+mean's variance are scaled down if they exceed 80% of the held-out squared error.
 """
 
 import torch
@@ -14,8 +19,8 @@ from .._math.subsample import subsample
 from .gradients import GradientKernel
 from .sample import Sample, Source
 
-# The most of the held-out error that the posterior may stand for before the calibration. A known
-# noise lowers that, but not below the second share.
+# The largest share of the held-out squared error that the mean's variance may have before the
+# calibration. A known noise variance lowers that limit, but not below `_LEAST_ROOM`.
 _MOST_SHARE = 0.8
 _LEAST_ROOM = 0.02
 # A row of `n` positions counts as `n` to this power: neighbours say much the same.
@@ -23,25 +28,34 @@ _POWER_OF_POSITIONS = 0.25
 
 
 def held_out_average(sample: Sample, values: Tensor) -> Tensor:
-    """Return each target's mean of values ``(N, K)``, which a few large ones do not decide."""
+    """Return each target's robust mean ``(K,)`` of ``values`` ``(N, K)`` over the validation rows.
+
+    Values are capped at five times their 97% quantile, so that a few far rows do not decide it.
+    """
     rows = subsample(sample.held_out.nonzero().squeeze(1), 20_000)
     return capped_mean(values[rows], sample.errors.weight[rows])
 
 
 def _posterior_share(sample: Sample, kernel: GradientKernel) -> float | None:
-    """Return the share of the held-out error that the posterior over all the weights has."""
-    moves = kernel.matrix.diagonal() > 0  # Exact values teach nothing.
-    count = int((moves & ~kernel.held_out).sum())
+    """Return the share of the held-out squared error that the kernel's posterior variance explains.
+
+    The result is None if too few kept positions have a gradient, or their gradients are all alike.
+    """
+    has_gradient = kernel.matrix.diagonal() > 0  # An output without a gradient informs no weight.
+    count = int((has_gradient & ~kernel.held_out).sum())
     kept = sample.kept[0]
-    if count < 8 or not (moves & kernel.held_out).any():
+    if count < 8 or not (has_gradient & kernel.held_out).any():
         return None
-    matrix = kernel.matrix[moves][:, moves]
-    weight = kernel.positions.weight[moves].amax(1)
+
+    matrix = kernel.matrix[has_gradient][:, has_gradient]
+    weight = kernel.positions.weight[has_gradient].amax(1)
     # Weights that stopped early are small. The prior must be wide enough for what they learned.
-    own = matrix[:count, :count]
-    prior_factor = kernel.learned[moves][:count].var() / (own.diagonal().mean() - own.mean())
+    training = matrix[:count, :count]
+    prior_variation = training.diagonal().mean() - training.mean()
+    prior_factor = kernel.learned[has_gradient][:count].var() / prior_variation
     if not prior_factor.isfinite():
         return None
+
     rows = kept.n_rows * (kept.n_positions / kept.n_rows) ** _POWER_OF_POSITIONS
     rows *= count / int((~kernel.held_out).sum())
     ratio = extrapolated_variance(matrix * prior_factor.clamp(min=1), weight, count, rows)
@@ -56,9 +70,12 @@ def fit_level(
     mean_square: Tensor,
     known_noise: Tensor | None,
 ) -> tuple[Tensor, bool]:
-    """Return a factor on each epistemic part ``(N, K, C)``, and whether it may still be fitted.
+    """Return a factor ``(C,)`` on each part of the mean's variance, and whether the level is free.
 
-    The first part is the posteriors', and with several networks the second is their disagreement.
+    The first of the ``parts`` ``(N, K, C)`` is the posteriors' variance. Any second is the
+    networks' disagreement, or the square of one network's correction. ``mean_square`` ``(K,)`` is
+    the held-out squared error. The level is free, for the calibration to fit, unless the kernel has
+    set it.
     """
 
     def share_of(variance: Tensor) -> Tensor:
@@ -70,14 +87,16 @@ def fit_level(
     is_free = True
     if members > 1:
         factors[1] = members / (members - 1)
-    share = (
-        _posterior_share(sample, kernel) if kernel and source.request.level_from_kernel else None
-    )
+
+    share = None
+    if kernel and source.request.level_from_kernel:
+        share = _posterior_share(sample, kernel)
     if share and shares[0] > 0:
         # Averaging removes only the part of a network's error in which it differs from the others.
         between = factors[1] * shares[1] if members > 1 else 0
         factors[0] = max(share - between, share / members) / shares[0]
         is_free = False
+
     room = _MOST_SHARE
     if known_noise is not None:
         room = min(room, max(_LEAST_ROOM, 1 - float(share_of(known_noise))))

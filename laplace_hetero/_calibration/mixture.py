@@ -1,4 +1,21 @@
-"""Fitting the mixture of the errors: its scale, its shape, both together, and a calibration."""
+"""The fit of a mixture of four Gaussians to a mean's errors.
+
+``_math/mixture_shape.py`` defines the parameters. The offsets and widths are constants of each
+target. The log scale, the shift, the spread and the logits are functions of the covariates: one
+layer of GELU units, with linear terms for the first two. The fit has four steps, each by
+likelihood.
+
+1. The scale alone is learned, under a Student-t (``scale_networks``).
+2. The constants are fitted from two starts, one near a Student-t with six degrees of freedom and
+   one at the residuals' quantiles. Their prior is a heavy-tailed distribution around the first.
+3. Five networks learn all the parameters, each without a fifth of the rows, and their outputs are
+   averaged (``fold_networks.py``).
+4. On the validation rows, the constants are fitted again, with a factor on each function's
+   variation and on each part of the mean's variance (``calibrate``).
+
+The mixture's mean is left free, since forcing it to 0 would let a rare component absorb the
+network's bias. ``NoiseModel`` moves it afterwards if the network's mean is to be kept.
+"""
 
 from typing import NamedTuple
 
@@ -15,16 +32,18 @@ from .scale import Errors, scale_networks, typical_square
 
 
 class Epistemic(NamedTuple):
-    """What is known of the held-out errors beside the noise.
+    """The variance of the mean, as far as it is known before the mixture is fitted.
 
     Attributes
     ----------
     parts : Tensor
-        ``(N, K, C)``: variances of the mean, which are 0 for the other rows.
+        ``(N, K, C)``: its additive parts at the held-out rows, and 0 at the other rows.
     is_free : bool
-        Whether their level is open. If not, only strong evidence moves it.
+        Whether the factors on the parts get a weak prior. If not, they get a tight one around 1,
+        which only strong evidence moves.
     step : Tensor, optional
-        A part of the residuals ``(N, K)`` that is no noise. Its square is the last part.
+        ``(N, K)``: the part of the residuals that a correction of the mean would remove, and so is
+        no noise. Its square gives the last of the ``parts``.
     """
 
     parts: Tensor
@@ -33,7 +52,10 @@ class Epistemic(NamedTuple):
 
 
 class MixtureModel(Regressor):
-    """Maps covariates to the variation of the mixture's parameters around ``bias``."""
+    """Maps covariates to the variation of the mixture's parameters around ``bias`` ``(Q, K)``.
+
+    ``rounding`` ``(K,)`` is the variance of the labels' rounding, which each component includes.
+    """
 
     bias: Tensor
     rounding: Tensor
@@ -43,18 +65,23 @@ class MixtureModel(Regressor):
         return self.bias.view(len(self.bias), *[1] * (variation.ndim - 2), -1).to(variation)
 
     def components(self, variation: Tensor, posterior: Tensor) -> Components:
+        """Return the errors' Gaussian components, for a mean with the variance ``posterior``."""
         bias = self.bias_like(variation)
         return shape.components(variation.movedim(-1, 0), bias, posterior, self.rounding.to(bias))
 
     def log_variance(self, covariates: Tensor) -> Tensor:
-        """Return twice the first parameter, which is about the log variance."""
+        """Return twice the log scale, ``(..., K)``, which is about the noise's log variance."""
         return 2 * (self(covariates)[..., 0] + self.bias[0])
 
 
 def recentred(
     model: MixtureModel, covariates: Tensor, residuals: Tensor, variance: Tensor, weight: Tensor
 ) -> MixtureModel:
-    """Return the mixture with each target's constant shift at its posterior mean on these rows."""
+    """Return the mixture with each target's constant shift at its posterior mean on these rows.
+
+    The posterior is evaluated on a grid within 0.3 of the present shift, under a flat prior.
+    ``variance`` ``(N, K)`` is that of the mean whose ``residuals`` are given.
+    """
     labels = torch.stack([residuals, model.rounding.expand_as(residuals), variance], -1)
     variation = model(covariates).movedim(-1, 0)
     bias = model.bias.unsqueeze(1)
@@ -66,24 +93,34 @@ def recentred(
 
 
 def rounding_variance(y: Tensor, residuals: Tensor, weight: Tensor) -> Tensor:
-    """Return the variance ``(K,)`` of the rounding that repeated labels show, as counts do.
+    """Return the variance ``(K,)`` of rounding: ``step**2 / 12`` for labels that repeat on a grid.
 
-    With that much noise, no component can collapse onto one value. Where the residuals are far
-    smaller than the steps, they cannot come from rounding, and it fades.
+    With that much noise, no component can collapse onto one value, such as a count. Residuals that
+    are far smaller than the step cannot come from rounding, so the variance then fades to 0.
     """
-    found = y.new_zeros(y.shape[1])
+    variance = y.new_zeros(y.shape[1])
     for target, (column, known) in enumerate(zip(y.T, weight.T > 0)):
         values, counts = column[known].unique(return_counts=True)
         gaps = pad(values.diff(), (1, 1), value=torch.inf)
         steps = torch.minimum(gaps[:-1], gaps[1:])[: len(values)]
-        found[target] = (counts * steps.square())[counts > 1].sum() / counts.sum() / 12
-    return found.minimum(typical_square(residuals, weight).square() / found).nan_to_num(posinf=0)
+        variance[target] = (counts * steps.square())[counts > 1].sum() / counts.sum() / 12
+    limit = typical_square(residuals, weight).square() / variance
+    return variance.minimum(limit).nan_to_num(posinf=0)
 
 
-class Calibration(NamedTuple):
-    """Parameters ``(Q, K)``, and factors on their variation and on the epistemic parts.
+class MixtureCalibration(NamedTuple):
+    """The result of ``calibrate``.
 
-    ``loss`` ``(K,)`` is each target's negative log posterior density.
+    Attributes
+    ----------
+    bias : Tensor
+        ``(Q, K)``: the constant parts of the mixture's parameters.
+    factors : Tensor
+        ``(P,)``: a factor on each parameter's variation. The logits share one.
+    epistemic_factors : Tensor
+        ``(C,)``: a factor on each part of the mean's variance.
+    loss : Tensor
+        ``(K,)``: each target's negative log posterior density.
     """
 
     bias: Tensor
@@ -94,11 +131,24 @@ class Calibration(NamedTuple):
 
 def calibrate(
     rows: Examples, variation: Tensor, start: Tensor, center: Tensor, is_free: bool, steps: int
-) -> Calibration:
-    """Return the calibration of highest posterior density, for a prior around ``center``.
+) -> MixtureCalibration:
+    """Return the mixture's constants and factors of highest posterior density, by L-BFGS.
 
-    The labels are those of ``shape.losses``, with the mean's variance in its parts. The targets
-    share one change of their parameters, and each has one of its own.
+    The targets share one change of the constants, and each has a change of its own.
+
+    Parameters
+    ----------
+    rows : Examples
+        Their labels are the residual, the variance of rounding, and the parts of the mean's
+        variance.
+    variation : Tensor
+        ``(P, N, K)``, out of fold.
+    start, center : Tensor
+        ``(Q, K)``: the constants at which the search starts, and the centre of their prior.
+    is_free : bool
+        Whether the log factors on the mean's variance have a standard normal prior, or a tight one.
+    steps : int
+        The most iterations.
     """
     labels = rows.labels.double()
     weight = rows.weight.double()
@@ -107,24 +157,30 @@ def calibrate(
     parts = labels[..., 2:]
     size, targets = start.shape
     sizes = [size * targets, size, 4, parts.shape[-1]]
-    free = pad((start - center).flatten(), (0, sum(sizes[1:]))).requires_grad_()
+    unknowns = pad((start - center).flatten(), (0, sum(sizes[1:]))).requires_grad_()
 
-    def evaluate() -> tuple[Calibration, Tensor]:
-        own, shared, slopes, logs = free.split(sizes)
+    def evaluate() -> tuple[MixtureCalibration, Tensor]:
+        per_target, shared, slopes, log_factors = unknowns.split(sizes)
         # What all the targets share sees that many more values, so it takes shorter steps.
-        shared, slopes, logs = (part / targets**0.5 for part in (shared, slopes, logs))
-        own = own.view(size, targets)
-        bias = center + own + shared.unsqueeze(1) * (targets > 1)
+        shared = shared / targets**0.5
+        slopes = slopes / targets**0.5
+        log_factors = log_factors / targets**0.5
+        per_target = per_target.view(size, targets)
+        bias = center + per_target + shared.unsqueeze(1) * (targets > 1)
         factors = 1 + torch.cat([slopes[:3], slopes[3:].expand(shape.M)])
-        total = torch.cat([fixed, parts @ logs.exp().unsqueeze(1)], -1)
+
+        total = torch.cat([fixed, parts @ log_factors.exp().unsqueeze(1)], -1)
         losses = shape.losses(total, factors.view(-1, 1, 1) * variation, bias.unsqueeze(1))
-        loss = (weight * losses).sum(0) + shape.penalty(own).sum(0)
+        loss = (weight * losses).sum(0) + shape.penalty(per_target).sum(0)
         prior = shape.penalty(torch.cat([shared, slopes])).sum()
-        prior = prior + (logs.square() / 2 if is_free else 3 * shape.penalty(logs)).sum()
-        return Calibration(bias, factors, logs.exp(), loss), loss.sum() + prior
+        if is_free:
+            prior = prior + (log_factors.square() / 2).sum()
+        else:
+            prior = prior + (3 * shape.penalty(log_factors)).sum()
+        return MixtureCalibration(bias, factors, log_factors.exp(), loss), loss.sum() + prior
 
     def objective() -> Tensor:
-        free.grad = None
+        unknowns.grad = None
         loss = evaluate()[1] * targets / weight.sum().clamp(min=1)
         loss.backward()
         # After too long a step, a variance may underflow to 0. The line search must then turn back.
@@ -132,31 +188,41 @@ def calibrate(
 
     options = {"max_iter": steps, "tolerance_change": 1e-5 * targets}
     with torch.enable_grad():
-        torch.optim.LBFGS([free], line_search_fn="strong_wolfe", **options).step(objective)  # type: ignore[arg-type]
-    return Calibration._make(part.detach() for part in evaluate()[0])
+        torch.optim.LBFGS([unknowns], line_search_fn="strong_wolfe", **options).step(objective)  # type: ignore[arg-type]
+    return MixtureCalibration._make(part.detach() for part in evaluate()[0])
 
 
 def _first_shape(rows: Examples, variation: Tensor, usual: Tensor) -> Tensor:
-    """Return each target's better parameters from two starts: one mode, and the quantiles."""
+    """Return each target's constants ``(Q, K)``, fitted from whichever of two starts ends better.
+
+    One start is the ``usual`` shape, which has one mode. The other has its components at the
+    residuals' quantiles, from where separate modes and rare events are found.
+    """
     z = rows.labels[..., 0] * (-variation[0] - usual[0]).exp()
     apart = shape.from_quantiles(usual[0], z.where(rows.weight > 0, torch.nan))
-    first, second = (calibrate(rows, variation, s, usual, False, 12) for s in (usual, apart))
+    first = calibrate(rows, variation, usual, usual, is_free=False, steps=12)
+    second = calibrate(rows, variation, apart, usual, is_free=False, steps=12)
     return torch.where(first.loss <= second.loss, first.bias, second.bias)
 
 
 def fit_mixture(
     errors: Errors, epistemic: Epistemic, y: Tensor, bend: Tensor | float = 0.0
 ) -> tuple[MixtureModel, Tensor]:
-    """Return the mixture of the errors, and a factor on each part of their epistemic variance.
+    """Return the mixture of the errors, and a factor ``(C,)`` on each part of the mean's variance.
 
-    ``y`` ``(N, K)`` has the labels. If they are logarithms, ``bend`` ``(K,)`` is their unit.
+    ``y`` ``(N, K)`` has the labels. If they are logarithms, ``bend`` ``(K,)`` is the number of
+    natural log units in one of theirs. A wide spread in those units lightens the prior's tails.
     """
     residuals = errors.residuals
-    (parts, is_free, step) = epistemic
+    parts, is_free, step = epistemic
     rounding = rounding_variance(y, residuals, errors.weight)
     # The networks learn from the residuals without the step, which would pass for noise.
-    noise = errors if step is None else errors._replace(residuals=residuals - step)
-    known = (parts if step is None else parts[..., :-1]).sum(-1)
+    if step is None:
+        noise = errors
+        known = parts.sum(-1)
+    else:
+        noise = errors._replace(residuals=residuals - step)
+        known = parts[..., :-1].sum(-1)
     unit = noise.unit
     rounded = (rounding / unit.square()).expand_as(y)
     for_training = [noise.residuals / unit, rounded, known / unit.square()]

@@ -1,4 +1,4 @@
-"""The moments of ``ErrorBars``: one or more networks with their posteriors, and their noise."""
+"""The predictions of ``ErrorBars``: the average of one or more networks, and its noise model."""
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
@@ -28,9 +28,19 @@ from .noise_model import NoiseModel
 
 
 class _Average(NamedTuple):
-    """The networks' mean, the noise's parameters, and the two parts of that mean's error.
+    """The average of the networks on some rows, before the noise model is applied.
 
-    ``spread`` is what a method gives for the posteriors. ``disagreement_root`` is ``(..., K, M)``.
+    Attributes
+    ----------
+    mean : Tensor
+        ``(..., K)``.
+    parameters : Tensor
+        The noise model's parameters, from the first network's readout.
+    spread : Tensor
+        The posteriors' average variance or covariance, or a root of that, as the ``Method`` asks.
+    disagreement_root : Tensor
+        ``(..., K, M)``: a root of the covariance between the networks' means. It has no columns for
+        one network.
     """
 
     mean: Tensor
@@ -41,14 +51,20 @@ class _Average(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class NetworkAverage(Linearized):
-    """The average of the ``members``. Without ``noise``, the only one gives its own.
+    """The average of the ``members``' linearized means, with a model of the labels' noise.
 
-    The variance of that average is the average of theirs, plus ``disagreement`` times the variance
-    of their means. The noise model reads the first one's readout, and turns that variance into the
-    epistemic one. A root has each member's columns, one for each member, the noise model's, and
-    those of the local error.
+    The variance of that average is the average of their posterior variances, plus ``disagreement``
+    times the variance between their means. The ``noise`` model reads the first member's readout,
+    and turns that variance into the epistemic one. Without ``noise`` there is only one member,
+    which predicts its own noise.
 
-    The posteriors overstate the variance of an average of many rows by the factor ``inflation``.
+    A root of the epistemic covariance has, in this order: each member's posterior columns, one
+    column for each member's distance from the average, one for the mean's known error, and those of
+    the *local* error, which the posteriors do not span.
+
+    The posteriors overstate the variance of an average of many rows by the factor ``inflation``. So
+    only the share ``1 / inflation`` of their variance is drawn from the weights, and the rest is
+    local error. ``coupling`` is the copula within a row.
     """
 
     members: tuple[FittedModel, ...]
@@ -67,19 +83,22 @@ class NetworkAverage(Linearized):
 
     @property
     def _has_local(self) -> bool:
-        """Whether covariances have a local part. Those of formats 2 and 3 have none."""
+        """Whether covariances include the local error. Fits stored in formats 2 and 3 have none."""
         return isinstance(self.noise, NoiseModel)
 
     @property
     def root_sizes(self) -> list[int]:
-        """The number of each member's columns in the root, and then that of the others."""
+        """The number of the root's columns for each member's posterior, and then for the rest."""
         count = len(self.members)
         targets = self.members[0].fit.n_targets
         others = (count if count > 1 else 0) + self._has_local * (1 + targets * FEATURES)
         return [*(fitted.root_size for fitted in self.members), others]
 
     def colour(self, noise: Tensor) -> Tensor:
-        """Turn normal draws for the root's columns into steps along the ``"gradients"``."""
+        """Map standard normal draws for the root's columns to coefficients of the ``"gradients"``.
+
+        Each member's part becomes a centred draw from its posterior. The rest is unchanged.
+        """
         *parts, rest = noise.split(self.root_sizes, -1)
         return torch.cat([*(m.posterior.colour(p) for m, p in zip(self.members, parts)), rest], -1)
 
@@ -93,11 +112,15 @@ class NetworkAverage(Linearized):
         def convert(tensor: Tensor) -> Tensor:
             stays_half = tensor.dtype in HALF_PRECISION and like.dtype in HALF_PRECISION
             stays = stays_half or not tensor.is_floating_point()
-            return tensor.to(like.device, None if stays else dtype)
+            new_dtype = None if stays else dtype
+            return tensor.to(like.device, new_dtype)
+
+        def moved(part: Tensor | None) -> Tensor | None:
+            return None if part is None else part.to(like.device)
 
         members = tuple(fitted.converted(convert) for fitted in self.members)
         noise = self.noise and deepcopy(self.noise)._apply(convert)
-        coupling = Coupling._make(p if p is None else p.to(like.device) for p in self.coupling)
+        coupling = Coupling._make(map(moved, self.coupling))
         return replace(self, members=members, noise=noise, coupling=coupling)
 
     def _modes(self, differentiable: bool) -> AbstractContextManager[object]:
@@ -106,15 +129,19 @@ class NetworkAverage(Linearized):
     def _averaged(
         self, x: Inputs, method: Method, differentiable: bool, kept: list[Kept] | None = None
     ) -> _Average:
+        """Return the members' average on one batch. ``kept`` collects what their draws need."""
         each = []
         count = len(self.members)
         for index, fitted in enumerate(self.members):
-            read = None if index or self.noise is None else self.noise.read
-            own = None if kept is None else kept[index]
-            each.append(fitted.of_batch(x, method, differentiable, read, own))
+            read = None
+            if index == 0 and self.noise is not None:
+                read = self.noise.read
+            member_kept = None if kept is None else kept[index]
+            each.append(fitted.of_batch(x, method, differentiable, read, member_kept))
         means, parameters, spreads = zip(*each)
         if count == 1:
             return _Average(means[0], parameters[0], spreads[0], means[0].unsqueeze(-1)[..., :0])
+
         stack = torch.stack(means, -1)
         mean = stack.mean(-1)
         disagreement_root = (stack - mean.unsqueeze(-1)) * (self.disagreement / count) ** 0.5
@@ -125,22 +152,30 @@ class NetworkAverage(Linearized):
     def _average_over(
         self, batches: Iterable[Inputs], method: Method, grad: bool, kept: list[Kept] | None = None
     ) -> _Average:
+        """Return ``_averaged`` for all the batches, joined along the rows."""
         # Each batch goes through all the networks before the next, since a loader may shuffle.
         inputs = filter(self.network.batches.rows, batches)
         return _Average._make(join(self._averaged(x, method, grad, kept) for x in inputs))
 
     def _parts(self, average: _Average, variance: Tensor) -> tuple[Parts, ErrorParts]:
-        """Return the three moments and the last one's parts, for the posteriors' ``variance``."""
+        """Return ``(mean, aleatoric, epistemic)``, and the parts of the mean's error for draws.
+
+        ``variance`` is the posteriors' marginal variance, without the disagreement.
+        """
         assert self.noise is not None
         mean, parameters, _, disagreement_root = average
-        found = self.noise.split(mean, parameters, variance + disagreement_root.square().sum(-1))
-        parts = error_parts(found, variance, disagreement_root, self.inflation, self.coupling)
+        moments = self.noise.split(mean, parameters, variance + disagreement_root.square().sum(-1))
+        parts = error_parts(moments, variance, disagreement_root, self.inflation, self.coupling)
         if self._has_local:
-            parts = parts.with_bounded_totals(found.aleatoric + found.epistemic)
-        return found[:3], parts
+            parts = parts.with_bounded_totals(moments.aleatoric + moments.epistemic)
+        return moments[:3], parts
 
     def _with_root(self, x: Inputs, method: Method, differentiable: bool) -> Parts:
-        """Return the mean, the noise, a root without the local error, and that error's tensors."""
+        """Return a batch's mean and noise variance, and three tensors for its epistemic covariance.
+
+        Those are a root without the local error, and that error's standard deviation and random
+        Fourier features.
+        """
         average = self._averaged(x, method, differentiable)
         first = self.members[0]
         pilots = first.pilots()
@@ -156,13 +191,17 @@ class NetworkAverage(Linearized):
     def _roots(
         self, batches: Iterable[Inputs], method: Method, differentiable: bool
     ) -> tuple[Tensor, Tensor, Tensor, LocalError]:
+        """Return the mean, the noise variance, a root without the local error, and that error."""
         inputs = filter(self.network.batches.rows, batches)
         each = (self._with_root(x, method, differentiable) for x in inputs)
         mean, noise, root, std, features = join(each)
         return mean, noise, root, LocalError(std, features, self.coupling)
 
     def over(self, batches: Iterable[Inputs], method: Method, differentiable: bool) -> Parts:
-        """As for any ``Linearized``. Only outputs without positions get a whole root."""
+        """Return the mean, the noise variance, and the epistemic variance, covariance or root.
+
+        ``method`` says which. A root includes the local error only for outputs without positions.
+        """
         if self.noise is None:
             return self.members[0].over(batches, method, differentiable)
         with self._modes(differentiable):
@@ -179,6 +218,7 @@ class NetworkAverage(Linearized):
             return mean, noise, root
 
     def _joint(self, batches: Iterable[Inputs], differentiable: bool) -> Parts:
+        """Return the flat mean and noise variance, and the joint epistemic covariance."""
         if not self._has_local:
             return super()._joint(batches, differentiable)
         with self._modes(differentiable):
@@ -194,6 +234,7 @@ class NetworkAverage(Linearized):
             return mean, noise, root @ root.mT + local.along_last_positions()
 
     def _around(self, mean: Tensor, errors: Tensor, variance: Tensor) -> Tensor:
+        """Return draws of the mean from Gaussian ``errors``, inside the bounds if there are any."""
         if isinstance(self.noise, NoiseModel) and self.noise.bounds is not None:
             return Clip(*self.noise.bounds).inside(mean, errors, variance)
         return mean + errors
@@ -206,6 +247,7 @@ class NetworkAverage(Linearized):
     def _predicted(
         self, batches: Iterable[Inputs], differentiable: bool
     ) -> tuple[Parts, MeanError, _Average | None]:
+        """Return the three moments, the mean's error for draws, and the average behind them."""
         if self.noise is None:
             return *self.members[0].moments_and_error(batches, differentiable), None
         with self._modes(differentiable):
@@ -213,7 +255,9 @@ class NetworkAverage(Linearized):
             average = self._average_over(batches, "marginals", differentiable, kept)
             moments, parts = self._parts(average, average.spread)
             pairs = zip(self.members, kept)
-            each = [fitted.weight_draws(own, average.mean, differentiable) for fitted, own in pairs]
+            each = [
+                fitted.weight_draws(rows, average.mean, differentiable) for fitted, rows in pairs
+            ]
             return moments, MeanError(AveragedDraws(each), average.spread, *parts), average
 
     def predictive(
@@ -228,16 +272,17 @@ class NetworkAverage(Linearized):
         with self._modes(differentiable):
             mean, parameters, variance = _pooled(average)
             # The caller may write to the mean before the distribution is built.
-            law = partial(self.noise.law, mean.clone(), parameters, variance, layout)
-        return with_later_law(result, law)
+            build_distribution = partial(self.noise.law, mean.clone(), parameters, variance, layout)
+        return with_later_law(result, build_distribution)
 
     def marginals(self, batches: Iterable[Inputs], differentiable: bool) -> Parts:
-        """Return what the noise model takes: the mean, its parameters, and the mean's variance."""
+        """Return the mean, the noise parameters and the mean's variance, for the noise model."""
         with self._modes(differentiable):
             return _pooled(self._average_over(batches, "marginals", differentiable))
 
 
 def _pooled(average: _Average) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the mean, the noise parameters, and the posteriors' variance plus the disagreement."""
     return (
         average.mean,
         average.parameters,

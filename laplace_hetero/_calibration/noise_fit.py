@@ -14,15 +14,19 @@ from .sample import Sample
 def fit_noise(
     sample: Sample, residuals: Tensor, epistemic: Epistemic, bounds: Tensor | None, refit: bool
 ) -> tuple[NoiseModel, Tensor]:
-    """Return the noise model, and a factor on each part of the epistemic variance.
+    """Return the noise model, and a factor ``(C,)`` on each part of the mean's variance.
 
-    The ``residuals`` ``(N, K)`` are those of the mean that the predictor will have.
+    Exact values get their probabilities first. The mixture is then fitted to the other labels, and
+    distilled. The ``residuals`` ``(N, K)`` are those of the mean that the predictor will have. The
+    model counts all of its spread as noise, until ``with_share`` changes that.
     """
     y = sample.positions.y
     weight = sample.positions.weight
     keeps_mean = bounds is None and not refit
     known = weight > 0
-    # A label may equal both the output and a fixed value. It goes to the one that is not moved.
+
+    # A label may equal both the network's output and a fixed value. It counts as the output if the
+    # mean is kept, and otherwise as the fixed value, since that outcome is then not moved.
     on_output = sample.is_exact & known
     values = exact_values(y.where(known & ~(on_output & keeps_mean), torch.nan), bounds)
     on_value = (y.unsqueeze(-1) == values.T) & ~(on_output & keeps_mean).unsqueeze(-1)
@@ -35,8 +39,11 @@ def fit_noise(
     errors = sample.errors._replace(residuals=residuals, weight=weight * ~outcomes.any(-1))
     mixture, factors = fit_mixture(errors, epistemic, y)
     mixture = distilled(mixture, sample.positions.covariates)
+
     size = nanmedian(y.where(known & (y != 0), torch.nan).abs()).nan_to_num(1.0)
     least = (sample.eps * size).square().clamp(min=torch.finfo(sample.network.dtype).tiny)
-    values = values.nan_to_num() if bounds is None else values.nan_to_num().clamp(*bounds)
+    values = values.nan_to_num()
+    if bounds is not None:
+        values = values.clamp(*bounds)
     share = torch.ones_like(least)
     return NoiseModel(mixture, chances, values, bounds, least, share, keeps_mean), factors

@@ -1,4 +1,16 @@
-"""How much of the fitted distribution's spread is the labels' noise. The rest is epistemic."""
+"""The share of the fitted distribution's spread that is the labels' noise.
+
+The validation rows show only the sum of the noise and the mean's error. To tell them apart,
+``_math/label_noise.py`` fits a Gaussian process with the gradient kernel to the kept labels, with
+noise in proportion to the rough scale. The ratio of that noise to the validation labels' squared
+residuals is the noise's share of the predictive variance. Each row enters that ratio in units of
+its own scale, and with a residual of at most three scales.
+
+Whatever the mixture's own spread has beyond that share is the *remainder*, and is epistemic. It is
+shrunk by the James-Stein factor ``1 - 2 (standard error / remainder)**2``, and is never negative.
+The predictive distribution does not depend on it. If the user gives ``noise_variance``, that sets
+the share instead.
+"""
 
 import torch
 from torch import Tensor
@@ -27,12 +39,14 @@ def checked_noise(noise_variance: object, sample: Sample) -> Tensor | None:
             f"`noise_variance` must be a number of at least 0, or one for each of the "
             f"{positions.y.shape[1]} target(s). It got {noise_variance!r}."
         )
+
     weight = positions.weight * sample.held_out.unsqueeze(1)
     squares = positions.residuals.square()
     mean_square = (weight * squares).sum(0) / weight.sum(0)
     # The noise is a part of the error, so only sampling can make it the larger of the two.
     error = (weight * (squares - mean_square)).square().sum(0).sqrt() / weight.sum(0)
-    if (too_large := noise > 2 * mean_square + 4 * error).any():
+    too_large = noise > 2 * mean_square + 4 * error
+    if too_large.any():
         target = int(too_large.nonzero()[0])
         raise ValueError(
             f"`noise_variance` is {noise[target]:.3g} for target {target}, but its whole mean "
@@ -46,15 +60,18 @@ def checked_noise(noise_variance: object, sample: Sample) -> Tensor | None:
 def _predicted(
     sample: Sample, among: Tensor, noise: NoiseModel, residuals: Tensor, variance: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Return some marked positions, and their errors, aleatoric variances and whole variances."""
+    """Apply the noise model to a subsample of the positions in the mask ``among``.
+
+    Return their indices, and their errors, aleatoric variances and total variances ``(n, K)``.
+    """
     positions = sample.positions
     index = subsample(among.nonzero().squeeze(1), max(1000, 2**15 // residuals.shape[1]))
     covariates = positions.covariates[index]
     y = positions.y[index]
     center = (y - residuals[index]).to(covariates)
-    found = noise.split(center, noise.read(covariates), variance[index].to(center))
-    aleatoric = found.aleatoric.double()
-    return index, y - found.mean, aleatoric, aleatoric + found.epistemic
+    moments = noise.split(center, noise.read(covariates), variance[index].to(center))
+    aleatoric = moments.aleatoric.double()
+    return index, y - moments.mean, aleatoric, aleatoric + moments.epistemic
 
 
 def estimated_share(
@@ -67,13 +84,14 @@ def estimated_share(
 ) -> Tensor:
     """Return the share ``(K,)`` of the ``noise`` model's spread that the labels show to be noise.
 
-    ``residuals`` and ``variance`` ``(N, K)`` belong to the networks' mean, on the sample.
+    ``residuals`` and ``variance`` ``(N, K)`` are the errors of the networks' mean on the sample,
+    and its calibrated variance.
     """
     kept = kernel.positions
     std = scale(kept.covariates)
     weight = sample.noisy_weight(kept)
     weight = weight * ~wild_labels(kept.residuals / std * (weight > 0), kept.y, kept.covariates)
-    found = noise_share(kernel.matrix, kept.y, kept.residuals, weight, std, kernel.held_out)
+    estimate = noise_share(kernel.matrix, kept.y, kept.residuals, weight, std, kernel.held_out)
 
     index, errors, aleatoric, total = _predicted(
         sample, sample.held_out, noise, residuals, variance
@@ -86,15 +104,17 @@ def estimated_share(
 
     # With bounds or a refit, the final mean has other errors than the networks' own.
     factor = ratio(sample.positions.residuals[index].square(), errors.square())
-    return NoiseShare(factor * found.share, factor * found.standard_error).of(
-        ratio(aleatoric, total)
-    )
+    rescaled = NoiseShare(factor * estimate.share, factor * estimate.standard_error)
+    return rescaled.of(ratio(aleatoric, total))
 
 
 def known_share(
     sample: Sample, known: Tensor, noise: NoiseModel, residuals: Tensor, variance: Tensor
 ) -> Tensor:
-    """Return the share ``(K,)``, perhaps over 1, that gives the ``known`` average noise."""
+    """Return the share ``(K,)`` of the model's spread that averages to the ``known`` noise.
+
+    The share exceeds 1 if the known noise is larger than that spread.
+    """
     everywhere = torch.ones_like(sample.held_out)
     index, _, aleatoric, _ = _predicted(sample, everywhere, noise, residuals, variance)
     weight = sample.positions.weight[index]

@@ -1,4 +1,14 @@
-"""The distribution of the labels around a trained network's output."""
+"""The distribution of the labels around a trained network's output.
+
+It is the fitted Gaussian mixture, beside the probabilities of any exact values. If the network's
+mean is kept, the whole distribution is moved until it has that mean, and the square of the move is
+added to each component's variance, as epistemic. An exact value then becomes a narrow Gaussian,
+whose standard deviation is the size of the move.
+
+With ``bounds`` or ``refit_mean`` nothing is moved. A fixed value is then a point mass, and the mean
+is that of the distribution. With bounds the mixture is clipped, and each component's clipped
+variance is split into aleatoric and epistemic in the ratio that it had before.
+"""
 
 import math
 from collections.abc import Mapping
@@ -21,16 +31,20 @@ from .mixture import MixtureModel
 
 
 def _centred(components: Components) -> Components:
-    """Move the errors to a mean of 0. By that much the network is known to be off."""
+    """Shift the components to a mean of 0, and record the shift as a known error of the mean."""
     offset = (components.weights * components.locs).sum(0)
     return components._replace(locs=components.locs - offset, mean_errors=offset)
 
 
-def _joined(
+def _with_narrow_components(
     components: Components, rest: Tensor, locs: Tensor, chances: Tensor, noise: Tensor
 ) -> Components:
-    """Return the components, which have the probability ``rest``, beside some narrow ones."""
-    zeros, chances = torch.zeros_like(locs), chances.clamp(min=1e-30)  # Their logarithm is finite.
+    """Return the mixture with narrow components added at ``locs``, of the variance ``noise``.
+
+    The added components have the probabilities ``chances``, and the others share ``rest``.
+    """
+    zeros = torch.zeros_like(locs)
+    chances = chances.clamp(min=1e-30)  # This keeps their logarithm finite.
     mean_errors = components.mean_errors + torch.zeros_like(components.locs)
     return Components(
         weights=torch.cat([rest * components.weights, chances]) / (rest + chances.sum(0)),
@@ -50,11 +64,11 @@ class NoiseModel(nn.Module):
     values : Tensor
         ``(A, K)``: where the point masses lie, after a first one at the network's own output.
     bounds : Tensor or None
-        ``(2, K)``.
+        ``(2, K)``: the lower and upper end of each target's support.
     least : Tensor
-        ``(K,)``: the squared rounding error of a typical label.
+        ``(K,)``: the least noise variance: the squared floating-point error of a typical label.
     noise_share : Tensor
-        ``(K,)``: how much of the spread that the posterior leaves is noise. The rest is epistemic.
+        ``(K,)``: the share of the mixture's own spread that is noise. The rest is epistemic.
     keeps_mean : bool
         Whether the distribution is moved until its mean is the network's.
     """
@@ -81,7 +95,9 @@ class NoiseModel(nn.Module):
         self.keeps_mean = keeps_mean
         buffers = {"values": values, "bounds": bounds, "least": least, "noise_share": noise_share}
         for name, value in buffers.items():
-            self.register_buffer(name, None if value is None else value.to(mixture.center))
+            if value is not None:
+                value = value.to(mixture.center)
+            self.register_buffer(name, value)
 
     @property
     def description(self) -> str:
@@ -89,7 +105,7 @@ class NoiseModel(nn.Module):
 
     @property
     def is_direct(self) -> bool:
-        """Whether the two variances follow from a distilled mixture's moments alone."""
+        """Whether the aleatoric and epistemic variances need only a distilled mixture's moments."""
         is_plain = self.keeps_mean and self.chances is None
         return is_plain and isinstance(self.mixture, DistilledMixture)
 
@@ -110,12 +126,14 @@ class NoiseModel(nn.Module):
     def from_state(cls, state: Mapping[str, Any]) -> Self:
         kind = DistilledMixture if state["is_distilled"] else MixtureModel
         mixture = kind(**state["mixture"])
-        chances = None if state["chances"] is None else ChanceModel(**state["chances"])
+        chances = None
+        if state["chances"] is not None:
+            chances = ChanceModel(**state["chances"])
         rest = (state[key] for key in ("values", "bounds", "least", "noise_share", "keeps_mean"))
         return cls(mixture, chances, *rest)
 
     def with_share(self, share: Tensor) -> Self:
-        """Return the model with this ``noise_share``. Beyond 1, the mixture is widened instead."""
+        """Return a copy with this ``noise_share``. A share above 1 widens the mixture instead."""
         state = self.state()
         bias = state["mixture"]["bias"].clone()
         bias[0] += share.clamp(min=1).log().to(bias) / 2
@@ -123,27 +141,37 @@ class NoiseModel(nn.Module):
         return self.from_state(state | {"noise_share": share.clamp(max=1)})
 
     def read(self, covariates: Tensor) -> Tensor:
-        """Map a readout ``(..., F)`` to the parameters ``(..., K, P)`` that the methods take."""
+        """Map a readout ``(..., F)`` to the ``parameters`` ``(..., K, P)`` of the other methods.
+
+        Those are the mixture's variation, and then the probabilities of any exact outcomes and
+        their variances.
+        """
         variation = self.mixture(covariates)
         if self.chances is None:
             return variation
         return torch.cat([variation, self.chances(covariates)], -1)
 
     def average_log_variance(self, summaries: Tensor) -> Tensor:
-        """Return one number for each row, from the mean of its covariates, which comes first."""
+        """Return each row's log noise variance ``(B,)``, roughly, averaged over the targets.
+
+        It is read at the mean of the row's covariates, with which its ``summaries`` begin.
+        """
         return self.mixture.log_variance(summaries[:, : len(self.mixture.center)]).mean(1)
 
     def rounding(self, mean: Tensor) -> Tensor:
-        """Return the variance of a prediction that is certain."""
+        """Return the variance of a certain prediction, which is only floating-point error."""
         return self.least + (4 * torch.finfo(mean.dtype).eps * mean).square()
 
     def _errors(
         self, mean: Tensor, parameters: Tensor, posterior: Tensor
     ) -> tuple[Components, Points | None]:
-        """Return the components of the labels less ``mean``, and the point masses."""
+        """Return the components of ``label - mean``, and any point masses (in label units)."""
         if self.chances is None:
             components = self.mixture.components(parameters, posterior)
-            return _centred(components) if self.keeps_mean else components, None
+            if self.keeps_mean:
+                components = _centred(components)
+            return components, None
+
         count = 2 * (1 + len(self.values))
         variation, outcomes = parameters.split([parameters.shape[-1] - count, count], -1)
         components = self.mixture.components(variation, posterior)
@@ -151,15 +179,24 @@ class NoiseModel(nn.Module):
         values = self.values.view(len(self.values), *[1] * (mean.ndim - 1), len(self.least))
         rest = (1 - chances.sum(0)).clamp(min=1e-30)
         rounding = self.rounding(mean)
-        exact: Points | None = Points(values, chances[1:], variances[1:])
+        exact = Points(values, chances[1:], variances[1:])
+
         if self.keeps_mean:  # A mass that is moved off its value becomes a narrow component.
-            components = _centred(_joined(components, rest, values - mean, chances[1:], rounding))
+            components = _centred(
+                _with_narrow_components(components, rest, values - mean, chances[1:], rounding)
+            )
             rest = rest + chances[1:].sum(0)
         on_output = torch.zeros_like(mean)[None]
-        components = _joined(components, rest, on_output, chances[:1], rounding)
-        return components, None if self.keeps_mean or not len(values) else exact
+        components = _with_narrow_components(components, rest, on_output, chances[:1], rounding)
+        if self.keeps_mean or not len(values):
+            return components, None
+        return components, exact
 
     def _split_of_errors(self, mean: Tensor, parameters: Tensor, posterior: Tensor) -> Split:
+        """Return the moments of ``label - mean``, with all the mixture's spread counted as noise.
+
+        If the mean is kept, the result's ``mean`` has no meaning, and ``split`` replaces it.
+        """
         mixture = self.mixture
         if self.is_direct:
             assert isinstance(mixture, DistilledMixture)
@@ -167,23 +204,31 @@ class NoiseModel(nn.Module):
             spread = std * std + mixture.rounding
             slope = torch.ones_like(std)
             return Split(mean, spread, posterior + offset * offset, slope, offset)
+
         components, exact = self._errors(mean, parameters, posterior)
-        clip = None if self.bounds is None else Clip(self.bounds[0] - mean, self.bounds[1] - mean)
-        exact = None if exact is None else exact._replace(values=exact.values - mean)
+        clip = None
+        if self.bounds is not None:
+            clip = Clip(self.bounds[0] - mean, self.bounds[1] - mean)
+        if exact is not None:
+            exact = exact._replace(values=exact.values - mean)
         return split(components, exact, clip)
 
     def split(self, mean: Tensor, parameters: Tensor, posterior: Tensor) -> Split:
-        """Return the moments, for a network's mean that has the variance ``posterior``."""
-        found = self._split_of_errors(mean, parameters, posterior)
+        """Return the predictive mean and the aleatoric and epistemic variances, each ``(..., K)``.
+
+        ``mean`` is the network's, ``posterior`` is its variance, and ``read`` gives ``parameters``.
+        """
+        moments = self._split_of_errors(mean, parameters, posterior)
         if not self.keeps_mean:
-            mean = self.clipped(mean + found.mean)
-        found = found.with_remainder((1 - self.noise_share) * found.aleatoric)
-        return found._replace(mean=mean, aleatoric=found.aleatoric.maximum(self.least))
+            mean = self.clipped(mean + moments.mean)
+        moments = moments.with_remainder((1 - self.noise_share) * moments.aleatoric)
+        return moments._replace(mean=mean, aleatoric=moments.aleatoric.maximum(self.least))
 
     def around_network(self, parameters: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        """Return parameters without the point masses, and which labels lie off those.
+        """Return the parameters without point masses, and a mask of the labels that are on none.
 
-        The masses stay where they are when the network's mean moves, so they say nothing of it.
+        This serves conditioning. A mass stays where it is when the network's mean moves, so a label
+        on it says nothing of that mean.
         """
         if self.chances is None or self.keeps_mean:
             return parameters, torch.ones_like(y, dtype=torch.bool)
@@ -193,6 +238,7 @@ class NoiseModel(nn.Module):
         return pad(parameters[..., :-count], (0, count)), ~on_value.any(-1)
 
     def clipped(self, values: Tensor) -> Tensor:
+        """Return the values clamped to the bounds, if there are any."""
         return values if self.bounds is None else values.clamp(*self.bounds)
 
     def parts(
@@ -205,13 +251,18 @@ class NoiseModel(nn.Module):
     def law(
         self, mean: Tensor, parameters: Tensor, posterior: Tensor, layout: Layout
     ) -> ClippedMixture:
-        """Return the distribution in a model's own layout, for arguments in the package's."""
-        ends = mean.new_tensor([[-math.inf], [math.inf]]) if self.bounds is None else self.bounds
-        law = distribution(*self.parts(mean, parameters, posterior), Clip(*ends))
-        return law.rearranged(layout.outward)
+        """Return the labels' distribution in a ``layout``, for arguments as in ``split``."""
+        ends = self.bounds
+        if ends is None:
+            ends = mean.new_tensor([[-math.inf], [math.inf]])
+        mixture = distribution(*self.parts(mean, parameters, posterior), Clip(*ends))
+        return mixture.rearranged(layout.outward)
 
     def quantiles(self, levels: Tensor, dtype: torch.dtype) -> nn.Module:
+        """Return a module that finds the quantiles at ``levels``, with enough bisection steps."""
         score = float(GAUSSIAN.icdf(levels).abs().max())
         # A point mass, or the narrow component that stands for one, has no width.
-        span = span_of_quantiles(self.mixture.bias, score) if self.chances is None else math.inf
+        span = math.inf
+        if self.chances is None:
+            span = span_of_quantiles(self.mixture.bias, score)
         return Quantiles(levels, dtype, span)

@@ -1,4 +1,10 @@
-"""How unlike the known rows an input is, judged by the readout that its prediction uses."""
+"""The out-of-distribution score behind ``ood_p_value``.
+
+A Gaussian is fitted to each layer's features on the training rows. A row's *signals* are its log
+Mahalanobis distance in each layer and its predicted log noise. Its score is a soft maximum of the
+standardized signals, and its conformal p-value is that score's rank among the validation rows'. A
+row's *summary* is its readout, or the readout's mean and spread over its positions.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,16 +16,16 @@ from .._math.linalg import leading_directions
 from .noise_model import NoiseModel
 from .sample import Sample
 
-# Each layer's Gaussian has this many directions of its own, and one variance for the others.
+# A layer's Gaussian has a variance for each of so many principal directions, and one for the rest.
 _DIRECTIONS = 64
 # Every variance is raised by this share of the average, so that no rounding decides a distance.
 _SHRINKAGE = 0.01
-# The share of the score that the predicted noise has beside the layers.
+# The weight of the predicted noise in the score. The layers share the rest equally.
 _NOISE_SHARE = 0.4
 
 
 class Novelty(NamedTuple):
-    """Scores rows by their summaries, and keeps the validation rows' scores, but no row.
+    """A fitted out-of-distribution score. It keeps the validation rows' scores, but no row.
 
     Attributes
     ----------
@@ -29,7 +35,7 @@ class Novelty(NamedTuple):
     center, scale : Tensor
         They standardize the signals: the layers' log Mahalanobis distances, and the log noise.
     scores : Tensor
-        Those of the validation rows, rising.
+        The validation rows' scores, in ascending order.
     """
 
     layers: list[dict[str, Tensor]]
@@ -38,23 +44,26 @@ class Novelty(NamedTuple):
     scores: Tensor
 
     def p_values(self, summaries: Tensor, log_noise: Tensor) -> Tensor:
-        """Return the share of the validation rows, and the row itself, that score as high."""
+        """Return conformal p-values ``(B,)``: the share of the scores that are at least each row's.
+
+        The row's own score counts beside those of the validation rows.
+        """
         scores = _score((_signals(self.layers, summaries, log_noise) - self.center) * self.scale)
         # A row that repeats a validation row may be a rounding above it.
         lower = torch.searchsorted(self.scores, scores.nan_to_num(torch.inf) - 1e-4)
-        return ((len(self.scores) - lower + 1).double() / (len(self.scores) + 1)).to(
-            summaries.dtype
-        )
+        as_high = len(self.scores) - lower + 1
+        return (as_high.double() / (len(self.scores) + 1)).to(summaries.dtype)
 
 
 def _signals(layers: list[dict[str, Tensor]], summaries: Tensor, log_noise: Tensor) -> Tensor:
+    """Return ``log1p`` of each layer's squared Mahalanobis distance, and then the log noise."""
     distances = []
     for layer in layers:
         z = (summaries[:, layer["columns"]].double() - layer["center"]) * layer["scale"]
         along = (z @ layer["directions"]).square()
         outside = (z.square().sum(1, True) - along.sum(1, True)).clamp(min=0)
         distances.append(torch.cat([along, outside], 1) @ layer["precisions"])
-    return torch.stack([*(own.log1p() for own in distances), log_noise.double()], 1)
+    return torch.stack([*(distance.log1p() for distance in distances), log_noise.double()], 1)
 
 
 def _score(z: Tensor) -> Tensor:
@@ -65,10 +74,13 @@ def _score(z: Tensor) -> Tensor:
 
 
 def _gaussian(columns: Tensor, summaries: Tensor, generator: torch.Generator) -> dict[str, Tensor]:
-    std, center = torch.std_mean(values := summaries[:, columns].double(), 0, correction=0)
+    """Fit a low-rank Gaussian to one layer's ``columns``, as an entry of ``Novelty.layers``."""
+    values = summaries[:, columns].double()
+    std, center = torch.std_mean(values, 0, correction=0)
     # A unit that hardly varies, as behind a ReLU, is measured against those that do.
     scale = 1 / (std + 0.1 * std.median() + 1e-3 * std.mean() + 1e-5 * center.abs() + 1e-30)
     z = (values - center) * scale
+
     directions = leading_directions(z, min(_DIRECTIONS, max(1, len(z) // 4)), generator)
     variances, vectors = torch.linalg.eigh((z @ directions).T @ (z @ directions) / len(z))
     total = z.square().sum(1).mean()
@@ -82,9 +94,12 @@ def _gaussian(columns: Tensor, summaries: Tensor, generator: torch.Generator) ->
 def novelty_of(
     train: Tensor, valid: Tensor, columns: list[Tensor], log_noise: Callable[[Tensor], Tensor]
 ) -> Novelty:
-    """Fit each layer's ``columns`` on the training rows' summaries, and score the others."""
+    """Fit the layers' Gaussians on the summaries ``train``, and score the summaries ``valid``.
+
+    ``columns`` lists each layer's columns, and ``log_noise`` maps summaries to their log noise.
+    """
     generator = torch.Generator().manual_seed(0)
-    layers = [_gaussian(own, train, generator) for own in columns]
+    layers = [_gaussian(of_layer, train, generator) for of_layer in columns]
     signals = _signals(layers, valid, log_noise(valid))
     std, center = torch.std_mean(signals, 0)
     # Noise that is nearly constant says little, however its small changes rank the rows.
@@ -93,10 +108,15 @@ def novelty_of(
 
 
 def fit_novelty(sample: Sample, noise: NoiseModel) -> Novelty:
-    """Return the score of unusual inputs. Without training rows, half the others stand in."""
+    """Fit the novelty score. Without training rows, half the validation rows stand in for them."""
     readout = sample.network.readout
     first = sample.summaries[0]
-    train, valid = sample.summaries if len(sample.summaries) > 1 else (first[0::2], first[1::2])
+    if len(sample.summaries) > 1:
+        train, valid = sample.summaries
+    else:
+        train = first[0::2]
+        valid = first[1::2]
+
     halves = 2 if readout.axes else 1  # A mean and a spread.
     index = torch.arange(first.shape[1], device=first.device).view(halves, -1)
     parts = index.split(readout.widths(sample.network.layout), 1)

@@ -1,4 +1,4 @@
-"""Validation rows that are training rows too, beyond those that repeat by chance.
+"""Detection of validation rows that are training rows too, beyond those that repeat by chance.
 
 Their errors are too small to calibrate on. But discrete data repeat by nature, and the training
 rows show how often: a new row matches one that was seen ``c`` times about as often as a training
@@ -18,7 +18,7 @@ from .folds import LEAST_ROWS
 
 
 def label_keys(y: Tensor, weight: Tensor) -> Tensor:
-    """Return a random number for each row that depends on its known labels alone.
+    """Return a hash ``(B,)`` of each row's known labels.
 
     It is small enough for float64 to resolve what ``row_keys`` adds to it.
     """
@@ -26,14 +26,21 @@ def label_keys(y: Tensor, weight: Tensor) -> Tensor:
 
 
 def row_keys(y: Tensor, weight: Tensor, mean: Tensor) -> Tensor:
-    """Return ``(N, 2)``: the ``label_keys``, and those plus a number from the network's mean."""
+    """Return two keys ``(B, 2)`` for each row: one of its labels, and one of its labels and inputs.
+
+    The second adds a number from the network's ``mean`` to the first, so that copies of a row have
+    nearly equal keys even if the mean is rounded differently.
+    """
     size = (mean.abs() + y.abs()).where(weight > 0, 0).flatten(1).sum(1)
     labels = label_keys(y, weight)
     return torch.stack([labels, labels + (size + 1e-300).log()], 1)
 
 
 class KeyCollector:
-    """Notes the keys of a loader's labelled rows, and how often each counts."""
+    """Records the keys and weights of a loader's labelled rows.
+
+    It serves as the ``reweigh`` of ``Reader.stream``, and returns the weights unchanged.
+    """
 
     def __init__(self) -> None:
         self.parts: list[Tensor] = []
@@ -44,11 +51,17 @@ class KeyCollector:
         return weight
 
     def rows(self, column: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the labels' keys, one ``column`` of the keys in its order, and the counts."""
+        """Return the rows' label keys, their keys in ``column``, and their counts.
+
+        All three are sorted by the second. The counts are the rows' weights if those are all whole
+        numbers, and otherwise 1.
+        """
         table = torch.cat(self.parts)
         table = table[table[:, column].argsort()].T.contiguous()
-        are_counts = table[2].equal(table[2].round())
-        return table[0], table[column], table[2] if are_counts else torch.ones_like(table[2])
+        counts = table[2]
+        if not counts.equal(counts.round()):
+            counts = torch.ones_like(counts)
+        return table[0], table[column], counts
 
     @property
     def labels_differ(self) -> bool:
@@ -59,15 +72,29 @@ class KeyCollector:
 
 
 def _matches(ordered: Tensor, values: Tensor, keys: Tensor) -> Tensor:
-    """Sum the ``values`` of the ``ordered`` keys that equal each key but for rounding."""
+    """For each of the ``keys``, sum the ``values`` of the sorted keys ``ordered`` that match it.
+
+    Keys match if they are equal but for rounding.
+    """
     slack = 5e-6 if keys.device.type == "cpu" else 2e-3  # A GPU may multiply with 10 bits.
     totals = torch.cat([values.new_zeros(1), values.cumsum(0)])
-    below, above = (totals[torch.searchsorted(ordered, keys + step)] for step in (-slack, slack))
+    below = totals[torch.searchsorted(ordered, keys - slack)]
+    above = totals[torch.searchsorted(ordered, keys + slack)]
     return above - below
 
 
 class Overlap(NamedTuple):
-    """The keys of the copies in order, and the share of each one's weight that chance explains."""
+    """The validation rows that copy training rows.
+
+    Attributes
+    ----------
+    column : int
+        Which of the two ``row_keys`` identifies a copy.
+    labels, keys : Tensor
+        The copies' label keys, and their keys in that column, sorted by the latter.
+    shares : Tensor
+        The share of its weight that each copy keeps, because chance explains that many repeats.
+    """
 
     column: int
     labels: Tensor
@@ -75,13 +102,17 @@ class Overlap(NamedTuple):
     shares: Tensor
 
     def reweigh(self, keys: Tensor, weight: Tensor) -> Tensor:
-        own = keys[:, self.column].contiguous()
-        count = _matches(self.keys, torch.ones_like(self.keys), own)
-        share = (_matches(self.keys, self.shares, own) / count).nan_to_num(1.0)
+        """Return the labels' weights, each times its row's share if that row is a copy."""
+        in_column = keys[:, self.column].contiguous()
+        count = _matches(self.keys, torch.ones_like(self.keys), in_column)
+        share = (_matches(self.keys, self.shares, in_column) / count).nan_to_num(1.0)
         return weight * share.view(-1, *[1] * (weight.ndim - 1))
 
     def without_copies(self, y: Tensor, weight: Tensor) -> Tensor:
-        """Return the weights with 0 for copies, for rows whose many labels identify them."""
+        """Return the weights with 0 for copies, which are identified by their labels alone.
+
+        That suits rows with many labels, such as images.
+        """
         is_copy = torch.isin(label_keys(y, weight), self.labels[self.shares < 0.5])
         return weight * ~is_copy.view(-1, *[1] * (weight.ndim - 1))
 
@@ -89,9 +120,11 @@ class Overlap(NamedTuple):
 def _chance_shares(
     train: KeyCollector, valid: KeyCollector, column: int, may_collide: bool
 ) -> Tensor:
-    """Return the share of each validation row's weight that chance explains, in ``rows``' order.
+    """Return the share of each validation row's weight that repeats by chance can explain.
 
-    Unless keys ``may_collide``, by nature or by accident, a match is a copy.
+    The rows are in the order of ``valid.rows(column)``. If different rows ``may_collide`` in their
+    keys, matches are discounted only where they far exceed the Good-Turing expectation. Otherwise a
+    match is a copy.
     """
     _, seen, seen_counts = train.rows(column)
     _, keys, counts = valid.rows(column)
@@ -101,6 +134,7 @@ def _chance_shares(
     shares = torch.ones_like(keys)
     if not may_collide:  # Only a very common row, such as an idle machine's, can recur.
         return shares.masked_fill((matched > 0) & (matched < seen_counts.sum().sqrt()), 0)
+
     seen_once = (matched == 1, copies == 2)
     seen_often = (matched > 1, copies > 2)
     for in_validation, in_training in seen_once, seen_often:
@@ -115,20 +149,23 @@ def find_overlap(train: KeyCollector, valid: KeyCollector, loader: object) -> Ov
     """Return the validation rows' copies of training rows, if there are more than by chance.
 
     One pass of a training ``loader`` that draws with replacement misses some rows, and so their
-    copies. It is refused if there are any.
+    copies. So with such a loader, any overlap is refused.
     """
     labels_differ = train.labels_differ and valid.labels_differ
     column = 1
     shares = _chance_shares(train, valid, 1, not labels_differ)
-    if labels_differ:  # Then they give a row away, also if training has augmented its inputs.
+    # Distinct labels identify a row, even if the training loader augments its inputs.
+    if labels_differ:
         by_labels = _chance_shares(train, valid, 0, True)
         if by_labels.sum() < shares.sum():
             column = 0
             shares = by_labels
+
     labels, keys, counts = valid.rows(column)
     lost = float((counts * (1 - shares)).sum())
     if not lost:
         return None
+
     message = f"{lost:.0f} of the {counts.sum():.0f} validation rows are training rows too"
     if lost > 0.95 * counts.sum():
         raise ValueError(f"{message}. Pass rows that the model was not trained on.")

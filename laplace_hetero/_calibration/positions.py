@@ -10,28 +10,28 @@ from .._math.jacobian import Jacobian, concatenate
 from .._math.reservoir import Reservoir
 from .._network.batches import EMPTY_LOADER
 
-# A sample holds at most this many numbers, and this many positions. It gives up its Jacobians
-# before it has fewer than the last number of positions.
+# A loader's sample holds at most this many numbers, and this many positions. It drops its Jacobians
+# if they would leave room for fewer than `_LEAST_POSITIONS`.
 _MOST_ELEMENTS = 2**25
 _MOST_POSITIONS = 200_000
 _LEAST_POSITIONS = 4096
 
 
 class Positions(NamedTuple):
-    """``N`` output positions, of the average of ``M`` networks.
+    """The labels at ``N`` output positions, with what ``M`` networks give there.
 
     Attributes
     ----------
     covariates : Tensor
         The first network's readout, ``(N, F)``.
     y, weight : Tensor
-        ``(N, K)`` in float64. A missing label is the mean, with weight 0.
+        ``(N, K)`` in float64. A missing label is replaced by the networks' mean, with weight 0.
     means : Tensor
         ``(N, K, M)`` in float64.
     row : Tensor
         The number of each position's row in the loader, ``(N,)``.
     jacobians : list of Jacobian
-        Of each network's mean; empty if they were too large to keep.
+        The Jacobian of each network's mean. The list is empty if they were too large to keep.
     """
 
     covariates: Tensor
@@ -60,38 +60,51 @@ def join(samples: Sequence[Positions]) -> Positions:
 
 
 def draw_positions(samples: Iterable[Positions], needs_jacobians: bool) -> tuple[Positions, float]:
-    """Return a uniform sample of bounded size, and the share of the positions that it holds."""
+    """Return a uniform reservoir sample of the positions, and the share of them that it holds.
+
+    It holds at most 200,000 positions or ``2**25`` numbers. Jacobians that take too much of that
+    room are dropped, unless the caller ``needs_jacobians``.
+    """
     reservoir: Reservoir[Positions] = Reservoir(_MOST_POSITIONS, 0, join, Positions.take)
     too_wide = False
     for sample in samples:
         count = len(sample.y)
-        plain = sum(part.numel() for part in sample[:5]) // count
+        per_position = sum(part.numel() for part in sample[:5]) // count
         blocks = {id(t): t for j in sample.jacobians for b in j.blocks for t in b if t is not None}
-        room = _MOST_ELEMENTS // (plain + sum(part.numel() for part in blocks.values()) // count)
+        room = _MOST_ELEMENTS // (
+            per_position + sum(part.numel() for part in blocks.values()) // count
+        )
         too_wide |= room < min(_LEAST_POSITIONS, reservoir.seen + count) and not needs_jacobians
         if too_wide:
             sample = sample._replace(jacobians=[])
-            room = _MOST_ELEMENTS // plain
+            room = _MOST_ELEMENTS // per_position
             reservoir.parts = [part._replace(jacobians=[]) for part in reservoir.parts]
         reservoir.capacity = max(1, min(reservoir.capacity, room))
         reservoir.add(sample, count)
+
     if not reservoir.seen:
         raise ValueError(EMPTY_LOADER)
     return reservoir.sample(), min(1.0, reservoir.capacity / reservoir.seen)
 
 
 def first_copies(sample: Positions) -> Tensor:
-    """Return, for each position, the first one with the same labels, mean and features.
+    """Return, for each position, the index of the first one with the same labels and covariates.
 
-    The same row may come out a little differently in another batch, so that allows for rounding.
+    The same row may come out a little differently in another batch, so the covariates need only
+    match up to rounding.
     """
 
     def mixed(values: Tensor) -> Tensor:
+        """Project each row of values on one fixed direction."""
         return values @ (2 + torch.arange(values.shape[1], device=values.device).to(values).sin())
 
     known = sample.weight > 0
-    labels = (sample.y.where(known, 0.1).contiguous().view(torch.long) * _odd(known)).sum(1)
+    labels = (
+        sample.y.where(known, 0.1).contiguous().view(torch.long) * _hash_multipliers(known)
+    ).sum(1)
     inputs = mixed(sample.covariates / sample.covariates.abs().amax(0).clamp(min=1e-30))
+
+    # Sorting by the labels' hash and then by the projection puts copies next to each other.
     order = inputs.argsort(stable=True)
     order = order[labels[order].argsort(stable=True)]
     slack = 16 * torch.finfo(inputs.dtype).eps * sample.covariates.shape[1] ** 0.5
@@ -101,15 +114,18 @@ def first_copies(sample: Positions) -> Tensor:
     return firsts[group][order.argsort()]
 
 
-def _odd(like: Tensor) -> Tensor:
+def _hash_multipliers(like: Tensor) -> Tensor:
+    """Return a large odd integer for each column, by which its bits enter a row's hash."""
     return torch.arange(1, like.shape[1] + 1, device=like.device) ** 3 * 2654435761 | 1
 
 
 def merged(sample: Positions) -> Positions:
-    """Return the sample with the copies of a position as its weight."""
+    """Return the sample with each position's copies merged into one, and their weights summed."""
     if not len(sample.y):
         return sample
     firsts = first_copies(sample)
     weight = torch.zeros_like(sample.weight).index_add_(0, firsts, sample.weight)
     kept = firsts.unique()
-    return sample if len(kept) == len(firsts) else sample._replace(weight=weight).take(kept)
+    if len(kept) == len(firsts):
+        return sample
+    return sample._replace(weight=weight).take(kept)

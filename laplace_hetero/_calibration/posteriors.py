@@ -1,4 +1,8 @@
-"""Each network's Laplace posterior over its mean, under a noise that counts as known."""
+"""Each network's Laplace posterior over its mean, and the step to its linearized optimum.
+
+The noise counts as known here: it is Gaussian, with the rough scale of ``scale.py``. The prior has
+one precision, which the evidence chooses, in the units of ``weight_units.py``.
+"""
 
 import warnings
 from collections.abc import Iterator, Mapping
@@ -22,9 +26,9 @@ from .scale import Scale
 from .screening import screened
 from .weight_units import WeightUnits, weight_units
 
-# The dimensions in which the mean is corrected: to estimate its error, and to refit it.
+# The most dimensions of the mean's correction, without and with `refit_mean`.
 _CORRECTION_SIZE = {False: 800, True: 2500}
-# A residual beyond this many standard deviations pulls the mean ever less.
+# A residual beyond this many standard deviations is weighted down, by the square of its size.
 _FAR = 6.0
 
 
@@ -34,13 +38,16 @@ def _units(source: Source) -> list[WeightUnits]:
 
 
 def _precision(scale: Scale, positions: Positions) -> Tensor:
+    """Return the noise's inverse variance ``(N, K)`` at these positions, by the rough scale."""
     return scale(positions.covariates) ** -2
 
 
 def fit_corrections(source: Source, sample: Sample, scale: Scale) -> list[Correction]:
-    """Return each network's step to its linearized optimum, with the residuals after it.
+    """Return each network's step to its linearized optimum, with the residuals after that step.
 
-    That is done where it was asked for, or is cheap and says much: for one network's many layers.
+    Steps are fitted for ``refit_mean``. They are also fitted for a single network whose posterior
+    covers more than its last layer, since the step then estimates the mean's remaining error at
+    little cost. Otherwise, or without training rows or their Jacobians, the list is empty.
     """
     positions = sample.positions
     weight = sample.errors.weight
@@ -55,42 +62,53 @@ def fit_corrections(source: Source, sample: Sample, scale: Scale) -> list[Correc
             DataWarning,
             stacklevel=3,
         )
+
     precision = _precision(scale, positions)
-    corrections = []
-    spread = precision.rsqrt()
+    std = precision.rsqrt()
     precision /= (precision * positions.residuals.square() / _FAR**2).clamp(min=1)
-    pull = weight * precision * spread * ~sample.held_out.unsqueeze(1)
+    centring_weight = weight * precision * std * ~sample.held_out.unsqueeze(1)
+
+    corrections = []
     each = zip(source.networks, _units(source), positions.jacobians, positions.means.unbind(-1))
     for network, units, jacobian, mean in each:
         scaled = units.scaled(jacobian)
         size = _CORRECTION_SIZE[refit]
-        # Skewed errors have a robust centre off their mean. That is the noise model's to learn.
-        center = (
-            spread * (pull * (positions.y - mean)).sum(0) / (pull * spread).sum(0).clamp(min=1e-300)
-        )
+        # Skewed errors have a robust centre off their mean. The noise model learns that offset, so
+        # it is taken out of the regression, as a multiple of the noise's scale.
+        total = (centring_weight * (positions.y - mean)).sum(0)
+        center = std * total / (centring_weight * std).sum(0).clamp(min=1e-300)
         errors = positions.y - mean - center
-        found = correct_mean(scaled, errors, precision, weight, sample.held_out, size)
-        step = found.step if units.uniform else units.restored(found.step, network.sizes)
-        corrections.append(Correction(step, found.residuals + center))
+        correction = correct_mean(scaled, errors, precision, weight, sample.held_out, size)
+        step = correction.step
+        if not units.uniform:
+            step = units.restored(step, network.sizes)
+        corrections.append(Correction(step, correction.residuals + center))
     return corrections
 
 
 def _training_rows(source: Source, sample: Sample) -> Iterator[Positions]:
-    """Yield the positions whose curvature is summed. The sample will do for a last layer."""
-    alone = source.train_loader is None
+    """Yield the positions whose curvature is summed: of the training rows, if there are any.
+
+    Otherwise the validation rows stand in. The sample serves if it has Jacobians and holds the
+    whole loader. For a last layer a part will do, with its weights scaled up. In any other case the
+    loader is read again.
+    """
+    only_validation = source.train_loader is None
     share = sample.shares[0]
     if sample.positions.jacobians and (share == 1 or sample.network.last_layer):
-        own = sample.positions.take((sample.held_out == alone).nonzero().squeeze(1))
-        yield own._replace(weight=own.weight / share)
+        positions = sample.positions.take((sample.held_out == only_validation).nonzero().squeeze(1))
+        yield positions._replace(weight=positions.weight / share)
         return
-    yield from source.stream(validation=alone)
+    yield from source.stream(validation=only_validation)
 
 
 def fit_posteriors(source: Source, sample: Sample, scale: Scale) -> tuple[list[FittedModel], float]:
-    """Sum the Fisher of each network's mean, in the passes that its structure takes.
+    """Return each network's posterior, and how far the first overstates an average's variance.
 
-    Also return the first posterior's variance of the rows' weighted average, over the variance that
-    their noise gives it. That is at most 1 for a full curvature, and more for an approximate one.
+    The Fisher information of each mean is summed in as many passes as its structure takes. The
+    overstatement is the posterior variance of the rows' precision-weighted average, over the
+    variance that their noise gives that average. It is at most 1 for a full curvature, and can be
+    more for an approximate one.
     """
     fits = []
     targets = sample.positions.y.shape[1]
@@ -101,6 +119,7 @@ def fit_posteriors(source: Source, sample: Sample, scale: Scale) -> tuple[list[F
         approximation = choose_approximation(source.request, choice, targets, groups)
         curvature = approximation.empty_curvature(network, groups)
         fits.append(Fit(approximation, network, curvature, targets, Totals()))
+
     waiting = list(enumerate(fit.curvature for fit in fits))
     while waiting:
         direction = unit.new_zeros(())
@@ -108,15 +127,16 @@ def fit_posteriors(source: Source, sample: Sample, scale: Scale) -> tuple[list[F
         for positions in _training_rows(source, sample):
             weight = sample.noisy_weight(positions)
             root = (weight * _precision(scale, positions)).sqrt()
-            pull = root.square() * unit
+            average_weight = root.square() * unit
             jacobian = positions.jacobians[0].double()
-            direction = direction + torch.cat(jacobian.weighted_sum(pull.unsqueeze(1)))
-            information += float((pull * unit).sum())
+            direction = direction + torch.cat(jacobian.weighted_sum(average_weight.unsqueeze(1)))
+            information += float((average_weight * unit).sum())
             for index, curvature in waiting:
                 curvature.add(positions.jacobians[index].scaled(root), weight)
         waiting = [pair for pair in waiting if pair[1].wants_second_pass()]
     for fit in fits:
         fit.curvature.finish()
+
     options = source.request.options
     members = [_with_prior(fit, units, options) for fit, units in zip(fits, _units(source))]
     average = (direction / max(information, 1e-300) ** 0.5).to(sample.network.dtype)
@@ -124,7 +144,10 @@ def fit_posteriors(source: Source, sample: Sample, scale: Scale) -> tuple[list[F
 
 
 def _with_prior(fit: Fit, units: WeightUnits, options: Mapping[str, Any]) -> FittedModel:
-    """Return the fit under the given prior, or the evidence's best one in these units."""
+    """Return the fit under the user's prior precision, or else under the one of highest evidence.
+
+    The evidence chooses one precision for all the weights, each measured in its ``units``.
+    """
 
     def vector(name: str, usual: float) -> Tensor:
         like = units.center
@@ -135,6 +158,7 @@ def _with_prior(fit: Fit, units: WeightUnits, options: Mapping[str, Any]) -> Fit
     prior.check_values()
     if "prior_precision" in options:
         return FittedModel(fit, prior)
+
     if units.center.any() and "prior_mean" not in options:
         prior = prior._replace(mean=units.center)
     if len(set(units.scales)) > 1 and fit.approximation.structure == "gp":
@@ -150,10 +174,10 @@ def _with_prior(fit: Fit, units: WeightUnits, options: Mapping[str, Any]) -> Fit
 def posterior_variance(
     source: Source, sample: Sample, scale: Scale, members: list[FittedModel]
 ) -> tuple[Sample, Tensor]:
-    """Return the members' average posterior variance ``(N, K)``, or 0 at a training position.
+    """Return the sample and the members' average posterior variance on it, ``(N, K)``.
 
-    If the Jacobians were too large to keep, the validation rows are read again. So the sample that
-    the variance belongs to is returned with it.
+    The variance is 0 at training positions. If the Jacobians were too large to keep, the validation
+    rows are read again, and the sample that is returned holds those new positions.
     """
 
     def average(positions: Positions) -> Tensor:
@@ -164,6 +188,7 @@ def posterior_variance(
         return total / len(members)
 
     def with_variance(positions: Positions) -> Positions:
+        """Put the variance in the Jacobians' place, so that the reservoir carries it along."""
         return positions._replace(jacobians=[Jacobian([Block(average(positions).unsqueeze(1))])])
 
     if sample.positions.jacobians:
@@ -173,9 +198,11 @@ def posterior_variance(
         valid = merged(draw_positions(stream, needs_jacobians=True)[0])
         held = valid.jacobians[0].blocks[0].grads.squeeze(1)
         sample = screened(sample.with_validation(valid), scale)
+
     variance = torch.zeros_like(sample.positions.y)
     variance[sample.held_out] = held
-    if source.train_loader is None:  # The posterior has seen these rows, so each is left out.
+    if source.train_loader is None:
+        # The posterior has seen these rows, so each gets its leave-one-out variance.
         counts = sample.errors.weight / sample.shares[0]
         leverage = counts * variance * _precision(scale, sample.positions)
         variance = variance / (1 - leverage).clamp(min=0.01)

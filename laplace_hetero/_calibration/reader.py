@@ -1,4 +1,4 @@
-"""Running the networks over a loader, position by position."""
+"""One pass of the networks over a loader, which gives labels, means, features and Jacobians."""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -15,11 +15,16 @@ from .kept_rows import KeptRows
 from .overlap import row_keys
 from .positions import Positions
 
+# Maps the `row_keys` of a batch and its labels' weights to the weights to use.
 Reweigh = Callable[[Tensor, Tensor], Tensor]
 
 
 class Reader:
-    """Runs the networks over loaders, and notes which of the readout's taps cannot be relied on."""
+    """Runs the networks over loaders, and turns their batches into ``Positions``.
+
+    ``failed`` collects the indices of the readout's layers that gave no features for some batch.
+    Their features are filled with zeros, and ``reliable`` drops them afterwards.
+    """
 
     def __init__(self, tracers: list[Tracer]) -> None:
         self.tracers = tracers
@@ -27,6 +32,7 @@ class Reader:
         self.failed: set[int] = set()
 
     def _features(self, chunk: Chunk, jacobian: Jacobian) -> Tensor:
+        """Return a chunk's covariates ``(B, ..., F)``, and note any layer that gave no features."""
         network = self.network
         shape = chunk.output.shape[:-1]
         parts = network.readout.features(chunk.seen, chunk.x, chunk.output, jacobian, network.names)
@@ -37,7 +43,7 @@ class Reader:
         return network.readout.covariates(parts)
 
     def reliable(self) -> tuple[Readout, Tensor]:
-        """Return the readout without the taps that failed, and the columns that it keeps."""
+        """Return the readout without the layers that failed, and a mask of the columns it keeps."""
         readout = self.network.readout
         layout = self.network.layout
         widths = readout.widths(layout)
@@ -49,6 +55,7 @@ class Reader:
     def _linearize(
         self, tracer: Tracer, chunk: Chunk
     ) -> tuple[tuple[Chunk, Tensor, Jacobian], list[Tensor]]:
+        """Return ``(chunk, mean, the mean's Jacobian)``, and the output for the tracer to check."""
         layout = tracer.network.layout
         output = chunk.output.to(tracer.network.dtype)
         if output.shape[-1] != layout.width:
@@ -64,13 +71,13 @@ class Reader:
         self,
         batches: Iterable[tuple[int, Batch]],
         kept: KeptRows | None = None,
-        rows_of: Reservoir[Tensor] | None = None,
+        row_summaries: Reservoir[Tensor] | None = None,
         reweigh: Reweigh | None = None,
     ) -> Iterator[Positions]:
         """Yield the labelled positions of parsed batches, a few at a time.
 
-        ``kept`` is offered each row's input, and ``rows_of`` its summary. ``reweigh`` gets the
-        rows' keys and their labels' weights, and returns the weights to use.
+        ``kept`` samples the rows' inputs, and ``row_summaries`` their summaries. ``reweigh`` gets
+        the rows' keys and their labels' weights, and returns the weights to use.
         """
         first = self.tracers[0]
         start = 0
@@ -81,18 +88,19 @@ class Reader:
                 check_targets(batch.y, batch.weight, index)
                 if raw.weight is not None and len(batch.y) < len(raw.y):
                     rows = rows[raw.weight.reshape(len(rows), -1).any(1).to(rows.device)]
-                for (chunk, mean, jacobian), _ in first.map(
-                    partial(self._linearize, first), batch.x, index
-                ):
+
+                chunks = first.map(partial(self._linearize, first), batch.x, index)
+                for (chunk, mean, jacobian), _ in chunks:
                     means, jacobians = self._all_members(chunk, mean, jacobian, index)
                     y, weight = self._labels(batch, chunk.rows, means.mean(-1))
                     covariates = self._features(chunk, jacobian)
                     if reweigh is not None:
                         weight = reweigh(self._keys(y, weight, means[..., 0], covariates), weight)
-                    if rows_of is not None:
-                        own = summaries(covariates, chunk.x, self.network.readout.axes)
-                        own = own[weight.flatten(1).any(1)]
-                        rows_of.add(own, len(own))
+                    if row_summaries is not None:
+                        summary = summaries(covariates, chunk.x, self.network.readout.axes)
+                        summary = summary[weight.flatten(1).any(1)]
+                        row_summaries.add(summary, len(summary))
+
                     sample = Positions(
                         covariates=covariates.flatten(0, -2),
                         y=y.flatten(0, -2),
@@ -108,7 +116,10 @@ class Reader:
                         yield sample.take(sample.weight.any(1).nonzero().squeeze(1))
 
     def _keys(self, y: Tensor, weight: Tensor, mean: Tensor, covariates: Tensor) -> Tensor:
-        """Return the rows' keys. A mean in half precision has too few values to tell rows apart."""
+        """Return the ``row_keys``, which identify copies of a row.
+
+        A mean in half precision has too few values to tell rows apart, so the covariates help.
+        """
         if self.network.half_dtype:
             mean = mean.abs() + covariates.abs().mean(-1, keepdim=True)
         return row_keys(y, weight, mean)
@@ -116,6 +127,7 @@ class Reader:
     def _all_members(
         self, chunk: Chunk, mean: Tensor, jacobian: Jacobian, index: int
     ) -> tuple[Tensor, list[Jacobian]]:
+        """Return all networks' means ``(B, ..., K, M)`` and Jacobians, given the first one's."""
         means = [mean]
         jacobians = [jacobian]
         for tracer in self.tracers[1:]:
@@ -125,10 +137,13 @@ class Reader:
         return torch.stack(means, -1).double(), jacobians
 
     def _labels(self, batch: Batch, rows: slice, mean: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the labels and weights of some of a batch's ``rows``, in the shape of ``mean``."""
         layout = self.network.layout
         try:
             y, weight = observed(*labels_of(batch, rows), mean, layout)
         except ValueError as error:
             hint = f" With spread={layout.spread!r} the model has {mean.shape[-1]} means per row."
             raise ValueError(f"{error}{hint} If that is wrong, set `spread`.") from None
-        return y, torch.ones_like(y) if weight is None else weight
+        if weight is None:
+            weight = torch.ones_like(y)
+        return y, weight

@@ -9,11 +9,13 @@ from .features import Projection
 
 
 class Regressor(nn.Module):
-    """Maps covariates ``(..., F)`` to ``P`` numbers for each target, ``(..., K, P)``.
+    """Maps covariates ``(..., F)`` to ``P`` outputs for each target, ``(..., K, P)``.
 
-    The covariates are reduced as in ``Projection``. The ``weight`` then gives the GELU units, which
-    ``outer`` reads, and a linear term for the first few numbers, as ``size_slopes`` does. Its
-    whole state is its buffers, which are the arguments of its constructor.
+    The covariates are clipped and reduced as in ``Projection``. The first rows of ``weight`` give
+    the GELU units, which ``outer`` maps to the outputs. Its other rows give linear terms for each
+    target's first few outputs, and ``size_slopes`` adds terms in the log sizes to those.
+
+    The whole state is in the buffers, which are the constructor's arguments.
     """
 
     ends: Tensor
@@ -30,7 +32,9 @@ class Regressor(nn.Module):
     def __init__(self, **tensors: Tensor | None) -> None:
         super().__init__()
         for name, value in tensors.items():
-            self.register_buffer(name, None if value is None else value.contiguous())
+            if value is not None:
+                value = value.contiguous()
+            self.register_buffer(name, value)
 
     @classmethod
     def of(cls, projection: Projection, **weights: Tensor) -> Self:
@@ -43,11 +47,11 @@ class Regressor(nn.Module):
         return cls(**tensors)
 
     def state(self) -> dict[str, Tensor | None]:
-        """Return the arguments of its constructor."""
+        """Return the buffers by name, from which the constructor rebuilds the module."""
         return dict(self._buffers)
 
     def reduced(self, covariates: Tensor) -> tuple[Tensor, Tensor]:
-        """Return what the ``weight`` multiplies, and the sizes ``(..., K, H)``."""
+        """Return the clipped, projected covariates, and the centred log sizes ``(..., K, H)``."""
         inputs = covariates.clamp(*self.ends.unbind()).sub_(self.center)
         if self.basis is not None:
             inputs = inputs @ self.basis
@@ -56,13 +60,13 @@ class Regressor(nn.Module):
 
     def of_reduced(self, inputs: Tensor, sizes: Tensor) -> Tensor:
         """Return the outputs for the results of ``reduced``."""
-        targets, first, _ = self.size_slopes.shape
-        widths = [len(self.hidden_bias), targets * first]
+        targets, n_linear, _ = self.size_slopes.shape
+        widths = [len(self.hidden_bias), targets * n_linear]
         units, direct = linear(inputs, self.weight).split(widths, -1)
-        direct = direct.unflatten(-1, (targets, first))
+        direct = direct.unflatten(-1, (targets, n_linear))
         direct = direct + (sizes.unsqueeze(-2) * self.size_slopes).sum(-1)
         outputs = linear(gelu(units + self.hidden_bias), self.outer).unflatten(-1, (targets, -1))
-        return outputs + pad(direct, (0, outputs.shape[-1] - first))
+        return outputs + pad(direct, (0, outputs.shape[-1] - n_linear))
 
     def forward(self, covariates: Tensor) -> Tensor:
         return self.of_reduced(*self.reduced(covariates))

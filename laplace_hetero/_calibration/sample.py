@@ -1,4 +1,4 @@
-"""What ``add_error_bars`` reads from its loaders. Every later step works on this one sample."""
+"""The random sample that ``add_error_bars`` draws from its loaders, on which later steps work."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -37,9 +37,9 @@ class Source:
     choices : list of Choice
         For each network, the weights that its posterior is to cover.
     networks : list of Network
-        The first has the readout, without the layers that proved unreliable.
+        The private copies. The first has the readout, without the layers that proved unreliable.
     columns : Tensor
-        Which of the reader's covariates that readout has.
+        A mask of the reader's covariates that remain in that readout.
     overlap : Overlap or None
         The validation rows that are training rows too.
     """
@@ -54,12 +54,17 @@ class Source:
     overlap: Overlap | None
 
     def batches(self, loader: Loader) -> Iterator[tuple[int, Batch]]:
-        return _again(self.networks[0].batches, loader, self.request)
+        """Yield a loader's parsed batches with their numbers, in a further pass."""
+        return _read_again(self.networks[0].batches, loader, self.request)
 
     def stream(self, validation: bool) -> Iterator[Positions]:
         """Yield all the positions of the validation rows, or of the training rows."""
-        loader = self.val_loader if validation or self.train_loader is None else self.train_loader
-        reweigh = self.overlap.reweigh if validation and self.overlap else None
+        loader = self.train_loader
+        if validation or loader is None:
+            loader = self.val_loader
+        reweigh = None
+        if validation and self.overlap:
+            reweigh = self.overlap.reweigh
         for part in self.reader.stream(self.batches(loader), reweigh=reweigh):
             yield part._replace(covariates=part.covariates[:, self.columns])
 
@@ -71,13 +76,14 @@ class Sample:
     Attributes
     ----------
     held_out : Tensor
-        ``(N,)``, true for the latter.
+        ``(N,)``, true for the positions of the validation rows.
     shares : tuple of float
-        How much of each loader it holds.
+        The share of each loader's positions that the sample holds.
     kept : list of KeptRows
-        A few whole rows of each loader, for the gradients in all the weights.
+        A few rows of each loader with their inputs, for the gradient kernel. The list is empty if
+        no kernel is needed.
     summaries : list of Tensor
-        The readout of some rows of each loader, for the score of unusual inputs.
+        The summarized readout of up to 2,000 rows of each loader, for ``ood_p_value``.
     """
 
     network: Network
@@ -96,19 +102,20 @@ class Sample:
 
     @cached_property
     def fold(self) -> Tensor:
-        """Each position's fold. Training and validation rows are dealt out apart."""
+        """Each position's fold, ``(N,)``. Training and validation rows are assigned separately."""
         covariates = self.positions.covariates
         row = self.positions.row
         sides = (~self.held_out, self.held_out)
-        return torch.cat([folds_of(covariates[own], row[own]) for own in sides if own.any()])
+        return torch.cat([folds_of(covariates[side], row[side]) for side in sides if side.any()])
 
     @cached_property
     def is_exact(self) -> Tensor:
         """Where the networks predict the label exactly, as behind a closed ReLU, ``(N, K)``."""
         positions = self.positions
         coarse = torch.finfo(self.network.half_dtype or self.network.dtype).eps
-        arguments = positions.residuals, positions.y, positions.weight
-        return predicted_exactly(*arguments, self.eps, coarse)
+        return predicted_exactly(
+            positions.residuals, positions.y, positions.weight, self.eps, coarse
+        )
 
     @property
     def eps(self) -> float:
@@ -122,32 +129,33 @@ class Sample:
         return y.where(known, -torch.inf).amax(0) > y.where(known, torch.inf).amin(0)
 
     def noisy_weight(self, positions: Positions) -> Tensor:
-        """Return the weights of these or other positions, but 0 for the values without noise."""
+        """Return the ``positions``' weights, with 0 for constant targets and exact predictions."""
         is_exact = self.is_exact.any(0) & is_rounding(positions.residuals, positions.y, self.eps)
         return positions.weight * (self.varies & ~is_exact)
 
     @cached_property
     def errors(self) -> Errors:
-        """The errors of the networks' mean, where it has any."""
+        """The residuals of the networks' mean, with a weight of 0 for labels without noise."""
         residuals = self.positions.residuals
         weight = self.noisy_weight(self.positions)
         return Errors(self.covariates, residuals, weight, self.fold, self.held_out)
 
     def with_validation(self, valid: Positions) -> "Sample":
-        """Return the sample with other positions of the validation rows, and no Jacobians."""
+        """Return the sample with ``valid`` as its validation positions, and without Jacobians."""
         train = self.positions.take((~self.held_out).nonzero().squeeze(1))
         positions, held_out = _stacked(train, valid._replace(jacobians=[]))
         return replace(self, positions=positions, held_out=held_out)
 
 
-def _shown(loader: Loader, request: Request) -> Loader:
+def _with_progress(loader: Loader, request: Request) -> Loader:
+    """Wrap a loader in a progress bar, if the request asks for one."""
     return progress(loader, request.progress_bar, "Reading rows")
 
 
-def _again(form: BatchFormat, loader: Loader, request: Request) -> Iterator[tuple[int, Batch]]:
+def _read_again(form: BatchFormat, loader: Loader, request: Request) -> Iterator[tuple[int, Batch]]:
     """Yield a loader's batches once more, or refuse one that the first pass has used up."""
     index = None
-    for index, batch in form.parsed(_shown(loader, request)):
+    for index, batch in form.parsed(_with_progress(loader, request)):
         yield index, batch
     if index is None:
         raise ValueError(
@@ -157,17 +165,18 @@ def _again(form: BatchFormat, loader: Loader, request: Request) -> Iterator[tupl
 
 
 def _stacked(train: Positions, valid: Positions) -> tuple[Positions, Tensor]:
+    """Return the training and validation positions joined, and a mask of the latter."""
     both = join([train, valid])
     return both, torch.arange(len(both.y), device=both.y.device) >= len(train.y)
 
 
-def _opened(
+def _open_and_choose(
     models: list[nn.Module], loader: Loader, request: Request
 ) -> tuple[Opened, list[Choice]]:
     """Start to read a loader, and choose from its first batch what to cover in each model."""
     modules = list(map(snapshot, models))
     form = BatchFormat.of(request.options)
-    opened = open_loader(modules[0], _shown(loader, request), form, request.output_key)
+    opened = open_loader(modules[0], _with_progress(loader, request), form, request.output_key)
     if opened is None:
         raise ValueError(EMPTY_LOADER)
     for module in modules[1:]:
@@ -185,7 +194,7 @@ def _opened(
 
 
 class _Pass(NamedTuple):
-    """What one pass keeps of a loader. The fields are as in ``Sample``."""
+    """The sample of one loader. The fields are as in ``Sample``."""
 
     positions: Positions
     share: float
@@ -196,9 +205,14 @@ class _Pass(NamedTuple):
 def draw_sample(
     models: list[nn.Module], train_loader: Loader | None, val_loader: Loader, request: Request
 ) -> tuple[Source, Sample]:
-    """Run the networks once over each loader."""
+    """Run the networks over each loader, and return the ``Source`` and the ``Sample``.
+
+    Validation rows that copy training rows are weighted down, which takes a second pass over their
+    loader. Copies of a position within a loader are merged.
+    """
     val_loader = repeatable(val_loader)
-    opened, choices = _opened(models, val_loader if train_loader is None else train_loader, request)
+    first_loader = val_loader if train_loader is None else train_loader
+    opened, choices = _open_and_choose(models, first_loader, request)
     reader = Reader([choice.tracer for choice in choices])
 
     def read(batches: Iterable[tuple[int, Batch]], side: int, reweigh: Reweigh) -> _Pass:
@@ -209,17 +223,19 @@ def draw_sample(
         stream = reader.stream(batches, kept, rows, reweigh)
         return _Pass(*draw_positions(stream, request.refit_mean), kept, rows.sample())
 
-    seen = KeyCollector()
-    held = KeyCollector()
+    train_keys = KeyCollector()
+    valid_keys = KeyCollector()
     overlap = None
-    passes = [read(opened.batches, 0, seen)]
+    passes = [read(opened.batches, 0, train_keys)]
     if train_loader is not None:
-        passes.append(read(opened.form.parsed(_shown(val_loader, request)), 1, held))
-        overlap = find_overlap(seen, held, train_loader)
+        passes.append(read(opened.form.parsed(_with_progress(val_loader, request)), 1, valid_keys))
+        overlap = find_overlap(train_keys, valid_keys, train_loader)
     if overlap is not None:
-        passes[1] = read(_again(opened.form, val_loader, request), 1, overlap.reweigh)
+        passes[1] = read(_read_again(opened.form, val_loader, request), 1, overlap.reweigh)
     valid = passes[-1].positions
-    train = valid.take(valid.row[:0]) if train_loader is None else passes[0].positions
+    train = passes[0].positions
+    if train_loader is None:
+        train = valid.take(valid.row[:0])
     check_validation_rows(valid)
 
     readout, columns = reader.reliable()
@@ -228,9 +244,12 @@ def draw_sample(
     positions, held_out = _stacked(merged(train), merged(valid))
     positions = positions._replace(covariates=positions.covariates[:, columns])
     hide_rounding(positions, networks[0])
-    summaries = [own.summaries for own in passes]
-    summaries = [own[:, columns.repeat(own.shape[1] // len(columns))] for own in summaries]
-    kept = [own.kept for own in passes if own.kept is not None]
+
+    summaries = []
+    for result in passes:
+        repeats = result.summaries.shape[1] // len(columns)  # A mean, and perhaps a spread.
+        summaries.append(result.summaries[:, columns.repeat(repeats)])
+    kept = [result.kept for result in passes if result.kept is not None]
     shares = passes[0].share, passes[-1].share
     source = Source(request, train_loader, val_loader, choices, networks, reader, columns, overlap)
     return source, Sample(networks[0], positions, held_out, shares, kept, summaries)

@@ -1,4 +1,8 @@
-"""A quick first model of the errors' scale, for the steps that come before the full mixture."""
+"""A quick first model of the errors' scale, under a Student-t with five degrees of freedom.
+
+This *rough scale* serves the steps that come before the full mixture: the screening of labels, the
+posteriors and the noise's share. The mixture's own fit starts in the same way.
+"""
 
 from typing import NamedTuple
 
@@ -16,7 +20,7 @@ from .regressor import Regressor
 
 
 class Errors(NamedTuple):
-    """A mean's errors on ``N`` rows, with what they may depend on.
+    """The residuals of a mean at ``N`` positions, with the covariates that they may depend on.
 
     Attributes
     ----------
@@ -34,19 +38,23 @@ class Errors(NamedTuple):
 
     @property
     def unit(self) -> Tensor:
-        """The typical size of each target's residuals, ``(K,)``."""
+        """The root of each target's median squared residual, ``(K,)``; 1 if it has no errors."""
         return typical_square(self.residuals, self.weight).nan_to_num(1.0).sqrt()
 
     def examples(self, labels: Tensor) -> tuple[Projection, Examples]:
-        """Return the projection, and a sample of the rows with their ``labels`` ``(N, K, L)``."""
+        """Fit the covariates' projection, and return it with training data for the fold networks.
+
+        The data are a subsample of the labelled positions, with their ``labels`` ``(N, K, L)``.
+        """
         sizes = (self.residuals / self.unit).abs().log1p()
         signal = _average(sizes.T, self.weight.T)
         # Training rows have smaller residuals, and may differ in their features too.
-        for own in self.held_out, ~self.held_out:
-            signal[own] -= _average(signal[own], self.weight[own].any(1).double())
+        for side in self.held_out, ~self.held_out:
+            signal[side] -= _average(signal[side], self.weight[side].any(1).double())
         projection = fit_projection(self.covariates, self.weight, signal)
-        sides = (self.weight.any(1) & (self.held_out == side) for side in (False, True))
-        rows = torch.cat([subsample(own.nonzero().squeeze(1), 2**15) for own in sides])
+
+        masks = (self.weight.any(1) & (self.held_out == is_held) for is_held in (False, True))
+        rows = torch.cat([subsample(mask.nonzero().squeeze(1), 2**15) for mask in masks])
         values = self.covariates.values[rows]
         weight = self.weight[rows].float()
         labels = labels[rows].where(weight.unsqueeze(-1) > 0, 0).clamp(-1e12, 1e12).float()
@@ -61,9 +69,10 @@ def typical_square(residuals: Tensor, weight: Tensor) -> Tensor:
 
 
 def _student_losses(labels: Tensor, variation: Tensor, bias: Tensor) -> Tensor:
-    """Return the losses under a Student-t with five degrees of freedom.
+    """Return negative log-likelihoods under a Student-t with five degrees of freedom.
 
-    The labels are the logarithms of a third of the squared residual, and of the mean's variance.
+    The two ``labels`` are ``log(residual**2 / 3)`` and the logarithm of the mean's variance, which
+    is added to the noise variance.
     """
     log_variance = (2 * (variation[0] + bias[0])).logaddexp(labels[..., 1])
     return log_variance / 2 + 3 * softplus(labels[..., 0] - log_variance)
@@ -74,13 +83,15 @@ def _average(values: Tensor, weight: Tensor) -> Tensor:
 
 
 def scale_networks(rows: Examples) -> FoldNetworks:
-    """Return networks for the log standard deviation, from a ridge regression on the sizes.
+    """Return briefly trained fold networks for the noise's log standard deviation.
 
-    The labels start with the residual and end with the mean's variance.
+    They start from a ridge regression of the log absolute residuals on the log sizes. The first of
+    the rows' labels must be the residual, and the last the mean's variance.
     """
     log_square = (rows.labels[..., 0].square() / 3 + 1e-12).log()
     log_known = (rows.labels[..., -1] + 1e-20).log()
     rows = rows._replace(labels=torch.stack([log_square, log_known], -1))
+
     some = rows.some(rows.weight.any(1), 2**15)
     logs = some.labels[..., 0] / 2
     held_out = some.held_out.unsqueeze(1)
@@ -93,13 +104,17 @@ def scale_networks(rows: Examples) -> FoldNetworks:
 
     # A third of the squared residual has a median of a ninth of the variance.
     unexplained = (logs - some.sizes @ slopes).exp()
-    held, seen = ((9 * typical_square(unexplained, weight)).log() / 2 for weight in weights)
-    held = held.where(held.isfinite(), seen).nan_to_num()
-    share = (some.labels[..., 1] / 2 - held - some.sizes @ slopes).exp()
-    level = held + (-typical_square(share, weights[0]).nan_to_num().clamp(max=0.5)).log1p() / 2
+    held_out_level = (9 * typical_square(unexplained, weights[0])).log() / 2
+    training_level = (9 * typical_square(unexplained, weights[1])).log() / 2
+    held_out_level = held_out_level.where(held_out_level.isfinite(), training_level).nan_to_num()
+    # The mean's variance is taken off the held-out level, but at most half of that level.
+    ratio = (some.labels[..., 1] / 2 - held_out_level - some.sizes @ slopes).exp()
+    epistemic_share = typical_square(ratio, weights[0]).nan_to_num().clamp(max=0.5)
+    level = held_out_level + (-epistemic_share).log1p() / 2
+
     start = untrained(some, level.unsqueeze(0))
     start.size_slopes[0] = slopes
-    start.offset[0] = (seen - level).nan_to_num()
+    start.offset[0] = (training_level - level).nan_to_num()
     return train(start, rows, _student_losses, most_checks=3)
 
 

@@ -1,4 +1,10 @@
-"""Checks of the labels: those that are plainly errors, their bounds, and their units."""
+"""Checks of the labels: for wild values, against their bounds, and for their units.
+
+A label is *wild*, and left out, only if it is plainly an error, such as a code of 9999. In units of
+the rough scale, it must lie at least 100 times the typical error off, and far beyond all other
+errors. At most two different values and 5% of a target's labels can be wild, and a repeated value
+that some feature explains is kept. ``_math/outliers.py`` applies that rule.
+"""
 
 import math
 import warnings
@@ -17,26 +23,32 @@ from .folds import LEAST_ROWS
 from .sample import Sample
 from .scale import Scale
 
-# In units of the labels' variance: a squared error that raises a doubt about their units, and one
-# that needs no further evidence.
+# Mean squared errors, in units of the labels' variance. Above the first, the network may have been
+# trained in other units. Above the second, it is refused without further evidence.
 _POOR = 0.6
 _HOPELESS = 30.0
 
 
 def screened(sample: Sample, scale: Scale) -> Sample:
-    """Return the sample with a weight of 0 for each wild label, and name those."""
+    """Return the sample with a weight of 0 for each wild label.
+
+    A ``DataWarning`` names the loader, row and value of the first few. Another names labels that
+    would be wild but have up to ten different values; those are kept as rare events.
+    """
     positions = sample.positions
     errors = sample.errors
     z = errors.residuals / scale(positions.covariates)
     evidence = z * (errors.weight > 0), positions.y, positions.covariates
     wild = wild_labels(*evidence)
     far = wild_labels(*evidence, most_codes=NAMED_CODES) & ~wild
+
     sides = ("train_loader", ~sample.held_out), ("val_loader", sample.held_out)
-    for (name, own), labels in product(sides, (wild, far)):
-        position, target = (labels & own.unsqueeze(1)).nonzero().unbind(1)
+    for (name, in_loader), labels in product(sides, (wild, far)):
+        position, target = (labels & in_loader.unsqueeze(1)).nonzero().unbind(1)
         rows = positions.row[position]
         values = positions.y[position, target]
         warn_of_far_labels(f"`{name}`", rows.tolist(), values.tolist(), left_out=labels is wild)
+
     if not wild.any():
         return sample
     y = positions.y.where(~wild, positions.means.mean(-1))
@@ -46,15 +58,14 @@ def screened(sample: Sample, scale: Scale) -> Sample:
 def warn_of_far_labels(
     source: str, rows: list[object], labels: list[float], left_out: bool
 ) -> None:
-    """Name the first few labels that lie far beyond all other errors, if there are any."""
+    """Warn of any ``labels`` that lie far beyond all other errors, and name the first five."""
     if not rows:
         return
     named = ", ".join(f"{y:g} in row {row!r}" for row, y in zip(rows[:5], labels))
-    fate = (
-        "They are left out. If they are real, the error bars do not cover their like."
-        if left_out
-        else "They are kept as rare events, and decide the variance."
-    )
+    if left_out:
+        fate = "They are left out. If they are real, the error bars do not cover their like."
+    else:
+        fate = "They are kept as rare events, and decide the variance."
     warnings.warn(
         f"{len(rows)} label(s) of {source} lie far beyond all other errors: {named}. {fate} "
         "If they are wrong, correct them or give them weight 0.",
@@ -64,7 +75,7 @@ def warn_of_far_labels(
 
 
 def check_errors(sample: Sample) -> None:
-    """Refuse errors whose squares the dtype cannot hold, or of which too few are not exact."""
+    """Refuse errors whose squares the dtype cannot hold, or too few noisy validation labels."""
     errors = sample.errors
     limits = torch.finfo(sample.network.dtype)
     largest = (errors.residuals.square() * (errors.weight > 0)).amax(0)
@@ -73,6 +84,7 @@ def check_errors(sample: Sample) -> None:
             f"The variances of these targets are beyond the range of {limits.dtype}. Rescale "
             "the targets, or use `model.double()`."
         )
+
     counts = (errors.weight[sample.held_out] > 0).sum(0)[errors.weight.any(0)]
     if sample.is_exact.any() and (counts < LEAST_ROWS).any():
         raise ValueError(
@@ -82,9 +94,10 @@ def check_errors(sample: Sample) -> None:
 
 
 def _predicts_logarithms(y: Tensor, mean: Tensor, weight: Tensor) -> Tensor:
-    """Return whether each target's outputs are far better as logarithms of its labels ``(N, K)``.
+    """Return whether each target's outputs fit the logarithms far better than the labels.
 
-    Both readings are scored on the logarithmic scale, where the largest labels do not decide.
+    Both readings are scored on the logarithmic scale, where the largest labels do not decide. The
+    ``weight`` ``(N, K)`` sums to 1 for each target.
     """
 
     def average(values: Tensor) -> Tensor:
@@ -103,7 +116,10 @@ def _predicts_logarithms(y: Tensor, mean: Tensor, weight: Tensor) -> Tensor:
 
 
 def _predicts_standardized(y: Tensor, mean: Tensor, weight: Tensor, ratios: Tensor) -> Tensor:
-    """Return whether each target's outputs are far better as its standardized labels ``(N, K)``."""
+    """Return whether each target's outputs fit the standardized labels far better than the labels.
+
+    ``ratios`` ``(K,)`` is the mean squared error on the labels as they are, over their variance.
+    """
     deviations = y - (weight * y).sum(0)
     standardized = deviations / (weight * deviations.square()).sum(0).sqrt()
     error = (weight * (standardized - mean).square()).sum(0)
@@ -115,7 +131,10 @@ def _predicts_standardized(y: Tensor, mean: Tensor, weight: Tensor, ratios: Tens
 
 
 def _predicts_unit_range(y: Tensor, mean: Tensor, weight: Tensor, ratios: Tensor) -> Tensor:
-    """Return whether each target's outputs are far better as its labels, scaled from 0 to 1."""
+    """Return whether each target's outputs fit min-max scaled labels far better than the labels.
+
+    ``ratios`` ``(K,)`` is the mean squared error on the labels as they are, over their variance.
+    """
     low = y.where(weight > 0, math.inf).amin(0)
     high = y.where(weight > 0, -math.inf).amax(0)
     error = (weight * (y - torch.lerp(low, high, mean)).square()).sum(0)
@@ -132,6 +151,7 @@ def check_units(sample: Sample) -> None:
     ratios = (weight * (y - mean).square()).sum(0) / variance
     some = subsample(torch.arange(len(y), device=y.device), 20_000)
     usual_ratios = capped_mean((y - mean)[some].square(), weight[some]) / variance
+
     readings = {
         "fit the logarithms of the labels, perhaps standardized": _predicts_logarithms(
             y, mean, weight
@@ -151,12 +171,16 @@ def check_units(sample: Sample) -> None:
 
 
 def _numbers(end: object) -> np.ndarray:
+    """Return one end of ``bounds`` as a flat array of floats."""
     plain = tree_map_only(Tensor, Tensor.tolist, end)  # A tensor may be on any device.
     return np.array(plain, float).reshape(-1)
 
 
 def checked_bounds(bounds: object, y: Tensor, weight: Tensor) -> Tensor | None:
-    """Return the argument ``bounds`` as ``(2, K)``, or refuse it or labels that lie outside."""
+    """Return the argument ``bounds`` as ``(2, K)``, or None if no end is finite.
+
+    Malformed bounds are refused, and so are labels that lie outside them.
+    """
     if bounds is None:
         return None
     try:
@@ -171,9 +195,11 @@ def checked_bounds(bounds: object, y: Tensor, weight: Tensor) -> Tensor | None:
             "`bounds` must be a pair `(low, high)` with low < high. Each is a number, one number "
             f"for each target, or None for an open end. It got {bounds!r}."
         )
+
     # Labels in float32 may lie a rounding beyond an end.
     slack = 1e-6 * result.abs().nan_to_num(posinf=0.0)
-    if (outside := ((y < result[0] - slack[0]) | (y > result[1] + slack[1])) & (weight > 0)).any():
+    outside = ((y < result[0] - slack[0]) | (y > result[1] + slack[1])) & (weight > 0)
+    if outside.any():
         raise ValueError(
             f"The labels hold {y[outside][0]:g}, outside `bounds={bounds!r}`. Widen those."
         )

@@ -1,4 +1,25 @@
-"""Error bars for a network that was trained without them in mind: the steps, in order."""
+"""``add_error_bars``: error bars for a network that was trained without them in mind.
+
+1. Run the network over both loaders, and keep residuals and features (``sample.py``).
+2. Learn the errors' scale roughly, and leave out wild labels (``scale.py``, ``screening.py``).
+3. Estimate the mean's remaining error by a ridge regression in the linearized network, unless only
+   a last layer is covered or there are several networks (``correction.py``).
+4. Build the Laplace posterior of the mean, with its prior by evidence (``posteriors.py``), and
+   scale it to the level that all the weights give (``gradients.py``, ``level.py``).
+5. Learn a mixture of the errors and the probabilities of any exact values from the features, and
+   calibrate them on the validation rows (``noise_fit.py``).
+6. Estimate the labels' noise, and count the rest of the mixture's spread as epistemic
+   (``noise_level.py``).
+7. Estimate the copula of a row's errors (``coupling.py``), and the score of unusual inputs
+   (``novelty.py``).
+
+For the posterior covariance ``Sigma``, the mean's gradient ``g`` and the step ``delta`` of the
+ridge regression, the variance of the mean is ``c g^T Sigma g + d (g^T delta)^2``. The second term
+is absent without that step. With ``refit_mean`` the step is always fitted and is taken, so the term
+is absent too. For several networks their disagreement takes its place. The factors ``c`` and ``d``
+are calibrated in step 5, under a tight prior if the gradient kernel has set the level, and
+otherwise under a weak one.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -118,6 +139,7 @@ def add_error_bars(
             check_units(sample)
         ends = checked_bounds(bounds, sample.positions.y, sample.positions.weight)
         known = checked_noise(noise_variance, sample)
+
         corrections = fit_corrections(source, sample, scale)
         members, overstatement = fit_posteriors(source, sample, scale)
         sample, variance = posterior_variance(source, sample, scale, members)
@@ -125,6 +147,7 @@ def add_error_bars(
         mean_square = held_out_average(sample, residuals.square())
         kernel = gradient_kernel(source, sample, mean_square)
         levels, is_free = fit_level(source, sample, kernel, parts, mean_square, known)
+
         epistemic = Epistemic(parts * levels, is_free, step)
         noise, factors = fit_noise(sample, residuals, epistemic, ends, request.refit_mean)
         variance = epistemic.parts @ factors
@@ -133,6 +156,7 @@ def add_error_bars(
         elif kernel is not None:
             share = estimated_share(sample, kernel, scale, noise, residuals, variance)
             noise = noise.with_share(share)
+
         networks = _networks(members, corrections, levels * factors, noise, request.refit_mean)
         coupling = fit_coupling(source, sample, networks, residuals, variance)
         inflation = _inflation(sample, overstatement * networks.members[0].scale, coupling)
@@ -143,26 +167,40 @@ def add_error_bars(
 
 
 def _inflation(sample: Sample, overstatement: float, coupling: Coupling) -> float:
-    """Return the factor by which the posteriors overstate the unknown error of an average.
+    """Return the factor, at least 1, by which the posteriors overstate the error of an average.
 
-    The validation rows reveal a part of that error, which raises the factor at most twofold.
-    Correlated positions say less than the curvature assumes, which lowers it.
+    A posterior that is scaled to the right variance for one row overstates the variance of an
+    average of many, because Kronecker factors count a shared direction once for each layer, and a
+    last layer has too few directions. ``overstatement`` is that ratio on the training rows, from
+    ``fit_posteriors`` and after the scaling.
+
+    It is multiplied by ``1 + validation values / training values``, but at most by 2, since the
+    validation rows reveal a part of the error. It is divided by the design effect of correlated
+    positions, which say less than the curvature assumes.
     """
-    sides = zip((~sample.held_out, sample.held_out), sample.shares)
-    train, valid = (float(sample.positions.weight[own].sum()) / share for own, share in sides)
-    credit = min(2.0, 1 + valid / train) if train else 1.0
+    weight = sample.positions.weight
+    train = float(weight[~sample.held_out].sum()) / sample.shares[0]
+    valid = float(weight[sample.held_out].sum()) / sample.shares[1]
+    credit = 1.0
+    if train:
+        credit = min(2.0, 1 + valid / train)
     return max(1.0, overstatement * credit / coupling.design_effect)
 
 
 def _epistemic_parts(
     sample: Sample, variance: Tensor, corrections: list[Correction], refit: bool
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Return the final mean's residuals, the parts of its variance, and any step not taken."""
+    """Return the final mean's residuals, the parts of its variance, and any unapplied correction.
+
+    The parts ``(N, K, C)`` are 0 at training positions. The first is the posteriors' ``variance``.
+    A second is the variance between several networks, or the square of the correction ``(N, K)``
+    that one network's kept mean lacks.
+    """
     errors = sample.positions.y.unsqueeze(-1) - sample.positions.means
     parts = [variance]
     step = None
     if corrections and refit:
-        errors = torch.stack([own.residuals for own in corrections], -1)
+        errors = torch.stack([correction.residuals for correction in corrections], -1)
     elif corrections:  # The mean stays, so it is known to be off by as much as the step.
         step = errors.squeeze(-1) - corrections[0].residuals
         parts.append(step.square())
@@ -178,11 +216,17 @@ def _networks(
     noise: NoiseModel,
     refit: bool,
 ) -> NetworkAverage:
-    """Return the networks with their steps, and with each epistemic part at its level."""
+    """Return the networks' average, with the calibrated ``factors`` on the parts of its variance.
+
+    With ``refit``, each network's correction moves its mean. Otherwise any correction is kept as a
+    known error of the mean.
+    """
     scale, *second = factors.tolist()
     members = [replace(fitted, scale=scale) for fitted in members]
     if corrections and refit:
-        members = [replace(fitted, shift=own.step) for fitted, own in zip(members, corrections)]
+        pairs = zip(members, corrections)
+        members = [replace(fitted, shift=correction.step) for fitted, correction in pairs]
     elif corrections:
         members = [replace(members[0], bias=second[0] ** 0.5 * corrections[0].step)]
-    return NetworkAverage(tuple(members), second[0] if len(members) > 1 else 0.0, noise)
+    disagreement = second[0] if len(members) > 1 else 0.0
+    return NetworkAverage(tuple(members), disagreement, noise)

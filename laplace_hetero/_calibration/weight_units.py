@@ -1,6 +1,10 @@
-"""The units that a trained network's weights are in, so that one prior can suit them all.
+"""The units of a trained network's weights, so that one prior precision can suit them all.
 
-A layer may have the data's units folded into it, such as a last layer that predicts dollars.
+A layer may have the data's units folded into it, such as a last layer that predicts dollars. Two
+rules make the prior independent of those units. A layer with a very large or very small gain is
+measured in units of that gain, and a very large bias is its own prior mean. The *gain* is the root
+mean square of the layer's weights, times the square root of its number of inputs (which is 1 for an
+embedding).
 """
 
 from collections.abc import Collection
@@ -12,14 +16,14 @@ from torch import Tensor, nn
 from .._math.jacobian import Block, Jacobian
 from .._network.network import Network
 
-# A layer whose gain is within this factor of 1 has no units of its own.
+# A gain is unusual beyond this factor from 1, and a bias is large beyond this many of its units.
 _USUAL = 10.0
 # These layers read one row of their weight, and do not sum over it.
 _LOOKUPS = nn.Embedding, nn.EmbeddingBag
 
 
 class WeightUnits(NamedTuple):
-    """A scale for each covered tensor, and a centre ``(P,)`` for each covered weight."""
+    """The prior's unit for each covered tensor, and its mean ``(P,)`` for each covered weight."""
 
     scales: list[float]
     center: Tensor
@@ -29,7 +33,7 @@ class WeightUnits(NamedTuple):
         return all(scale == 1 for scale in self.scales)
 
     def scaled(self, jacobian: Jacobian) -> Jacobian:
-        """Return the Jacobian in the weights over their scales."""
+        """Return the Jacobian with respect to the weights divided by their scales."""
         if self.uniform:
             return jacobian
         pairs = zip(jacobian.blocks, self.scales)
@@ -42,9 +46,14 @@ class WeightUnits(NamedTuple):
 
 
 def weight_units(network: Network, last_layers: Collection[str]) -> WeightUnits:
-    """Return a layer's gain as its scale if that is unusual, and a large bias as its own centre."""
+    """Return the units of the covered weights, by the two rules of this module.
+
+    The bias of one of the ``last_layers`` has the unit of that layer's weights. A subnetwork has no
+    units.
+    """
     if network.columns is not None:
         return WeightUnits([1.0], torch.zeros_like(network.vector()))
+
     gains: dict[str, float] = {}
     scales = []
     centers = []
@@ -55,9 +64,13 @@ def weight_units(network: Network, last_layers: Collection[str]) -> WeightUnits:
         if weight.ndim > 1:
             is_lookup = isinstance(network.module.get_submodule(layer), _LOOKUPS)
             gain = size if is_lookup else size * weight[0].numel() ** 0.5
-            scale = gains[layer] = 1.0 if gain == 0 or 1 / _USUAL < gain < _USUAL else gain
+            is_usual = gain == 0 or 1 / _USUAL < gain < _USUAL
+            scale = 1.0 if is_usual else gain
+            gains[layer] = scale
+        elif layer in last_layers:
+            scale = gains.get(layer, 1.0)
         else:
-            scale = gains.get(layer, 1.0) if layer in last_layers else 1.0
+            scale = 1.0
         scales.append(scale)
         centers.append(values * (weight.ndim < 2 and size > _USUAL * scale))
     return WeightUnits(scales, torch.cat(centers))
