@@ -1,4 +1,4 @@
-"""How the public objects pickle: as a kind, a format's version, and a state of plain values.
+"""The pickle format of the public objects: a class name, a format version, and plain values.
 
 A pickle names only ``blank`` of this package, so the classes are free to move. A change to what
 one of them stores needs a new ``FORMAT_VERSION``, and a step in ``opened`` that migrates its state.
@@ -11,8 +11,8 @@ from typing import Any, Self
 
 FORMAT_VERSION = 4
 
-# The module of each kind of stored object. A kind is the name of a class. If that is renamed, its
-# module keeps the old name too.
+# The classes that may be stored, by module. A pickle calls a class by its name, its "kind", so the
+# module of a renamed class must keep the old name too.
 _MODULES = {
     "": """ErrorBars ConformalIntervals OnlineIntervals CalibrationReport Comparison
         HeteroscedasticPredictive HeteroscedasticLaplaceRegressor NaturalGaussianLikelihood
@@ -65,11 +65,12 @@ _MODULES = {
     "._tables.wide": "Stack Wide",
 }
 _HOMES = {kind: module for module, kinds in _MODULES.items() for kind in kinds.split()}
+# The key that marks a dictionary as a stored object of this package. Its value is the kind.
 _TAG = "laplace_hetero"
 
 
 def check_version(state: object) -> int:
-    """Return a stored state's format, or raise if this release cannot read it."""
+    """Return a stored state's format version, or raise if this release cannot read that format."""
     version = state.get("format_version") if isinstance(state, Mapping) else None
     if not isinstance(version, int) or version < 1:
         raise ValueError("This is no laplace_hetero checkpoint. Pass what `la.state_dict()` gave.")
@@ -82,6 +83,7 @@ def check_version(state: object) -> int:
 
 
 def _class_of(kind: str) -> Any:
+    """Import and return the class that is stored under the name ``kind``."""
     if kind not in _HOMES:
         raise ValueError(f"This release cannot open a stored {kind}. Upgrade laplace_hetero.")
     return getattr(import_module(__package__ + _HOMES[kind]), kind)
@@ -89,18 +91,26 @@ def _class_of(kind: str) -> Any:
 
 @cache
 def _kind_of(cls: type) -> str | None:
+    """Return the name under which a class is stored, or None if it is not in ``_MODULES``."""
     is_listed = cls.__module__.startswith(f"{__package__}.") and cls.__name__ in _HOMES
-    return cls.__name__ if is_listed and _class_of(cls.__name__) is cls else None
+    if is_listed and _class_of(cls.__name__) is cls:
+        return cls.__name__
+    return None
 
 
 def _plain(value: Any) -> Any:
-    """Return a value with tagged dictionaries in place of this package's objects."""
+    """Replace this package's objects and classes within ``value`` by tagged dictionaries.
+
+    A ``Stored`` object is left as it is, since it pickles itself.
+    """
     if type(value) in (list, tuple):
         return type(value)(map(_plain, value))
     if type(value) is dict:
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, type):
-        return value if _kind_of(value) is None else {_TAG: _kind_of(value)}
+        kind = _kind_of(value)
+        return value if kind is None else {_TAG: kind}
+
     kind = _kind_of(type(value))  # type: ignore[arg-type]
     if kind is None or isinstance(value, Stored):
         return value
@@ -109,6 +119,7 @@ def _plain(value: Any) -> Any:
 
 
 def _revived(value: Any) -> Any:
+    """Rebuild the objects and classes that ``_plain`` replaced by tagged dictionaries."""
     if type(value) in (list, tuple):
         return type(value)(map(_revived, value))
     if type(value) is not dict:
@@ -128,11 +139,13 @@ def _revived(value: Any) -> Any:
 
 def blank(kind: str | type) -> Any:
     """Return an empty object of a kind, or of a user's subclass, for a pickle to fill."""
-    return object.__new__(_class_of(kind) if isinstance(kind, str) else kind)
+    if isinstance(kind, str):
+        return object.__new__(_class_of(kind))
+    return object.__new__(kind)
 
 
 def opened(state: dict[str, Any]) -> dict[str, Any]:
-    """Return the attributes in a pickled state. Up to format 3, that held them as they are."""
+    """Return the attributes in a pickled state. Up to format 3, the state is the attributes."""
     if "plain" not in state:
         return state
     check_version(state)
@@ -140,7 +153,10 @@ def opened(state: dict[str, Any]) -> dict[str, Any]:
 
 
 class Stored:
-    """Pickles as what ``__getstate__`` gives. Any ``__setstate__`` starts with ``opened``."""
+    """A mixin that pickles the result of ``__getstate__`` in the versioned, plain format.
+
+    A subclass's ``__setstate__`` must pass its argument through ``opened`` first.
+    """
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         state = {"format_version": FORMAT_VERSION, "plain": _plain(self.__getstate__())}

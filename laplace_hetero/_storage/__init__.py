@@ -1,1 +1,1 @@
-"""Every stored format, its migration, and the names that released pickles use."""
+"""Checkpoints and their migrations, and the code by which fits of earlier formats predict."""

@@ -33,7 +33,7 @@ State = Mapping[str, Any]
 
 
 def migrated(state: State) -> State:
-    """Return a stored fit of any format in the present one."""
+    """Return a stored fit of any format, with defaults for the keys that later formats added."""
     if check_version(state) == 1:  # Gaussian noise, no weights, and no record of the inputs.
         state = {**state, "n_values": state["n_obs"] * state["n_targets"], "input_layout": None}
         if "identity" in state:
@@ -46,24 +46,27 @@ def migrated(state: State) -> State:
 
 
 def stored_choices(state: State) -> State:
-    """Return what a checkpoint says of its structure, its curvature and their options."""
+    """Return a checkpoint's ``identity`` entry, with its structure, curvature and options."""
     return migrated(state).get("identity", {})
 
 
 def _sums(fit: Fit) -> dict[str, Any]:
+    """Return a fit's curvature, its totals, and how its network takes inputs and gives outputs."""
     curvature = fit.curvature
     totals = fit.totals
     network = fit.network
+    basis = None if curvature.basis is None else curvature.basis.clone()
+    layout = None if network.is_natural else network.layout._asdict()
     return {
         "format_version": FORMAT_VERSION,
         "curvature": [part.clone() for part in curvature.sums],
-        "basis": None if curvature.basis is None else curvature.basis.clone(),
+        "basis": basis,
         "groups": curvature.groups,
         "n_targets": fit.n_targets,
         "input_layout": network.input_layout,
         "whole": network.batches.whole,
         "widened": network.half_dtype is None,
-        "layout": None if network.is_natural else network.layout._asdict(),
+        "layout": layout,
         "readout": network.readout._asdict() | {"taps": list(map(list, network.readout.taps))},
         **{key: getattr(totals, key) for key in ("loss", "n_data", "n_obs", "n_values")},
     }
@@ -72,6 +75,7 @@ def _sums(fit: Fit) -> dict[str, Any]:
 def _network(
     state: State, module: nn.Module, names: list[str], approximation: Approximation
 ) -> Network:
+    """Return the ``Network`` of a stored fit around ``module``, covering the weights ``names``."""
     layout = NATURAL if state["layout"] is None else Layout(**state["layout"])
     return replace(
         approximation.network(module, names, state["input_layout"], layout),
@@ -83,6 +87,7 @@ def _network(
 
 
 def _restore(state: State, network: Network, approximation: Approximation) -> Fit:
+    """Return the ``Fit`` of ``network`` that has the curvature and the totals of ``_sums``."""
     curvature = approximation.empty_curvature(network, state["groups"])
     curvature.load(state["curvature"], state["basis"])
     totals = Totals(**{key: float(state[key]) for key in ("loss", "n_data", "n_obs", "n_values")})
@@ -106,7 +111,7 @@ def save(fitted: FittedModel) -> dict[str, Any]:
 
 
 def load(state: State, model: nn.Module, approximation: Approximation) -> FittedModel:
-    """Return the fitted model of a checkpoint, or raise if it is about another model."""
+    """Return the fitted model of a checkpoint, or raise if it was fitted to another model."""
     try:
         state = migrated(state)
         stored = state["identity"]
@@ -118,10 +123,12 @@ def load(state: State, model: nn.Module, approximation: Approximation) -> Fitted
             identity.check_same(stored, {"parameters": [name for name in names if name in known]})
             network = _network(state, module, names, approximation)
             identity.check_network(stored, network)
+
             vars(module)[FILLED] = state.get("filled", [])
             erase(module, state.get("erased", []))
             accept_mappings(module, approximation.batches, network.example())
             identity.check_outputs(state["outputs"], network)
+
             prior = Prior(state["prior_precision"], state["prior_mean"], state["temperature"])
             prior.check_values()
             fit = _restore(state, network, approximation)
@@ -131,7 +138,7 @@ def load(state: State, model: nn.Module, approximation: Approximation) -> Fitted
 
 
 def describe(fit: Fit) -> dict[str, Any]:
-    """Return a fit's choices as plain values, for a predictor that is loaded without arguments."""
+    """Return a fit's ``Approximation`` as plain values, for loading it without arguments."""
     approximation = fit.approximation
     subset = fit.approximation.subset
     chosen: object = list(fit.network.names)
@@ -146,14 +153,16 @@ def describe(fit: Fit) -> dict[str, Any]:
 
 
 def approximation_of(state: State) -> Approximation:
-    """Return the choices that ``describe`` gave."""
-    (name, structure) = state["structure"]
+    """Rebuild the ``Approximation`` from the result of ``describe``."""
+    name, structure = state["structure"]
     chosen = state["chosen"]
     subset: Subset
     if name == "subnetwork":
         subset = Subnetwork(chosen)
+    elif name == "all":
+        subset = AllWeights(chosen and tuple(chosen))
     else:
-        subset = (AllWeights if name == "all" else LastLayer)(chosen and tuple(chosen))
+        subset = LastLayer(chosen and tuple(chosen))
     family = family_with(state["df"])
     empirical = state["curvature"] == "ef"
     batches = BatchFormat(*state["keys"])
@@ -161,7 +170,7 @@ def approximation_of(state: State) -> Approximation:
 
 
 def pack(fit: Fit) -> tuple[nn.Module, list[str], State]:
-    """Return what a pickle holds of a fit: the snapshot, the covered names, and the sums."""
+    """Return a fit for a pickle: its model, the names of the covered weights, and its sums."""
     state = _sums(fit)
     if fit.approximation.structure == "full":  # Of symmetric blocks, one triangle will do.
         (blocks,) = state["curvature"]
@@ -170,11 +179,12 @@ def pack(fit: Fit) -> tuple[nn.Module, list[str], State]:
 
 
 def _triangle(blocks: Tensor) -> Tensor:
-    """Return the mask of the entries that a pickle keeps of each block."""
+    """Return the mask of the upper triangle of one of the square ``blocks``."""
     return torch.ones_like(blocks[0], dtype=torch.bool).triu_()
 
 
 def _from_triangles(triangles: Tensor) -> Tensor:
+    """Rebuild symmetric blocks ``(B, P, P)`` from their flattened upper triangles."""
     size = math.isqrt(2 * triangles.shape[1])
     blocks = triangles.new_zeros(len(triangles), size, size)
     blocks[:, _triangle(blocks)] = triangles
@@ -183,7 +193,7 @@ def _from_triangles(triangles: Tensor) -> Tensor:
 
 
 def unpack(packed: tuple[nn.Module, list[str], State], approximation: Approximation) -> Fit:
-    """Return the fit that ``pack`` gave, in this or an earlier release."""
+    """Rebuild a fit from the result of ``pack``, in this or an earlier release."""
     module, names, state = packed
     state = migrated(state)
     with own_modes(next(module.parameters()).device):

@@ -1,6 +1,7 @@
-"""The stored form of ``ErrorBars``: its ``members``, and its other parts as plain values.
+"""The stored form of ``ErrorBars``: a fit for each network, and the other parts as plain values.
 
-``docs/keeping.md`` describes the format.
+Here ``members`` are those fits, and ``parts`` is the dictionary of all the rest, such as the noise
+model and the coupling. ``docs/keeping.md`` describes the format.
 """
 
 from collections.abc import Sequence
@@ -20,16 +21,24 @@ from .checkpoint import State
 # The keys under which the coupling and the score of unusual inputs store their fields, in order.
 COUPLING = ("correlation", "bands", "damping", "factors")
 NOVELTY = ("layers", "center", "scale", "scores")
+# The tensors of a `FittedModel` that are stored beside its checkpoint.
 _STEPS = ("shift", "bias", "observations")
 
 
-def _own(values: Any, device: torch.device) -> Any:
+def _copied(values: Any, device: torch.device) -> Any:
+    """Return nested values with each tensor copied to ``device``, outside inference mode."""
+
+    def copy(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return value.to(device, copy=True)
+        return value
+
     with torch.inference_mode(False):
-        return map_inputs(lambda v: v.to(device, copy=True) if isinstance(v, Tensor) else v, values)
+        return map_inputs(copy, values)
 
 
-def _mixed(observations: Tensor | None) -> Tensor | None:
-    """Return rows with the same sum of outer products, which depend on that sum alone."""
+def _without_rows(observations: Tensor | None) -> Tensor | None:
+    """Return a square root of ``observations.T @ observations``, which hides the single rows."""
     if observations is None:
         return None
     with torch.inference_mode(False):
@@ -38,41 +47,44 @@ def _mixed(observations: Tensor | None) -> Tensor | None:
 
 
 def _stored(members: Sequence[FittedModel], fits: list[State], parts: State) -> dict[str, Any]:
-    listed = [
-        {**fit, "approximation": checkpoint.describe(fitted.fit), "scale": fitted.scale}
-        | _own({"shift": fitted.shift, "bias": fitted.bias}, fitted.network.device)
-        | {"observations": _mixed(fitted.observations)}
-        for fitted, fit in zip(members, fits)
-    ]
-    return {"format_version": FORMAT_VERSION, "members": listed, **parts}
+    """Return the whole stored state, given each member's fit in its stored form."""
+    entries = []
+    for fitted, fit in zip(members, fits):
+        entry = {**fit, "approximation": checkpoint.describe(fitted.fit), "scale": fitted.scale}
+        entry |= _copied({"shift": fitted.shift, "bias": fitted.bias}, fitted.network.device)
+        entry["observations"] = _without_rows(fitted.observations)
+        entries.append(entry)
+    return {"format_version": FORMAT_VERSION, "members": entries, **parts}
 
 
 def _restored(members: list[FittedModel], state: State) -> tuple[list[FittedModel], State]:
-    """Return the members with their steps, and the other parts, on the members' device."""
+    """Return the members with their stored scale and ``_STEPS``, and the other parts.
+
+    Earlier formats are migrated, and all tensors are copied to the members' device.
+    """
     device = members[0].network.device
-    stored = state.get("members", [state])
-    members = [
-        replace(
-            fitted, scale=own.get("scale", 1.0), **_own({key: own[key] for key in _STEPS}, device)
-        )
-        for fitted, own in zip(members, stored)
-    ]
-    if "members" not in state:
-        members[0], state = error_bars_2.migrated(members[0], state)
+    restored = []
+    for fitted, entry in zip(members, state.get("members", [state])):
+        steps = _copied({key: entry[key] for key in _STEPS}, device)
+        restored.append(replace(fitted, scale=entry.get("scale", 1.0), **steps))
+
+    if "members" not in state:  # Format 2.
+        restored[0], state = error_bars_2.migrated(restored[0], state)
     if "law" in state and state["noise"] is not None:  # Up to format 3.
         state = {**state, "noise": {"buffers": state["noise"], "law": state["law"]}}
+
     keys = "disagreement", "noise", "coupling", "novelty", "sampled", "enable_backprop"
     parts = {key: state[key] for key in keys} | {"inflation": state.get("inflation", 1.0)}
-    return members, _own(parts, device)
+    return restored, _copied(parts, device)
 
 
 def save(members: Sequence[FittedModel], parts: State) -> dict[str, Any]:
-    """Return a checkpoint, which holds no model."""
+    """Return a checkpoint of the error bars, which holds no model."""
     return _stored(members, [{"fit": checkpoint.save(fitted)} for fitted in members], parts)
 
 
 def load(models: list[nn.Module], state: State) -> tuple[list[FittedModel], State]:
-    """Return what ``save`` got, or raise if the checkpoint is about other models."""
+    """Return the members and the parts of a checkpoint, or raise if it is of other models."""
     try:
         stored = [state] if check_version(state) < 3 else state["members"]
         if len(models) != len(stored):
@@ -83,8 +95,10 @@ def load(models: list[nn.Module], state: State) -> tuple[list[FittedModel], Stat
         if state["format_version"] < 3:
             return _restored([error_bars_2.load(state, models[0])], state)
         members = [
-            checkpoint.load(own["fit"], model, checkpoint.approximation_of(own["approximation"]))
-            for model, own in zip(models, stored)
+            checkpoint.load(
+                entry["fit"], model, checkpoint.approximation_of(entry["approximation"])
+            )
+            for model, entry in zip(models, stored)
         ]
         return _restored(members, state)
     except KeyError as error:
@@ -95,18 +109,18 @@ def load(models: list[nn.Module], state: State) -> tuple[list[FittedModel], Stat
 
 
 def pack(members: Sequence[FittedModel], parts: State) -> dict[str, Any]:
-    """Return what a pickle holds."""
+    """Return the state for a pickle, which unlike a checkpoint holds the networks too."""
     fits: list[State] = [{"fit": checkpoint.pack(m.fit), "prior": tuple(m.prior)} for m in members]
     return _stored(members, fits, parts)
 
 
 def unpack(state: State) -> tuple[list[FittedModel], State]:
-    """Return what ``pack`` got, in this or an earlier release."""
+    """Rebuild the members and the parts that ``pack`` stored, in this or an earlier release."""
     members = [
         FittedModel(
-            checkpoint.unpack(own["fit"], checkpoint.approximation_of(own["approximation"])),
-            Prior._make(own["prior"]).frozen(),
+            checkpoint.unpack(entry["fit"], checkpoint.approximation_of(entry["approximation"])),
+            Prior._make(entry["prior"]).frozen(),
         )
-        for own in state.get("members", [state])
+        for entry in state.get("members", [state])
     ]
     return _restored(members, state)

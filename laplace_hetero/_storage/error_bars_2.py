@@ -1,4 +1,4 @@
-"""``ErrorBars`` in format 2, where one module held the network and its noise model."""
+"""Opening ``ErrorBars`` of format 2, in which one module held the network and its noise model."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -18,7 +18,17 @@ LinearNoise = StudentTNoise  # Its name in pickles that format 3 wrote of such a
 
 
 class WithLearnedNoise(nn.Module):
-    """Has the ``model``, its ``spread``, its ``noise``, and the ``layers`` that this reads."""
+    """The module of format 2 that wrapped a user's network. It only holds data for ``migrated``.
+
+    Attributes
+    ----------
+    model, noise : nn.Module
+        The network, and the model of its noise.
+    spread : str or None
+        The ``spread`` of the network's ``Layout``.
+    layers : dict
+        The name and the width of each layer whose features the noise model reads.
+    """
 
     model: nn.Module
     noise: nn.Module
@@ -33,11 +43,13 @@ class WithLearnedNoise(nn.Module):
 
 
 def load(state: State, model: nn.Module) -> FittedModel:
-    """Return the fit of a checkpoint, over the module that it is about."""
+    """Return a checkpoint's fit of ``model``, in a ``WithLearnedNoise`` if it has a noise model."""
     approximation = checkpoint.approximation_of(state["approximation"])
     fit = state["fit"]
-    if (noise := state["noise"]) is None:
+    noise = state["noise"]
+    if noise is None:
         return checkpoint.load(fit, model, approximation)
+
     wrapper = WithLearnedNoise()
     wrapper.model = model
     wrapper.noise = StudentTNoise(noise["tensors"]).to(next(model.parameters()).device)
@@ -47,11 +59,12 @@ def load(state: State, model: nn.Module) -> FittedModel:
 
 
 def _inside(names: tuple[str, ...] | list[str]) -> tuple[str, ...]:
+    """Turn names within the wrapper into names within its ``model``."""
     return tuple(name.removeprefix("model").removeprefix(".") for name in names)
 
 
 def migrated(fitted: FittedModel, state: State) -> tuple[FittedModel, State]:
-    """Return the fit of the network alone, and the other parts."""
+    """Return the fit without its wrapper, and the error bars' other parts as format 3 has them."""
     parts = {
         "disagreement": 0.0,
         "noise": None,
@@ -65,6 +78,7 @@ def migrated(fitted: FittedModel, state: State) -> tuple[FittedModel, State]:
     wrapper = fitted.network.module
     if not isinstance(wrapper, WithLearnedNoise):
         return fitted, parts
+
     network = replace(
         fit.network,
         module=wrapper.model,
@@ -73,8 +87,10 @@ def migrated(fitted: FittedModel, state: State) -> tuple[FittedModel, State]:
         readout=wrapper._readout(),
     )
     accept_mappings(network.module, network.batches, network.example())
-    if isinstance(state["fit"], Mapping) and (outputs := state["fit"]["outputs"]) is not None:
-        identity.check_outputs(outputs.chunk(2, -1)[0], network)  # The means.
+    if isinstance(state["fit"], Mapping) and state["fit"]["outputs"] is not None:
+        means = state["fit"]["outputs"].chunk(2, -1)[0]
+        identity.check_outputs(means, network)
+
     subset = fit.approximation.subset
     if isinstance(subset, AllWeights):
         subset = AllWeights(tuple(network.names))
@@ -84,16 +100,17 @@ def migrated(fitted: FittedModel, state: State) -> tuple[FittedModel, State]:
     return replace(fitted, fit=fit), parts | {"noise": dict(wrapper.noise.named_buffers())}
 
 
-def rename_frozen(state: dict[str, Tensor], prefix: str, own: Mapping[str, Tensor]) -> None:
-    """Give the ``state_dict`` of a frozen module of this format the keys of the present ``own``.
+def rename_frozen(state: dict[str, Tensor], prefix: str, present: Mapping[str, Tensor]) -> None:
+    """Rename, in place, the keys of a format-2 frozen module's ``state`` to those in ``present``.
 
-    It was one member's, with the noise model's four buffers as its last weights.
+    Such a module had one member, with the noise model's four buffers as its last weights. The state
+    of a later format is left as it is.
     """
     old = [key for key in state if key.startswith(prefix)]
     if any(key.startswith((f"{prefix}members.", f"{prefix}noise.")) for key in old):
         return
     weights = [key for key in old if key.startswith(f"{prefix}weight_")]
-    noise = [key for key in own if key.startswith(f"{prefix}noise.")]
+    noise = [key for key in present if key.startswith(f"{prefix}noise.")]
     names = dict(zip(reversed(weights), reversed(noise)))
     for key in old:
         state[names.get(key, f"{prefix}members.0.{key.removeprefix(prefix)}")] = state.pop(key)

@@ -17,7 +17,7 @@ from .skewed_t import Warped
 
 
 def _stretch(df: float) -> float:
-    """Return ``E sqrt(1 + t^2) - 1`` for Student-t noise: the mean of ``skewed(t, 1)``."""
+    """Return ``E sqrt(1 + t^2) - 1`` for Student-t noise ``t``: the shift of its mean per skew."""
     axis = torch.linspace(0.05, 11.95, 120, dtype=torch.float64, device="cpu")
     density = family_with(df).log_prob(axis.sinh()) + axis.cosh().log()
     return float(density.softmax(0) @ axis.cosh() - 1)
@@ -30,20 +30,30 @@ def skewed_law(
     stretch: float,
     family: NoiseFamily = GAUSSIAN,
 ) -> Warped:
-    """Return the law that has these moments before it is clipped. Only its noise is skewed."""
+    """Return the skewed Student-t that has the given moments before it is clipped to ``bounds``.
+
+    ``moments`` are the mean, the noise variance and the epistemic variance. The ``skew`` is scaled
+    by the noise's share of the variance. ``stretch`` comes from ``_stretch``.
+    """
     mean, noise, epistemic = moments
     total = noise + epistemic
-    skews = torch.zeros_like(mean) if skew is None else skew.to(mean) * noise / total
+    skews = torch.zeros_like(mean)
+    if skew is not None:
+        skews = skew.to(mean) * noise / total
     scale = (total / (1 + skews.square() * (2 - (1 + stretch) ** 2))).sqrt()
-    floor, ceiling = mean.new_tensor([-math.inf, math.inf]) if bounds is None else bounds.to(mean)
+    if bounds is None:
+        floor, ceiling = mean.new_tensor([-math.inf, math.inf])
+    else:
+        floor, ceiling = bounds.to(mean)
     return Warped(mean - scale * skews * stretch, scale, skews, Clip(floor, ceiling), family)
 
 
 class StudentTNoise(nn.Module):
-    """Has the methods of ``NoiseModel``. Its one parameter for each value is the noise variance.
+    """The noise model of formats 2 and 3, with the methods of the present ``NoiseModel``.
 
-    In format 2 the log-variance is linear in softly clipped covariates. In format 3 it has GELU
-    units too, and is the second row of ``exact`` where a last covariate is under its first.
+    It predicts one parameter for each value, the noise variance. In format 2 the log-variance is
+    linear in softly clipped covariates. In format 3 it has GELU units too, and it is replaced by
+    ``exact[1]`` wherever the target's covariate among the last ones is under ``exact[0]``.
     """
 
     # A frozen module's pickle holds none of these.
@@ -96,9 +106,8 @@ class StudentTNoise(nn.Module):
     def law(self, mean: Tensor, noise: Tensor, posterior: Tensor, layout: Layout) -> Any:
         if self.skew is None and self.bounds is None:
             return None
-        skew, bounds = (
-            None if p is None else layout.per_target(p) for p in (self.skew, self.bounds)
-        )
+        skew = None if self.skew is None else layout.per_target(self.skew)
+        bounds = None if self.bounds is None else layout.per_target(self.bounds)
         moments = [layout.outward(part) for part in (mean, noise, posterior)]
         return skewed_law(moments, skew, bounds, _stretch(self.df), family_with(self.df))
 
@@ -107,7 +116,7 @@ class StudentTNoise(nn.Module):
 
 
 class Quantiles(nn.Module):
-    """Maps the three moments ``(..., K)`` to quantiles ``(Q, ..., K)``."""
+    """Maps the mean and the two variances ``(..., K)`` to skewed-t quantiles ``(Q, ..., K)``."""
 
     noise: Tensor
     skew: Tensor | None
@@ -117,16 +126,17 @@ class Quantiles(nn.Module):
         super().__init__()
         standard = family_with(model.df).icdf(levels)
         for name, value in {"noise": standard, "skew": model.skew, "bounds": model.bounds}.items():
-            own = None if value is None else value.to(levels.device, dtype, copy=True)
-            self.register_buffer(name, own)
+            if value is not None:
+                value = value.to(levels.device, dtype, copy=True)
+            self.register_buffer(name, value)
         self.stretch = _stretch(model.df)
 
     def forward(self, mean: Tensor, noise: Tensor, epistemic: Tensor, _: object) -> Tensor:
         t = self.noise.reshape(-1, *[1] * mean.ndim)
         if self.skew is None and self.bounds is None:
             return mean + (noise + epistemic).sqrt() * t
-        law = skewed_law((mean, noise, epistemic), self.skew, self.bounds, self.stretch)
-        return law.at_finite(t)
+        warped = skewed_law((mean, noise, epistemic), self.skew, self.bounds, self.stretch)
+        return warped.at_finite(t)
 
 
 NoiseModel = StudentTNoise  # Its name in pickles.

@@ -1,4 +1,7 @@
-"""What a model must match for a stored fit to be about it. All of this is part of the format."""
+"""Fingerprints by which a checkpoint recognizes the model that it was fitted to.
+
+They are stored, so how they are computed is part of the format.
+"""
 
 import hashlib
 import zlib
@@ -17,12 +20,14 @@ from .._math.natural import mean_and_precision
 from .._network.copies import replicate
 from .._network.network import Network
 
-# A layer's `repr` would not do, since it changes between releases of torch.
+# The attributes of torch's layers that are compared. A layer's `repr` would not do, since it
+# changes between releases of torch.
 _SETTINGS = (
     *("activation", "alpha", "approximate", "batch_first", "beta", "dilation", "eps", "max_val"),
     *("min_val", "negative_slope", "nonlinearity", "norm_first", "num_groups", "num_heads"),
     *("padding", "stride"),
 )
+# The most rows of outputs for made-up inputs that a checkpoint stores, to keep it small.
 _MOST_OUTPUTS = 256
 
 
@@ -58,18 +63,19 @@ def _checksums(module: nn.Module) -> dict[str, int]:
 
 def links(module: nn.Module) -> list[str]:
     """Describe the links, activations and layer settings, which the weights do not reveal."""
-    found = []
+    descriptions = []
     for part in module.modules():
+        home = type(part).__module__
         if isinstance(part, NaturalHeteroscedasticHead):
-            found.append(f"{part.link_fn} + {float(part.min_precision)}")
+            descriptions.append(f"{part.link_fn} + {float(part.min_precision)}")
         elif isinstance(part, ToNatural):
-            found.append(part.spread)
-        elif (home := type(part).__module__).startswith("torch.nn.modules."):
-            own = [(name, vars(part)[name]) for name in _SETTINGS if name in vars(part)]
-            settings = [f"{name}={getattr(value, '__name__', value)}" for name, value in own]
+            descriptions.append(part.spread)
+        elif home.startswith("torch.nn.modules."):
+            pairs = [(name, vars(part)[name]) for name in _SETTINGS if name in vars(part)]
+            settings = [f"{name}={getattr(value, '__name__', value)}" for name, value in pairs]
             if settings or home == nn.ReLU.__module__:
-                found.append(" ".join([type(part).__name__, *settings]))
-    return found
+                descriptions.append(" ".join([type(part).__name__, *settings]))
+    return descriptions
 
 
 def of_network(network: Network) -> dict[str, object]:
@@ -84,7 +90,7 @@ def of_network(network: Network) -> dict[str, object]:
 
 
 def of_choices(approximation: Approximation) -> dict[str, object]:
-    """Return the arguments that the curvature depends on."""
+    """Return the arguments of an approximation that its curvature depends on, as plain values."""
     return {
         "structure": [approximation.subset.name, approximation.structure],
         "curvature": "ef" if approximation.empirical else "ggn",
@@ -94,24 +100,30 @@ def of_choices(approximation: Approximation) -> dict[str, object]:
 
 
 def synthetic_outputs(network: Network, module: nn.Module | None = None) -> Tensor | None:
-    """Return the means, and any log-precisions, for made-up rows, if the model takes them."""
-    if (x := network.example()) is not None:
-        # Made-up values need not be valid: a model may check its token ids, say.
-        with suppress(Exception):
-            output = (
-                network.run(replicate(network.module) if module is None else module, x)
-                .detach()
-                .flatten(0, -2)
-            )
-            if network.is_natural:
-                mean, precision = mean_and_precision(output)
-                output = torch.cat([mean, precision.log()], -1)
-            return output[:_MOST_OUTPUTS].double().cpu()
+    """Return the means, and any log-precisions, for made-up inputs; None if those cannot be run.
+
+    A ``module`` is run in place of the network's own.
+    """
+    x = network.example()
+    if x is None:
+        return None
+    # Made-up values need not be valid: a model may check its token ids, say.
+    with suppress(Exception):
+        if module is None:
+            module = replicate(network.module)
+        output = network.run(module, x).detach().flatten(0, -2)
+        if network.is_natural:
+            mean, precision = mean_and_precision(output)
+            output = torch.cat([mean, precision.log()], -1)
+        return output[:_MOST_OUTPUTS].double().cpu()
     return None
 
 
 def _rounding(network: Network, outputs: Tensor) -> Tensor:
-    """Return how far the outputs may move in half precision, or in products of 10 bits."""
+    """Return a tolerance for each column of ``outputs`` under half precision or TF32 products.
+
+    It is four times the largest change under three random perturbations of the weights.
+    """
     generator = torch.Generator().manual_seed(0)
     most = torch.zeros_like(outputs[0])
 
@@ -123,24 +135,27 @@ def _rounding(network: Network, outputs: Tensor) -> Tensor:
         return torch.addcmul(tensor, tensor, noise, value=size)
 
     for _ in range(3):
-        if (moved := synthetic_outputs(network, replicate(network.module, shaken))) is not None:
+        moved = synthetic_outputs(network, replicate(network.module, shaken))
+        if moved is not None:
             most = most.maximum((moved - outputs).nan_to_num(0, 0, 0).abs().amax(0))
     return 4 * most
 
 
 def check_outputs(stored: Tensor | None, network: Network) -> None:
-    """Raise unless the network computes what the stored one did, up to a device's rounding."""
+    """Raise unless the network's ``synthetic_outputs`` equal the stored ones, up to rounding."""
     if stored is None:
         return
-    own = synthetic_outputs(network)
+    actual = synthetic_outputs(network)
     stored = stored.cpu()
     width = stored.shape[1]  # The means alone may be given.
-    if own is not None and own[:, :width].shape == stored.shape:
+    if actual is not None and actual[:, :width].shape == stored.shape:
         finite = stored.nan_to_num(0, 0, 0)
         slack = 1e-2 * (finite.amax(0) - finite.amin(0)) + 1e-4 * finite.abs().amax(0)
-        slack[own.shape[1] // network.layout.parts :] += 1e-5  # A logarithm's rounding is absolute.
-        excess = ((own[:, :width] - stored).abs() - slack).where(stored.isfinite(), 0)
-        if (excess <= 0).all() or (excess <= _rounding(network, own)[:width]).all():
+        slack[actual.shape[1] // network.layout.parts :] += (
+            1e-5  # A logarithm's rounding is absolute.
+        )
+        excess = ((actual[:, :width] - stored).abs() - slack).where(stored.isfinite(), 0)
+        if (excess <= 0).all() or (excess <= _rounding(network, actual)[:width]).all():
             return
     raise ValueError(
         "The model has the checkpoint's weights, but computes other outputs than the one that was "
@@ -162,9 +177,9 @@ _REMEDIES = {
 
 def check_network(stored: Mapping[str, Any], network: Network) -> None:
     """Raise unless the network has the stored one's weights and settings, and name what differs."""
-    own = of_network(network)
-    del own["checksums"]
-    if "checksums" in stored and own.pop("weights") != stored["weights"]:
+    actual = of_network(network)
+    del actual["checksums"]
+    if "checksums" in stored and actual.pop("weights") != stored["weights"]:
         pairs = zip_longest(_checksums(network.module).items(), stored["checksums"])
         for tensor, expected in pairs:
             if tensor is None or tensor[1] != expected:
@@ -173,15 +188,17 @@ def check_network(stored: Mapping[str, Any], network: Network) -> None:
                     f"The checkpoint differs in its weights, first in {where}. "
                     + _REMEDIES["weights"]
                 )
-    check_same(stored, own)
+    check_same(stored, actual)
 
 
-def check_same(stored: Mapping[str, Any], own: Mapping[str, object]) -> None:
-    """Raise, with the remedy, at the first entry of ``own`` that was stored otherwise."""
-    for key, value in own.items():
+def check_same(stored: Mapping[str, Any], actual: Mapping[str, object]) -> None:
+    """Raise, with a remedy, at the first entry of ``actual`` that differs from the stored one."""
+    for key, value in actual.items():
         if stored[key] != value:
             pair: tuple[Any, Any] = stored[key], value
             if key == "links":
                 pair = next(pair for pair in zip_longest(*pair) if pair[0] != pair[1])
-            detail = "" if key in ("weights", "columns") else ": {}, not {}".format(*pair)
+            detail = ""
+            if key not in ("weights", "columns"):
+                detail = ": {}, not {}".format(*pair)
             raise ValueError(f"The checkpoint differs in its {key}{detail}. {_REMEDIES[key]}")

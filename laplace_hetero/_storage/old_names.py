@@ -1,6 +1,7 @@
-"""Where the classes and functions that released pickles name are now.
+"""Aliases for the modules that pickles up to format 3 name, but that do not exist.
 
-A pickle names each by its module. Add a row whenever one moves, and never remove a row.
+Such a pickle names each class and function by its module. Add a row whenever one of them moves, and
+never remove a row.
 """
 
 import sys
@@ -43,6 +44,7 @@ MOVED = [
 
 
 def _find(released: str, name: str) -> object:
+    """Return the object that the module ``released`` had as ``name``, from its present module."""
     for old, new, names in MOVED:
         if old == released and name in names.split():
             return getattr(import_module(f"{_PACKAGE}.{new}"), name)

@@ -1,4 +1,4 @@
-"""The distribution of formats 2 and 3: a Student-t that is skewed, scaled, bent and clipped."""
+"""The distribution of formats 2 and 3: a Student-t that is skewed, scaled, warped and clipped."""
 
 import math
 from functools import lru_cache
@@ -11,7 +11,9 @@ from .._math.memory import rows_per_chunk
 from .._math.noise import GAUSSIAN, NoiseFamily
 from .._math.warp import Clip, Warp
 
+# The bound on a skew. At 1, `skewed` would flatten one side and lose its inverse.
 MOST_SKEW = 0.9
+# The quadrature's number of nodes, and its outermost node in standard deviations of the noise.
 _NODES = 129
 _REACH = 200.0
 
@@ -34,7 +36,10 @@ def unskewed(z: Tensor, skew: Tensor) -> tuple[Tensor, Tensor]:
 
 @lru_cache(maxsize=16)
 def _quadrature(family: NoiseFamily) -> tuple[Tensor, Tensor, Tensor]:
-    """Return nodes, probabilities and the CDF there, with the variance of the noise exactly."""
+    """Return nodes, weights and the CDF at the nodes, for expectations over standardized noise.
+
+    The nodes are evenly spaced in ``asinh(t)``, and the weights keep the noise's variance of 1.
+    """
     with torch.inference_mode(False):
         axis = math.asinh(_REACH) * torch.linspace(-1, 1, _NODES, dtype=torch.float64, device="cpu")
         nodes = axis.sinh()
@@ -45,10 +50,10 @@ def _quadrature(family: NoiseFamily) -> tuple[Tensor, Tensor, Tensor]:
 
 
 class Warped(NamedTuple):
-    """The law of ``warp(locs + scales * skewed(t, skews))`` for noise ``t``, each ``(..., K)``.
+    """The distribution of ``warp(locs + scales * skewed(t, skews))`` for standardized noise ``t``.
 
-    An end of the support is a value of its own: ``log_prob`` there is that of its probability.
-    The methods are those of ``Mixture``.
+    The three tensors are ``(..., K)``. The clipping puts a point mass on each end of the support,
+    and ``log_prob`` there is the logarithm of that mass. The methods match those of ``Mixture``.
     """
 
     locs: Tensor
@@ -71,8 +76,9 @@ class Warped(NamedTuple):
         return self.warp(self.locs + self.scales * skewed(t, self.skews))
 
     def at(self, t: Tensor) -> Tensor:
-        """Return the target for the noise ``t``."""
-        if not (infinite := t.isinf()).any():
+        """Return the target for the noise ``t``, which may be infinite."""
+        infinite = t.isinf()
+        if not infinite.any():
             return self.at_finite(t)
         return torch.where(infinite, self.warp(t), self.at_finite(t.masked_fill(infinite, 0)))
 
@@ -90,18 +96,16 @@ class Warped(NamedTuple):
         above = value >= self.warp.ceiling
         mass = self.family.cdf(torch.where(above, -t, t)).log()
         result = torch.where(below | above, mass, self.family.log_prob(t) - log_slope)
-        return result.masked_fill(
-            (value < self.warp.floor) | (value > self.warp.ceiling), -math.inf
-        )
+        outside = (value < self.warp.floor) | (value > self.warp.ceiling)
+        return result.masked_fill(outside, -math.inf)
 
     def cdf(self, value: Tensor) -> Tensor:
         mass = self.family.cdf(self._noise(value)[0])
-        return mass.masked_fill(value < self.warp.floor, 0).masked_fill(
-            value >= self.warp.ceiling, 1
-        )
+        mass = mass.masked_fill(value < self.warp.floor, 0)
+        return mass.masked_fill(value >= self.warp.ceiling, 1)
 
     def levels(self, value: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the probabilities below ``value``, without and with the value itself."""
+        """Return ``P(Y < value)`` and ``P(Y <= value)``."""
         below = self.family.cdf(self._noise(value)[0]).masked_fill(value <= self.warp.floor, 0)
         return below.masked_fill(value > self.warp.ceiling, 1), self.cdf(value)
 
@@ -113,10 +117,12 @@ class Warped(NamedTuple):
         return self.at(t), self.at(-t)
 
     def masses(self, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the probabilities below, at and above ``value``."""
         below, including = self.levels(value)
         return below, including - below, 1 - including
 
     def at_score(self, score: Tensor) -> Tensor:
+        """Return the quantile at the level that a standard normal ``score`` has."""
         return self.at(-score.sign() * self.family.icdf(GAUSSIAN.cdf(-score.abs())))
 
     def moved(self, draws: Tensor, to: Tensor) -> Tensor:
@@ -130,7 +136,7 @@ class Warped(NamedTuple):
         return self.at(self.family.sample(self.locs.new_empty(count, *self.locs.shape), generator))
 
     def _nodes(self, like: Tensor) -> list[tuple[Tensor, ...]]:
-        """Return the quadrature in pieces of bounded size, each along a new first axis."""
+        """Return the ``_quadrature`` in chunks of bounded size, on a new axis before ``like``'s."""
         parts = (p.to(like).view(-1, *[1] * like.ndim) for p in _quadrature(self.family))
         return list(zip(*(part.split(rows_per_chunk(8 * like.numel())) for part in parts)))
 
@@ -146,16 +152,15 @@ class Warped(NamedTuple):
         return median + first, (second - first.square()).clamp(min=0)
 
     def mode(self) -> Tensor:
-        """Return the most probable value before the clipping, by a search in the noise."""
+        """Return the density's mode before the clipping, by a grid search that is refined."""
         if not isinstance(self.warp, Clip):
             raise NotImplementedError("The mode of this predictive is unknown. Use `icdf(0.5)`.")
         t = torch.zeros_like(self.locs)
         grid = torch.linspace(-1, 1, 9).to(self.locs)
         for step in 2.0 * 0.25 ** torch.arange(6.0, device="cpu"):
             tries = t + float(step) * grid.view(-1, *[1] * t.ndim)
-            density = (
-                self.family.log_prob(tries) - (self.skews * tries / (1 + tries**2).sqrt()).log1p()
-            )
+            log_slope = (self.skews * tries / (1 + tries**2).sqrt()).log1p()
+            density = self.family.log_prob(tries) - log_slope
             t = tries.gather(0, density.argmax(0, keepdim=True)).squeeze(0)
         return self.at_finite(t)
 

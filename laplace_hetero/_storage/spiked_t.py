@@ -1,4 +1,4 @@
-"""The estimator's distribution in format 3: a skewed Student-t beside a few exact values."""
+"""The estimator's distribution in format 3: a skewed Student-t beside a few point masses."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,15 @@ _LEAST_REST = 1e-12
 
 
 class Spikes(NamedTuple):
-    """Rising ``values`` and their ``chances``, ``(..., K, A)``, and the ``rest``, ``(..., K)``."""
+    """The point masses of a distribution.
+
+    Attributes
+    ----------
+    values, chances : Tensor
+        ``(..., K, A)``: their locations in increasing order, and their probabilities.
+    rest : Tensor
+        ``(..., K)``: the probability of the continuous part.
+    """
 
     values: Tensor
     chances: Tensor
@@ -21,13 +29,14 @@ class Spikes(NamedTuple):
 
     @classmethod
     def of(cls, values: Tensor, chances: Tensor) -> "Spikes":
+        """Return point masses that leave the continuous part at least ``_LEAST_REST``."""
         rest = (1 - chances.sum(-1)).clamp(min=_LEAST_REST)
         return cls(values, chances * (1 - _LEAST_REST), rest)
 
     def mixed(
         self, mean: Tensor, noise: Tensor, epistemic: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the whole law's moments from those of its continuous part."""
+        """Return the whole distribution's mean and two variances, given the continuous part's."""
         rest = self.rest * (self.rest > _LEAST_REST)
         weights = torch.cat([self.chances / (1 - _LEAST_REST), rest.unsqueeze(-1)], -1)
         means = torch.cat([self.values, mean.unsqueeze(-1)], -1)
@@ -36,14 +45,16 @@ class Spikes(NamedTuple):
         return total, self.rest * noise + between, self.rest * epistemic
 
     def at(self, value: Tensor) -> Tensor:
+        """Return the probability of the point masses at ``value``."""
         return (self.chances * (self.values == value.unsqueeze(-1))).sum(-1)
 
     def below(self, value: Tensor) -> Tensor:
+        """Return the probability of the point masses strictly below ``value``."""
         return (self.chances * (self.values < value.unsqueeze(-1))).sum(-1)
 
 
 class Spiked(Warped):
-    """A ``Warped`` that holds only the ``rest`` of the probability. Build it with ``spiked``."""
+    """A mixture of a ``Warped`` and the point masses ``spikes``. Build it with ``spiked``."""
 
     spikes: Spikes
 
@@ -52,18 +63,17 @@ class Spiked(Warped):
         return Warped(*self)
 
     def icdf(self, level: Tensor) -> Tensor:
-        (values, chances, rest) = self.spikes
-        law = self._continuous
-        before = law.levels(values.movedim(-1, 0))[0].movedim(0, -1)
+        values, chances, rest = self.spikes
+        continuous = self._continuous
+        before = continuous.levels(values.movedim(-1, 0))[0].movedim(0, -1)
         starts = rest.unsqueeze(-1) * before + chances.cumsum(-1) - chances
         past = level.unsqueeze(-1) - starts
-        own = (level - past.clamp(min=0).minimum(chances).sum(-1)) / rest
+        inner_level = (level - past.clamp(min=0).minimum(chances).sum(-1)) / rest
         # Rounding must not carry a level between 0 and 1 to an infinite end.
-        result = law.icdf(
-            own.clamp(level * _LEAST_REST, (1 - _LEAST_REST) + level.floor()).clamp(max=1)
-        )
-        on = (past >= 0) & (past < chances)
-        return torch.where(on.any(-1), (values * on).sum(-1) / on.sum(-1), result)
+        inner_level = inner_level.clamp(level * _LEAST_REST, (1 - _LEAST_REST) + level.floor())
+        result = continuous.icdf(inner_level.clamp(max=1))
+        on_spike = (past >= 0) & (past < chances)
+        return torch.where(on_spike.any(-1), (values * on_spike).sum(-1) / on_spike.sum(-1), result)
 
     def at(self, t: Tensor) -> Tensor:
         return self.icdf(self.family.cdf(t))
@@ -72,7 +82,7 @@ class Spiked(Warped):
 
     def levels(self, value: Tensor) -> tuple[Tensor, Tensor]:
         spikes = self.spikes
-        (below, including) = self._continuous.levels(value)
+        below, including = self._continuous.levels(value)
         lower = spikes.below(value)
         return spikes.rest * below + lower, spikes.rest * including + lower + spikes.at(value)
 
@@ -95,28 +105,33 @@ class Spiked(Warped):
 
     def crps(self, value: Tensor) -> Tensor:
         """Return ``E|Y - value| - E|Y - Y'| / 2``, since a quadrature would blur the jumps."""
-        (values, chances, rest) = self.spikes
-        law = self._continuous
+        values, chances, rest = self.spikes
+        continuous = self._continuous
         value = value.expand(torch.broadcast_shapes(value.shape, rest.shape))
-        median = law.warp(law.locs)
-        half_spread = _distance(law, median) - law.crps(median)
+        median = continuous.warp(continuous.locs)
+        half_spread = _distance(continuous, median) - continuous.crps(median)
 
         def to_spikes(point: Tensor) -> Tensor:
             return (chances * (values - point.unsqueeze(-1)).abs()).sum(-1)
 
-        result = rest * (law.crps(value) + half_spread) + to_spikes(value) - rest**2 * half_spread
-        for point, chance in zip(values.unbind(-1), chances.unbind(-1)):
-            result = result - chance * (rest * _distance(law, point) + to_spikes(point) / 2)
+        result = (
+            rest * (continuous.crps(value) + half_spread) + to_spikes(value) - rest**2 * half_spread
+        )
+        for point, probability in zip(values.unbind(-1), chances.unbind(-1)):
+            result = result - probability * (
+                rest * _distance(continuous, point) + to_spikes(point) / 2
+            )
         return result.clamp(min=0)
 
 
-def _distance(law: Warped, point: Tensor) -> Tensor:
-    """Return a law's mean distance from a point."""
-    parts = [(w * (law.at(t) - point).abs()).sum(0) for t, w, _ in law._nodes(point)]
+def _distance(warped: Warped, point: Tensor) -> Tensor:
+    """Return ``E|Y - point|`` under a distribution, by quadrature."""
+    parts = [(w * (warped.at(t) - point).abs()).sum(0) for t, w, _ in warped._nodes(point)]
     return torch.stack(parts).sum(0)
 
 
-def spiked(law: Warped, spikes: Spikes, family: NoiseFamily) -> Spiked:
-    result = Spiked(*law._replace(family=family))
+def spiked(warped: Warped, spikes: Spikes, family: NoiseFamily) -> Spiked:
+    """Return the mixture of ``warped``, with noise of this ``family``, and the point masses."""
+    result = Spiked(*warped._replace(family=family))
     result.spikes = spikes
     return result
