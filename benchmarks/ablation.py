@@ -43,7 +43,7 @@ EARLY = {
     "bound on a number's range": ("preparation:SPAN", np.inf),
     "wild features": ("preparation:WILD_RATIO", np.inf),
     "logarithm of the target": ("targets:_ORIGINS", ()),
-    "no origin close to the labels": ("targets:_best_warp", "> nearest", "> 0"),
+    "no origin close to the labels": ("targets:_origins", "> nearest", "> 0"),
     "standard error of the logarithm's gain": ("targets:_best_warp", "- gains", "- 0 * gains"),
     "weight decay": ("wide:_DECAY", 0.0),
     "skew of the wide networks": ("wide:_STRETCH", torch.zeros(10)),
@@ -51,16 +51,20 @@ EARLY = {
 # These reuse the trained networks, and are scored on the whole ensemble.
 LATE = {
     "narrow networks": ("narrow:_MOST_WORK", 0),
-    "narrow networks' last rounds": ("training:_kinds", "narrow.finish, d", "getattr, d, 'la'"),
+    "narrow networks' last rounds": (
+        "training:_train_kinds",
+        "narrow.finish, network",
+        "getattr, network, 'la'",
+    ),
     "narrow networks' weights by evidence": ("narrow:_SHARPNESS", 0.0),
     "principal components": ("narrow:_projection", "kept > lost", "False"),
     "dropping unpromising narrow networks": ("training:_PROMISING", 0.0),
     "wide networks": ("training:_LEAST_ROWS_FOR_WIDE", np.inf),
     "random walk beyond the data": ("wide:Wide.__call__", "+ drift", "+ 0 * drift"),
-    "linear member": ("training:_kinds", "tasks.append(partial(train_linear", "pass  #"),
+    "linear member": ("training:_train_kinds", "tasks.append(partial(train_linear", "pass  #"),
     "least penalty of a diagonal posterior": ("linear:_fit", "if not full:", "if False:"),
     "levelling off": ("features:_REACH", 1e9),
-    "blend for rare categories": ("features:Features.fit", "] / _LEAST_ROWS", "]"),
+    "blend for rare categories": ("features:Features._fit_one_hot", "] / _LEAST_ROWS", "]"),
     "weighing of the kinds": ("weighing:SHARPNESS", 0.0),
     "averaging over the grid of weights": ("weighing:SHARPNESS", 1e6),
     "least weight": ("weighing:_posterior_mean", "0.3 /", "0 /"),
@@ -133,8 +137,8 @@ def scores(data, folder, table, mechanisms):
             stack.enter_context(switched(*switch))
         for owner, name, key in (
             (training, "train_wide", lambda rows, *_, **__: (seen(rows), of_wide)),
-            (NarrowTrainer, "draft", lambda trainer, index, seed: (seen(trainer.rows), seed)),
-            (NarrowTrainer, "finish", lambda trainer, draft: (seen(trainer.rows), draft.seed)),
+            (NarrowTrainer, "train", lambda trainer, index, seed: (seen(trainer.rows), seed)),
+            (NarrowTrainer, "finish", lambda trainer, net: (seen(trainer.rows), net.seed)),
         ):
             stack.enter_context(kept(owner, name, folder, key))
         prediction = HeteroscedasticMLPRegressor(random_state=0).fit(X, y).predict_distribution(new)

@@ -1,4 +1,4 @@
-"""How an estimator predicts that was pickled in format 1: a mixture of Gaussian networks."""
+"""Predictions of an estimator that was pickled in format 1: a mixture of Gaussian networks."""
 
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ class Units:
         return torch.where(self.varies, (table - self.center) / self.scale, 0.0)
 
     def restore(self, prediction: HeteroscedasticPredictive) -> HeteroscedasticPredictive:
-        """Turn a prediction of the columns that vary into one of all, in their own units."""
+        """Undo the standardization of a predictive, and insert the constant columns."""
 
         def widen(values: Tensor, fill: float) -> Tensor:
             result = values.new_full((len(values), len(self.varies)), fill)
@@ -36,20 +36,22 @@ class Units:
 
 
 class GaussianMixture(NamedTuple):
-    """The networks of such a pickle, with their weights and units."""
+    """The networks of a format-1 estimator, with their weights and the data's standardization."""
 
     members: list[Any]
     weights: np.ndarray
     x_units: Units
     y_units: Units
 
-    def predict(self, table: np.ndarray, apart: bool) -> list[HeteroscedasticPredictive]:
-        """Return each member's predictive, or the mixture alone."""
+    def predict(self, table: np.ndarray, per_member: bool) -> list[HeteroscedasticPredictive]:
+        """Return each member's predictive, or a list of their mixture alone."""
         if np.isnan(table).any():
             raise ValueError("`X` holds NaN, which this stored fit cannot take. Call `fit` again.")
         x = self.x_units.standardize(torch.tensor(table))
         nothing = HeteroscedasticPredictive(*[x[:, :0]] * 3)  # Every target was constant.
         parts = [la.predict_distribution(x) for la in self.members] or [nothing]
         each = [self.y_units.restore(part) for part in parts]
-        weights = x.new_tensor(self.weights if self.members else [1.0])
-        return each if apart else [from_members(weights, each)]
+        if per_member:
+            return each
+        weights = self.weights if self.members else [1.0]
+        return [from_members(x.new_tensor(weights), each)]

@@ -1,4 +1,4 @@
-"""How an estimator predicts that was pickled in format 2 or 3, under a skewed Student-t."""
+"""Predictions of an estimator that was pickled in format 2 or 3, under a skewed Student-t."""
 
 import math
 from collections.abc import Callable
@@ -16,11 +16,24 @@ from .._math.warp import Warp
 from .skewed_t import MOST_SKEW, Warped
 from .spiked_t import Spikes, spiked
 
+# The least mean of a count, which keeps its logarithm finite.
 _LEAST_RATE = 1e-6
 
 
 class Calibration(NamedTuple):
-    """The noise's level and variation, the epistemic factors, the tails, and a shift and skew."""
+    """The parameters that were fitted to the held-out errors.
+
+    Attributes
+    ----------
+    level, variation : Tensor
+        The intercept and the slope of the log noise variance in the members' centred one.
+    factors : Tensor
+        The factors on the Laplace variance and on the disagreement.
+    df : Tensor
+        The Student-t's degrees of freedom.
+    asymmetry : Tensor
+        A shift of the median, and an offset and a gain for the skew. It is empty for no skew.
+    """
 
     level: Tensor
     variation: Tensor
@@ -31,31 +44,38 @@ class Calibration(NamedTuple):
 
 
 class Calibrated(NamedTuple):
-    """Turns the members' opinion into the median, the skew, and the two variances."""
+    """Maps the members' prediction to the median, the skew and the two variances, ``(N, K, 4)``.
+
+    ``level`` centres the members' log noise variance, and ``least_noise`` is added to the noise.
+    """
 
     calibration: Calibration
     level: Tensor
     least_noise: Tensor
 
-    def __call__(self, opinion: Any) -> Tensor:
+    def __call__(self, prediction: Any) -> Tensor:
         level, variation, factors, _, asymmetry, _ = self.calibration
-        noise = (level + variation * (opinion.log_noise - self.level)).exp() + self.least_noise
-        epistemic = opinion.parts @ factors
-        median = opinion.location
+        noise = (level + variation * (prediction.log_noise - self.level)).exp() + self.least_noise
+        epistemic = prediction.parts @ factors
+        median = prediction.location
         skew = torch.zeros_like(noise)
         if len(asymmetry):
             shift, offset, factor = asymmetry
             median = median + shift * noise.sqrt()
-            skew = MOST_SKEW * ((1 + factor) * opinion.lean + offset).tanh()
+            skew = MOST_SKEW * ((1 + factor) * prediction.lean + offset).tanh()
         return torch.stack([median, skew * noise / (noise + epistemic), noise, epistemic], -1)
 
 
 def _average(features: Any, function: Any, table: np.ndarray) -> np.ndarray:
-    return features.over_versions(lambda x: torch.from_numpy(function(x)), table)[0].numpy()
+    """Return a NumPy-valued function of the features, averaged over each row's imputations."""
+    return features.over_imputations(lambda x: torch.from_numpy(function(x)), table)[0].numpy()
 
 
 class Rule(NamedTuple):
-    """A decision tree over the features and their product with ``slopes``."""
+    """A decision tree that maps features, and their product with ``slopes``, to a probability.
+
+    The other arrays are indexed by node. A leaf has a negative entry in ``columns``.
+    """
 
     slopes: np.ndarray
     columns: np.ndarray
@@ -66,15 +86,20 @@ class Rule(NamedTuple):
     def __call__(self, features: Tensor) -> np.ndarray:
         x = np.column_stack([features.numpy(), features.numpy() @ self.slopes])
         nodes = np.zeros(len(x), int)
-        while len(rows := np.flatnonzero(self.columns[nodes] >= 0)):
-            own = nodes[rows]
-            above = x[rows, self.columns[own]] > self.thresholds[own]
-            nodes[rows] = self.children[above.astype(int), own]
-        return self.chances[nodes]
+        while True:
+            rows = np.flatnonzero(self.columns[nodes] >= 0)
+            if not len(rows):
+                return self.chances[nodes]
+            current = nodes[rows]
+            above = x[rows, self.columns[current]] > self.thresholds[current]
+            nodes[rows] = self.children[above.astype(int), current]
 
 
 class Gate(NamedTuple):
-    """The chance that a target takes a value, given that it takes no earlier gate's."""
+    """The classifier of one exact ``value`` of one ``target``.
+
+    Its ``rule`` gives that value's probability, given that the target has no earlier gate's value.
+    """
 
     target: int
     value: float
@@ -83,24 +108,28 @@ class Gate(NamedTuple):
 
 
 def _spikes(gates: tuple[Gate, ...], table: np.ndarray, targets: int) -> Spikes:
-    """Return the exact values of each row's targets, with their chances."""
+    """Return the point masses of each row and target, from the gates' conditional probabilities."""
     depth = np.bincount([gate.target for gate in gates]).max()
-    values, chances = np.zeros((2, len(table), targets, depth))
+    values, probabilities = np.zeros((2, len(table), targets, depth))
     rest = np.ones((len(table), targets))
     used = np.zeros(targets, int)
     for gate in gates:
-        own = gate.target
-        chance = _average(gate.features, gate.rule, table)
-        values[:, own, used[own]] = gate.value
-        chances[:, own, used[own]] = rest[:, own] * chance
-        rest[:, own] *= 1 - chance
-        used[own] += 1
+        target = gate.target
+        conditional = _average(gate.features, gate.rule, table)
+        values[:, target, used[target]] = gate.value
+        probabilities[:, target, used[target]] = rest[:, target] * conditional
+        rest[:, target] *= 1 - conditional
+        used[target] += 1
     ordered, order = torch.from_numpy(values).sort(-1)
-    return Spikes.of(ordered, torch.from_numpy(chances).gather(-1, order))
+    return Spikes.of(ordered, torch.from_numpy(probabilities).gather(-1, order))
 
 
 class Rate(NamedTuple):
-    """A count's log mean is linear in the features, their ramps and the members' own log mean."""
+    """A log-linear model of the mean of a count ``target``.
+
+    The log mean is linear in the features, their ramps, and the logarithm of the members' mean. The
+    result is capped at the larger of ``most`` and the members' mean.
+    """
 
     target: int
     ramps: Any
@@ -117,24 +146,29 @@ class Rate(NamedTuple):
         return np.exp(log_rate.clip(math.log(_LEAST_RATE), np.log(mean.clip(self.most))))
 
 
-def _moved_to(law: Warped, mean: Tensor) -> Tensor:
-    """Return the ``locs`` that give a law on the positive numbers this mean, by secant steps."""
+def _moved_to(warped: Warped, mean: Tensor) -> Tensor:
+    """Return the ``locs`` at which a positive distribution has this ``mean``, by secant steps."""
 
     def miss(locs: Tensor) -> Tensor:
-        return (law._replace(locs=locs).moments()[0].clamp(min=_LEAST_RATE**2) / mean).log()
+        return (warped._replace(locs=locs).moments()[0].clamp(min=_LEAST_RATE**2) / mean).log()
 
-    locs = law.locs
-    error = miss(law.locs)
-    step = -0.3 * error.sign() * law.scales
+    locs = warped.locs
+    error = miss(warped.locs)
+    step = -0.3 * error.sign() * warped.scales
     for _ in range(8):
-        locs, earlier, error = locs + step, error, miss(locs + step)
+        locs = locs + step
+        earlier = error
+        error = miss(locs)
         factor = (error / (earlier - error)).nan_to_num(0.0).clamp(-1, 4)
         step = step * factor
     return locs + step
 
 
 class Ensemble(NamedTuple):
-    """Kinds of members with their weights. ``rates`` set the means of counts."""
+    """The fitted model of formats 2 and 3: kinds of members, their weights and their calibration.
+
+    ``rates`` set the means of counts, and ``gates`` give the probabilities of exact values.
+    """
 
     features: Any
     targets: Any
@@ -145,58 +179,76 @@ class Ensemble(NamedTuple):
     rates: tuple[Rate, ...] = ()
     gates: tuple[Gate, ...] = ()
 
-    def _law(self, latent: Tensor) -> tuple[Warped, Tensor, Tensor]:
-        """Return the law in the targets' units, and the two variances before the warp."""
+    def _distribution(self, latent: Tensor) -> tuple[Warped, Tensor, Tensor]:
+        """Return the distribution in the targets' units, and the two variances before the warp.
+
+        ``latent`` ``(4, N, K)`` is the result of ``Calibrated`` for the targets that vary.
+        """
         warp, varies, signs = self.targets
         whole = latent.new_zeros(4, latent.shape[1], len(varies))
         whole[2] = 1
         whole[..., varies] = latent
         median, skew, noise, epistemic = whole
-        family = family_with(float(self.calibrated.calibration.df) if self.calibrated else np.inf)
+        df = np.inf
+        if self.calibrated:
+            df = float(self.calibrated.calibration.df)
+        family = family_with(df)
         scales = (noise + epistemic).sqrt()
         return Warped(signs * median, scales, signs * skew, warp, family), noise, epistemic
 
-    def _at_rates(self, law: Warped, table: np.ndarray) -> Warped:
-        """Move the law of each count to where it has the mean that its rate gives."""
-        locs = law.locs.clone()
+    def _at_rates(self, warped: Warped, table: np.ndarray) -> Warped:
+        """Shift the distribution of each count until it has the mean that its ``Rate`` gives."""
+        locs = warped.locs.clone()
         for rate in self.rates:
-            median, scales, skews = (part[:, rate.target] for part in law[:3])
+            median, scales, skews = (part[:, rate.target] for part in warped[:3])
             warp = Warp._make(part[rate.target] for part in self.targets.warp)
-            own = Warped(median, scales, skews, warp, law.family)
-            mean = rate(_average(self.features, rate.linear, table), own.moments()[0].numpy())
-            locs[:, rate.target] = _moved_to(own, torch.from_numpy(mean))
-        return law._replace(locs=locs)
+            count = Warped(median, scales, skews, warp, warped.family)
+            mean = rate(_average(self.features, rate.linear, table), count.moments()[0].numpy())
+            locs[:, rate.target] = _moved_to(count, torch.from_numpy(mean))
+        return warped._replace(locs=locs)
 
-    def _in_units(
-        self, latent: Tensor, table: np.ndarray, spikes: Spikes | None, apart: bool
+    def _predictive(
+        self, latent: Tensor, table: np.ndarray, spikes: Spikes | None, per_member: bool
     ) -> HeteroscedasticPredictive:
-        (warp, varies, _) = self.targets
-        (law, noise, epistemic) = self._law(latent)
-        law = law if apart else self._at_rates(law, table)
+        """Return the predictive in the targets' units. The ``rates`` apply to no single member."""
+        warp, varies, _ = self.targets
+        warped, noise, epistemic = self._distribution(latent)
+        if not per_member:
+            warped = self._at_rates(warped, table)
+
         total = noise + epistemic
-        mean, variance = law.moments()
-        # A law that lies almost wholly on an end of the support keeps a positive variance.
+        mean, variance = warped.moments()
+        # A distribution that lies almost wholly on an end of the support keeps a positive variance.
         variance = variance.clamp(min=1e-12 * total * warp.slope.square())
         moments = (
             mean.where(varies, warp.center),
             variance * noise / total,
             variance * epistemic / total,
         )
-        build: Any = partial(Warped, *law[:4]) if spikes is None else partial(spiked, law, spikes)
-        return from_components(
-            moments if spikes is None else spikes.mixed(*moments), build, law.family
-        )
+
+        build: Any = partial(Warped, *warped[:4])
+        if spikes is not None:
+            build = partial(spiked, warped, spikes)
+            moments = spikes.mixed(*moments)
+        return from_components(moments, build, warped.family)
 
     def predict(
-        self, table: np.ndarray, opinions: Callable[[Tensor], list[Any]], apart: bool
+        self, table: np.ndarray, predictions: Callable[[Tensor], list[Any]], per_member: bool
     ) -> list[HeteroscedasticPredictive]:
-        """Return a predictive for each of the ``opinions`` that the members have of features."""
+        """Return each member's predictive, or a list of the ensemble's alone.
+
+        ``predictions`` maps features to the matching list of uncalibrated predictions.
+        """
         latents = self.weights.new_zeros(len(table), 1, 0, 4)
         calibrated = self.calibrated
         if calibrated is not None:
-            latents, spreads = self.features.over_versions(
-                lambda x: torch.stack([calibrated(own) for own in opinions(x)], 1), table
+            latents, spreads = self.features.over_imputations(
+                lambda x: torch.stack([calibrated(raw) for raw in predictions(x)], 1), table
             )
             latents[..., 3] += spreads[..., 0]
-        spikes = _spikes(self.gates, table, len(self.targets.varies)) if self.gates else None
-        return [self._in_units(own, table, spikes, apart) for own in latents.permute(1, 3, 0, 2)]
+
+        spikes = None
+        if self.gates:
+            spikes = _spikes(self.gates, table, len(self.targets.varies))
+        latents = latents.permute(1, 3, 0, 2)
+        return [self._predictive(latent, table, spikes, per_member) for latent in latents]

@@ -1,4 +1,7 @@
-"""Reading a table of any column types as one array of numbers."""
+"""Reading a table of mixed column types as one float64 array, with the types that ``fit`` saw.
+
+A ``ValueError`` from a parser here holds half a sentence, which ``Columns`` completes.
+"""
 
 from typing import TypeAlias
 
@@ -21,7 +24,7 @@ from .column_types import (
 )
 from .features import least_rows_kept
 from .ranges import Ranges
-from .spellings import CURRENCY, amounts, dates, durations, has_figures, plain
+from .spellings import CURRENCY, has_digits, label_keys, parse_dates, parse_durations, parse_numbers
 
 Table: TypeAlias = np.ndarray | pd.DataFrame
 _Column = Column  # Pickles up to format 3 name it so, in this module.
@@ -49,24 +52,40 @@ def as_table(X: object) -> Table:
 
 
 def _is_numeric(table: Table) -> bool:
+    """Return whether every column has a real or boolean dtype. Complex numbers raise."""
     dtypes = table.dtypes if isinstance(table, pd.DataFrame) else [table.dtype]
     if any(dtype.kind == "c" for dtype in dtypes):
         raise ValueError("Complex data not supported. Pass real and imaginary parts as columns.")
     return all(dtype.kind in "biuf" for dtype in dtypes)
 
 
+def _lenient_codes(levels: pd.Index, labels: pd.Index) -> np.ndarray:
+    """Return each label's index in ``levels`` up to case, spaces and type, or -1 if none is unique.
+
+    Text such as "nan" matches the category of the gaps.
+    """
+    keys = label_keys(levels)
+    places, distinct = labels.factorize()
+    unambiguous = np.flatnonzero(~keys.duplicated(keep=False))
+    matches = keys[unambiguous].get_indexer(label_keys(distinct))
+    codes = np.append(unambiguous, -1)[matches]
+    codes[(codes < 0) & label_keys(distinct).isin(_GAPS)] = levels.get_indexer([MISSING])[0]
+    return codes[places]
+
+
 def _codes(name: object, levels: pd.Index, values: pd.Series, lenient: bool) -> np.ndarray:
+    """Return each row's index in ``levels``, or NaN for a new category.
+
+    If ``lenient``, a label without an exact match may match up to case, spaces and type.
+    """
     labels = pd.Index(labels_of(values), dtype=object)
     codes = levels.get_indexer(labels)
-    if lenient and (new := codes < 0).any():
-        keys = plain(levels)
-        (places, distinct) = labels[new].factorize()
-        clear = np.flatnonzero(~keys.duplicated(keep=False))
-        found = np.append(clear, -1)[keys[clear].get_indexer(plain(distinct))]
-        found[(found < 0) & plain(distinct).isin(_GAPS)] = levels.get_indexer([MISSING])[0]
-        codes[new] = found[places]
+    is_new = codes < 0
+    if lenient and is_new.any():
+        codes[is_new] = _lenient_codes(levels, labels[is_new])
+
     are_codes = values.dtype.kind in "iuf" and values.notna().any() and (codes < 0).all()
-    if are_codes and not any(character.isdigit() for key in plain(levels) for character in key[:1]):
+    if are_codes and not any(key[:1].isdigit() for key in label_keys(levels)):
         raise ValueError("it holds numbers, and no name of a category. Pass the names")
     if len(codes) >= ROWS_TO_JUDGE and (codes < 0).all():
         warn(name, "holds none of its categories, so all count as new.")
@@ -74,17 +93,23 @@ def _codes(name: object, levels: pd.Index, values: pd.Series, lenient: bool) -> 
 
 
 def _check_read(column: Column, values: pd.Series, is_read: np.ndarray, remedy: str) -> None:
-    """Refuse what could not be read. Words are gaps in a column that came as text to ``fit``."""
+    """Raise if a value outside the mask ``is_read`` is neither parsed nor a gap.
+
+    If ``fit`` got this column as text, words without digits count as gaps.
+    """
     words = pd.Series(values[~is_read].dropna().astype(str), dtype=object)
-    words = words[~plain(pd.Index(words)).isin(_GAPS)]
+    words = words[~label_keys(pd.Index(words)).isin(_GAPS)]
     if column.levels is not None and len(words):
-        words = words[has_figures(words) & ~words.isin(column.levels).to_numpy()]
+        words = words[has_digits(words) & ~words.isin(column.levels).to_numpy()]
     if len(words):
         raise ValueError(f"it holds {words.iloc[0]!r}. {remedy}")
 
 
 def _numbers(column: Column, values: pd.Series, small: float, largest: float) -> np.ndarray:
-    """Return numbers, for a column that had these two sizes in training."""
+    """Parse a column of numbers, and raise if their unit or spelling may differ from training.
+
+    ``small`` and ``largest`` are the column's magnitudes in training, from ``Ranges.sizes``.
+    """
     if values.dtype.kind in "biuf":
         clean = values.to_numpy(np.float64, na_value=np.nan)
         sizes = np.abs(clean)
@@ -95,77 +120,96 @@ def _numbers(column: Column, values: pd.Series, small: float, largest: float) ->
                 "another scale. Read it as text again, with `dtype=str` in `pd.read_csv`"
             )
         return clean
-    numbers, units = amounts(values, column.form or ".")
+
+    numbers, units = parse_numbers(values, column.form or ".")
     if column.levels is None:  # `fit` saw no text, so it says nothing of the spelling.
-        other = amounts(values, ",")[0]
+        with_decimal_comma = parse_numbers(values, ",")[0]
         has_comma = values.astype(str).str.contains(",", na=False).to_numpy(bool)
-        is_open = (other - numbers).abs().gt(0) & (has_comma | (largest >= 1000))
-        numbers = numbers.fillna(other).mask(is_open)
-    if column.unit is None:  # Up to format 3, no unit was noted of text.
-        known = units.str.fullmatch(CURRENCY + ("" if column.levels is None else "|%"))
-    else:
+        is_ambiguous = (with_decimal_comma - numbers).abs().gt(0) & (has_comma | (largest >= 1000))
+        numbers = numbers.fillna(with_decimal_comma).mask(is_ambiguous)
+
+    if column.unit is not None:
         known = units == column.unit
+    elif column.levels is None:
+        known = units.str.fullmatch(CURRENCY)
+    else:  # Up to format 3, the unit of text was not stored.
+        known = units.str.fullmatch(CURRENCY + "|%")
     numbers = numbers.where(known.astype(bool) | ((units == "") & (column.unit != "%")))
     _check_read(column, values, numbers.notna().to_numpy(), _READ_CSV)
     return numbers.to_numpy(np.float64)
 
 
 def _durations(column: Column, values: pd.Series) -> np.ndarray:
+    """Parse a column of durations or times of day, and return them in days."""
     if values.dtype.kind == "m":
         return values.to_numpy() / _DAY
     text = values.map(str).astype(object)
-    found = durations(text) if column.form is None else readings_of(text, "duration")[column.form]
-    _check_read(column, values, found.notna().to_numpy(), "Parse it with `pd.to_timedelta`")
-    return found.to_numpy() / _DAY
+    if column.form is None:
+        parsed = parse_durations(text)
+    else:
+        parsed = readings_of(text, "duration")[column.form]
+    _check_read(column, values, parsed.notna().to_numpy(), "Parse it with `pd.to_timedelta`")
+    return parsed.to_numpy() / _DAY
 
 
 def _calendar(column: Column, values: pd.Series) -> list[np.ndarray]:
-    """Return the time, the weekday, and the place in the day and the year, by the zone's clock."""
+    """Parse a column of dates into five numeric columns, in the time zone that ``fit`` saw.
+
+    They are the days since 1970, the weekday, the time of day, and the season's sine and cosine.
+    """
     if isinstance(values.dtype, pd.PeriodDtype):
         values = values.dt.to_timestamp()
     if values.dtype.kind in "biuf" and not (column.form and values.dropna().ge(19e6).all()):
         raise ValueError("it holds numbers. Use `pd.to_datetime`")
-    times = dates(values, "ISO8601")
+
+    times = parse_dates(values, "ISO8601")
     is_iso = times.notna().to_numpy()
     if column.form not in (None, "ISO8601") and values.dtype.kind != "M":
-        times = dates(values, str(column.form)).fillna(times)
+        times = parse_dates(values, str(column.form)).fillna(times)
     remedy = "Parse it with `pd.to_datetime` and `format=`, `dayfirst=` or `errors='coerce'`"
     _check_read(column, values, times.notna().to_numpy(), remedy)
     if is_iso.any() and (zone_of(values[is_iso]) is None) != (column.zone is None):
         raise ValueError("only one of the two has a time zone. Use `.dt.tz_localize`")
+
     times = times.dt.tz_convert(column.zone or "UTC").dt.tz_localize(None)
     # In NumPy, which keeps the unit. In nanoseconds, dates before 1677 or after 2262 would wrap.
     days = (times.to_numpy() - np.datetime64(0, "s")) / _DAY
     if ((days > 0) & (days < 1 / 24) & (times.dt.microsecond > 0)).any():
         raise ValueError("it holds numbers that were read as nanoseconds. Set `unit=` or `format=`")
     year = 2 * np.pi * days / 365.2425
-    return [days, (np.floor(days) + 3) % 7, np.round(days % 1, 8), np.sin(year), np.cos(year)]
+    weekday = (np.floor(days) + 3) % 7
+    time_of_day = np.round(days % 1, 8)
+    return [days, weekday, time_of_day, np.sin(year), np.cos(year)]
 
 
 def _without_rare_names(column: Column, codes: np.ndarray) -> Column:
-    """Return the column without the names of rare categories, which would give their rows away."""
+    """Return the column with placeholders for rare categories, whose names could identify rows."""
     if column.content != "category" or column.levels is None:
         return column
     counts = np.bincount(codes[~np.isnan(codes)].astype(int), minlength=len(column.levels))
     is_kept = (counts >= least_rows_kept(len(codes))) | (column.levels == MISSING)
-    places = [f"(rare {code})" for code in range(len(counts))]
-    return column._replace(levels=column.levels.where(is_kept, places))
+    placeholders = [f"(rare {code})" for code in range(len(counts))]
+    return column._replace(levels=column.levels.where(is_kept, placeholders))
 
 
 def _starts(columns: list[Column]) -> np.ndarray:
-    """Return where each column begins in the array of numbers."""
+    """Return the index at which each of the table's columns begins in the numeric array."""
     return np.cumsum([0, *(column.width for column in columns[:-1])])
 
 
 class Columns:
-    """The types of a table's columns, as its training rows show them.
+    """Reads tables as numeric arrays, with the column types that the training table showed.
 
     Attributes
     ----------
+    names : list
+        The names of the table's columns, or their positions.
+    columns : list of Column, optional
+        The type of each column. It is None if all are plain numbers.
     categorical : numpy.ndarray
-        Which columns of what ``read`` returns are the codes of categories.
+        A mask of the columns of ``read``'s result that hold category codes.
     ranges : Ranges, optional
-        What the numbers were like in training. Without it, as in estimators that earlier releases
+        The ranges of the numbers in training. Without it, as in estimators that earlier releases
         stored, no scale is checked and categories must match to the letter.
     """
 
@@ -186,6 +230,7 @@ class Columns:
     def _parts(
         self, name: object, column: Column, values: pd.Series, start: int
     ) -> list[np.ndarray]:
+        """Parse one column into its ``column.width`` numeric columns, the first at ``start``."""
         if column.content == "ignored":
             return [np.zeros(len(values))]
         try:
@@ -197,34 +242,40 @@ class Columns:
                 return [_durations(column, values)]
             if column.content == "date":
                 return _calendar(column, values)
-            sizes = self.ranges.sizes(start) if self.ranges else (0.0, 0.0)
-            return [_numbers(column, values, *sizes)]
+            if self.ranges is None:
+                return [_numbers(column, values, small=0.0, largest=0.0)]
+            return [_numbers(column, values, *self.ranges.sizes(start))]
         except (ValueError, TypeError) as error:
             raise ValueError(
                 f"Column {name!r} must hold a {column.content}, as in `fit`, but {error}."
             ) from None
 
     def category_codes(self, table: Table) -> np.ndarray:
-        """Return codes of the categorical columns, in which each new category has its own."""
+        """Return codes ``(N, C)`` for the categorical columns that also tell new categories apart.
+
+        Rows with the same label get the same code. The codes hold within this table only.
+        """
         places = [i for i, column in enumerate(self.columns or ()) if column.content == "category"]
         codes = [pd.DataFrame(table).iloc[:, place].factorize()[0] for place in places]
         return np.reshape(codes, (len(places), len(table))).T
 
     def learn(self, table: Table) -> np.ndarray:
-        """Read the training rows, remember the ranges of their numbers, and forget rare names."""
+        """Read the training table, record the ranges of its numbers, and drop rare labels."""
         self.ranges = Ranges(np.zeros((1, 0)), np.zeros(0))
         values = self.read(table)
         columns = self.columns or [Column("number")] * len(self.names)
-        numbers = [
-            own.content in ("number", "duration") for own in columns for _ in range(own.width)
+        is_watched = [
+            column.content in ("number", "duration")
+            for column in columns
+            for _ in range(column.width)
         ]
-        self.ranges = Ranges(values, np.array(numbers))
+        self.ranges = Ranges(values, np.array(is_watched))
         if self.columns is not None:
             self.columns = list(map(_without_rare_names, columns, values.T[_starts(columns)]))
         return values
 
     def read(self, table: Table) -> np.ndarray:
-        """Return float64 columns. A gap, or a category that is new, is NaN."""
+        """Return the table as a float64 array. A gap, or a category that is new, is NaN."""
         if self.columns is None and _is_numeric(table):
             names = self.names
             if isinstance(table, pd.DataFrame):
@@ -234,9 +285,11 @@ class Columns:
             columns = self.columns or [Column("number")] * len(self.names)
             series = (values for _, values in pd.DataFrame(table).items())
             parts = list(map(self._parts, self.names, columns, series, _starts(columns)))
-            names = [name for name, own in zip(self.names, parts) for _ in own]
-            values = np.stack([part for own in parts for part in own], 1)
-        if (infinite := np.isinf(values).any(0)).any():
+            names = [name for name, group in zip(self.names, parts) for _ in group]
+            values = np.stack([part for group in parts for part in group], 1)
+
+        infinite = np.isinf(values).any(0)
+        if infinite.any():
             name = names[infinite.argmax()]
             raise ValueError(f"Column {name!r} holds an infinity. Replace it with NaN.")
         if self.ranges is not None:

@@ -1,4 +1,9 @@
-"""The values that a table's targets take exactly. The members train on the other labels."""
+"""Point masses for the values at which labels pile up, such as zero sales on closed days.
+
+A classifier gives each such "exact value" a probability, and the members train on the other labels.
+At ``d`` standard deviations beyond a number's training range, the part of the probability that this
+number adds is divided by ``1 + d``. If several numbers are beyond, the farthest gives ``d``.
+"""
 
 from typing import NamedTuple
 
@@ -12,78 +17,99 @@ from .._calibration.folds import folds_of
 from .._calibration.scale import Errors
 from .._math.split import Points
 from .features import Features
-from .preparation import canonical
-from .rows import MOST_HELD_OUT, merged
+from .preparation import canonical_order
+from .rows import MOST_HELD_OUT, merge_duplicates
 
 
 class ExactValues(NamedTuple):
-    """The ``values`` ``(A, K)``, and a model of their chances on features of its own."""
+    """The exact values of the targets, and the classifier that gives their probabilities.
+
+    Attributes
+    ----------
+    values : Tensor
+        ``(A, K)``: up to ``A`` values for each target.
+    features : Features
+        The classifier's encoding of the table, which is fitted apart from that of the members.
+    chances : ChanceModel
+        Maps those features to the probabilities and their variances.
+    """
 
     values: Tensor
     features: Features
     chances: ChanceModel
 
-    def _over_versions(self, table: np.ndarray) -> tuple[Tensor, Tensor]:
-        """Return the chances and their variances, to which a row's versions add."""
-        outcomes, spread = self.features.over_versions(self.chances, table)
-        chances, variances = outcomes.movedim(-1, 0).chunk(2)
-        return chances, variances + spread.movedim(-1, 0)[: len(chances)]
+    def _probabilities(self, table: np.ndarray) -> tuple[Tensor, Tensor]:
+        """Return the probabilities and their variances, each ``(A, N, K)``.
+
+        The variances include that over the imputations of unfamiliar values.
+        """
+        outcomes, spread = self.features.over_imputations(self.chances, table)
+        probabilities, variances = outcomes.movedim(-1, 0).chunk(2)
+        return probabilities, variances + spread.movedim(-1, 0)[: len(probabilities)]
 
     def __call__(self, table: np.ndarray) -> Points:
         """Return the point masses of each row.
 
-        What held at the end of a number's range need not hold beyond it. At ``d`` standard
-        deviations from there, what that number adds to a chance is divided by ``1 + d``.
+        What held at the end of a number's range need not hold beyond it. So there the probability
+        shrinks towards any lower one that a gap in that number gives, and its variance grows.
         """
-        chances, doubt = self._over_versions(table)
+        probabilities, variances = self._probabilities(table)
         beyond = self.features.beyond(table)
         far = np.flatnonzero(beyond.any(1)).tolist()
         if far:
             distance = torch.from_numpy(beyond[far].max(1, keepdims=True))
             share = distance / (1 + distance)
-            without = self._over_versions(np.where(beyond > 0, np.nan, table)[far])[0]
-            excess = (chances[:, far] - without).clamp(min=0)
-            chances[:, far] -= share * excess
-            doubt[:, far] += share * (1 - share) * excess.square()
-        return Points(self.values.unsqueeze(1), chances, doubt)
+            if_missing = self._probabilities(np.where(beyond > 0, np.nan, table)[far])[0]
+            excess = (probabilities[:, far] - if_missing).clamp(min=0)
+            probabilities[:, far] -= share * excess
+            variances[:, far] += share * (1 - share) * excess.square()
+        return Points(self.values.unsqueeze(1), probabilities, variances)
 
 
 def with_true_zeros(y: np.ndarray) -> np.ndarray:
-    """Return the targets ``(N, K)`` with 0 for what is zero but for rounding.
+    """Return the targets ``(N, K)`` with 0 for the values that are zero but for rounding errors.
 
-    Those values are tiny beside the largest, and a wide gap parts them from all the others.
+    Such values are under 1e-8 of a target's largest, and no other value is under 1e-5 of it.
     """
     share = np.abs(y) / np.nanmax(np.abs(y), 0).clip(min=np.finfo(float).tiny)
     tiny = share < 1e-8
-    return np.where(tiny & ~(~tiny & (share < 1e-5)).any(0), 0.0, y)
+    has_small_values = (~tiny & (share < 1e-5)).any(0)
+    return np.where(tiny & ~has_small_values, 0.0, y)
 
 
 def fit_exact_values(
     table: np.ndarray, categorical: np.ndarray, y: np.ndarray, weight: np.ndarray, ends: np.ndarray
 ) -> tuple[ExactValues | None, np.ndarray]:
-    """Return the exact values if there are any, and the targets ``(N, K)`` with NaN for those."""
-    rows, weight = merged(table, y, weight, warn=False)
+    """Find the exact values of the targets ``y`` ``(N, K)``, and fit their classifier.
+
+    Return the fit, or None if there are no exact values, and ``y`` with NaN in their place.
+    ``ends`` ``(2, K)`` is the support.
+    """
+    rows, weight = merge_duplicates(table, y, weight, warn=False)
     varies = np.nanmin(y, 0) < np.nanmax(y, 0)
     values = exact_values(torch.tensor(np.where(varies, y[rows], np.nan)), torch.tensor(ends))
     if not len(values):
         return None, y
+
     others = np.where((y[..., None] == values.T.numpy()).any(-1), np.nan, y)
     # If every label is exact, as for a binary target, the members get a constant.
     others = np.where(np.isnan(others).all(0) & (y == np.nanmax(y, 0)), y, others)
+
     random = np.random.default_rng(0)
-    *ordered, scaling, _ = canonical(table[rows], categorical, y[rows], weight, random)
+    *ordered, scaling, _ = canonical_order(table[rows], categorical, y[rows], weight, random)
     table, y, weight = (part[: 4 * MOST_HELD_OUT] for part in ordered)
     outcomes = torch.tensor(y).unsqueeze(-1) == values.T
     features = Features(categorical, scaling)
-    is_any = outcomes.any(-1)
-    x = features.fit(table, is_any[:, is_any.any(0)].double().numpy(), random).double()
+    is_exact = outcomes.any(-1)
+    x = features.fit(table, is_exact[:, is_exact.any(0)].double().numpy(), random).double()
+
     covariates = Covariates(x, [x.shape[1]], torch.zeros(y.shape[1], 0, dtype=torch.long))
     errors = Errors(
         covariates,
-        residuals=is_any.double(),
+        residuals=is_exact.double(),
         weight=torch.tensor(weight[:, None] * ~np.isnan(y)),
         fold=folds_of(x, torch.arange(len(x))),
         held_out=torch.ones(len(x), dtype=torch.bool),
     )
-    chances = fit_chances(errors, outcomes)
-    return ExactValues(values.nan_to_num(), features, chances), others
+    classifier = fit_chances(errors, outcomes)
+    return ExactValues(values.nan_to_num(), features, classifier), others

@@ -1,4 +1,9 @@
-"""From columns of numbers and category codes to the inputs of every member."""
+"""Encoding a numeric table of numbers and category codes as the members' input features.
+
+A value is *unfamiliar* if training said little about it: a new or very rare category, or a gap in a
+column that had few. A row with such a value is predicted by multiple imputation, as the average
+over ``IMPUTATIONS`` copies that hold values from training in its place.
+"""
 
 from collections.abc import Callable
 
@@ -12,18 +17,22 @@ from torch import Tensor
 from .._math.memory import require, rows_per_chunk
 from .scaling import Scaling, snapped, wild
 
+# The `ratio` and the `span` with which `Scaling` standardizes the features.
 WILD_RATIO = 8.0
 SPAN = 8.0
 # Beyond its training range, a standardized number levels off within this distance.
 _REACH = 4.0
+# The most one-hot columns for one categorical column, and the rows that a category needs to get
+# its own (fewer in a small table). The other categories are pooled in one.
 _MOST_LEVELS = 50
 _LEAST_SEEN = 10
-# A column with at least this many categories also gets their mean targets, for the first few.
+# A column with this many categories is also target-encoded, for the first `_MOST_MEANS` targets.
 _LEVELS_FOR_MEANS = 8
 _MOST_MEANS = 4
 # Fewer rows than this teach too little about a gap or a category.
 _LEAST_ROWS = 5
-FILLINGS = 16
+# How many imputed copies are made of a row with unfamiliar values.
+IMPUTATIONS = 16
 
 
 def least_rows_kept(rows: int) -> int:
@@ -32,16 +41,27 @@ def least_rows_kept(rows: int) -> int:
 
 
 class Features:
-    """Encodes rows as numbers, mean targets of categories, flags of gaps, and one-hot columns.
+    """Encodes rows as standardized numbers, target encodings, flags of gaps, and one-hot columns.
 
     It keeps what scikit-learn's encoders learn as plain arrays, which any version can unpickle.
 
     Attributes
     ----------
     n_numbers : int
-        How many of the first features are numbers, and not flags.
+        How many of the first features are numbers or target encodings, and not flags.
     seen : list of numpy.ndarray, optional
         The codes that each categorical column had in training.
+    low, high : numpy.ndarray
+        Each standardized number's training range, without its wild values.
+    gaps, fills : numpy.ndarray
+        Masks of the columns with enough gaps to learn from, and of those whose gaps are imputed.
+    fillings : numpy.ndarray
+        ``(IMPUTATIONS, D)``: the values that are imputed.
+    one_hot, kept_in : list of numpy.ndarray
+        For each categorical column and category, its one-hot column, and the number of a row's
+        imputed copies that keep the category.
+    means : list of tuple
+        For each target encoding, the index of its categorical column and the mean by category.
     """
 
     seen: list[np.ndarray] | None = None
@@ -53,46 +73,68 @@ class Features:
     def fit(self, table: np.ndarray, y: np.ndarray, random: np.random.Generator) -> Tensor:
         """Learn the encoding, and return these rows' features in float32.
 
-        Each row's mean targets come from other rows. ``y`` is ``(N, K)``, with NaN for gaps.
+        Their target encodings are cross-fitted. ``y`` is ``(N, K)``, with NaN for gaps.
         """
         self.seen = [np.unique(column) for column in table[:, self.categorical].T]
         table = self.recoded(table)
         z = snapped(self.scaling(table[:, ~self.categorical]))
         codes = table[:, self.categorical]
         self.gaps = np.isnan(table).sum(0) >= _LEAST_ROWS
-        self.low, self.high = np.zeros((2, z.shape[1]))
-        for index in np.flatnonzero(self.scaling.varies):
-            usual = z[~wild(z[:, index], WILD_RATIO), index]
-            self.low[index] = np.nanmin(usual)
-            self.high[index] = np.nanmax(usual)
-        self.fills = ~self.gaps
-        signs = np.zeros(table.shape[1])
-        self.fills[~self.categorical] &= self.scaling.varies
-        signs[~self.categorical] = np.sign(self.scaling.scale)
-        self.fillings = np.zeros((FILLINGS, table.shape[1]))
-        for index in np.flatnonzero(self.fills):
-            self.fillings[:, index] = random.permutation(_fillings(table[:, index], signs[index]))
+        self._fit_ranges(z)
+        self._fit_imputation(table, random)
+        self._fit_one_hot(codes)
+        means = self._fit_target_encoding(codes, y)
 
-        least = min(_LEAST_SEEN, max(2, len(table) // 50))
-        self.one_hot = [_one_hot(column, least) for column in codes.T]
-        # How many of a row's versions keep its category: all, unless few rows have taught it.
-        pairs = zip(self.one_hot, codes.astype(int).T)
-        trust = [np.bincount(places[column])[places] / _LEAST_ROWS for places, column in pairs]
-        self.kept_in = [(FILLINGS * own.clip(max=1) ** 2).astype(np.int8) for own in trust]
-        many = np.flatnonzero(codes.max(0, initial=0) + 1 >= _LEVELS_FOR_MEANS)
-        self.means: list[tuple[int, np.ndarray]] = []
-        means = []
-        for target in y.T[: _MOST_MEANS if len(many) else 0]:
-            by_category, by_row = _mean_targets(codes[:, many], target)
-            self.means += zip(many.tolist(), by_category)
-            means += list(by_row.T)
         self.n_numbers = int(self.scaling.varies.sum()) + len(means)
         width = self.n_numbers + sum(int(places.max()) for places in self.one_hot)
         require(8 * len(table) * width, torch.device("cpu"), f"{width:,} encoded features", "")
         return self._assemble(z, codes.astype(int), means, np.float32)
 
+    def _fit_ranges(self, z: np.ndarray) -> None:
+        """Record the range of each standardized number, without its wild values."""
+        self.low, self.high = np.zeros((2, z.shape[1]))
+        for index in np.flatnonzero(self.scaling.varies):
+            usual = z[~wild(z[:, index], WILD_RATIO), index]
+            self.low[index] = np.nanmin(usual)
+            self.high[index] = np.nanmax(usual)
+
+    def _fit_imputation(self, table: np.ndarray, random: np.random.Generator) -> None:
+        """Choose the values to impute, in an independent random order for each column."""
+        self.fills = ~self.gaps
+        self.fills[~self.categorical] &= self.scaling.varies
+        signs = np.zeros(table.shape[1])
+        signs[~self.categorical] = np.sign(self.scaling.scale)
+        self.fillings = np.zeros((IMPUTATIONS, table.shape[1]))
+        for index in np.flatnonzero(self.fills):
+            self.fillings[:, index] = random.permutation(
+                _imputation_values(table[:, index], signs[index])
+            )
+
+    def _fit_one_hot(self, codes: np.ndarray) -> None:
+        """Assign the one-hot columns, and decide how far each category is trusted."""
+        least = min(_LEAST_SEEN, max(2, len(codes) // 50))
+        self.one_hot = [_one_hot(column, least) for column in codes.T]
+        # All of a row's imputed copies keep its category, unless few rows share its one-hot column.
+        self.kept_in: list[np.ndarray] = []
+        for places, column in zip(self.one_hot, codes.astype(int).T):
+            trust = np.bincount(places[column])[places] / _LEAST_ROWS
+            self.kept_in.append((IMPUTATIONS * trust.clip(max=1) ** 2).astype(np.int8))
+
+    def _fit_target_encoding(self, codes: np.ndarray, y: np.ndarray) -> list[np.ndarray]:
+        """Learn the mean targets by category, and return the rows' cross-fitted encodings."""
+        self.means: list[tuple[int, np.ndarray]] = []
+        many = np.flatnonzero(codes.max(0, initial=0) + 1 >= _LEVELS_FOR_MEANS)
+        if not len(many):
+            return []
+        means = []
+        for target in y.T[:_MOST_MEANS]:
+            by_category, by_row = _mean_targets(codes[:, many], target)
+            self.means += zip(many.tolist(), by_category)
+            means += list(by_row.T)
+        return means
+
     def recoded(self, table: np.ndarray) -> np.ndarray:
-        """Return a table for the other methods, in which a category that training lacked is new."""
+        """Return the table with its categories renumbered as in ``seen``, and NaN for any other."""
         if not self.seen:
             return table
         table = table.copy()
@@ -104,19 +146,25 @@ class Features:
     def _assemble(
         self, z: np.ndarray, codes: np.ndarray, means: list[np.ndarray], dtype: type
     ) -> Tensor:
+        """Join the standardized numbers ``z``, the target encodings, the flags and the one-hots.
+
+        Beyond its training range a number levels off. A table without features gets one of zeros.
+        """
         missing = np.isnan(z)
         z = np.where(missing, 0, z)
         inside = z.clip(self.low, self.high)
         numbers = (inside + _REACH * np.tanh((z - inside) / _REACH))[:, self.scaling.varies]
-        parts = [numbers, *(2 * own[:, None] for own in means)]
+        parts = [numbers, *(2 * encoding[:, None] for encoding in means)]
         parts.append(missing[:, self.gaps[~self.categorical]])
         for places, column in zip(self.one_hot, codes.T):
             parts.append(places[column, None] == np.arange(1, places.max() + 1))
         values: np.ndarray = np.concatenate(parts, 1, dtype=dtype)
-        return torch.from_numpy(values if values.shape[1] else np.zeros((len(z), 1), dtype))
+        if not values.shape[1]:
+            values = np.zeros((len(z), 1), dtype)
+        return torch.from_numpy(values)
 
     def __call__(self, table: np.ndarray) -> Tensor:
-        """Return float64 features of rows that are familiar, or of their ``versions``."""
+        """Return the float64 features of ``recoded`` rows, which must hold no new category."""
         codes = table[:, self.categorical].astype(int)
         means = [by_category[codes[:, index]] for index, by_category in self.means]
         return self._assemble(self.scaling(table[:, ~self.categorical]), codes, means, np.float64)
@@ -128,51 +176,54 @@ class Features:
         result[:, ~self.categorical] = np.nan_to_num(np.abs(z - z.clip(self.low, self.high)))
         return result
 
-    def _versions_kept(self, table: np.ndarray) -> np.ndarray:
-        kept = np.where(np.isnan(table) & self.fills, 0, FILLINGS)
+    def _copies_kept(self, table: np.ndarray) -> np.ndarray:
+        """Return, for each cell ``(N, D)``, how many of the row's imputed copies keep its value."""
+        kept = np.where(np.isnan(table) & self.fills, 0, IMPUTATIONS)
         for index, counts in zip(np.flatnonzero(self.categorical), self.kept_in):
-            new = np.isnan(column := table[:, index])
-            kept[:, index] = np.where(new, 0, counts[np.where(new, 0, column).astype(int)])
+            column = table[:, index]
+            is_new = np.isnan(column)
+            codes = np.where(is_new, 0, column).astype(int)
+            kept[:, index] = np.where(is_new, 0, counts[codes])
         return kept
 
     def unfamiliar(self, table: np.ndarray) -> np.ndarray:
         """Return which rows have a new or very rare category, or a gap where few were seen."""
-        return self._versions_kept(table).min(1) < FILLINGS
+        return self._copies_kept(table).min(1) < IMPUTATIONS
 
     def groups(self, table: np.ndarray, codes: np.ndarray) -> np.ndarray:
-        """Return a number for each row, which rows with the same unfamiliar categories share.
+        """Return a group index ``(N,)`` that is equal for rows with the same unfamiliar categories.
 
-        ``codes`` tell the new categories apart. A gap in a number is the row's own.
+        ``codes`` come from ``Columns.category_codes``. A row with an imputed number is alone.
         """
-        cells = self._versions_kept(self.recoded(table)) < FILLINGS
-        own = np.where(cells[:, ~self.categorical].any(1), np.arange(len(table)), -1)
-        keys = np.column_stack([own, np.where(cells[:, self.categorical], codes, -2)])
+        is_unfamiliar = self._copies_kept(self.recoded(table)) < IMPUTATIONS
+        row_keys = np.where(is_unfamiliar[:, ~self.categorical].any(1), np.arange(len(table)), -1)
+        keys = np.column_stack([row_keys, np.where(is_unfamiliar[:, self.categorical], codes, -2)])
         return np.unique(keys, axis=0, return_inverse=True)[1].ravel()
 
-    def versions(self, table: np.ndarray) -> np.ndarray:
-        """Return ``FILLINGS`` versions of each row, with values from training for what is new."""
-        own = np.arange(FILLINGS)[:, None] < self._versions_kept(table)[:, None]
-        return np.where(own, table[:, None], self.fillings).reshape(-1, table.shape[1])
+    def imputed(self, table: np.ndarray) -> np.ndarray:
+        """Return ``IMPUTATIONS`` consecutive copies of each row, with unfamiliar values imputed."""
+        is_kept = np.arange(IMPUTATIONS)[:, None] < self._copies_kept(table)[:, None]
+        return np.where(is_kept, table[:, None], self.fillings).reshape(-1, table.shape[1])
 
-    def over_versions(
+    def over_imputations(
         self, function: Callable[[Tensor], Tensor], table: np.ndarray
     ) -> tuple[Tensor, Tensor]:
-        """Return the mean and the variance of a function of the features, over each row's versions.
+        """Return the mean and the variance of ``function(features)`` over each row's imputations.
 
-        A familiar row has one version.
+        A row without unfamiliar values is evaluated once, and has a variance of 0.
         """
         table = self.recoded(table)
         means = []
         variances = []
-        step = rows_per_chunk(FILLINGS * (FILLINGS + table.shape[1]))
+        step = rows_per_chunk(IMPUTATIONS * (IMPUTATIONS + table.shape[1]))
         for start in range(0, len(table), step):
             rows = table[start : start + step]
             new = self.unfamiliar(rows)
-            values = function(self(np.concatenate([rows[~new], self.versions(rows[new])])))
-            familiar, versions = values.tensor_split([int((~new).sum())])
-            versions = versions.unflatten(0, (int(new.sum()), FILLINGS))
-            mean = versions.mean(1)
-            variance = (versions - mean.unsqueeze(1)).square().sum(1) / (FILLINGS - 1)
+            values = function(self(np.concatenate([rows[~new], self.imputed(rows[new])])))
+            familiar, imputed = values.tensor_split([int((~new).sum())])
+            imputed = imputed.unflatten(0, (int(new.sum()), IMPUTATIONS))
+            mean = imputed.mean(1)
+            variance = (imputed - mean.unsqueeze(1)).square().sum(1) / (IMPUTATIONS - 1)
             places = torch.from_numpy(new.argsort(kind="stable").argsort())
             means.append(torch.cat([familiar, mean])[places])
             variances.append(torch.cat([torch.zeros_like(familiar), variance])[places])
@@ -180,30 +231,46 @@ class Features:
 
 
 def _one_hot(codes: np.ndarray, least: int) -> np.ndarray:
-    """Return each category's one-hot column, counted from 1, or 0 if it has none."""
+    """Return each category's one-hot column, counted from 1, or 0 if it has none.
+
+    Categories with fewer than ``least`` rows share a column.
+    """
     encoder = OneHotEncoder(drop="if_binary", max_categories=_MOST_LEVELS, min_frequency=least)
     flags = encoder.fit(codes[:, None]).transform(np.arange(codes.max() + 1)[:, None])
     return (flags @ np.arange(1, flags.shape[1] + 1)).astype(np.int8)
 
 
 def _mean_targets(codes: np.ndarray, target: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
-    """Return each column's means by category, and each row's means from the other folds."""
+    """Target-encode the categorical columns ``codes`` ``(N, C)``.
+
+    Return each column's means by category, and each row's means ``(N, C)`` from the other folds.
+    """
     # Normal scores, so that no skew or outlier decides a category's mean.
     ranks = stats.rankdata(target, nan_policy="omit")
     scores = np.nan_to_num(special.ndtri((ranks - 0.5) / np.isfinite(ranks).sum()))
     encoder = TargetEncoder(target_type="continuous")
     by_row = np.empty(codes.shape)
-    codes, least = codes.astype(int), least_rows_kept(len(codes))
+    codes = codes.astype(int)
+    least = least_rows_kept(len(codes))
+
     # A rare category's mean would give its labels away, so it gets the mean of all rows.
     is_rare = [np.bincount(column, np.isfinite(target)) < least for column in codes.T]
     for rest, fold in KFold(min(10, len(codes))).split(codes):
         by_row[fold] = encoder.fit(codes[rest], scores[rest]).transform(codes[fold])
     by_row[np.column_stack([rare[column] for rare, column in zip(is_rare, codes.T)])] = 0
     means = encoder.fit(codes, scores).encodings_
-    return [np.where(rare, 0, own) for rare, own in zip(is_rare, means)], by_row
+    return [np.where(rare, 0, column_means) for rare, column_means in zip(is_rare, means)], by_row
 
 
-def _fillings(column: np.ndarray, sign: float) -> np.ndarray:
-    """Return a number's quantiles. For a sign of 0, return categories, however rare."""
-    values = sign * np.sort(sign * column[~np.isnan(column)]) if sign else np.unique(column)
-    return values[(2 * np.arange(FILLINGS) + 1) * len(values) // (2 * FILLINGS)]
+def _imputation_values(column: np.ndarray, sign: float) -> np.ndarray:
+    """Return the values to impute in a column: evenly spaced quantiles, or categories.
+
+    ``sign`` is that of a number's scale, and orders the quantiles. It is 0 for a categorical
+    column, whose categories all count alike, however rare.
+    """
+    if sign:
+        present = column[~np.isnan(column)]
+        values = sign * np.sort(sign * present)
+    else:
+        values = np.unique(column)
+    return values[(2 * np.arange(IMPUTATIONS) + 1) * len(values) // (2 * IMPUTATIONS)]

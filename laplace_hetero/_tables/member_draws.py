@@ -1,4 +1,4 @@
-"""How the estimator's members move the locations of many rows together."""
+"""Joint draws of the error in the ensemble's location, which is correlated between rows."""
 
 from typing import NamedTuple
 
@@ -10,22 +10,27 @@ from .._inference.predictor import Kept
 from .._inference.weight_draws import WeightDraws
 from .._math.mean_error import mixed
 from .features import Features
-from .members import Members, opinion_of
-from .modes import own_settings
+from .members import Members, member_prediction
+from .modes import estimator_settings
 from .targets import Targets
 
 
 class MemberDraws(NamedTuple):
-    """A ``PosteriorDraws`` of variance 1, from the members' posteriors and their disagreement.
+    """The ensemble's ``PosteriorDraws``, scaled to a variance of 1 for each row and target.
+
+    A draw sums the members' Laplace posteriors, their disagreement, and a Gaussian error that is
+    shared by the rows with the same unfamiliar categories.
 
     Attributes
     ----------
     table, codes : numpy.ndarray
-        The rows, and codes of their categories that also tell the new ones apart.
-    weights, factors : Tensor
-        Those of all the members ``(M,)``, and those of the two parts.
+        The rows to predict, from ``Columns.read`` and ``Columns.category_codes``.
+    weights : Tensor
+        ``(M,)``: each member's weight.
+    factors : Tensor
+        ``(2,)``: the calibrated factors on the Laplace variance and on the disagreement.
     unfamiliar : Tensor
-        ``(N, K)``: the share of the variance that comes from unfamiliar values instead.
+        ``(N, K)``: the share of the variance that comes from unfamiliar values.
     """
 
     table: np.ndarray
@@ -38,44 +43,53 @@ class MemberDraws(NamedTuple):
     unfamiliar: Tensor
 
     def _encoded(self) -> Tensor:
-        return self.features.over_versions(lambda x: x, self.table)[0]
+        """Return each row's features, averaged over its imputations."""
+        return self.features.over_imputations(lambda x: x, self.table)[0]
 
     def _member(self, x: Tensor, number: int) -> tuple[WeightDraws, Tensor, Tensor]:
-        """Return a member's source of draws, its location and that location's variance."""
+        """Return a member's posterior sampler, its location and its Laplace variance."""
         pairs = [(kind, i) for kind in self.members.kinds for i in range(len(kind.members))]
         kind, index = pairs[number]
         la = kind.members[index]
         inputs = kind.inputs(x, index)
-        opinion = opinion_of(la, inputs)
-        source = la.fitted_model.weight_draws(Kept([inputs]), opinion.location, False)
-        return source, opinion.location, opinion.laplace
+        prediction = member_prediction(la, inputs)
+        source = la.fitted_model.weight_draws(Kept([inputs]), prediction.location, False)
+        return source, prediction.location, prediction.laplace
 
     def _of_members(self, count: int, generator: torch.Generator | None, apart: bool) -> Tensor:
+        """Return standardized draws ``(S, N, K)`` from the posteriors and the disagreement."""
         chosen = self.weights.nonzero().squeeze(1)
         x = self._encoded()
         locations = []
         weights = self.weights[chosen]
         total = variance = weights.new_zeros(())
         for weight, number in zip(self.factors[0] * weights, chosen.tolist()):
-            source, location, own = self._member(x, number)
+            source, location, laplace = self._member(x, number)
             total = total + weight.sqrt() * source.draws(count, generator, apart)
-            variance = variance + weight * own
+            variance = variance + weight * laplace
             locations.append(location)
+
         stack = torch.stack(locations, -1)
-        root = (stack - (stack @ weights).unsqueeze(-1)) * (self.factors[1] * weights).sqrt()
+        deviations = stack - (stack @ weights).unsqueeze(-1)
+        root = deviations * (self.factors[1] * weights).sqrt()
         total = total + mixed(root, count, generator, apart)
         return total / (variance + root.square().sum(-1)).sqrt().clamp(min=1e-150)
 
     def draws(self, count: int, generator: torch.Generator | None, apart: bool) -> Tensor:
+        """Return ``count`` draws ``(S, N, K)``, with independent targets if ``apart``."""
         _, varies, signs = self.targets
-        with own_settings():
-            known = signs.new_zeros(count, *self.unfamiliar.shape)
-            known[..., varies] = self._of_members(count, generator, apart)
+        with estimator_settings():
+            of_members = signs.new_zeros(count, *self.unfamiliar.shape)
+            of_members[..., varies] = self._of_members(count, generator, apart)
             groups = torch.from_numpy(self.features.groups(self.table, self.codes))
-            new = signs.new_empty(count, int(groups.max()) + 1, len(signs))
-            new = new.normal_(generator=generator)[:, groups]
-        return signs * known * (1 - self.unfamiliar).sqrt() + new * self.unfamiliar.sqrt()
+            of_groups = signs.new_empty(count, int(groups.max()) + 1, len(signs))
+            of_groups = of_groups.normal_(generator=generator)[:, groups]
+        return (
+            signs * of_members * (1 - self.unfamiliar).sqrt() + of_groups * self.unfamiliar.sqrt()
+        )
 
     def coordinates(self) -> Tensor:
-        with own_settings():
-            return self._member(self._encoded(), int(self.weights.argmax()))[0].coordinates()
+        """Return the rows' ``row_coordinates`` under the member with the largest weight."""
+        with estimator_settings():
+            source, _, _ = self._member(self._encoded(), int(self.weights.argmax()))
+            return source.coordinates()

@@ -1,4 +1,9 @@
-"""What all members share: each is a Laplace object over a ``TableNetwork``."""
+"""The ensemble's members, and how their predictions are pooled.
+
+Each member is a Laplace object over a ``TableNetwork``. Members that are built alike form a *kind*:
+narrow, wide or linear. The ensemble averages the kinds' medians with one set of weights, and their
+log-variances and skews with another.
+"""
 
 from collections.abc import Iterable
 from typing import NamedTuple, Protocol
@@ -18,13 +23,15 @@ from .rows import Rows
 
 
 def _average_kernel(kernels: Iterable[Tensor], weights: Tensor) -> Tensor:
-    """Return the weighted average of kernels, each in units of its own spread."""
-    scaled = [own / (own.diagonal().mean() - own.mean()).clamp(min=1e-12) for own in kernels]
+    """Return the weighted average of kernel matrices, each divided by its mean centred diagonal."""
+    scaled = [
+        kernel / (kernel.diagonal().mean() - kernel.mean()).clamp(min=1e-12) for kernel in kernels
+    ]
     return torch.tensordot(weights, torch.stack(scaled), 1)
 
 
 class Kind(Protocol):
-    """Members that are built alike, with their weights ``(M,)`` among themselves."""
+    """A group of ``M`` members that are built alike, with ``weights`` ``(M,)`` that sum to 1."""
 
     @property
     def members(self) -> list[HeteroLaplace]: ...
@@ -33,24 +40,28 @@ class Kind(Protocol):
     def weights(self) -> Tensor: ...
 
     def __call__(self, x: Tensor, /) -> Opinion:
-        """Return the members' stacked opinions of float64 features."""
+        """Return the members' stacked predictions ``(M, N, K)`` for float64 features ``(N, D)``."""
 
     def inputs(self, x: Tensor, member: int) -> Tensor:
-        """Return what a member's Laplace object takes for these features."""
+        """Return the inputs of one member's Laplace object for the features ``x``."""
 
     def kernel(self, x: Tensor) -> Tensor:
-        """Return the kernel of the gradients in all the weights."""
+        """Return the kernel ``(N, N)`` of the location's gradients in all the weights."""
 
 
-class Trained(NamedTuple):
-    """A kind, and for each of the first folds the opinion of members that have not seen it."""
+class TrainedKind(NamedTuple):
+    """A trained kind, with a prediction of each of the first folds by members that never saw it."""
 
     kind: Kind
     held_out: list[Opinion]
 
 
 class Members(NamedTuple):
-    """The kinds, with their weights in the location and in the noise, each ``(J,)``."""
+    """The ensemble: ``J`` kinds of members, with their weights.
+
+    ``weights`` ``(J,)`` average the locations and the epistemic variances, and ``noise_weights``
+    ``(J,)`` the log-variances and the skews.
+    """
 
     kinds: list[Kind]
     weights: Tensor
@@ -62,37 +73,49 @@ class Members(NamedTuple):
 
     @property
     def member_weights(self) -> Tensor:
+        """Each member's weight in the location, in the order of ``laplace_objects``."""
         parts = (weight * kind.weights for weight, kind in zip(self.weights, self.kinds))
         return torch.cat([self.weights[:0], *parts])
 
-    def together(self, x: Tensor) -> Opinion:
+    def pooled_prediction(self, x: Tensor) -> Opinion:
+        """Return the ensemble's prediction, pooled within each kind and then over the kinds."""
         kinds = stacked([pooled_alike(kind(x), kind.weights) for kind in self.kinds])
         return pooled(kinds, self.weights, self.noise_weights)
 
     def kernel(self, x: Tensor) -> Tensor:
+        """Return the weighted average ``(N, N)`` of the kinds' gradient kernels."""
         return _average_kernel((kind.kernel(x) for kind in self.kinds), self.weights)
 
-    def apart(self, x: Tensor) -> list[Opinion]:
+    def member_predictions(self, x: Tensor) -> list[Opinion]:
+        """Return one prediction for each member."""
         each = joined([kind(x) for kind in self.kinds])
         return [each.take(index) for index in range(len(each.location))]
 
-    def opinions(self, x: Tensor, apart: bool) -> list[Opinion]:
-        return self.apart(x) if apart else [self.together(x)]
+    def predictions(self, x: Tensor, per_member: bool) -> list[Opinion]:
+        """Return each member's prediction, or a list of the pooled prediction alone."""
+        if per_member:
+            return self.member_predictions(x)
+        return [self.pooled_prediction(x)]
 
 
-def opinion_of(la: HeteroLaplace, x: Tensor) -> Opinion:
-    """Return a member's linearized prediction."""
+def member_prediction(la: HeteroLaplace, x: Tensor) -> Opinion:
+    """Return a member's linearized Laplace prediction, which has no skew and no disagreement."""
     network = la.model
     assert isinstance(network, TableNetwork)
     mean, precision, jacobian = network.linearized(x)
     zeros = torch.zeros_like(mean)
-    roots = la.fitted_model.posterior.roots(jacobian) if len(x) else ()
-    variances = [root.values.square().sum(-1).squeeze(1) for root in roots]
-    return Opinion(mean, -precision.log(), zeros, torch.cat(variances) if len(x) else zeros, zeros)
+    variance = zeros
+    if len(x):
+        roots = la.fitted_model.posterior.roots(jacobian)
+        variance = torch.cat([root.values.square().sum(-1).squeeze(1) for root in roots])
+    return Opinion(mean, -precision.log(), zeros, variance, zeros)
 
 
 class Networks(NamedTuple):
-    """Members that read the features directly, or through a ``projection``."""
+    """The ``Kind`` of the narrow networks and of the linear member.
+
+    Its members read the features directly, or times a ``projection`` onto principal axes.
+    """
 
     members: list[HeteroLaplace]
     weights: Tensor
@@ -100,7 +123,7 @@ class Networks(NamedTuple):
 
     def __call__(self, x: Tensor) -> Opinion:
         x = self.inputs(x, 0)
-        return stacked([opinion_of(la, x) for la in self.members])
+        return stacked([member_prediction(la, x) for la in self.members])
 
     def inputs(self, x: Tensor, member: int) -> Tensor:
         return x if self.projection is None else x @ self.projection
@@ -118,19 +141,23 @@ def linear_posterior(
     structure: str,
     prior: Tensor | None = None,
 ) -> HeteroLaplace:
-    """Return the posterior of a linear mean, under a noise that counts as known.
+    """Return the Laplace object of a linear model with given weights, whose noise counts as known.
 
-    Both layers come as slopes ``(D, K)`` and intercepts. Without a ``prior`` precision, the
-    evidence sets one.
+    ``mean`` and ``log_precision`` are each a pair of slopes ``(D, K)`` and intercepts ``(K,)``.
+    Without a ``prior`` precision, the one that maximizes the evidence is used.
     """
     network = TableNetwork(len(mean[0]), (), len(mean[1]), torch.Generator())
     for layer, (slopes, intercept) in (network.mean, mean), (network.log_precision, log_precision):
         layer.weight.data.copy_(slopes.T)
         layer.bias.data.copy_(intercept)
     network.log_precision.requires_grad_(False)
-    la = our_class("all", structure)(network, prior_precision=1.0 if prior is None else prior)
+
+    prior_precision = 1.0 if prior is None else prior
+    la = our_class("all", structure)(network, prior_precision=prior_precision)
     fit = fit_curvature(network, [rows.batch()], la.approximation)
     fitted = FittedModel(fit, Prior(la.prior_precision, la.prior_mean))
-    la.fitted_model = maximize_evidence(fitted) if prior is None else fitted
+    if prior is None:
+        fitted = maximize_evidence(fitted)
+    la.fitted_model = fitted
     la.history = []
     return la

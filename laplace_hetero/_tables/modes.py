@@ -1,4 +1,4 @@
-"""The settings under which the estimator works, whatever the caller's are."""
+"""The torch and scikit-learn settings under which the estimator works, whatever the caller set."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -10,7 +10,7 @@ from .._network.calling import own_modes
 
 
 @contextmanager
-def own_settings() -> Iterator[None]:
+def estimator_settings() -> Iterator[None]:
     """Work on the CPU, without gradients, and with arrays from scikit-learn's transformers."""
     cpu = torch.device("cpu")
     # A device context slows every operation, so it is entered only where it changes something.

@@ -1,4 +1,10 @@
-"""The narrow members: small networks that are trained by evidence."""
+"""The narrow members: small networks that are trained by evidence.
+
+They use Student-t noise with 8 degrees of freedom. Each of the first folds is held out from two of
+them, and after that held-out prediction they train four more rounds on all the rows. Each has a
+Laplace posterior over all its weights, which is full, or Kronecker-factored for large networks.
+Among themselves they have weights that rise with their evidence.
+"""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +19,7 @@ from .._calibration.pooling import Opinion, pooled_alike, stacked
 from .._host.base import HeteroLaplace
 from .._host.likelihood import StudentTLikelihood
 from .._training.evidence import choose_structure, continue_training, train_by_evidence
-from .members import Networks, Trained, opinion_of
+from .members import Networks, TrainedKind, member_prediction
 from .network import Batches, TableNetwork
 from .rows import PARTS, Rows
 from .wide import FOLDS
@@ -21,50 +27,65 @@ from .wide import FOLDS
 # Networks are weighted by `softmax(_SHARPNESS * log evidence per target value)`. Exact Bayesian
 # weights would pick a single one, and the approximate evidence is too rough for that.
 _SHARPNESS = 5.0
+# The batch size on each route of `train_by_evidence`.
 _ROWS_PER_BATCH = {"full": 4096, "kron": 256}
 _LIKELIHOOD = StudentTLikelihood(8.0)
+# The rounds of training on all the rows, after the held-out prediction.
 _LATER_ROUNDS = 4
+# Beside other kinds, the networks see at most this many principal components of the features, and
+# are tried only if `rows * (targets * weights)^2`, their cost, is at most `_MOST_WORK`.
 _MOST_INPUTS = 36
-# Beside other members they are tried only up to this `rows * (targets * weights)^2`.
 _MOST_WORK = 1e10
-# Alone, networks with more weights than rows are calibrated on about this many rows.
+# Without other kinds, networks with more weights than rows are calibrated on about this many rows.
 _ROWS_TO_CALIBRATE = 120
 
 
-class Draft(NamedTuple):
-    """A network that has not seen its fold, with its opinion of that fold."""
+class FoldNetwork(NamedTuple):
+    """A network that was trained without one fold, with its prediction of that fold."""
 
     la: HeteroLaplace
-    opinion: Opinion
+    prediction: Opinion
     seed: int
 
 
 def _weights(members: Sequence[HeteroLaplace]) -> Tensor:
+    """Return the networks' weights ``(M,)``, a tempered softmax of their evidence per label."""
     fits = [la.fitted_model for la in members]
     evidence = torch.stack([fitted.log_evidence() / fitted.fit.totals.n_values for fitted in fits])
     return (_SHARPNESS * evidence).softmax(0)
 
 
 def _projection(x: Tensor) -> Tensor | None:
-    """Return the leading principal axes, or None if they would lose most of a new row."""
+    """Return the leading principal axes ``(D, _MOST_INPUTS)`` of the features.
+
+    Return None if those hold at most half of the variance, or if there are too few rows to tell.
+    """
     if len(x) <= 2 * _MOST_INPUTS:
         return None
     some = x[: 2**22 // x.shape[1] + 2 * _MOST_INPUTS].double()
     _, values, axes = torch.linalg.svd(some - some.mean(0), full_matrices=False)
     kept = values[:_MOST_INPUTS].norm()
     lost = values[_MOST_INPUTS:].norm()
-    return axes[:_MOST_INPUTS].T.clone() if kept > lost else None
+    if kept > lost:
+        return axes[:_MOST_INPUTS].T.clone()
+    return None
 
 
 class NarrowTrainer:
     """Trains each network without a fold, two to a fold, and then briefly on all the rows.
 
+    ``alone`` says that the ensemble has no other kinds, so the networks see every feature.
+
     Attributes
     ----------
+    route : str
+        The ``hessian_structure`` of all the networks, which the largest decides.
     suitable : bool
-        Whether they are worth trying beside other members.
+        Whether the networks are worth trying on this table.
     spare_folds : range
-        Further folds for which networks are trained, so that enough rows calibrate them.
+        Further folds for which networks are trained, so that enough rows are held out.
+    projection : Tensor or None
+        The principal axes onto which ``rows`` has been projected.
     """
 
     def __init__(
@@ -77,24 +98,31 @@ class NarrowTrainer:
     ) -> None:
         self.architectures = list(architectures)
         self.max_rounds = max_rounds
+
         # The noise can collapse onto a value only if the target has few levels, about twenty.
         floor = rounding_variance(rows.y, rows.y, rows.weight)
         floor = floor.where(12 * floor > 0.2**2, 0)
         self.least_noise = floor if floor.any() else None
-        self.rows = rows
-        inputs = rows.x.shape[1] if alone else min(rows.x.shape[1], _MOST_INPUTS)
+
+        inputs = rows.x.shape[1]
+        if not alone:
+            inputs = min(inputs, _MOST_INPUTS)
         targets = rows.y.shape[1]
         size = max(
             sum((a + 1) * b for a, b in pairwise([inputs, *widths, 2 * targets]))
             for widths in self.architectures
         )
         self.route = choose_structure(structure, size)
-        needed = math.ceil(_ROWS_TO_CALIBRATE / max(1, rows.span(0).stop))
-        erratic = alone and size > len(rows.x) >= _ROWS_TO_CALIBRATE
-        used = math.ceil(len(self.architectures) / 2)
-        self.spare_folds = range(used, min(needed, FOLDS) if erratic else 0)
+
+        self.spare_folds = range(0)
+        if alone and size > len(rows.x) >= _ROWS_TO_CALIBRATE:
+            used = math.ceil(len(self.architectures) / 2)
+            needed = math.ceil(_ROWS_TO_CALIBRATE / max(1, rows.span(0).stop))
+            self.spare_folds = range(used, min(needed, FOLDS))
+
         affordable = len(rows.x) * (targets * size) ** 2 <= _MOST_WORK
         self.suitable = alone or affordable
+        self.rows = rows
         self.projection = None
         if self.suitable and inputs < rows.x.shape[1]:
             self.projection = _projection(rows.x)
@@ -103,18 +131,20 @@ class NarrowTrainer:
             self.rows = rows._replace(x=rows.x.double() @ self.projection)
 
     def _loader(self, rows: Rows, generator: torch.Generator) -> Batches:
+        """Return batches of the rows, which are shuffled only on the Kronecker route."""
         shuffling = generator if self.route == "kron" else None
         return Batches(rows.batch(), _ROWS_PER_BATCH[self.route], shuffling)
 
-    def draft(self, index: int, seed: int) -> Draft:
-        return self._draft(self.architectures[index], index // 2 % PARTS, seed)
+    def train(self, index: int, seed: int) -> FoldNetwork:
+        """Train architecture number ``index`` without its fold."""
+        return self._train(self.architectures[index], index // 2 % PARTS, seed)
 
-    def spare_drafts(self, fold: int, seed: int) -> list[Draft]:
-        """Return networks like the first fold's, for another fold."""
+    def train_spare_fold(self, fold: int, seed: int) -> list[FoldNetwork]:
+        """Train the first two architectures again, without one of the ``spare_folds``."""
         pair = enumerate(self.architectures[:2])
-        return [self._draft(widths, fold, seed + i) for i, widths in pair]
+        return [self._train(widths, fold, seed + i) for i, widths in pair]
 
-    def _draft(self, widths: Sequence[int], fold: int, seed: int) -> Draft:
+    def _train(self, widths: Sequence[int], fold: int, seed: int) -> FoldNetwork:
         rows = self.rows
         generator = torch.Generator().manual_seed(seed)
         network = TableNetwork(rows.x.shape[1], widths, rows.y.shape[1], generator)
@@ -126,20 +156,24 @@ class NarrowTrainer:
             max_rounds=self.max_rounds,
             likelihood=_LIKELIHOOD,
         )
-        return Draft(la, opinion_of(la, rows.x[rows.span(fold)].double()), seed)
+        return FoldNetwork(la, member_prediction(la, rows.x[rows.span(fold)].double()), seed)
 
-    def finish(self, draft: Draft) -> HeteroLaplace:
-        loader = self._loader(self.rows, torch.Generator().manual_seed(draft.seed))
-        continue_training(draft.la, loader, min(self.max_rounds, _LATER_ROUNDS))
-        return draft.la
+    def finish(self, network: FoldNetwork) -> HeteroLaplace:
+        """Train a network for a few more rounds on all the rows, and return its Laplace object."""
+        loader = self._loader(self.rows, torch.Generator().manual_seed(network.seed))
+        continue_training(network.la, loader, min(self.max_rounds, _LATER_ROUNDS))
+        return network.la
 
-    def held_out(self, drafts: Sequence[Draft]) -> list[Opinion]:
-        """Return the opinion of each fold."""
-        pairs = [drafts[start : start + 2] for start in range(0, min(len(drafts), 2 * PARTS), 2)]
-        return [
-            pooled_alike(stacked([d.opinion for d in pair]), _weights([d.la for d in pair]))
-            for pair in pairs
-        ]
+    def held_out(self, networks: Sequence[FoldNetwork]) -> list[Opinion]:
+        """Return one prediction for each fold, pooled over the networks that left it out."""
+        by_fold = []
+        for start in range(0, min(len(networks), 2 * PARTS), 2):
+            pair = networks[start : start + 2]
+            each = stacked([network.prediction for network in pair])
+            weights = _weights([network.la for network in pair])
+            by_fold.append(pooled_alike(each, weights))
+        return by_fold
 
-    def trained(self, members: list[HeteroLaplace], held_out: list[Opinion]) -> Trained:
-        return Trained(Networks(members, _weights(members), self.projection), held_out)
+    def trained(self, members: list[HeteroLaplace], held_out: list[Opinion]) -> TrainedKind:
+        """Return the finished networks as one kind, weighted by their evidence."""
+        return TrainedKind(Networks(members, _weights(members), self.projection), held_out)

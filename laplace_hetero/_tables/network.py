@@ -1,4 +1,4 @@
-"""The estimator's network and its batches."""
+"""The multilayer perceptron behind every member of the estimator, and a loader for its rows."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -16,7 +16,7 @@ _MOST_NOISE = 10.0
 
 
 class Batches:
-    """Batches of a table, shuffled anew in each pass if there is a generator."""
+    """A loader of batches of at most ``size`` rows. A ``generator`` shuffles them in each pass."""
 
     def __init__(self, rows: Batch, size: int, generator: torch.Generator | None) -> None:
         self.rows = rows
@@ -26,15 +26,19 @@ class Batches:
     def __iter__(self) -> Iterator[Batch]:
         if self.count == 1:
             return iter([self.rows])
-        (x, y, weight) = self.rows
         total = len(self.rows.y)
+        if self.generator is None:
+            order = torch.arange(total)
+        else:
+            order = torch.randperm(total, generator=self.generator)
+        return map(self._batch, order.tensor_split(self.count))
+
+    def _batch(self, index: Tensor) -> Batch:
+        x, y, weight = self.rows
         assert isinstance(x, Tensor)
-        shuffled = self.generator is not None
-        order = torch.randperm(total, generator=self.generator) if shuffled else torch.arange(total)
-        return (
-            Batch(x[rows], y[rows], None if weight is None else weight[rows])
-            for rows in order.tensor_split(self.count)
-        )
+        if weight is None:
+            return Batch(x[index], y[index], None)
+        return Batch(x[index], y[index], weight[index])
 
 
 def _linear(inputs: int, outputs: int, generator: torch.Generator) -> nn.Linear:
@@ -46,7 +50,10 @@ def _linear(inputs: int, outputs: int, generator: torch.Generator) -> nn.Linear:
 
 
 def bounded_precision(s: Tensor) -> Tensor:
-    """Return ``exp(s)`` within the bounds on the noise; it stays finite, as does its gradient."""
+    """Return the noise precision for the log-precision ``s``, within the bounds on the noise.
+
+    Both the result and its gradient stay finite.
+    """
     return s.clamp(max=-math.log(_LEAST_NOISE)).exp() + 1 / _MOST_NOISE
 
 
@@ -59,7 +66,7 @@ class TableNetwork(nn.Module):
     Attributes
     ----------
     least_noise : Tensor, optional
-        Is added to the noise variance of each target.
+        ``(K,)``: a floor that is added to each target's noise variance.
     """
 
     least_noise: Tensor | None = None
@@ -74,12 +81,14 @@ class TableNetwork(nn.Module):
         self.log_precision = _linear(sizes[-1], targets, generator)
 
     def _precision(self, features: Tensor) -> Tensor:
+        """Return the noise precision ``(N, K)`` for the last hidden layer's outputs."""
         precision = bounded_precision(self.log_precision(features))
         if self.least_noise is None:
             return precision
         return precision / (1 + precision * self.least_noise)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Return the Gaussian's natural parameters, ``(N, 2 K)``."""
         for layer in self.hidden:
             x = nn.functional.gelu(layer(x))
         precision = self._precision(x)
@@ -92,27 +101,33 @@ class TableNetwork(nn.Module):
         """
         steps = []
         for layer in self.hidden:
-            steps.append((x, before := layer(x), layer.weight))
-            x = nn.functional.gelu(before)
+            preactivation = layer(x)
+            steps.append((x, preactivation, layer.weight))
+            x = nn.functional.gelu(preactivation)
         mean = self.mean(x)
+
+        # Backpropagate by hand. Each layer has a block for its weight and one for its bias.
         weight = self.mean.weight
         grads = torch.eye(len(weight), dtype=x.dtype).expand(len(x), 1, -1, -1)
         blocks = [Block(grads, x), Block(grads)]
         if self.log_precision.weight.requires_grad:
-            blocks += [Block(zeros := torch.zeros_like(grads), x), Block(zeros)]
-        for inputs, before, own in reversed(steps):
-            grads = torch.ops.aten.gelu_backward(grads @ weight, before[:, None, None])
+            zeros = torch.zeros_like(grads)
+            blocks += [Block(zeros, x), Block(zeros)]
+        for inputs, preactivation, layer_weight in reversed(steps):
+            grads = torch.ops.aten.gelu_backward(grads @ weight, preactivation[:, None, None])
             blocks = [Block(grads, inputs), Block(grads), *blocks]
-            weight = own
+            weight = layer_weight
         return mean, self._precision(x), Jacobian(blocks)
 
     def kernel(self, x: Tensor) -> Tensor:
-        """Return the products ``(N, N)`` of the means' gradients, summed over the targets.
+        """Return the inner products ``(N, N)`` of the means' gradients, summed over the targets.
 
-        Each parameter tensor is measured in its own root mean square.
+        Each parameter tensor's part is multiplied by the mean square of its values.
         """
         total = x.new_zeros(len(x), len(x))
         for (grads, inputs), weight in zip(self.linearized(x)[2].blocks, self.parameters()):
             products = grads.flatten(1) @ grads.flatten(1).T * weight.square().mean()
-            total += products if inputs is None else products * (inputs @ inputs.T)
+            if inputs is not None:
+                products = products * (inputs @ inputs.T)
+            total += products
         return total

@@ -1,24 +1,33 @@
-"""From a table of numbers and codes to the rows that the members train on."""
+"""From a numeric table and its targets to the encoded rows that the members train on.
+
+The rows are put in an order that depends on neither their given order nor the units, and are then
+shuffled. ``rows.py`` cuts the folds from that order.
+"""
 
 import numpy as np
 
 from .features import SPAN, WILD_RATIO, Features
-from .rows import Rows, merged, row_hashes
+from .rows import Rows, merge_duplicates, row_hashes
 from .scaling import Scaling, snapped
 from .targets import Targets, encode_targets
 
 
-def canonical(
+def canonical_order(
     table: np.ndarray,
     categorical: np.ndarray,
     y: np.ndarray,
     weight: np.ndarray,
     random: np.random.Generator,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, Scaling, Scaling]:
-    """Return rows in an order that depends on neither their own nor the units, and two scalings."""
+    """Sort the rows by a hash of their standardized values, and then shuffle them.
+
+    The result depends on neither the given order nor the units. Return the reordered ``table``,
+    ``y`` and ``weight``, and the scalings of the numbers and of the targets.
+    """
     numbers = table[:, ~categorical]
     x_scaling = Scaling(numbers, WILD_RATIO, SPAN)
     y_scaling = Scaling(y)
+
     parts = [x_scaling(numbers)[:, x_scaling.varies]]
     # Ranks, so that a category whose rows were all left out leaves no trace.
     parts += [
@@ -27,6 +36,7 @@ def canonical(
     parts.append(y_scaling(y)[:, y_scaling.varies])
     order = row_hashes(snapped(np.abs(np.hstack(parts)))).argsort(kind="stable")
     del numbers, parts
+
     order = order[random.permutation(len(order))]
     table = table[order]
     y = y[order]
@@ -44,21 +54,25 @@ def prepare(
     ends: np.ndarray,
     random: np.random.Generator,
 ) -> tuple[Features, Targets, Rows]:
-    """Return the encodings and the encoded rows.
+    """Return the encodings of the features and the targets, and the encoded training rows.
 
     The rows are the same, bit for bit, in any units, in any order, with weights for repeats, and
     beside constant targets.
     """
     varies = Scaling(y).varies
-    teaches = ~np.isnan(y[:, varies] if varies.any() else y).all(1)
-    if not teaches.all():
+    is_missing = np.isnan(y)
+    if varies.any():
+        is_missing = is_missing[:, varies]
+    has_label = ~is_missing.all(1)
+    if not has_label.all():
         # A constant target is the same in every row, so it stays known when its rows are dropped.
         y = np.where(varies, y, np.nanmedian(y, 0))
-        table = table[teaches]
-        y = y[teaches]
-        weight = weight[teaches]
-    rows, weight = merged(table, y * varies, weight)
-    table, y, weight, x_scaling, y_scaling = canonical(
+        table = table[has_label]
+        y = y[has_label]
+        weight = weight[has_label]
+
+    rows, weight = merge_duplicates(table, y * varies, weight)
+    table, y, weight, x_scaling, y_scaling = canonical_order(
         table[rows], categorical, y[rows], weight, random
     )
     features = Features(categorical, x_scaling)

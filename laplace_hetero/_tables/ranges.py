@@ -1,4 +1,4 @@
-"""Noticing numbers that come on another scale than in training."""
+"""Checks that the numbers at ``predict`` are on the scale that ``fit`` saw."""
 
 import warnings
 from collections.abc import Sequence
@@ -9,12 +9,19 @@ from .._warnings import DataWarning
 
 # One value is suspect if it is this many times too large or too small.
 _FAR = 20.0
+# A column whose range is under this share of its magnitude is constant, and is not checked.
 _ROUNDING = 1e-6
+# The fewest rows that must be off for a whole column to be suspect.
 _ROWS_TO_JUDGE = 10
+# The fewest nonzero training values whose least magnitude can show a new value to be too small.
 _ROWS_FOR_LEAST = 50
 
 
 def _limits(column: np.ndarray) -> tuple[float, ...]:
+    """Return a column's minimum and maximum, and its least, a small and its largest magnitude.
+
+    The least is 0 unless the nonzero values stay clear of zero. A constant column gets NaN.
+    """
     values = column[~np.isnan(column)]
     if not len(values) or np.ptp(values) <= _ROUNDING * np.abs(values).max():
         return (np.nan,) * 5
@@ -25,9 +32,17 @@ def _limits(column: np.ndarray) -> tuple[float, ...]:
 
 
 class Ranges:
-    """The range and the sizes of each training column ``(N, D)`` that is ``watched``."""
+    """The ranges and magnitudes of the columns of a training table that the mask ``watched`` picks.
 
-    # Which of them held whole numbers alone. Estimators up to format 3 do not know.
+    Attributes
+    ----------
+    watched : numpy.ndarray
+        The indices of those ``W`` columns.
+    limits : numpy.ndarray
+        ``(5, W)``: the ``_limits`` of each.
+    """
+
+    # Which watched columns held only whole numbers. Estimators up to format 3 did not store this.
     whole: np.ndarray | bool = False
 
     def __init__(self, table: np.ndarray, watched: np.ndarray) -> None:
@@ -36,15 +51,16 @@ class Ranges:
         self.whole = ~(table[:, self.watched] % 1 > 0).any(0)
 
     def sizes(self, column: int) -> tuple[float, float]:
-        """Return a size that is small for a column, and its largest; 0 if it is not watched."""
+        """Return a small and the largest magnitude of a column, or zeros if it is not watched."""
         small, largest = np.nansum(self.limits[-2:, self.watched == column], 1)
         return small, largest
 
     def check(self, table: np.ndarray, names: Sequence[object]) -> None:
         """Refuse thousands that were read as decimals, and warn of values that are far off."""
         values = table[:, self.watched]
-        (low, high, least, small, most) = self.limits
+        low, high, least, small, most = self.limits
         sizes = np.where(values == 0, np.nan, np.abs(values))
+
         is_fraction = (sizes % 1 > 0) & (np.abs(sizes - sizes.round(3)) < 1e-9)
         misread = self.whole & is_fraction & (sizes > 1) & (sizes < small) & (500 * sizes <= most)
         if misread.any():
@@ -54,21 +70,28 @@ class Ranges:
                 f"`fit` saw whole numbers up to {most[column]:g}. If the point stood between "
                 "thousands, set `thousands='.'` and `decimal=','` in `pd.read_csv`. If not, round."
             )
-        odd = (sizes > _FAR * most) | (sizes < least / _FAR)
+
+        is_suspect = (sizes > _FAR * most) | (sizes < least / _FAR)
         if len(values) >= _ROWS_TO_JUDGE:
             off = (values < 2 * low - high) | (values > 2 * high - low) | (sizes < small)
             counts = np.isfinite(sizes).sum(0)
             varies = (values != values[0]).any(0)
-            odd |= off & varies & (off.sum(0) > np.maximum(0.75 * counts, _ROWS_TO_JUDGE - 1))
-        if len(columns := np.flatnonzero(odd.any(0))):
+            is_suspect |= (
+                off & varies & (off.sum(0) > np.maximum(0.75 * counts, _ROWS_TO_JUDGE - 1))
+            )
+
+        columns = np.flatnonzero(is_suspect.any(0))
+        if len(columns):
             first = columns[0]
             listed = [repr(names[i]) for i in self.watched[columns[:10]]]
-            row = odd[:, first].argmax()
+            row = is_suspect[:, first].argmax()
+            others = ""
+            if len(listed) > 1:
+                others = f"So it is with {', '.join(listed[1:])}. "
             warnings.warn(
                 f"Column {listed[0]} seems to be on another scale: row {row} holds "
                 f"{values[row, first]:g}, and `fit` saw {low[first]:g} to {high[first]:g}. "
-                + (f"So it is with {', '.join(listed[1:])}. " if listed[1:] else "")
-                + "Check the units, and `thousands=` and `decimal=` in `pd.read_csv`.",
+                f"{others}Check the units, and `thousands=` and `decimal=` in `pd.read_csv`.",
                 DataWarning,
                 stacklevel=2,
             )

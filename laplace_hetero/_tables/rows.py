@@ -1,4 +1,8 @@
-"""The training rows in one canonical form, and their folds."""
+"""The training rows: merging their duplicates, and cutting them into folds.
+
+The folds are consecutive eighths of the shuffled rows, of at most 5,000 rows each. Each of the
+first folds is held out from two networks of a kind.
+"""
 
 import math
 import warnings
@@ -12,24 +16,28 @@ from torch import Tensor
 from .._network.batches import Batch
 from .._warnings import DataWarning
 
-# Each fold is this part of the rows.
+# A fold holds one row in `PARTS`, and at most `MOST_HELD_OUT` rows.
 PARTS = 8
 MOST_HELD_OUT = 5000
-# A row is one observation however many copies it has, so by those it may outweigh the next
-# `sqrt(N)` only this far.
+# A row is one observation however many copies it has. So its copies count at most this many times
+# as many as those of the `sqrt(N)`-th most copied row.
 _MOST_RATIO = 5
+# A warning is given if that cap removes over this share of the total weight.
 _NOTABLE = 0.1
 
 
 def row_hashes(table: np.ndarray) -> np.ndarray:
-    """Return an integer for each row that is the same for the same values."""
+    """Return a 64-bit hash ``(N,)`` of each row's values. All NaNs hash alike, as do 0 and -0."""
     factors = pd.util.hash_array(np.arange(table.shape[1])) | np.uint64(1)
     values = np.nan_to_num(table, nan=np.inf).ravel() + 0.0
     return pd.util.hash_array(values).reshape(table.shape) @ factors
 
 
 def _effective(weight: np.ndarray, copies: np.ndarray, warn: bool) -> np.ndarray:
-    """Return weights that sum to the effective number of rows, whatever their scale."""
+    """Cap the weight that rows get from their ``copies``, and normalize the weights.
+
+    The result sums to the effective sample size, ``sum(w)^2 / sum(w^2)``.
+    """
     most = _MOST_RATIO * np.sort(copies)[-math.ceil(len(copies) ** 0.5)]
     trimmed = weight * (most / copies).clip(max=1)
     if warn and trimmed.sum() < (1 - _NOTABLE) * weight.sum():
@@ -42,10 +50,10 @@ def _effective(weight: np.ndarray, copies: np.ndarray, warn: bool) -> np.ndarray
     return trimmed * trimmed.sum() / (trimmed @ trimmed)
 
 
-def merged(
+def merge_duplicates(
     x: np.ndarray, y: np.ndarray, weight: np.ndarray, warn: bool = True
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return indices of rows and their weights.
+    """Merge duplicate rows, and return the indices of the rows to keep with their weights.
 
     Copies of a row become one row, so that none is held out while another is trained on. Where the
     same inputs also come with other targets, they are repeated measurements, and stay many rows.
@@ -58,9 +66,11 @@ def merged(
     order = first.argsort()
     first = first[order]
     total = np.bincount(inverse, weight / weight.max())[order]
+
     measured_again = pd.Series(inputs[first]).duplicated(keep=False).to_numpy()
     pieces = np.where(measured_again, copies[order], 1)
-    weight, repeats = (np.repeat(part / pieces, pieces) for part in (total, copies[order]))
+    weight = np.repeat(total / pieces, pieces)
+    repeats = np.repeat(copies[order] / pieces, pieces)
     return np.repeat(first, pieces), _effective(weight, repeats, warn)
 
 
@@ -75,15 +85,18 @@ class Rows(NamedTuple):
         return Rows(self.x[index], self.y[index], self.weight[index])
 
     def span(self, fold: int) -> slice:
-        """Return the rows of a fold. It is empty for a tiny table."""
+        """Return the slice of rows that make up a fold. It is empty under eight rows."""
         size = min(len(self.x) // PARTS, MOST_HELD_OUT)
         return slice(fold * size, (fold + 1) * size)
 
     def without(self, fold: int) -> "Rows":
+        """Return the rows outside a fold."""
         span = self.span(fold)
         index = torch.arange(len(self.x))
         return self.take(torch.cat([index[: span.start], index[span.stop :]]))
 
     def batch(self) -> Batch:
-        """Return the rows in float64, with weights only if they differ."""
-        return Batch(self.x.double(), self.y, None if (self.weight == 1).all() else self.weight)
+        """Return the rows as a float64 batch, which has no weights if they are all 1."""
+        is_unweighted = (self.weight == 1).all()
+        weight = None if is_unweighted else self.weight
+        return Batch(self.x.double(), self.y, weight)

@@ -1,4 +1,9 @@
-"""What a table's targets are like: their support and their skew."""
+"""Encoding the targets: their support, and the warp that removes their skew.
+
+The members work on each standardized target, or on a shifted logarithm of it. The logarithm is used
+if it clearly improves a ridge regression's leave-one-out quantile score, and of the shifts that
+do so it takes the likeliest for that regression.
+"""
 
 import math
 from typing import NamedTuple
@@ -16,9 +21,11 @@ from .scaling import Scaling, snapped
 _PILE_SHARE = 0.05
 # A logarithm's origin is tried at these distances from an end of the data, in standard deviations.
 _ORIGINS = [3 * 10 ** (-step / 2) for step in range(16)]
-# A bend must cut a linear model's quantile score by this share, plus its sampling error.
+# A logarithm must cut a linear model's quantile score by this share, plus its standard error.
 _LEAST_GAIN = 0.02
+# Choices such as that of the warp are made on about this many rows at most, to bound their cost.
 PILOT_ROWS = 4000
+# The ten quantile levels of the pinball loss.
 LEVELS = torch.arange(0.05, 1, 0.1, dtype=torch.float64, device="cpu")
 
 
@@ -28,14 +35,18 @@ def pinball(error: Tensor) -> Tensor:
 
 
 def _inferred_support(column: np.ndarray) -> tuple[float, float]:
-    """Return each extreme at which rows pile up."""
+    """Return a target's minimum and maximum where labels pile up on them, and else infinities."""
     values, counts = np.unique(column[~np.isnan(column)], return_counts=True)
     if len(values) == 1:
         return -math.inf, math.inf
     least = max(LEAST_PILE, _PILE_SHARE * counts.sum())
     # The last value of a rounded tail is repeated too, but far less than its neighbour.
-    low = values[0] if counts[0] >= max(least, counts[1] // 2 + 1) else -math.inf
-    high = values[-1] if counts[-1] >= max(least, counts[-2] // 2 + 1) else math.inf
+    low = -math.inf
+    if counts[0] >= max(least, counts[1] // 2 + 1):
+        low = values[0]
+    high = math.inf
+    if counts[-1] >= max(least, counts[-2] // 2 + 1):
+        high = values[-1]
     return low, high
 
 
@@ -53,13 +64,17 @@ def support_of(y: np.ndarray, support: object) -> np.ndarray:
             '`support` must be "auto", a pair `(lower, upper)` with None for an open end, or one '
             f"such pair for each target, not {support!r}."
         )
-    if (outside := (y < ends[0]) | (y > ends[1])).any():
+    outside = (y < ends[0]) | (y > ends[1])
+    if outside.any():
         raise ValueError(f"`y` holds {y[outside][0]:g}, outside `support={support!r}`. Widen that.")
     return ends
 
 
 def _logarithm(u: Tensor, origin: float) -> Warp:
-    """Return the warp whose inverse standardizes ``log |u - origin|``, or ``u`` for no origin."""
+    """Return the warp whose inverse standardizes ``log |u - origin|``, for a target ``u`` ``(N,)``.
+
+    For an infinite ``origin``, the warp is linear and its inverse standardizes ``u`` itself.
+    """
     if math.isinf(origin):
         center = u.mean()
         slope = u.std(correction=0)
@@ -76,27 +91,39 @@ def _logarithm(u: Tensor, origin: float) -> Warp:
     return warp._replace(low=warp.inverse(u.min()), high=warp.inverse(u.max()))
 
 
+def _origins(values: list[float]) -> list[float]:
+    """Return the origins of the logarithm to try, for a target's sorted distinct values.
+
+    The first is infinite, and stands for no logarithm.
+    """
+    origins = [math.inf]
+    outermost = max(1, len(values) // 50)
+    sides = (values[0], values[outermost], -1), (values[-1], values[-1 - outermost], 1)
+    for end, inner, side in sides:
+        # A nearer origin would tear the outermost values apart, and leave no room for new ones.
+        nearest = abs(inner - end)
+        origins += [end + side * distance for distance in _ORIGINS if distance > nearest]
+    return origins
+
+
 def _best_warp(x: Tensor, u: Tensor, weight: Tensor) -> Warp:
     """Return the likeliest warp for a linear model with constant noise (Box and Cox, 1964).
 
-    A bend must also improve that model's quantile score. The score alone could not place the
-    origin, since the largest labels decide it.
+    ``u`` ``(N,)`` is a standardized target. A logarithm must also improve the model's quantile
+    score. The score alone could not place the origin, since the largest labels decide it.
     """
     values = u.unique().tolist()
     low = values[0]
     high = values[-1]
-    origins = [math.inf]
-    outermost = max(1, len(values) // 50)
-    for end, inner, side in (low, values[outermost], -1), (high, values[-1 - outermost], 1):
-        # A nearer origin would tear the outermost values apart, and leave no room for new ones.
-        nearest = abs(inner - end)
-        origins += [end + side * distance for distance in _ORIGINS if distance > nearest]
-    warps = [_logarithm(u, origin) for origin in origins]
+    warps = [_logarithm(u, origin) for origin in _origins(values)]
+
     x = x[:PILOT_ROWS].double()
     u = u[:PILOT_ROWS, None]
     weight = weight[:PILOT_ROWS]
     z = torch.cat([warp.inverse(u) for warp in warps], 1)
     residuals = ridge(x, z, weight.unsqueeze(1).expand_as(z)).residuals
+
+    # Score each warp's leave-one-out quantiles against those of the first, which is linear.
     quantiles = (z - residuals).T.unsqueeze(-1) + residuals.quantile(LEVELS, 0).T.unsqueeze(1)
     losses = torch.stack(
         [pinball(u - w(q).clamp(low, high)).mean(1) for w, q in zip(warps, quantiles)]
@@ -104,20 +131,26 @@ def _best_warp(x: Tensor, u: Tensor, weight: Tensor) -> Warp:
     gains = weight * (losses[0] - losses)
     margins = gains.mean(1) - gains.std(1, correction=0) / len(u) ** 0.5
     improves = margins > _LEAST_GAIN * (weight * losses[0]).mean()
-    log_slopes = torch.stack([warp.log_slope(own) for warp, own in zip(warps, z.T)], 1)
-    surprise = weight @ log_slopes + weight.sum() * (weight @ residuals.square()).log() / 2
-    return warps[int(surprise.where(improves, math.inf).argmin()) if improves.any() else 0]
+    if not improves.any():
+        return warps[0]
+
+    # The negative profile log-likelihood, with the Jacobian of each warp.
+    log_slopes = torch.stack([warp.log_slope(column) for warp, column in zip(warps, z.T)], 1)
+    nll = weight @ log_slopes + weight.sum() * (weight @ residuals.square()).log() / 2
+    return warps[int(nll.where(improves, math.inf).argmin())]
 
 
 class Targets(NamedTuple):
-    """How the members' standardized targets relate to the real ones.
+    """The map from the members' standardized outputs back to the targets.
 
     Attributes
     ----------
+    warp : Warp
+        Maps to the targets' units, and clips to their support.
     varies : Tensor
-        Which of the ``K`` targets are not constant. The members predict only those.
+        A mask of the ``K`` targets that are not constant. The members predict only those.
     signs : Tensor
-        ``(K,)``. A member's target times its sign is what ``warp`` takes.
+        ``(K,)``. A member's output is multiplied by its sign before ``warp`` is applied.
     """
 
     warp: Warp
@@ -128,19 +161,28 @@ class Targets(NamedTuple):
 def encode_targets(
     x: Tensor, y: np.ndarray, weight: np.ndarray, scaling: Scaling, ends: np.ndarray
 ) -> tuple[Targets, Tensor, Tensor]:
-    """Return the relation, and the ``y`` and ``weight`` of ``Rows``."""
+    """Choose each target's warp, and encode the labels ``y`` ``(N, K)`` for the members.
+
+    Return the ``Targets``, and the encoded labels and the weights of the targets that vary. A gap
+    gets the weight 0. ``ends`` ``(2, K)`` is the support.
+    """
     u = torch.from_numpy(snapped(scaling(y)))
     known = torch.from_numpy(~np.isnan(y))
     weights = torch.from_numpy(weight).unsqueeze(1) * known
     varies = torch.tensor(scaling.varies)
-    warps = [
-        _best_warp(x if rows.all() else x[rows], own[rows], counts[rows])
-        if changes
-        else _logarithm(u.new_tensor([-1, 1]), math.inf)
-        for own, counts, rows, changes in zip(u.T, weights.T, known.T, varies)
-    ]
+
+    warps = []
+    for column, counts, rows, changes in zip(u.T, weights.T, known.T, varies):
+        if not changes:
+            warps.append(_logarithm(u.new_tensor([-1, 1]), math.inf))  # The identity.
+        elif rows.all():  # Spare a copy of the features.
+            warps.append(_best_warp(x, column[rows], counts[rows]))
+        else:
+            warps.append(_best_warp(x[rows], column[rows], counts[rows]))
     warp = Warp._make(map(torch.stack, zip(*warps)))
     z = warp.inverse(u)[:, varies]
+
+    # Compose the warp with the inverse of the standardization.
     center = torch.tensor(scaling.center)
     scale = torch.tensor(scaling.scale)
     signs = scale.sign()

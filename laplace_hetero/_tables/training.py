@@ -1,4 +1,4 @@
-"""Which members a table gets, and the order in which they are trained and weighed."""
+"""Choosing which kinds of members a table gets, training them, and weighing them."""
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -12,18 +12,19 @@ from tqdm import tqdm
 from .._calibration.pooling import Opinion, joined, pooled, stacked
 from .._warnings import DataWarning
 from .linear import train_linear
-from .members import Members, Trained
-from .modes import own_settings
-from .narrow import Draft, NarrowTrainer
+from .members import Members, TrainedKind
+from .modes import estimator_settings
+from .narrow import FoldNetwork, NarrowTrainer
 from .rows import Rows
 from .weighing import weigh
 from .wide import FOLDS, train_wide
 
 T = TypeVar("T")
+# A table with fewer rows than this gets no wide networks.
 _LEAST_ROWS_FOR_WIDE = 48
-# Narrow networks are kept only if they would get this weight. Beyond these rows they are slow, so
-# the first decides for all.
+# Beside other kinds, the narrow networks are kept only if they would get at least this weight.
 _PROMISING = 0.2
+# On more rows than this the narrow networks are slow, so that weight is judged by the first alone.
 _MOST_ROWS_FOR_ALL = 2000
 
 
@@ -39,57 +40,77 @@ class Plan(NamedTuple):
 
 
 def _run(plan: Plan, title: str, tasks: Iterable[Callable[[], T]]) -> list[T]:
-    def in_own_settings(task: Callable[[], T]) -> T:
-        with own_settings():
+    """Run the tasks in ``plan.n_jobs`` threads, under a progress bar with this ``title``."""
+
+    def run_task(task: Callable[[], T]) -> T:
+        with estimator_settings():
             return task()
 
     listed = list(tasks)
     parallel = Parallel(plan.n_jobs, require="sharedmem", return_as="generator")
-    results = parallel(delayed(in_own_settings)(task) for task in listed)
+    results = parallel(delayed(run_task)(task) for task in listed)
     return list(tqdm(results, title, len(listed), disable=not (plan.progress_bar and listed)))
 
 
 def _common_folds(held_out: Sequence[list[Opinion]]) -> Opinion:
-    """Return the kinds' stacked opinions of the first rows, which all of them held out."""
+    """Return the kinds' stacked predictions ``(J, N, K)`` of the folds that all held out."""
     folds = min(map(len, held_out))
-    return stacked([joined(opinions[:folds]) for opinions in held_out])
+    return stacked([joined(predictions[:folds]) for predictions in held_out])
 
 
-def _kinds(
+def _train_kinds(
     plan: Plan, narrow: NarrowTrainer, rows: Rows, n_numbers: int, seeds: list[int]
-) -> list[Trained]:
-    """Train the kinds. Beside others, the narrow networks are finished only if they are useful."""
-    drafts = [partial(narrow.draft, index, seed) for index, seed in enumerate(seeds[1:])]
-    tasks: list[Callable[[], Trained | Draft]] = []
+) -> list[TrainedKind]:
+    """Train each kind of member. Beside others, the narrow networks are finished only if useful.
+
+    ``seeds`` has one seed for the wide networks, and then one for each narrow architecture.
+    """
+    narrow_tasks = [partial(narrow.train, index, seed) for index, seed in enumerate(seeds[1:])]
+    tasks: list[Callable[[], TrainedKind | FoldNetwork]] = []
     if plan.extra_members:
         if len(rows.x) >= _LEAST_ROWS_FOR_WIDE:
             rounds = plan.max_rounds
             show = plan.progress_bar
             tasks.append(partial(train_wide, rows, n_numbers, rounds, seeds[0], show))
-        if narrow.suitable:
-            tasks += drafts if len(rows.x) <= _MOST_ROWS_FOR_ALL else drafts[:1]
+        if narrow.suitable and len(rows.x) <= _MOST_ROWS_FOR_ALL:
+            tasks += narrow_tasks
+        elif narrow.suitable:
+            tasks += narrow_tasks[:1]
         tasks.append(partial(train_linear, rows, FOLDS))
     results = _run(plan, "First members", tasks)
-    others = [result for result in results if isinstance(result, Trained)]
-    done = [result for result in results if isinstance(result, Draft)]
+    others = [result for result in results if isinstance(result, TrainedKind)]
+    networks = [result for result in results if isinstance(result, FoldNetwork)]
+
     if others:
-        held_out = [narrow.held_out(done), *(other.held_out for other in others)]
-        if not done or weigh(_common_folds(held_out), rows)[0][0] < _PROMISING:
+        if not networks:
             return others
-    done += _run(plan, "Narrow networks", drafts[len(done) :])
-    spare = (partial(narrow.spare_drafts, fold, seeds[0] + 2 * fold) for fold in narrow.spare_folds)
-    held = narrow.held_out(done)
-    for pair in _run(plan, "Further folds", spare):
-        held += narrow.held_out(pair)
-        done += pair
-    members = _run(plan, "Last rounds, on all rows", (partial(narrow.finish, d) for d in done))
-    return [narrow.trained(members, held), *others]
+        by_kind = [narrow.held_out(networks), *(other.held_out for other in others)]
+        weights, _ = weigh(_common_folds(by_kind), rows)
+        if weights[0] < _PROMISING:
+            return others
+
+    networks += _run(plan, "Narrow networks", narrow_tasks[len(networks) :])
+    held_out = narrow.held_out(networks)
+    spare_tasks = [
+        partial(narrow.train_spare_fold, fold, seeds[0] + 2 * fold) for fold in narrow.spare_folds
+    ]
+    for pair in _run(plan, "Further folds", spare_tasks):
+        held_out += narrow.held_out(pair)
+        networks += pair
+
+    last_tasks = [partial(narrow.finish, network) for network in networks]
+    members = _run(plan, "Last rounds, on all rows", last_tasks)
+    return [narrow.trained(members, held_out), *others]
 
 
 def train_members(
     plan: Plan, rows: Rows, n_numbers: int, random: np.random.Generator
 ) -> tuple[Members, Opinion | None, str]:
-    """Return the members, their opinion of the held-out rows, and the narrow networks' route."""
+    """Train and weigh the members, and drop the kinds that get no weight.
+
+    Return the ensemble, its prediction of the held-out rows (None if every target is constant), and
+    the narrow networks' ``hessian_structure``. The first ``n_numbers`` features are numbers.
+    """
     alone = not plan.extra_members
     narrow = NarrowTrainer(rows, plan.architectures, plan.hessian_structure, plan.max_rounds, alone)
     if not rows.y.shape[1]:
@@ -102,13 +123,15 @@ def train_members(
             DataWarning,
             stacklevel=2,
         )
+
     seeds = random.integers(2**31, size=1 + len(plan.architectures)).tolist()
-    trained = _kinds(plan, narrow, rows, n_numbers, seeds)
+    trained = _train_kinds(plan, narrow, rows, n_numbers, seeds)
     weights, noise_weights = weigh(_common_folds([kind.held_out for kind in trained]), rows)
+
     used = (weights + noise_weights).nonzero().flatten().tolist()
     weights = weights[used]
     noise_weights = noise_weights[used]
-    opinions = _common_folds([trained[index].held_out for index in used])
-    held_out = pooled(opinions, weights, noise_weights)
+    predictions = _common_folds([trained[index].held_out for index in used])
+    held_out = pooled(predictions, weights, noise_weights)
     members = Members([trained[index].kind for index in used], weights, noise_weights)
     return members, held_out, narrow.route

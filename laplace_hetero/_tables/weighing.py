@@ -1,4 +1,10 @@
-"""The members' weights, from held-out rows."""
+"""The weights of the kinds of members, from their held-out predictions.
+
+One set of weights averages the locations, and another the log-variances and skews. To find a set,
+a grid of candidates is scored on the held-out rows, and the candidates are averaged in proportion
+to the square root of their likelihood. That overfits less than taking the best. The two sets are
+found in turn, twice.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,26 +20,34 @@ from .._math.student_t import StudentT
 from .rows import Rows
 from .targets import PILOT_ROWS
 
-# The weights are multiples of one over this, and one under a third of that is dropped.
+# Candidate weights are multiples of `1 / _GRID`. A final weight under 0.3 such steps is dropped.
 _GRID = 10
 
 
 def _posterior_mean(count: int, score: Callable[[Tensor], Tensor]) -> Tensor:
-    """Return the average of a grid of weights, by their held-out log-likelihood."""
+    """Return the posterior mean of ``count`` weights, over a grid on the simplex.
+
+    ``score`` gives a candidate's held-out log-likelihood, which is tempered by ``SHARPNESS``.
+    """
     shares = [s for s in product(range(_GRID + 1), repeat=count) if sum(s) == _GRID]
     grid = torch.tensor(shares, dtype=torch.float64) / _GRID
-    weights = (SHARPNESS * torch.stack(list(map(score, grid)))).softmax(0) @ grid
+    scores = torch.stack([score(candidate) for candidate in grid])
+    weights = (SHARPNESS * scores).softmax(0) @ grid
     weights = weights * (weights >= 0.3 / _GRID)
     return weights / weights.sum()
 
 
 def weigh(kinds: Opinion, rows: Rows) -> tuple[Tensor, Tensor]:
-    """Return each kind's weight in the location and the noise, from opinions of the first rows."""
+    """Return each kind's weight in the location and its weight in the noise, each ``(J,)``.
+
+    ``kinds`` has their stacked held-out predictions ``(J, N, K)`` of the first ``N`` of the rows.
+    """
     count = len(kinds.location)
     rows = rows.take(slice(kinds.location.shape[1]))
     weights = noise_weights = rows.y.new_full((count,), 1 / count)
     if count == 1 or not (rows.weight.sum(0) > 0).all():
         return weights, noise_weights
+
     some = slice(1 + PILOT_ROWS // rows.y.shape[1])  # The rows are in a random order.
     kinds = Opinion._make(part[:, some] for part in kinds)
     rows = rows.take(some)
@@ -41,11 +55,12 @@ def weigh(kinds: Opinion, rows: Rows) -> tuple[Tensor, Tensor]:
     factors = torch.logspace(0, 1.5, 16, base=2, dtype=rows.y.dtype).view(-1, 1, 1)
 
     def score(weights: Tensor, noise_weights: Tensor) -> Tensor:
-        opinion = pooled(kinds, weights, noise_weights)
-        z = (rows.y - opinion.location) * (-opinion.log_noise / 2).exp()
+        """Return the pool's Student-t log-likelihood, at the best overall scale for each target."""
+        prediction = pooled(kinds, weights, noise_weights)
+        z = (rows.y - prediction.location) * (-prediction.log_noise / 2).exp()
         scales = factors * typical_square(z, rows.weight).sqrt().nan_to_num(1.0)
         fit = family.log_prob(z / scales)
-        totals = (rows.weight * (fit - scales.log() - opinion.log_noise / 2)).sum(1)
+        totals = (rows.weight * (fit - scales.log() - prediction.log_noise / 2)).sum(1)
         return totals.amax(0).sum()
 
     for _ in range(2):

@@ -1,4 +1,15 @@
-"""The wide members: networks that are trained together under the pinball loss, and that scale."""
+"""The wide members: eight networks that are trained as one batch under the pinball loss.
+
+Beside the features they get up to 16 ramps between each number's quantiles (``ramps.py``), and they
+have a learned gate for each input. AdamW minimizes the pinball loss of ten quantiles. Their weights
+are averaged over the steps, and all the networks stop together, at the best held-out loss.
+
+Their Laplace posteriors cover the last layer, which misses that a slope may change where the data
+end. So a number that lies ``d`` standard deviations outside its training range adds ``r d^3 / 3``
+to their epistemic variance. That is the variance under a slope that takes a random walk, and ``r``
+is the number's share of the first layer's squared weights, with its gates and ramps. ``d`` is
+measured on the features, which level off, so it is at most 4.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -14,32 +25,43 @@ from .._host.base import HeteroLaplace
 from .._math.student_t import StudentT
 from .._network.batches import progress
 from .._structures.kron import KronPosterior
-from .members import Trained, linear_posterior
-from .modes import own_settings
+from .members import TrainedKind, linear_posterior
+from .modes import estimator_settings
 from .network import TableNetwork, bounded_precision
 from .ramps import Ramps, ramps_of
 from .rows import Rows
 from .targets import LEVELS, pinball
 
+# Each of the first `FOLDS` folds is held out from `_PER_FOLD` networks, which have two hidden
+# layers of `_WIDTH` units.
 FOLDS = 4
 _PER_FOLD = 2
 _WIDTH = 96
 _COUNT = FOLDS * _PER_FOLD
-# The quantiles of the loss: those of a Student-t, and how a skew moves them.
+# A network predicts the quantiles `median + scale * (_NOISE + tanh(skew) * _STRETCH)`: those of a
+# Student-t, with one side stretched.
 _NOISE = StudentT(6.0).icdf(LEVELS).float()
 _STRETCH = 0.9 * ((1 + _NOISE.square()).sqrt() - 1)
-# The gates learn fast and do not decay, so that they pick the inputs while the weights stay small.
+# AdamW's learning rates and weight decay. The gates learn fast and do not decay, so that they pick
+# the inputs while the weights stay small.
 _RATE = 3e-3
 _GATE_RATE = 3.6e-2
 _DECAY = 0.2
+# The least rate of the exponential moving average of the weights.
 _AVERAGING = 0.02
+# The most optimizer steps between two looks at the held-out loss.
 _STEPS_PER_ROUND = 64
+# The most rows that a network's held-out loss and its posterior are computed on, to bound the cost.
 _ROWS_FOR_STOPPING = 1500
 _ROWS_FOR_POSTERIOR = 6000
 
 
 class Stack(NamedTuple):
-    """The weights of all the networks, each with them on its first axis."""
+    """The weights of ``M`` networks, stacked on the first axis of each tensor.
+
+    ``gate`` ``(M, 1, D)`` multiplies the inputs. The three layers have weights
+    ``(M, inputs, outputs)`` and biases ``(M, 1, outputs)``.
+    """
 
     gate: Tensor
     first: Tensor
@@ -50,6 +72,7 @@ class Stack(NamedTuple):
     last_bias: Tensor
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Stack":
+        """Return the stack with a function applied to each of its tensors."""
         return Stack._make(map(function, self))
 
     def features(self, x: Tensor) -> Tensor:
@@ -64,35 +87,45 @@ class Stack(NamedTuple):
         return gelu(torch.baddbmm(self.second_bias, hidden, self.second))
 
     def outputs(self, features: Tensor) -> tuple[Tensor, ...]:
-        """Return the median, the log-precision and the lean, each ``(M, N, K)``."""
+        """Return the median, the log-precision and the skew before its tanh, each ``(M, N, K)``."""
         return torch.baddbmm(self.last_bias, features, self.last).chunk(3, -1)
 
     def losses(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         """Return the pinball loss and the log-precision of each network, row and target."""
-        median, log_precision, lean = (p.unsqueeze(-1) for p in self.outputs(self.features(x)))
-        shape = torch.addcmul(_NOISE, lean.tanh(), _STRETCH)
+        outputs = self.outputs(self.features(x))
+        median, log_precision, skew = (output.unsqueeze(-1) for output in outputs)
+        shape = torch.addcmul(_NOISE, skew.tanh(), _STRETCH)
         error = y.unsqueeze(-1) - torch.addcmul(median, (-0.5 * log_precision).exp(), shape)
         return pinball(error).mean(-1), log_precision.detach().squeeze(-1)
 
 
 def _initial(inputs: int, targets: int, generator: torch.Generator) -> Stack:
+    """Return float32 weights with torch's usual uniform initialization, and gates of 1."""
+
     def uniform(rows: int, columns: int, fan_in: float) -> Tensor:
         values = torch.empty(_COUNT, rows, columns, dtype=torch.float32)
         return values.uniform_(-(fan_in**-0.5), fan_in**-0.5, generator=generator)
 
     sizes = (inputs, _WIDTH), (_WIDTH, _WIDTH), (_WIDTH, 3 * targets)
-    layers = [uniform(rows, b, a) for a, b in sizes for rows in (a, 1)]
+    layers = []
+    for fan_in, fan_out in sizes:
+        layers.append(uniform(fan_in, fan_out, fan_in))  # The weight.
+        layers.append(uniform(1, fan_out, fan_in))  # The bias.
     return Stack._make([torch.ones(_COUNT, 1, inputs, dtype=torch.float32), *layers])
 
 
 def _batches(count: int, size: int, generator: torch.Generator) -> Iterator[Tensor]:
+    """Yield the row indices of full batches without end, shuffled anew in each epoch."""
     while True:
         order = torch.randperm(count, generator=generator)
         yield from order[: count - count % size].split(size)
 
 
 def _train(rows: Rows, ramps: Ramps, rounds: int, generator: torch.Generator, show: bool) -> Stack:
-    """Return averaged weights from the round that suits the networks' own folds best."""
+    """Train the networks, and return their averaged weights at the round of least held-out loss.
+
+    All see the same batches, in which the rows of a network's own fold have no weight.
+    """
     count = len(rows.x)
     y = rows.y.float()
     weight = rows.weight.float()
@@ -111,6 +144,7 @@ def _train(rows: Rows, ramps: Ramps, rounds: int, generator: torch.Generator, sh
     size = min(max(96, count // 256), 512, count)
     batches = _batches(count, size, generator)
     steps = min(_STEPS_PER_ROUND, max(16, 2 * count // size))
+
     least = math.inf
     stalls = 0
     for number in progress(range(rounds), show, "Wide networks (at most)"):
@@ -118,15 +152,19 @@ def _train(rows: Rows, ramps: Ramps, rounds: int, generator: torch.Generator, sh
             index = next(batches)
             counts = weight[index] * (index // fold_size != folds).unsqueeze(-1)
             with torch.enable_grad():
-                losses, precise = stack.losses(ramps(rows.x[index]), y[index])
+                losses, log_precision = stack.losses(ramps(rows.x[index]), y[index])
                 # Rows of low noise count for more, halfway to what a likelihood would do.
-                emphasis = ((precise - precise.mean(1, keepdim=True)) / 4).clamp(-1, 1).exp()
+                relative = log_precision - log_precision.mean(1, keepdim=True)
+                emphasis = (relative / 4).clamp(-1, 1).exp()
                 (counts * emphasis / size * losses).sum().backward()
             optimizer.step()
             optimizer.zero_grad()
             torch._foreach_lerp_(list(average), list(stack), max(_AVERAGING, 4 / (step + 4)))
+
         loss = float((weight[held] * average.losses(held_x, y[held])[0]).sum())
-        stalls = 0 if loss < 0.999 * least else stalls + 1
+        stalls += 1
+        if loss < 0.999 * least:
+            stalls = 0
         if loss < least:
             least = loss
             best = average.map(Tensor.clone)
@@ -136,7 +174,10 @@ def _train(rows: Rows, ramps: Ramps, rounds: int, generator: torch.Generator, sh
 
 
 def _roots(la: HeteroLaplace) -> Tensor:
-    """Return a root of the covariance of each target's slopes and intercept, ``(K, I, I)``."""
+    """Return a square root ``(K, I, I)`` of each target's last-layer posterior covariance.
+
+    The ``I = _WIDTH + 1`` weights are the target's slopes and then its intercept.
+    """
     posterior = la.fitted_model.posterior
     targets = la.fitted_model.fit.n_targets
     if isinstance(posterior, KronPosterior):
@@ -145,7 +186,7 @@ def _roots(la: HeteroLaplace) -> Tensor:
             right * (left.square() @ variance).sqrt().unsqueeze(1)
             for left, right, variance in posterior.bases
         ]
-        return torch.stack([torch.block_diag(*own) for own in zip(*parts)])
+        return torch.stack([torch.block_diag(*blocks) for blocks in zip(*parts)])
     if targets == 1:
         identity = torch.eye(_WIDTH + 1, dtype=torch.float64)
         return torch.linalg.qr(posterior.whiten(identity).T, mode="r").R.T.unsqueeze(0)
@@ -154,14 +195,22 @@ def _roots(la: HeteroLaplace) -> Tensor:
 
 
 class Wide:
-    """The networks' hidden layers, and a Laplace object for each one's last layer."""
+    """The ``Kind`` of the wide networks: their weights, and a Laplace object for each last layer.
+
+    Attributes
+    ----------
+    roots : Tensor
+        ``(M, K, I, I)``: the ``_roots`` of each member.
+    relevance : Tensor
+        Each number's share of the first layer's squared weights, with its gates and ramps.
+    """
 
     def __init__(self, ramps: Ramps, stack: Stack, members: list[HeteroLaplace]) -> None:
         self.ramps = ramps
         self.stack = stack.map(Tensor.double)
         self.members = members
         self.weights = self.stack.gate.new_full((_COUNT,), 1 / _COUNT)
-        with own_settings():  # A stored estimator is opened under the caller's.
+        with estimator_settings():  # A stored estimator is opened under the caller's.
             self.roots = torch.stack(list(map(_roots, members)))
         strengths = (self.stack.gate.mT * self.stack.first).square().sum((0, 2))
         self.relevance = ramps.by_number(strengths / strengths.sum())
@@ -174,9 +223,11 @@ class Wide:
         Wide.__init__(self, **state)
 
     def inputs(self, x: Tensor, member: int) -> Tensor:
+        """Return the inputs ``(N, width)`` of one member's last layer."""
         return self.stack.map(itemgetter([member])).features(self.ramps(x))[0]
 
     def kernel(self, x: Tensor) -> Tensor:
+        """Return the gradient kernel ``(N, N)`` of the first network, which stands for all."""
         first = self.stack.map(itemgetter(0))
         x = self.ramps(x) * first.gate
         targets = first.last.shape[1] // 3
@@ -189,41 +240,49 @@ class Wide:
         return network.kernel(x)
 
     def __call__(self, x: Tensor, some: slice = slice(None)) -> Opinion:
+        """Return the stacked predictions of the networks in the slice ``some``."""
         stack = self.stack.map(itemgetter(some))
         features = stack.features(self.ramps(x))
-        median, log_precision, lean = stack.outputs(features)
+        median, log_precision, skew = stack.outputs(features)
         inputs = pad(features, (0, 1), value=1.0)
         laplace = [(inputs @ root).square().sum(-1) for root in self.roots[some].unbind(1)]
         log_noise = -bounded_precision(log_precision).log()
-        # A last layer's posterior misses that a slope may change where the data end. So from there
-        # on each number's slope takes a random walk, as large as its share of the first layer.
+
+        # Beyond its training range, each number's slope takes a random walk.
         drift = self.ramps.beyond(x).pow(3) @ self.relevance / 3
         epistemic = torch.stack(laplace, -1) + drift.unsqueeze(1)
-        return Opinion(median, log_noise, lean, epistemic, torch.zeros_like(median))
+        return Opinion(median, log_noise, skew, epistemic, torch.zeros_like(median))
 
 
-def train_wide(rows: Rows, n_numbers: int, rounds: int, seed: int, show: bool) -> Trained:
+def train_wide(rows: Rows, n_numbers: int, rounds: int, seed: int, show: bool) -> TrainedKind:
     """Train two networks without each fold, and fit their last layers' posteriors."""
     ramps = ramps_of(rows.x[:, :n_numbers])
     stack = _train(rows, ramps, rounds, torch.Generator().manual_seed(seed), show)
-    targets = rows.y.shape[1]
+
+    if rows.y.shape[1] == 1:
+        structure = "full"
+    elif (rows.weight != rows.weight[:, :1]).any():
+        structure = "diag"  # Kronecker factors would pool targets that have different gaps.
+    else:
+        structure = "kron"
+
     members = []
-    # Kronecker factors would pool targets that have different gaps.
-    gaps = (rows.weight != rows.weight[:, :1]).any()
-    structure = "full" if targets == 1 else "diag" if gaps else "kron"
     pairs = [slice(fold * _PER_FOLD, (fold + 1) * _PER_FOLD) for fold in range(FOLDS)]
     for fold, pair in enumerate(pairs):
         seen = rows.without(fold)
-        own = stack.map(itemgetter(pair))
+        networks = stack.map(itemgetter(pair))
         some = seen.take(slice(_ROWS_FOR_POSTERIOR))
         some = some._replace(weight=some.weight * (len(seen.x) / len(some.x)))
-        for x, slopes, bias in zip(own.features(ramps(some.x)), own.last, own.last_bias):
+        for x, slopes, bias in zip(
+            networks.features(ramps(some.x)), networks.last, networks.last_bias
+        ):
             mean, noise, _ = zip(slopes.chunk(3, 1), bias[0].chunk(3))
             members.append(linear_posterior(mean, noise, some._replace(x=x), structure))
+
     wide = Wide(ramps, stack, members)
     halves = rows.y.new_full((_PER_FOLD,), 1 / _PER_FOLD)
     held_out = [
         pooled_alike(wide(rows.x[rows.span(fold)].double(), pair), halves)
         for fold, pair in enumerate(pairs)
     ]
-    return Trained(wide, held_out)
+    return TrainedKind(wide, held_out)

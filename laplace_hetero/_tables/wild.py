@@ -1,4 +1,4 @@
-"""A table's labels that are plainly errors."""
+"""Finding "wild" labels: those that are plainly errors, such as a code of 9999 among prices."""
 
 import math
 from collections.abc import Sequence
@@ -20,19 +20,25 @@ from .targets import PILOT_ROWS
 
 
 def _errors(table: np.ndarray, y: Tensor, inputs: Tensor) -> tuple[Tensor, float | None]:
-    """Return the errors ``(N, 1)`` to judge labels by, and their spread if they have too little."""
+    """Return the residuals ``(N, 1)`` by which a target's labels are judged, and their spread.
+
+    The residuals are those of a ridge regression without the suspect labels, or 0 if none is
+    suspect. The spread is None, unless too few labels are off the exact values to estimate one.
+    """
     # A common exact value is no code, and says nothing of the other labels' spread.
     on_value = y == exact_values(y).T
     others = ~on_value[:, on_value.double().mean(0) > MOST_WILD].any(1, keepdim=True)
     if others.sum() < LEAST_ROWS:
         return (y - y.median()) * others, float(y.abs().median()) or 1.0
+
     distances = (y - y[others].median()) * others
     tiny = 1e-6 * float(distances.abs().max()) or 1.0
-    apart = wild_labels(distances, y, inputs, tiny, NAMED_CODES)
-    if not apart.any():
+    is_suspect = wild_labels(distances, y, inputs, tiny, NAMED_CODES)
+    if not is_suspect.any():
         return torch.zeros_like(y), None
+
     x = torch.tensor(Scaling(table, WILD_RATIO, SPAN)(table)).nan_to_num().clamp(-SPAN, SPAN)
-    rows = subsample((others & ~apart).nonzero()[:, 0], PILOT_ROWS)
+    rows = subsample((others & ~is_suspect).nonzero()[:, 0], PILOT_ROWS)
     line = ridge(x[rows], y[rows], torch.ones_like(y[rows]))
     errors = y - x @ line.slopes - line.intercept
     errors[rows] = line.residuals
@@ -40,7 +46,7 @@ def _errors(table: np.ndarray, y: Tensor, inputs: Tensor) -> tuple[Tensor, float
 
 
 def wild_targets(table: np.ndarray, column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return a target's wild labels, and its other far ones, by the errors of a linear model."""
+    """Return the indices of a target's wild labels, and of far labels that are only warned of."""
     y = torch.tensor(column).unsqueeze(1)
     inputs = torch.tensor(table).nan_to_num(-1e300)
     errors, spread = _errors(table, y, inputs)
@@ -56,10 +62,10 @@ def without_wild(
     y = y.copy()
     for name, column in zip(names, y.T):
         known = np.flatnonzero(~np.isnan(column))
-        wild, far = (known[own] for own in wild_targets(table[known], column[known]))
-        for own in wild, far:
-            warn_of_far_labels(
-                f"target {name!r}", rows[own].tolist(), list(column[own]), own is wild
-            )
+        wild, far = wild_targets(table[known], column[known])
+        wild = known[wild]
+        far = known[far]
+        warn_of_far_labels(f"target {name!r}", rows[wild].tolist(), list(column[wild]), True)
+        warn_of_far_labels(f"target {name!r}", rows[far].tolist(), list(column[far]), False)
         column[wild] = math.nan
     return y

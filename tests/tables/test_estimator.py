@@ -51,7 +51,7 @@ def test_narrow_networks_are_weighted_by_evidence_and_disagreement_is_epistemic(
     a, b = weights = torch.softmax(5 * evidence / 160, 0)
     close(torch.tensor(estimator.weights_), weights)
     members, x = estimator._model.members, estimator._model.features(X)
-    (first, second), pooled = members.apart(x), members.together(x)
+    (first, second), pooled = members.member_predictions(x), members.pooled_prediction(x)
     close(pooled.location, a * first.location + b * second.location)
     close(pooled.laplace, a * first.laplace + b * second.laplace)
     factors = pooled.disagreement / (first.location - second.location) ** 2
@@ -76,8 +76,8 @@ def test_the_laplace_variance_of_each_kind_is_its_laplace_objects():
             wide = hasattr(kind, "stack")
             inputs = kind.stack.features(kind.ramps(x)) if wide else [x] * len(kind.members)
             for index, (la, own) in enumerate(zip(kind.members, inputs)):
-                opinion = kind(x).take(index)
-                actual = opinion.location, opinion.log_noise.exp(), opinion.laplace
+                prediction = kind(x).take(index)
+                actual = prediction.location, prediction.log_noise.exp(), prediction.laplace
                 close(actual, la(own, diagonal_output=True))
 
 

@@ -80,8 +80,8 @@ def test_ramps_are_centred():
 def test_the_linear_member_has_the_noise_of_its_residuals():
     x = torch.randn(400, 1).double()
     rows = rows_of(x + 0.2 * torch.randn_like(x))._replace(x=x)
-    (opinion,) = train_linear(rows, 1).held_out
-    assert opinion.log_noise.exp().mean() == pytest.approx(0.04, rel=0.25)
+    (prediction,) = train_linear(rows, 1).held_out
+    assert prediction.log_noise.exp().mean() == pytest.approx(0.04, rel=0.25)
 
 
 @pytest.mark.filterwarnings("ignore:The evidence had not settled")

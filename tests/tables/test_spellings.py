@@ -32,7 +32,8 @@ Y = pd.DataFrame({"a": NUMBERS + RANDOM.normal(size=200), "b": 50 + RANDOM.norma
 
 
 def read(values, later=None):
-    columns = Columns(table := pd.DataFrame({"it": values}))
+    table = pd.DataFrame({"it": values})
+    columns = Columns(table)
     first = columns.learn(table)
     return first if later is None else columns.read(pd.DataFrame({"it": later}))
 
