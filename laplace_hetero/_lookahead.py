@@ -1,7 +1,8 @@
-"""Gaussian conditioning on batches of alternative observations, differentiable in all of them.
+"""Gaussian conditioning on BoTorch's batches of fantasized observations, differentiably.
 
-The linearized mean is ``mean(x) + root(x) z`` for a standard normal ``z`` of ``P`` numbers, so
-observing ``M`` values of it takes one ``M x M`` factor. Leading axes are batches, and broadcast.
+The linearized mean is ``mean(x) + root(x) z``, where ``z`` is the ``P`` whitened weights and is
+standard normal. So observing ``M`` values takes one ``M x M`` Cholesky factor. Leading axes are
+batches, and broadcast.
 """
 
 from collections.abc import Sequence
@@ -16,14 +17,18 @@ from ._math.linalg import cholesky
 from ._math.memory import require
 from ._pickles import Stored, opened
 
-# The least noise variance of an observation, as a share of its epistemic variance. It keeps what
-# exact or repeated observations leave of a covariance above the rounding errors.
+# The least noise variance of an observation, relative to its epistemic variance. This jitter keeps
+# the covariance above the rounding errors after noiseless or repeated observations.
 _LEAST_NOISE = 1e-11
 _FEWER = "Pass fewer points or fantasies, or give `optimize_acqf` a smaller `init_batch_limit`."
 
 
 class Observations(NamedTuple):
-    """Values ``y`` ``(..., n, K)`` of some ``targets`` at ``x``, in the network's units."""
+    """Observed values ``y`` ``(..., n, K)`` at the inputs ``x``, in the network's units.
+
+    ``targets`` lists the network's targets that the columns of ``y`` belong to. ``noise`` has the
+    values' variances, or is None for those that the network predicts.
+    """
 
     x: Tensor
     y: Tensor
@@ -32,30 +37,35 @@ class Observations(NamedTuple):
 
 
 class _Update(NamedTuple):
-    """What observations do to ``z``, with ``L L^T`` the covariance of their values.
+    """The posterior of the whitened weights ``z``, given observations with covariance ``L L^T``.
 
-    Its mean becomes ``surprise @ directions``, and its covariance falls by
-    ``directions^T directions``.
+    The mean of ``z`` is ``innovation @ directions``, and its covariance is
+    ``I - directions^T directions``.
     """
 
-    directions: Tensor  # The roots under L^-1, (..., M, P).
-    surprise: Tensor  # The residuals under L^-1, (..., M).
-    noise_root: Tensor  # The noise's standard deviations under L^-1, (..., M, M).
+    directions: Tensor  # L^-1 root(x), (..., M, P).
+    innovation: Tensor  # L^-1 (y - mean(x)), (..., M).
+    noise_root: Tensor  # L^-1 diag(the noise's standard deviations), (..., M, M).
 
 
-def _at(source: ErrorBars, x: Tensor, method: Method) -> Sequence[Tensor]:
+def _predict_rows(source: ErrorBars, x: Tensor, method: Method) -> Sequence[Tensor]:
+    """Apply a ``Predictor`` method to the points ``x`` ``(..., n, D)``, flattened into rows."""
     rows = x.flatten(0, -2).to(source.networks.network.dtype)
     return source.networks.over([rows], method, x.requires_grad)
 
 
 def whitened(source: ErrorBars, x: Tensor, targets: list[int]) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the mean and the noise ``(..., n, K)`` and the root ``(..., n, K, P)``, in float64."""
-    parts = _at(source, x, "whitened")
+    """Return the mean and the noise variance ``(..., n, K)`` at ``x``, and ``root(x)``.
+
+    The root of the epistemic covariance is ``(..., n, K, P)``. All three are in float64.
+    """
+    parts = _predict_rows(source, x, "whitened")
     mean, noise, root = _by_point(parts, x, targets)
     return mean, noise, root
 
 
 def _by_point(parts: Sequence[Tensor], x: Tensor, targets: list[int]) -> list[Tensor]:
+    """Select the ``targets`` of row-wise results, and give them the batch axes of ``x``."""
     if parts[0].ndim != 2:
         raise ValueError("BoTorch needs a model with one output row per input row: (N, 2K).")
     return [part[:, targets].unflatten(0, x.shape[:-1]).double() for part in parts]
@@ -68,14 +78,19 @@ def _join(parts: Sequence[Tensor], axis: int) -> Tensor:
 
 
 class Belief(Stored):
-    """One fitted model, after any number of ``Observations``. It never changes."""
+    """The posterior of a fitted model ``source``, conditioned on the observations ``seen``.
+
+    It is immutable: ``after`` returns a new one.
+    """
 
     def __init__(self, source: ErrorBars, seen: tuple[Observations, ...] = ()) -> None:
         self.source = source
         self.seen = seen
         self.batch_shape = torch.broadcast_shapes((), *(rows.y.shape[:-2] for rows in seen))
         filled = [rows for rows in seen if rows.y.shape[-2]]
-        self._update = self._factor(filled) if filled else None
+        self._update: _Update | None = None
+        if filled:
+            self._update = self._factor(filled)
 
     def __getstate__(self) -> dict[str, Any]:
         # Another machine may find another root of the posterior, so the update is not stored.
@@ -85,6 +100,7 @@ class Belief(Stored):
         Belief.__init__(self, **opened(state))
 
     def _factor(self, seen: list[Observations]) -> _Update:
+        """Condition the whitened weights on all the observations, by one Cholesky factorization."""
         roots = []
         residuals = []
         noises = []
@@ -92,31 +108,36 @@ class Belief(Stored):
             mean, noise, root = whitened(self.source, x, targets)
             roots.append(root.flatten(-3, -2))
             residuals.append((y.to(mean) - mean).flatten(-2))
-            noises.append((noise if given is None else given.to(noise)).flatten(-2))
+            if given is not None:
+                noise = given.to(noise)
+            noises.append(noise.flatten(-2))
         root = _join(roots, -2)
         residual = _join(residuals, -1)
         noise = _join(noises, -1)
+
         count, size = root.shape[-2:]
         batch = torch.broadcast_shapes(root.shape[:-2], noise.shape[:-1])
         needed = 8 * batch.numel() * count * (4 * count + 2 * size)
         require(needed, root.device, f"Conditioning on {count:,} values", _FEWER)
+
         covariance = root @ root.mT
         least = _LEAST_NOISE * covariance.detach().diagonal(0, -2, -1)
         noise = noise.maximum(least + torch.finfo(noise.dtype).tiny)
         factor = cholesky(covariance + torch.diag_embed(noise))
+
         eye = torch.eye(count, dtype=root.dtype, device=root.device)
         inverse = torch.linalg.solve_triangular(factor, eye, upper=False)
         # Unlike a solve, `einsum` does not copy the factor for each fantasy.
-        surprise = torch.einsum("...mn,...n->...m", inverse, residual)
+        innovation = torch.einsum("...mn,...n->...m", inverse, residual)
         directions = torch.linalg.solve_triangular(factor, root, upper=False)
-        return _Update(directions, surprise, inverse * noise.sqrt().unsqueeze(-2))
+        return _Update(directions, innovation, inverse * noise.sqrt().unsqueeze(-2))
 
     def after(self, observations: Observations) -> "Belief":
-        """Return the belief that has also seen these."""
+        """Return a new posterior that is also conditioned on these ``observations``."""
         return Belief(self.source, (*self.seen, observations))
 
     def joint(self, root: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the mean ``(..., N)`` and the covariance of ``root z``, for ``(..., N, P)``."""
+        """Return the mean ``(..., N)`` and covariance of ``root @ z``, for a ``root`` ``(..., N, P)``."""
         update = self._update
         count = root.shape[-2]
         shared = () if update is None else update.directions.shape[:-2]
@@ -125,29 +146,31 @@ class Belief(Stored):
         before = root @ root.mT
         if update is None:
             return root.new_zeros(count), before
+
         explained = torch.einsum("...np,...mp->...nm", root, update.directions)
-        # The difference is only as exact as its terms, so that is as small as it may get.
+        # Jitter of the size of the subtraction's rounding error keeps the variances positive.
         least = 8 * count * torch.finfo(root.dtype).eps * before.detach().diagonal(0, -2, -1)
         covariance = before + torch.diag_embed(least) - explained @ explained.mT
-        return torch.einsum("...nm,...m->...n", explained, update.surprise), covariance
+        return torch.einsum("...nm,...m->...n", explained, update.innovation), covariance
 
     def draw(self, sample_shape: torch.Size) -> Tensor:
-        """Return steps in the weights, ``(*sample_shape, *batch_shape, P)``, by Matheron's rule."""
+        """Draw offsets of the weights, ``(*sample_shape, *batch_shape, P)``, by Matheron's rule."""
         networks = self.source.networks
         shape = (*sample_shape, *self.batch_shape)
         network = networks.network
         count = torch.Size(shape).numel()
         size = sum(networks.root_sizes)
         z = networks.normal((count, size), None).view(*shape, size)
-        if (update := self._update) is not None:
-            noise = networks.normal((count, update.surprise.shape[-1]), None).view(*shape, -1)
+        update = self._update
+        if update is not None:
+            noise = networks.normal((count, update.innovation.shape[-1]), None).view(*shape, -1)
             drawn = torch.einsum("...mp,...p->...m", update.directions, z.double())
             drawn = drawn + torch.einsum("...mn,...n->...m", update.noise_root, noise.double())
-            z = z + torch.einsum("...mp,...m->...p", update.directions, update.surprise - drawn)
+            z = z + torch.einsum("...mp,...m->...p", update.directions, update.innovation - drawn)
         return networks.colour(z.reshape(count, size).to(network.dtype)).view(*shape, -1)
 
 
 def linearized(source: ErrorBars, x: Tensor, steps: Tensor, targets: list[int]) -> Tensor:
     """Return the mean ``(..., n, K)`` after steps ``(..., P)`` in the weights, in float64."""
-    mean, _, gradients = _by_point(_at(source, x, "gradients"), x, targets)
+    mean, _, gradients = _by_point(_predict_rows(source, x, "gradients"), x, targets)
     return mean + torch.einsum("...nkp,...p->...nk", gradients, steps.to(gradients))

@@ -6,8 +6,8 @@ class DataWarning(UserWarning):
 
 
 class CalibrationWarning(RuntimeWarning):
-    """The error bars, or their split into two variances, may be far off."""
+    """The error bars, or their split into aleatoric and epistemic variance, may be far off."""
 
 
 class ConvergenceWarning(RuntimeWarning):
-    """An optimization stopped before it had arrived."""
+    """An optimization stopped before it had converged."""

@@ -28,13 +28,14 @@ __all__ = ["HeteroscedasticLaplaceModel"]
 
 
 def _check_points(X: Tensor, batch_shape: torch.Size) -> torch.Size:
-    """Return the batch shape of the results at ``X``."""
+    """Check that ``X`` is ``(..., q, D)``, and return its batch shape broadcast with the given one."""
     if X.ndim < 2:
         raise ValueError(f"`X` must have the shape (..., q, D), not {tuple(X.shape)}.")
     return _broadcast("X", X, batch_shape)
 
 
 def _broadcast(name: str, value: Tensor, batch_shape: torch.Size) -> torch.Size:
+    """Broadcast all but the last two axes of the argument ``value`` with ``batch_shape``, or raise."""
     try:
         return torch.broadcast_shapes(value.shape[:-2], batch_shape)
     except RuntimeError:
@@ -44,16 +45,15 @@ def _broadcast(name: str, value: Tensor, batch_shape: torch.Size) -> torch.Size:
         ) from None
 
 
-def _variances(name: str, noise: Tensor, shape: torch.Size) -> Tensor:
-    """Return checked noise variances for values of this shape, with their own batch axes."""
+def _checked_variances(name: str, noise: Tensor, shape: torch.Size) -> Tensor:
+    """Check noise variances for values of this ``shape``, and expand their last two axes to it."""
     if not isinstance(noise, Tensor):
         raise TypeError(
             f"`{name}` must be a tensor of variances, not {noise!r}. Leave it out to use the "
             "network's own noise."
         )
-    if noise.ndim > len(shape) or any(
-        n not in (1, m) for n, m in zip(noise.shape[::-1], shape[::-1])
-    ):
+    sizes = zip(noise.shape[::-1], shape[::-1])
+    if noise.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in sizes):
         raise ValueError(
             f"`{name}` has the shape {tuple(noise.shape)}. Pass one that expands to {tuple(shape)}."
         )
@@ -84,7 +84,7 @@ class HeteroscedasticLaplaceModel(Stored, Model, FantasizeMixin):
     def __init__(self, la: object) -> None:
         super().__init__()
         self.__dict__["_source"] = la  # Not a submodule: `eval()` and `to()` must not reach it.
-        self._bars()
+        self._error_bars()
 
     def __getattr__(self, name: str) -> Any:
         if name in ("train_inputs", "train_targets"):
@@ -94,7 +94,8 @@ class HeteroscedasticLaplaceModel(Stored, Model, FantasizeMixin):
             )
         return super().__getattr__(name)
 
-    def _bars(self) -> ErrorBars:
+    def _error_bars(self) -> ErrorBars:
+        """Return the source's present fit as an ``ErrorBars``, or raise if it has no joint posterior."""
         predictor = predictor_of(self._source)
         if isinstance(predictor, HeteroLaplace):
             return ErrorBars(NetworkAverage((predictor.fitted_model,)))
@@ -106,16 +107,18 @@ class HeteroscedasticLaplaceModel(Stored, Model, FantasizeMixin):
         return predictor
 
     def _current_belief(self) -> Belief:
-        return self._belief or Belief(self._bars())
+        """Return the conditioned posterior if there is one, or else that of the source's present fit."""
+        return self._belief or Belief(self._error_bars())
 
     def _copy(self) -> "HeteroscedasticLaplaceModel":
+        """Return a shallow copy whose submodules, parameters and buffers can be assigned separately."""
         result = copy(self)
         for name in "_modules", "_parameters", "_buffers":
             result.__dict__[name] = dict(vars(self)[name])
         return result
 
-    def _holding(self, belief: Belief) -> "HeteroscedasticLaplaceModel":
-        """Return a model of this belief, which a later ``fit`` of the source does not reach."""
+    def _with_belief(self, belief: Belief) -> "HeteroscedasticLaplaceModel":
+        """Return a copy that is fixed to the posterior ``belief``, and ignores any later ``fit``."""
         result = self._copy()
         result.__dict__.update(_source=belief.source, _belief=belief)
         return result
@@ -123,35 +126,37 @@ class HeteroscedasticLaplaceModel(Stored, Model, FantasizeMixin):
     def _set_transformed_inputs(self) -> None:
         """Do nothing, where BoTorch would warn that there are no training inputs to transform."""
 
-    def _outcome_transform(self, kept: list[int]) -> OutcomeTransform | None:
+    def _outcome_transform(self, targets: list[int]) -> OutcomeTransform | None:
+        """Return the ``outcome_transform``, if any, restricted to the network's targets ``targets``."""
         transform = getattr(self, "outcome_transform", None)
-        if transform is None or kept == list(range(self._bars().fitted_model.fit.n_targets)):
+        if transform is None or targets == list(range(self._error_bars().fitted_model.fit.n_targets)):
             return transform
-        return transform.subset_output(kept)
+        return transform.subset_output(targets)
 
-    def _kept(self, indices: list[int] | None) -> list[int]:
-        """Return the network's targets that these of the model's outputs stand for."""
-        own = self._targets or list(range(self._bars().fitted_model.fit.n_targets))
-        if indices is not None and not (
-            indices and all(-len(own) <= i < len(own) for i in indices)
-        ):
-            raise ValueError(f"Choose some of the {len(own)} outputs by index, not {indices}.")
-        return own if indices is None else [own[index] for index in indices]
+    def _target_indices(self, indices: list[int] | None) -> list[int]:
+        """Map indices of this model's outputs to the network's targets. None means all outputs."""
+        targets = self._targets or list(range(self._error_bars().fitted_model.fit.n_targets))
+        if indices is None:
+            return targets
+        count = len(targets)
+        if not indices or not all(-count <= index < count for index in indices):
+            raise ValueError(f"Choose some of the {count} outputs by index, not {indices}.")
+        return [targets[index] for index in indices]
 
     @property
     def num_outputs(self) -> int:
         """The number of targets."""
-        return len(self._kept(None))
+        return len(self._target_indices(None))
 
     def subset_output(self, idcs: list[int]) -> "HeteroscedasticLaplaceModel":
         """Return a model of the targets ``idcs`` alone."""
         subset = self._copy()
-        subset._targets = self._kept(list(idcs))
+        subset._targets = self._target_indices(list(idcs))
         return subset
 
     @property
     def batch_shape(self) -> torch.Size:
-        """The batch shape of the observations and fantasies it has seen; empty without any."""
+        """The batch shape of the observations and fantasies in this model; empty without any."""
         return torch.Size() if self._belief is None else self._belief.batch_shape
 
     def posterior(
@@ -178,27 +183,28 @@ class HeteroscedasticLaplaceModel(Stored, Model, FantasizeMixin):
         batch_shape = _check_points(X, self.batch_shape)
         self.eval()
         belief = self._current_belief()
-        kept = self._kept(output_indices)
+        targets = self._target_indices(output_indices)
         points = X
         X = self.transform_inputs(X)
-        mean, noise, rows = whitened(belief.source, X, kept)
-        # That transform reads only a covariance that is ordered by target first.
+        mean, noise, rows = whitened(belief.source, X, targets)
+
+        # `ExpectationPosteriorTransform` needs the covariance ordered by target, and then by point.
         by_point = not isinstance(posterior_transform, ExpectationPosteriorTransform)
-        move, covariance = belief.joint(
-            (rows if by_point else rows.transpose(-3, -2)).flatten(-3, -2)
-        )
-        move = (
-            move.unflatten(-1, (-1, len(kept)))
-            if by_point
-            else move.unflatten(-1, (len(kept), -1)).mT
-        )
-        mean = (mean + move).expand(*batch_shape, -1, -1)
+        if by_point:
+            shift, covariance = belief.joint(rows.flatten(-3, -2))
+            shift = shift.unflatten(-1, (-1, len(targets)))
+        else:
+            shift, covariance = belief.joint(rows.transpose(-3, -2).flatten(-3, -2))
+            shift = shift.unflatten(-1, (len(targets), -1)).mT
+        mean = (mean + shift).expand(*batch_shape, -1, -1)
+
         if observation_noise is not False:
             if observation_noise is not True:
-                noise = _variances("observation_noise", observation_noise, mean.shape).to(mean)
-            covariance = covariance + torch.diag_embed(
-                (noise if by_point else noise.mT).flatten(-2)
-            )
+                noise = _checked_variances("observation_noise", observation_noise, mean.shape).to(mean)
+            if not by_point:
+                noise = noise.mT
+            covariance = covariance + torch.diag_embed(noise.flatten(-2))
+
         # With more points than weights the covariance is singular, which `cholesky` allows for.
         factor = cholesky(covariance).to(X).expand(*batch_shape, -1, -1)
         root = CholLinearOperator(TriangularLinearOperator(factor))
@@ -207,7 +213,9 @@ class HeteroscedasticLaplaceModel(Stored, Model, FantasizeMixin):
         else:
             distribution = MultitaskMultivariateNormal(mean.to(X), root, interleaved=by_point)
         posterior = GPyTorchPosterior(distribution)
-        if (outcome_transform := self._outcome_transform(kept)) is not None:
+
+        outcome_transform = self._outcome_transform(targets)
+        if outcome_transform is not None:
             posterior = outcome_transform.untransform_posterior(posterior, X=X)
         if posterior_transform is None:
             return posterior
@@ -235,21 +243,25 @@ class HeteroscedasticLaplaceModel(Stored, Model, FantasizeMixin):
         batch_shape = _check_points(X, self.batch_shape)
         self.eval()
         X = self.transform_inputs(X)
-        kept = self._kept(None)
-        if Y.shape[-2:] != (X.shape[-2], len(kept)):
+        targets = self._target_indices(None)
+        if Y.shape[-2:] != (X.shape[-2], len(targets)):
             raise ValueError(
-                f"`Y` must have the shape (..., {X.shape[-2]}, {len(kept)}), a row for each point "
+                f"`Y` must have the shape (..., {X.shape[-2]}, {len(targets)}), a row for each point "
                 f"and a column for each output, not {tuple(Y.shape)}."
             )
-        if (transform := self._outcome_transform(kept)) is not None:
+        transform = self._outcome_transform(targets)
+        if transform is not None:
             Y, _ = transform(Y, X=X)
         if not Y.isfinite().all():
             raise ValueError(
                 "`Y` is not finite, or its `outcome_transform` is not. Leave those rows out."
             )
+
         Y = Y.clone().expand(*_broadcast("Y", Y, batch_shape), -1, -1)
-        noise = None if noise is None else _variances("noise", noise, Y.shape).clone()
-        return self._holding(self._current_belief().after(Observations(X.clone(), Y, noise, kept)))
+        if noise is not None:
+            noise = _checked_variances("noise", noise, Y.shape).clone()
+        observations = Observations(X.clone(), Y, noise, targets)
+        return self._with_belief(self._current_belief().after(observations))
 
     def fantasize(
         self,
@@ -277,24 +289,29 @@ class HeteroscedasticLaplaceModel(Stored, Model, FantasizeMixin):
         shape = torch.Size([*_check_points(X, self.batch_shape), X.shape[-2], self.num_outputs])
         noise = observation_noise
         if noise is not None:
-            noise = _variances("observation_noise", noise, shape)
+            noise = _checked_variances("observation_noise", noise, shape)
         with fantasizing():
             if X.shape[-2] == 0:
                 Y = X.new_empty(sampler.sample_shape + shape)
             else:
-                Y = sampler(self.posterior(X, observation_noise=True if noise is None else noise))
+                added_noise = True if noise is None else noise
+                Y = sampler(self.posterior(X, observation_noise=added_noise))
             return self.condition_on_observations(X, Y, noise)
 
 
 class _Paths(Stored, SamplePath):
-    """Fixed draws of a model's mean function, with the axes of BoTorch's paths for its own GPs."""
+    """Sample paths of a model's mean function: the linearized network at fixed draws of the weights.
+
+    ``steps`` has the draws' offsets from the fitted weights. The results have the same axes as
+    BoTorch's paths of a Gaussian process.
+    """
 
     steps: Tensor
 
     def __init__(self, model: HeteroscedasticLaplaceModel, sample_shape: torch.Size) -> None:
         super().__init__()
         belief = model._current_belief()
-        self.model = model._holding(belief).eval()
+        self.model = model._with_belief(belief).eval()
         self.register_buffer("steps", belief.draw(sample_shape))
 
     def set_ensemble_as_batch(self, ensemble_as_batch: bool) -> None:
@@ -304,17 +321,18 @@ class _Paths(Stored, SamplePath):
         """Map ``(..., n, D)`` to ``(..., n)``. Several outputs are the last batch axis."""
         model = self.model
         steps = self.steps
-        kept = model._kept(None)
+        targets = model._target_indices(None)
         batch_shape = steps.shape[:-1]
-        if len(kept) > 1:
+        if len(targets) > 1:
             steps = steps.unsqueeze(-2)
-            batch_shape = torch.Size([*batch_shape, len(kept)])
+            batch_shape = torch.Size([*batch_shape, len(targets)])
         batch_shape = _check_points(x, batch_shape)
         x = model.transform_inputs(x)
-        values = linearized(model._bars(), x, steps, kept).to(x)
-        if (transform := model._outcome_transform(kept)) is not None:
+        values = linearized(model._error_bars(), x, steps, targets).to(x)
+        transform = model._outcome_transform(targets)
+        if transform is not None:
             values, _ = transform.untransform(values, X=x)
-        if len(kept) == 1:
+        if len(targets) == 1:
             return values.squeeze(-1)
         return values.expand(*batch_shape, -1, -1).diagonal(0, -3, -1).mT
 

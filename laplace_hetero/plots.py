@@ -12,12 +12,16 @@ from matplotlib.ticker import PercentFormatter
 
 from ._evaluation.report import COLUMNS, Comparison
 from ._math.arguments import as_like, check_level
+from ._math.layout import Layout
 from ._math.predictive import HeteroscedasticPredictive
 from ._math.scores import is_fitted_mixture, smallest_level
 
 __all__ = ["calibration", "comparison", "image", "prediction"]
 
-_NOISE, _MODEL, _INK = "#9ecae1", "#fdae6b", "#08519c"
+_ALEATORIC_COLOUR = "#9ecae1"
+_EPISTEMIC_COLOUR = "#fdae6b"
+_LINE_COLOUR = "#08519c"
+# The axis label of each column that `comparison` can draw.
 _SCORES = {
     "log_likelihood": "Test log-likelihood (higher is better)",
     "log_evidence": "Log evidence (higher is better)",
@@ -33,7 +37,10 @@ _SCORES = {
 
 
 def _axes(ax: Axes | None) -> Axes:
-    return plt.subplots(layout="constrained")[1] if ax is None else ax
+    """Return the given axes, or those of a new figure."""
+    if ax is None:
+        _, ax = plt.subplots(layout="constrained")
+    return ax
 
 
 def _array(values: Any) -> np.ndarray:
@@ -43,6 +50,7 @@ def _array(values: Any) -> np.ndarray:
 
 
 def _column(values: Any, index: int) -> np.ndarray:
+    """Return one target's column of values ``(N, K)`` or ``(N,)``, as an array."""
     values = _array(values)
     if values.ndim == 1:
         values = values[:, None]
@@ -52,7 +60,9 @@ def _column(values: Any, index: int) -> np.ndarray:
 
 
 def _position(x: Any) -> np.ndarray:
-    if (x := _array(x)).size != len(x):
+    """Return the horizontal coordinates ``(N,)``, or raise if ``x`` has several features."""
+    x = _array(x)
+    if x.size != len(x):
         raise ValueError(f"`x` has shape {x.shape}. Pass the one feature to plot along: `x[:, 0]`.")
     return x.ravel()
 
@@ -90,26 +100,40 @@ def prediction(
     x = _position(x)
     if len(x) != len(predictive.mean):
         raise ValueError(f"`x` has {len(x)} rows, but the prediction has {len(predictive.mean)}.")
+
     order = x.argsort()
     moments = predictive.mean, predictive.aleatoric_variance, predictive.epistemic_variance
     is_sampled = predictive.df == math.inf and not is_fitted_mixture(predictive)
-    law = HeteroscedasticPredictive(*moments) if is_sampled else predictive
-    parts = law.mean, law.icdf(0.5), *law.interval(level), law.aleatoric_variance / law.variance
+    if is_sampled:
+        predictive = HeteroscedasticPredictive(*moments)
+    noise_share = predictive.aleatoric_variance / predictive.variance
+    parts = predictive.mean, predictive.icdf(0.5), *predictive.interval(level), noise_share
     mean, median, lower, upper, share = (_column(part, target)[order] for part in parts)
+
     ax = _axes(ax)
     for size, colour, name in (
-        (1, _MODEL, "aleatoric + epistemic"),
-        (share**0.5, _NOISE, "aleatoric"),
+        (1, _EPISTEMIC_COLOUR, "aleatoric + epistemic"),
+        (share**0.5, _ALEATORIC_COLOUR, "aleatoric"),
     ):
         bounds = median + size * (lower - median), median + size * (upper - median)
         ax.fill_between(x[order], *bounds, color=colour, lw=0, label=f"{level * 100:g}%, {name}")
-    ax.plot(x[order], mean, color=_INK, label="mean")
+    ax.plot(x[order], mean, color=_LINE_COLOUR, label="mean")
     if data is not None:
         points = _position(data[0]), _column(data[1], target)
         ax.scatter(*points, s=7, color="0.15", alpha=0.6, lw=0, label="data")
     ax.set(xlabel=ax.get_xlabel() or "Input", ylabel=ax.get_ylabel() or "Target")
     ax.legend()
     return ax
+
+
+def _channels_last(values: torch.Tensor, layout: Layout) -> torch.Tensor:
+    """Return images in the model's own layout as ``(N, height, width, channels)``."""
+    if len(layout.targets) <= 1:
+        return layout.inward(values)
+    # A Linear's outputs were reshaped into an image. Its channels, if it has any, come first.
+    if values.ndim > 3:
+        return values.movedim(1, -1)
+    return values[..., None]
 
 
 def image(
@@ -142,18 +166,13 @@ def image(
         panels["Absolute error"] = (y.reshape(predictive.mean.shape) - predictive.mean).abs()
     panels["Aleatoric std"] = predictive.aleatoric_variance.sqrt()
     panels["Epistemic std"] = predictive.epistemic_variance.sqrt()
-    layout = predictive._layout
+
     shape = predictive.mean.shape
-    # Where a Linear's outputs were reshaped into an image, its channels come first.
-    images = [
-        (v.movedim(1, -1) if v.ndim > 3 else v[..., None])
-        if len(layout.targets) > 1
-        else layout.inward(v)
-        for v in panels.values()
-    ]
+    images = [_channels_last(values, predictive._layout) for values in panels.values()]
     if images[0].ndim != 4:
         raise ValueError(f"A prediction of shape {tuple(shape)} holds no images. Use `prediction`.")
     mean, *sizes = (_array(values[row, ..., target]) for values in images)
+
     if axes is None:
         axes = plt.subplots(1, len(panels), figsize=(3.2 * len(panels), 3), layout="constrained")[1]
     if len(axes) != len(panels):
@@ -203,13 +222,16 @@ def comparison(table: Comparison, score: str = "log_likelihood", *, ax: Axes | N
     ax = _axes(ax)
     style = COLUMNS[score][1]
     for place, row in enumerate(table.rows):
-        if (value := row[score]) is None:
+        value = row[score]
+        if value is None:
             note = "skipped" if row["reason"] else "does not apply"
             ax.text(0.02, place, note, color="0.4", va="bottom", transform=ax.get_yaxis_transform())
             continue
-        ax.plot(value, place, "o", color=_INK if place else "0.4")
+        colour = _LINE_COLOUR if place else "0.4"  # The first row, the MAP, is grey.
+        ax.plot(value, place, "o", color=colour)
         text = format(value, style)
         ax.annotate(text, (value, place), (0, 6), textcoords="offset points", ha="center")
+
     if style.endswith("%"):
         ax.xaxis.set_major_formatter(PercentFormatter(1))
     if score == "coverage":

@@ -1,4 +1,4 @@
-"""Predicting behind a multilayer perceptron without autograd."""
+"""Linearized predictions of a multilayer perceptron (a "chain" of layers), without autograd."""
 
 import math
 from typing import NamedTuple
@@ -15,16 +15,21 @@ from .predictor import NOISE_POSITIONS, Kept, Noise, Parts, Predictor, join
 
 
 class ChainRoute(NamedTuple):
-    """A network's ``module`` of plain operations, which takes so many ``rows`` at a time."""
+    """The fast way to predict with a multilayer perceptron.
+
+    ``module`` computes the ``network``'s mean and epistemic variance with a hand-written backward
+    pass. It is given at most ``rows`` rows at a time.
+    """
 
     network: Network
     module: ChainModule
     rows: int
 
     def marginals(self, x: Inputs, noise: Noise, kept: Kept | None) -> Parts | None:
-        """Return the result of ``Predictor.marginals``, or None if the input needs that route.
+        """Return the mean, the noise and the epistemic variance, as ``Predictor.marginals`` does.
 
-        That route names the cause of a result that is not finite.
+        Return None if the module cannot take ``x`` or a result is not finite. The caller then falls
+        back on a ``Predictor``, which names the cause of a failure.
         """
         if not self.module.takes(x):
             return None
@@ -32,11 +37,16 @@ class ChainRoute(NamedTuple):
         if x.dtype != self.network.dtype:
             return None
 
-        def predict(some: Tensor) -> Parts:
-            mean, covariates, variance = self.module.moments_of(some)
-            return mean, torch.zeros_like(mean) if noise is None else noise(covariates), variance
+        def predict(chunk: Tensor) -> Parts:
+            mean, covariates, variance = self.module.moments_of(chunk)
+            if noise is None:
+                return mean, torch.zeros_like(mean), variance
+            return mean, noise(covariates), variance
 
-        parts = predict(x) if len(x) <= self.rows else join(map(predict, x.split(self.rows)))
+        if len(x) <= self.rows:
+            parts = predict(x)
+        else:
+            parts = join(map(predict, x.split(self.rows)))
         if not math.isfinite(sum(part.sum().item() for part in (x, *parts))):
             return None
         if kept is not None:
@@ -46,14 +56,16 @@ class ChainRoute(NamedTuple):
 
 
 def _agree(found: Tensor, expected: Tensor) -> bool:
+    """Return whether two tensors have the same shape and agree to about three digits."""
     slack = 1e-3 * (expected.abs() + expected.abs().mean())
     return found.shape == expected.shape and bool(((found - expected).abs() <= slack).all())
 
 
 def confirmed_route(predictor: Predictor) -> ChainRoute | None:
-    """Return the quick route if the network is a chain, and made-up rows confirm its results.
+    """Return a ``ChainRoute`` if it matches the ``predictor`` on synthetic rows, or else None.
 
-    The ``predictor`` must give the readout in the noise's place.
+    The ``predictor``'s noise function must be the identity, so that the noise model's input
+    features are compared too.
     """
     network = predictor.network
     module = chain_module(network, predictor.posterior)
@@ -67,7 +79,10 @@ def confirmed_route(predictor: Predictor) -> ChainRoute | None:
         return None
     if not all(map(_agree, found, expected)):
         return None
-    is_factored = isinstance(module.variance, KronVariance)
-    width = sum(map(len, network.weights)) if is_factored else network.size
+
+    if isinstance(module.variance, KronVariance):
+        width = sum(map(len, network.weights))
+    else:
+        width = network.size
     rows = min(NOISE_POSITIONS, rows_per_chunk(expected[0].shape[1] * width))
     return ChainRoute(network, module, rows)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .._network.subsets import AllWeights, LastLayer, Subnetwork, Subset
 
+# The supported combinations of `subset_of_weights` and `hessian_structure`.
 PAIRS = [
     *(("last_layer", structure) for structure in ("diag", "kron", "full", "gp")),
     *(("all", structure) for structure in ("diag", "kron", "full", "lowrank", "gp")),
@@ -28,7 +29,7 @@ ONLY_FOR = {
 
 
 def check_pair(subset: str, structure: str) -> None:
-    """Refuse a pair that does not work, with those that do."""
+    """Raise unless a subset of weights and a Hessian structure can be combined."""
     if (subset, structure) not in PAIRS:
         raise ValueError(
             f"'heteroscedastic_regression' does not work with subset_of_weights={subset!r} and "
@@ -41,9 +42,13 @@ def subset_for(name: str, model: nn.Module, arguments: Mapping[str, Any]) -> Sub
     if name == "all":
         return AllWeights()
     if name == "last_layer":
-        if (layers := arguments.get("last_layer_name")) is None:
+        layers = arguments.get("last_layer_name")
+        if layers is None:
             return LastLayer()
-        return LastLayer((layers,) if isinstance(layers, str) else tuple(layers))
+        if isinstance(layers, str):
+            return LastLayer((layers,))
+        return LastLayer(tuple(layers))
+
     total = sum(weight.numel() for weight in model.parameters())
     indices = arguments.get("subnetwork_indices")
     if not (
@@ -61,25 +66,36 @@ def subset_for(name: str, model: nn.Module, arguments: Mapping[str, Any]) -> Sub
 
 
 def options_for(structure: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the checked arguments of a ``hessian_structure``'s curvature."""
+    """Check the ``arguments`` of ``Laplace(...)``, and return the options of a ``structure``.
+
+    The options are keyword arguments of the structure's ``Curvature`` class. A low-rank ``rank`` is
+    None by default, and 0 for ``"auto"``.
+    """
     settings = {
         **(arguments.get("backend_kwargs") or {}),
         **(arguments.get("asdl_fisher_kwargs") or {}),
     }
-    rank = settings.pop("low_rank", None) if structure == "lowrank" else None
+    rank = None
+    if structure == "lowrank":
+        rank = settings.pop("low_rank", None)
     if settings:
         raise ValueError(f"{sorted(settings)} cannot be set for this structure; leave them out.")
+
     if structure == "kron":
         return {"damping": bool(arguments.get("damping"))}
     if structure == "lowrank":
         if rank is None:
             return {"rank": None}
-        if rank != "auto" and not _is_count(rank):
+        if rank == "auto":
+            return {"rank": 0}
+        if not _is_positive_integer(rank):
             raise ValueError(f'`low_rank` must be a positive integer or "auto", not {rank!r}.')
-        return {"rank": 0 if rank == "auto" else int(rank)}
+        return {"rank": int(rank)}
     if structure != "gp":
         return {}
-    if not _is_count(n_subset := arguments.get("n_subset")):
+
+    n_subset = arguments.get("n_subset")
+    if not _is_positive_integer(n_subset):
         raise ValueError(
             f'"gp" needs `n_subset`, the most rows to keep, such as 1000; it got {n_subset!r}.'
         )
@@ -88,5 +104,5 @@ def options_for(structure: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
     return {"n_subset": int(arguments["n_subset"]), "seed": int(arguments.get("seed", 0))}
 
 
-def _is_count(value: object) -> bool:
+def _is_positive_integer(value: object) -> bool:
     return isinstance(value, Integral) and int(value) > 0

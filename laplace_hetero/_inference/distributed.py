@@ -16,10 +16,14 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-def together(
+def run_on_all_ranks(
     group: dist.ProcessGroup, work: Callable[[], T], report: Callable[[T], R]
 ) -> tuple[T, list[R]]:
-    """Run ``work`` on every rank; return its result and all ranks' reports, or raise on all."""
+    """Run ``work`` on every rank, and return this rank's result and a list of all ranks' reports.
+
+    ``report`` maps a result to the picklable summary that the other ranks receive. If any rank
+    fails, all of them raise, so that none is left waiting.
+    """
     messages: list[Any] = [None] * dist.get_world_size(group)
     try:
         result = work()
@@ -31,12 +35,13 @@ def together(
     for rank, (failure, _) in enumerate(messages):
         if failure is not None:
             raise RuntimeError(f"The fit failed on rank {rank}. {failure}")
-    return result, [own for _, own in messages]
+    return result, [summary for _, summary in messages]
 
 
 def check_agreement(group: dist.ProcessGroup, settings: object) -> None:
     """Raise on every rank unless all of them pass equal ``settings``."""
-    if any(other != settings for other in together(group, lambda: settings, lambda own: own)[1]):
+    _, all_settings = run_on_all_ranks(group, lambda: settings, lambda value: value)
+    if any(other != settings for other in all_settings):
         raise ValueError(
             "The ranks hold different weights or Laplace settings. Load the same weights on every "
             "rank, or wrap the model in DistributedDataParallel, and pass the same arguments."
@@ -48,7 +53,9 @@ def _signature(module: nn.Module, approximation: Approximation) -> object:
     sums = [p.contiguous().flatten().view(torch.int16).sum() for p in module.parameters()]
     shapes = [tuple(tensor.shape) for tensor in (*module.parameters(), *module.buffers())]
     indices = getattr(approximation.subset, "indices", None)
-    subset = approximation.subset.name, None if indices is None else indices.tolist()
+    if indices is not None:
+        indices = indices.tolist()
+    subset = approximation.subset.name, indices
     structure = approximation.structure, dict(approximation.options)
     settings = subset, structure, approximation.family, approximation.empirical
     return settings, shapes, torch.stack(sums).tolist()
@@ -60,8 +67,12 @@ def fit_on_all_ranks(
     approximation: Approximation,
     fit_shard: Callable[[nn.Module], Fit | None],
 ) -> Fit:
-    """Return the fit of all the shards, for a snapshot that has the first rank's buffers."""
-    module, _ = together(group, lambda: approximation.snapshot(model), lambda _: None)
+    """Fit each rank's shard, and return on every rank the sum of all the shards' fits.
+
+    ``fit_shard`` takes a private copy of the model, which has the first rank's buffers. It returns
+    None if this rank's shard is empty.
+    """
+    module, _ = run_on_all_ranks(group, lambda: approximation.snapshot(model), lambda _: None)
     check_agreement(group, _signature(module, approximation))
     for buffer in module.buffers():  # BatchNorm's statistics drift apart under DDP.
         dist.broadcast(buffer, dist.get_global_rank(group, 0), group)
@@ -74,7 +85,7 @@ def fit_on_all_ranks(
         covered = network.names, fit.n_targets
         return covered, network.input_layout, curvature.groups, curvature.layout(), fit.totals
 
-    shard, reports = together(group, lambda: fit_shard(module), report)
+    shard, reports = run_on_all_ranks(group, lambda: fit_shard(module), report)
     if not any(reports):
         raise ValueError(f"On every rank: {EMPTY_LOADER}")
     covered, input_layouts, groups, layouts, totals = zip(*filter(None, reports))
@@ -83,16 +94,17 @@ def fit_on_all_ranks(
     names, n_targets = covered[0]
 
     def conform() -> Fit:
+        """Return a fit whose sums have the same shapes on all ranks, ready for ``all_reduce``."""
         network = approximation.network(module, names, input_layouts[0])
         if shard is None:
             accept_mappings(module, approximation.batches, network.example())
-        curvature = (
-            shard.curvature if shard else approximation.empty_curvature(network, min(groups))
-        )
+            curvature = approximation.empty_curvature(network, min(groups))
+        else:
+            curvature = shard.curvature
         curvature.conform(layouts)
         return Fit(approximation, network, curvature, n_targets, reduce(Totals.plus, totals))
 
-    fit, _ = together(group, conform, lambda _: None)
+    fit, _ = run_on_all_ranks(group, conform, lambda _: None)
     for part in fit.curvature.sums:
         dist.all_reduce(part, group=group)
     return fit

@@ -1,4 +1,4 @@
-"""What to approximate, and what a pass over the rows has summed."""
+"""The settings of a Laplace approximation, and the result of one pass over the training rows."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -30,7 +30,7 @@ class Approximation:
     structure, options : str, mapping
         The name of the Hessian structure, and its own arguments.
     family : NoiseFamily
-        The noise's law.
+        The distribution of the standardized noise: Gaussian or Student-t.
     empirical : bool
         Whether the curvature is the empirical Fisher, and not the Fisher.
     backpack : bool
@@ -48,7 +48,7 @@ class Approximation:
     batches: BatchFormat = field(default_factory=BatchFormat)
 
     def snapshot(self, model: nn.Module) -> nn.Module:
-        """Return a private copy. It keeps half precision only under a last-layer posterior."""
+        """Return a private copy of the model, in float32 or wider unless the subset is a last layer."""
         return snapshot(model, widen=not isinstance(self.subset, LastLayer))
 
     def network(
@@ -58,7 +58,7 @@ class Approximation:
         input_layout: InputShapes | None,
         layout: Layout = NATURAL,
     ) -> Network:
-        """Return a snapshot with a posterior over the parameters ``names``.
+        """Wrap the snapshot ``module`` as a ``Network`` whose posterior covers ``names``.
 
         The layers that give natural parameters are widened to float32, since the mean is a ratio
         of two of them, and drawn weights would be rounded away.
@@ -66,11 +66,14 @@ class Approximation:
         subset = self.subset
         if layout is NATURAL:
             widen_layers(module.get_submodule(name.rpartition(".")[0]) for name in names)
+        columns = None
+        if isinstance(subset, Subnetwork):
+            _, columns = subset.select(module)
         return Network(
             module,
             names,
             self.batches,
-            columns=subset.select(module)[1] if isinstance(subset, Subnetwork) else None,
+            columns=columns,
             last_layer=isinstance(subset, LastLayer),
             discovered=subset == LastLayer(),
             input_layout=input_layout,
@@ -78,15 +81,16 @@ class Approximation:
         )
 
     def empty_curvature(self, network: Network, groups: int) -> Curvature:
-        """Return the curvature of no rows, kept in ``groups`` diagonal blocks."""
+        """Return a zero curvature to add rows to, kept in ``groups`` diagonal blocks."""
         return STRUCTURES[self.structure](network.shapes, network.device, groups, **self.options)
 
 
 class Totals(NamedTuple):
-    """Sums over the rows, each of which counts as often as its weight says.
+    """Weighted sums over the training rows.
 
-    ``loss`` leaves out the family's constant, and ``squares`` sums the squared standardized
-    residuals. ``n_data`` counts rows, ``n_obs`` output positions, and ``n_values`` target values.
+    ``loss`` is the negative log-likelihood without its constant, and ``squares`` sums the squared
+    standardized residuals. ``n_data`` counts rows, ``n_obs`` output positions, and ``n_values``
+    target values.
     """
 
     loss: float = 0.0
@@ -96,12 +100,16 @@ class Totals(NamedTuple):
     n_values: float = 0.0
 
     def plus(self, other: "Totals") -> "Totals":
-        return Totals(*(own + more for own, more in zip(self, other)))
+        """Return the field-by-field sum of two totals."""
+        return Totals(*(first + second for first, second in zip(self, other)))
 
 
 @dataclass(frozen=True, eq=False)
 class Fit:
-    """A network's private copy, and its curvature summed over some rows."""
+    """A private copy of a network, with its curvature and loss summed over the training rows.
+
+    A fit has no prior. ``FittedModel`` adds one.
+    """
 
     approximation: Approximation
     network: Network
@@ -111,5 +119,5 @@ class Fit:
 
     @cached_property
     def tracers(self) -> TracerPool:
-        """The working copies that predictions run on."""
+        """The pool of working copies of the network, which lends one to each prediction."""
         return TracerPool(self.network)

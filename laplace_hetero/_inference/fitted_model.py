@@ -29,25 +29,31 @@ from .prior import Prior
 from .weight_draws import WeightDraws
 
 _METHODS = ("linearized", "sampling", "exact")
-# A chain's route copies or inverts any posterior but kron, which pays only up to so many weights.
+# The most weights for which a `ChainRoute` is built. It must copy or invert any posterior that is
+# not Kronecker-factored, which does not pay for more.
 _FEW_WEIGHTS = 2000
+
+
+def _on_device(tensor: Tensor | None, device: torch.device) -> Tensor | None:
+    return None if tensor is None else tensor.to(device)
 
 
 @dataclass(frozen=True, eq=False)
 class FittedModel(Linearized):
-    """A Laplace approximation. It never changes, so threads may share it.
+    """A Laplace approximation: a ``Fit`` and a ``Prior``. It is immutable, so threads may curvature_scale it.
 
-    What takes long to work out, such as the posterior's factor, is kept after its first use.
+    Costly results, such as the posterior's factorization, are cached on first use.
 
     Attributes
     ----------
     shift : Tensor, optional
-        A step ``(P,)`` in the weights, which moves the linearized mean.
+        A step ``(P,)`` in the weights, which moves the linearized mean by ``J shift``.
     bias : Tensor, optional
-        Such a step that is not taken, so that its effect's square adds to the epistemic variance.
+        A step ``(P,)`` that leaves the mean alone, and adds ``(J bias)^2`` to the epistemic
+        variance.
     observations : Tensor, optional
-        ``(M, P + 1)`` for the values that ``condition`` has seen: the mean's gradient and then the
-        residual, both over the noise's standard deviation.
+        ``(M, P + 1)``, one row for each value that ``condition`` has seen: the mean's gradient and
+        then the residual, both divided by the noise's standard deviation.
     scale : float
         A factor on the posterior's covariance.
     """
@@ -77,17 +83,16 @@ class FittedModel(Linearized):
             network = fit.network.converted(convert)
             curvature = fit.approximation.empty_curvature(network, fit.curvature.groups)
             curvature.load(fit.curvature.sums, fit.curvature.basis)
-            shift, bias, observations = (
-                None if part is None else part.to(network.device)
-                for part in (self.shift, self.bias, self.observations)
-            )
+            shift = _on_device(self.shift, network.device)
+            bias = _on_device(self.bias, network.device)
+            observations = _on_device(self.observations, network.device)
             moved = replace(fit, network=network, curvature=curvature)
             prior = self.prior.to(network.dtype, network.device)
             return FittedModel(moved, prior, shift, bias, observations, self.scale)
 
     @property
     def sizes(self) -> list[int]:
-        """The sizes of the covered parameter tensors; a subnetwork is one."""
+        """The sizes of the covered parameter tensors; a subnetwork counts as a single tensor."""
         return self.fit.curvature.sizes
 
     @property
@@ -100,15 +105,17 @@ class FittedModel(Linearized):
         """The posterior before any ``observations``."""
         network = self.fit.network
         with own_modes(network.device):
-            share = 1 / (self.prior.temperature * self.scale)
+            curvature_scale = 1 / (self.prior.temperature * self.scale)
             posterior = self.fit.curvature.posterior(
-                self.precision / self.scale, share, network.dtype
+                self.precision / self.scale, curvature_scale, network.dtype
             )
-        return posterior if self.bias is None else WidenedPosterior(posterior, self.bias)
+        if self.bias is None:
+            return posterior
+        return WidenedPosterior(posterior, self.bias)
 
     @cached_property
     def posterior(self) -> Posterior:
-        """The factored Gaussian over the covered weights."""
+        """The Gaussian posterior over the covered weights, conditioned on any ``observations``."""
         if self.observations is None:
             return self.unconditioned
         network = self.fit.network
@@ -120,9 +127,12 @@ class FittedModel(Linearized):
     @property
     def total_shift(self) -> Tensor | None:
         """The step in the weights that moves the linearized mean, observations included."""
-        if not isinstance(posterior := self.posterior, ConditionedPosterior):
+        posterior = self.posterior
+        if not isinstance(posterior, ConditionedPosterior):
             return self.shift
-        return posterior.shift if self.shift is None else self.shift + posterior.shift
+        if self.shift is None:
+            return posterior.shift
+        return self.shift + posterior.shift
 
     def gradients(self, x: Inputs, noise: Noise) -> Parts:
         """Return the mean before any conditioning, the noise, and the mean's gradients."""
@@ -131,10 +141,15 @@ class FittedModel(Linearized):
             return predictor.over_chunks([x], predictor.gradients)
 
     def condition(self, gradients: Tensor, residuals: Tensor, precision: Tensor) -> "FittedModel":
-        """Return the model after Gaussian conditioning on the residuals of that mean."""
-        found = [] if self.observations is None else [self.observations]
+        """Return the model after Gaussian conditioning on new values.
+
+        ``gradients`` ``(..., P)`` and ``residuals`` refer to the mean before any conditioning,
+        which the method ``gradients`` gives. ``precision`` is the values' noise precision, and 0
+        skips a value.
+        """
+        earlier = [] if self.observations is None else [self.observations]
         rows = precision.sqrt().unsqueeze(-1) * torch.cat([gradients, residuals.unsqueeze(-1)], -1)
-        result = replace(self, observations=torch.cat([*found, rows[precision > 0]]))
+        result = replace(self, observations=torch.cat([*earlier, rows[precision > 0]]))
         vars(result)["unconditioned"] = self.unconditioned  # It need not be factored again.
         return result
 
@@ -162,7 +177,11 @@ class FittedModel(Linearized):
         return self.log_likelihood - 0.5 * penalty
 
     def effective_parameters(self) -> Tensor:
-        """Return the sum of ``1 - prior * posterior variance`` under each prior precision."""
+        """Return MacKay's effective number of parameters, for each entry of the prior precision.
+
+        It sums ``1 - prior precision * posterior variance`` over the weights that share the entry.
+        The variances are the gradient of the log-determinant in the prior precision.
+        """
         with own_modes(self.fit.network.device, grad=True):
             precision = self.prior.precision.detach().double().clone().requires_grad_()
             (variances,) = torch.autograd.grad(self.with_prior(precision).log_det(), precision)
@@ -170,12 +189,13 @@ class FittedModel(Linearized):
             return (counts - precision.detach() * variances).clamp(min=0)
 
     def square_norm(self, weights: Tensor) -> Tensor:
-        """Return the squared distance of covered weights from the mean, under the posterior."""
+        """Return the squared Mahalanobis distance of covered ``weights`` from the fitted ones."""
         offset = (weights - self.fit.network.vector()).double()
         return self.fit.curvature.quadratic_form(offset, self.precision, 1 / self.prior.temperature)
 
     @cached_property
     def _head_moments(self) -> HeadMoments | None:
+        """The closed-form moments of a posterior over a natural head alone, or None if it has none."""
         network = self.fit.network
         if network.sole_head is None or self.total_shift is not None or self.bias is not None:
             return None
@@ -184,6 +204,7 @@ class FittedModel(Linearized):
             return head_moments(self.posterior, head.link, head.linear.weight, head.linear.bias)
 
     def _new_chain_route(self) -> ChainRoute | None:
+        """Build the ``ChainRoute``, or return None if the model cannot have one."""
         if self.network.is_natural or self.total_shift is not None:
             return None
         with self.predictor(noise=torch.clone) as predictor:
@@ -191,15 +212,17 @@ class FittedModel(Linearized):
 
     @cached_property
     def chain_route(self) -> ChainRoute | None:
-        """The route without autograd, if the network is a multilayer perceptron that suits it."""
+        """The autograd-free predictor, if the network is a multilayer perceptron for which it pays."""
         is_light = self.fit.approximation.structure == "kron" or self.network.size <= _FEW_WEIGHTS
-        return self._new_chain_route() if is_light else None
+        if not is_light:
+            return None
+        return self._new_chain_route()
 
     @contextmanager
     def predictor(
         self, differentiable: bool = False, noise: Noise = None, kept: Kept | None = None
     ) -> Iterator[Predictor]:
-        """Yield a predictor for this thread, in the modes that the network runs in."""
+        """Yield a ``Predictor`` for this thread alone, with torch's modes set for running it."""
         grad = differentiable and torch.is_grad_enabled()
         with own_modes(self.fit.network.device, grad), self.fit.tracers.lend() as tracer:
             yield Predictor(
@@ -208,20 +231,21 @@ class FittedModel(Linearized):
 
     @property
     def root_size(self) -> int:
-        """The number of columns in the posterior's root."""
+        """The number of columns in the root of the posterior covariance; a ``bias`` adds one."""
         return sum(self.sizes) + (self.bias is not None)
 
     def pilots(self) -> Tensor:
-        """Return white noise ``(PILOTS, root_size)`` for the draws that show which rows are alike.
+        """Return fixed standard normal noise ``(PILOTS, root_size)``, to estimate row correlations.
 
-        They leave out the ``bias``. It can dwarf the rest, and would make distant rows look alike.
+        The column of the ``bias`` is zero. The bias can dwarf the rest of the posterior, and would
+        make distant rows look correlated.
         """
         like = torch.empty(0, dtype=self.network.dtype, device=self.network.device)
         noise = fixed_normal((PILOTS, sum(self.sizes)), like)
         return torch.nn.functional.pad(noise, (0, self.root_size - noise.shape[1]))
 
     def weight_draws(self, kept: Kept, mean: Tensor, differentiable: bool) -> WeightDraws:
-        """Return the source of the draws for rows that have this ``mean``."""
+        """Return a sampler of the mean's error for the ``kept`` rows, whose mean is ``mean``."""
         separates = kept.by_target and self.bias is None
         lend = partial(self.predictor, differentiable)
         return WeightDraws(lend, kept, mean.shape, self.root_size, separates, self.pilots)
@@ -243,7 +267,7 @@ class FittedModel(Linearized):
         progress_bar: bool = False,
         differentiable: bool = False,
     ) -> HeteroscedasticPredictive:
-        """Return each target's predictive distribution, by one of the three methods."""
+        """Return each target's predictive distribution: "linearized", "sampling" or "exact"."""
         if method not in _METHODS:
             raise ValueError(f"`method` must be one of {_METHODS}, not {method!r}.")
         check_draws(n_samples)
@@ -251,9 +275,11 @@ class FittedModel(Linearized):
         over_draws = progress_bar and method == "sampling" and isinstance(x, Tensor)
         batches = self.fit.network.batches.read_inputs(x)
         shown = progress(batches, progress_bar and not over_draws, "Predicting")
+
         if method == "linearized":
             parts, error = self.moments_and_error(shown, differentiable)
             return with_error(HeteroscedasticPredictive(*parts, df=family.df), error)
+
         kept = Kept()
         with self.predictor(differentiable, kept=kept) as predictor:
             if method == "exact":
@@ -261,7 +287,8 @@ class FittedModel(Linearized):
                 result = outputs.predictive(family)
                 variance = outputs.linearized_variance()
                 # The rows are correlated as in the linearized network.
-                gain = (result.epistemic_variance / variance).nan_to_num(posinf=0).detach().sqrt()
+                ratio = (result.epistemic_variance / variance).nan_to_num(posinf=0)
+                gain = ratio.detach().sqrt()
                 draws = self.weight_draws(kept, result.mean, differentiable)
                 result = with_error(result, MeanError(draws, variance, gain))
             else:
@@ -286,12 +313,14 @@ class FittedModel(Linearized):
     def of_batch(
         self, x: Inputs, method: Method, differentiable: bool, noise: Noise, kept: Kept | None
     ) -> Parts:
-        """As ``over`` for one batch, by the route without autograd where that is quicker."""
+        """Apply a ``Predictor`` method to one batch, through the ``chain_route`` where possible."""
         is_single = method == "covariances" and self.fit.n_targets == 1
         if (method == "marginals" or is_single) and self.chain_route is not None:
             parts = self.chain_route.marginals(x, noise, kept)
             if parts is not None:
-                return parts if method == "marginals" else (*parts[:2], parts[2].unsqueeze(-1))
+                if is_single:  # The covariance of one target is its variance, as a 1 x 1 matrix.
+                    return *parts[:2], parts[2].unsqueeze(-1)
+                return parts
         return self.over([x], method, differentiable, noise, kept)
 
     def weight_offsets(self, n_samples: int, generator: torch.Generator | None) -> Tensor:
@@ -308,7 +337,7 @@ class FittedModel(Linearized):
             return predictor.sampled(self.fit.network.batches.read_inputs(x), offsets, False)
 
     def freeze(self) -> nn.Module:
-        """Return a plain module from ``x`` to the three linearized moments."""
+        """Return a plain module from ``x`` to the linearized mean, noise and epistemic variance."""
         route = self._new_chain_route()
         if route is not None:
             return replicate(route.module, lambda tensor: tensor.detach().clone())

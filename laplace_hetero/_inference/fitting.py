@@ -36,10 +36,11 @@ from .._structures import Curvature
 from .._warnings import DataWarning
 from . import distributed
 from .fit import Approximation, Fit, Totals
-from .readings import check_reading, reading_sums
+from .parametrization import check_parametrization, parametrization_sums
 
-# Bounds on the mean squared standardized residual, and the values it takes to judge it.
+# A mean squared standardized residual outside this range gives a warning. It should be near 1.
 _USUAL_RESIDUALS = 0.1, 3.0
+# With fewer target values than this, that mean is too noisy to warn about.
 _VALUES_TO_JUDGE = 16
 
 
@@ -62,27 +63,31 @@ def fit_curvature(
     before_pass : callable
         Called with the covered parameters' sizes, so that a caller can refuse them early.
     check_outputs : bool
-        Whether to refuse a mean and a log-variance.
+        Whether to raise if the outputs look like a mean and a log-variance, and not like natural
+        parameters.
     """
-
     if approximation.structure == "gp":
         if group is not None:
             raise ValueError('"gp" cannot be summed over ranks. Use "kron", "diag" or "full".')
         loader = repeatable(loader)
 
     def fit_shard(module: nn.Module) -> Fit | None:
-        if (opened := open_loader(module, loader, approximation.batches)) is None:
+        opened = open_loader(module, loader, approximation.batches)
+        if opened is None:
             return None
         settled = replace(approximation, batches=opened.form)
-        network = _examine(model, module, opened.few, settled)
+        network = _checked_network(model, module, opened.few, settled)
         before_pass([shape.numel() for shape in network.shapes])
+
         tracer = Tracer(network, approximation.backpack, approximation.structure == "kron")
         is_in_doubt = check_outputs and not network.has_natural_layer
+        batches = opened.form.trimmed(opened.batches)
         curvature, n_targets, totals = _accumulate(
-            tracer, opened.form.trimmed(opened.batches), approximation, with_readings=is_in_doubt
+            tracer, batches, approximation, check_outputs=is_in_doubt
         )
         if curvature.wants_second_pass():
-            totals = _accumulate(tracer, opened.form.read(loader), approximation, curvature)[2]
+            _, _, totals = _accumulate(tracer, opened.form.read(loader), approximation, curvature)
+
         if not math.isfinite(totals.loss + float(sum(part.sum() for part in curvature.sums))):
             raise ValueError(
                 f"The loss or the curvature overflowed {network.dtype}, or the model has a NaN "
@@ -94,15 +99,19 @@ def fit_curvature(
     with own_modes(next(model.parameters()).device):
         if group is not None:
             return distributed.fit_on_all_ranks(group, model, approximation, fit_shard)
-        if (fit := fit_shard(approximation.snapshot(model))) is None:
+        fit = fit_shard(approximation.snapshot(model))
+        if fit is None:
             raise ValueError(EMPTY_LOADER)
         return fit
 
 
-def _examine(
+def _checked_network(
     model: nn.Module, module: nn.Module, x: Inputs, approximation: Approximation
 ) -> Network:
-    """Check a model's snapshot on a few rows, and return it with the weights to cover."""
+    """Check the ``model``'s snapshot ``module`` on a few rows ``x``, and wrap it as a ``Network``.
+
+    If the subset names no parameters, the last layers are found from this forward pass.
+    """
     seen = survey(module, x)
     refuse_channels_first(seen)
     check_model(module, x, approximation.batches)
@@ -112,27 +121,30 @@ def _examine(
     return approximation.network(module, names, layout_of(x))
 
 
-class _Terms(NamedTuple):
-    """One chunk's Jacobian, its labels' weights, and its share of the ``Totals``.
+class _ChunkTerms(NamedTuple):
+    """What one chunk of rows contributes to a fit.
 
-    ``readings`` has the ``reading_sums``, if they were asked for.
+    ``jacobian`` has the vectors whose outer products add to the curvature, and ``weight`` the
+    labels' weights ``(N, K)``. ``sums`` has the leading fields of ``Totals``, still on the device,
+    and ``totals`` has the counts that follow from the shapes alone.
     """
 
     jacobian: Jacobian
     weight: Tensor | None
-    readings: Tensor | None
+    parametrization_sums: Tensor | None
     n_targets: int
     sums: Tensor
     totals: Totals
 
 
-def _terms(
+def _chunk_terms(
     approximation: Approximation,
     dtype: torch.dtype,
-    with_readings: bool,
+    check_outputs: bool,
     batch: Batch,
     chunk: Chunk,
-) -> tuple[_Terms, list[Tensor]]:
+) -> tuple[_ChunkTerms, list[Tensor]]:
+    """Return a chunk's contribution to the fit, and the tensors that must be checked as finite."""
     family = approximation.family
     shape = (*chunk.output.shape[:-1], count_targets(chunk.output))
     mean, precision = chunk.moments(dtype)
@@ -142,9 +154,11 @@ def _terms(
         directions = gradient_direction(mean, precision, y, family)
     else:
         directions = fisher_directions(mean, precision, family)
+
     residual = y - mean
     squares = precision * residual * residual
-    values = torch.stack([family.energy(squares).sub(precision.log(), alpha=0.5), squares])
+    losses = family.energy(squares).sub(precision.log(), alpha=0.5)
+    values = torch.stack([losses, squares])
     if weight is None:
         sums = values.sum((1, 2), dtype=torch.float64)
         totals = Totals(0.0, 0.0, shape[0], len(mean), mean.numel())
@@ -153,12 +167,16 @@ def _terms(
         weight = weight.reshape(mean.shape)
         counts = weight.amax(1)
         directions = directions * weight.sqrt()[:, None, None]
-        parts = *(values * weight), counts.view(shape[0], -1).amax(1), counts, weight
+        row_counts = counts.view(shape[0], -1).amax(1)
+        parts = *(values * weight), row_counts, counts, weight
         sums = torch.stack([part.sum(dtype=torch.float64) for part in parts])
         totals = Totals()
+
     jacobian = chunk.jacobian(directions, approximation.empirical)
-    readings = reading_sums(mean, precision, y, weight) if with_readings else None
-    return _Terms(jacobian, weight, readings, shape[-1], sums, totals), [sums]
+    output_sums = None
+    if check_outputs:
+        output_sums = parametrization_sums(mean, precision, y, weight)
+    return _ChunkTerms(jacobian, weight, output_sums, shape[-1], sums, totals), [sums]
 
 
 def _accumulate(
@@ -166,43 +184,45 @@ def _accumulate(
     batches: Iterable[tuple[int, Batch]],
     approximation: Approximation,
     curvature: Curvature | None = None,
-    with_readings: bool = False,
+    check_outputs: bool = False,
 ) -> tuple[Curvature, int, Totals]:
-    """Add the batches to a curvature; also return the number of targets and the rows' totals."""
+    """Add the batches to a curvature, and return it, the number of targets and the rows' totals.
+
+    Without a ``curvature``, a new one is started.
+    """
     network = tracer.network
     terms = None
     totals = Totals()
     sums = torch.zeros(len(totals), dtype=torch.float64, device=network.device)
-    readings: Tensor | int = 0
+    output_sums: Tensor | int = 0
     for index, batch in batches:
-        work = partial(_terms, approximation, network.dtype, with_readings, batch)
+        work = partial(_chunk_terms, approximation, network.dtype, check_outputs, batch)
         for terms, finite in tracer.map(work, batch.x, index):
             if not finite:
                 check_targets(batch.y, batch.weight, index)
             if curvature is None:
                 curvature = approximation.empty_curvature(network, terms.jacobian.groups)
             if terms.weight is not None:
-                _check_gaps(approximation, terms.weight)
+                _check_equal_weights(approximation, terms.weight)
             curvature.add(terms.jacobian, terms.weight)
-            if terms.readings is not None:
-                readings = readings + terms.readings
+            if terms.parametrization_sums is not None:
+                output_sums = output_sums + terms.parametrization_sums
             sums[: len(terms.sums)] += terms.sums
             totals = totals.plus(terms.totals)
+
     if curvature is None or terms is None:
         raise ValueError(EMPTY_LOADER)
-    if isinstance(readings, Tensor):
-        check_reading(readings)
+    if isinstance(output_sums, Tensor):
+        check_parametrization(output_sums)
     return curvature, terms.n_targets, totals.plus(Totals(*sums.tolist()))
 
 
 def warn_of_residuals(fit: Fit) -> None:
-    """Warn if the standardized residuals are far from the size that the noise promises."""
+    """Warn if the root mean square of the standardized training residuals is far from 1."""
     totals = fit.totals
     squares = totals.squares / totals.n_values
-    if (
-        totals.n_values >= _VALUES_TO_JUDGE
-        and not _USUAL_RESIDUALS[0] < squares < _USUAL_RESIDUALS[1]
-    ):
+    low, high = _USUAL_RESIDUALS
+    if totals.n_values >= _VALUES_TO_JUDGE and not low < squares < high:
         warnings.warn(
             f"The standardized residuals have a root mean square of {squares**0.5:.3g}, far from "
             "1, so the model's own noise does not fit these rows. That is to be expected if it is "
@@ -212,9 +232,10 @@ def warn_of_residuals(fit: Fit) -> None:
         )
 
 
-def _check_gaps(approximation: Approximation, weight: Tensor) -> None:
-    pools = approximation.empirical and approximation.structure == "kron"
-    if pools and (weight != weight[:, :1]).any():
+def _check_equal_weights(approximation: Approximation, weight: Tensor) -> None:
+    """Raise if a row's targets have unequal weights under a Kronecker-factored empirical Fisher."""
+    pools_targets = approximation.empirical and approximation.structure == "kron"
+    if pools_targets and (weight != weight[:, :1]).any():
         raise ValueError(
             "The targets have different gaps or weights, which Kronecker factors of the empirical "
             'Fisher cannot keep apart. Leave `backend` out, or use hessian_structure="full".'
@@ -222,7 +243,10 @@ def _check_gaps(approximation: Approximation, weight: Tensor) -> None:
 
 
 def continued(new: Fit, old: Fit) -> Fit:
-    """Return the fit of the rows of both. It takes over ``new``'s curvature, and leaves ``old``."""
+    """Return the sum of two fits, as ``fit(override=False)`` needs it.
+
+    ``new``'s curvature is changed in place and reused, and ``old`` stays as it is.
+    """
 
     def layout(fit: Fit) -> object:
         network = fit.network
@@ -233,7 +257,9 @@ def continued(new: Fit, old: Fit) -> Fit:
             "`override=False` needs the same parameters, device and targets as the earlier fit. "
             "Fit with `override=True`."
         )
-    if not all(map(torch.equal, *(fit.network.module.parameters() for fit in (new, old)))):
+    new_weights = new.network.module.parameters()
+    old_weights = old.network.module.parameters()
+    if not all(map(torch.equal, new_weights, old_weights)):
         warnings.warn(
             "The weights changed since the earlier fit, so `override=False` adds curvature and "
             "loss from two different networks. Unless you mean that, as in continual learning, "

@@ -1,4 +1,4 @@
-"""What follows from a Gaussian over a linearized mean, whether of one network or of several."""
+"""The moments and draws of a linearized Laplace predictive, for one network or an ensemble."""
 
 import math
 from abc import ABC, abstractmethod
@@ -17,21 +17,23 @@ from .._network.inputs import Inputs
 from .._network.network import Network
 from .predictor import Parts, require_result
 
+# Which epistemic covariances are wanted: none, those between a row's targets, or all.
 Covariance = Literal["none", "targets", "joint"]
+# The name of a `Predictor` method that maps a chunk of rows to a tuple of tensors.
 Method = Literal["marginals", "covariances", "whitened", "gradients", "summaries"]
 
 
 def check_draws(n_samples: int) -> None:
-    """Raise unless ``n_samples`` can be a number of draws."""
+    """Raise unless ``n_samples`` is a positive integer."""
     if not isinstance(n_samples, int | Integral) or n_samples < 1:
         raise ValueError(f"`n_samples` must be a positive integer, not {n_samples!r}.")
 
 
 class Linearized(ABC):
-    """Results are in the package's layout.
+    """Base class of models whose mean is linear in Gaussian weights, and so is a Gaussian process.
 
-    Wherever a method takes ``x``, that is one input or a loader. ``differentiable`` keeps the graph
-    from the results to the inputs.
+    Results have rows first and targets last. Wherever a method takes ``x``, that is one input or a
+    loader. ``differentiable`` keeps the graph from the results to the inputs.
     """
 
     @property
@@ -41,13 +43,20 @@ class Linearized(ABC):
 
     @abstractmethod
     def over(self, batches: Iterable[Inputs], method: Method, differentiable: bool) -> Parts:
-        """Return the mean, the noise variance, and what a ``Predictor``'s ``method`` gives last."""
+        """Apply the ``Predictor`` method named ``method`` to all batches, and join the results.
+
+        These are the mean, the noise variance and a third tensor that depends on the method.
+        ``"summaries"`` gives one tensor alone.
+        """
 
     @abstractmethod
     def moments_and_error(
         self, batches: Iterable[Inputs], differentiable: bool
     ) -> tuple[Parts, MeanError]:
-        """Return the three marginal moments, and the mean's error that the rows share."""
+        """Return ``(mean, noise variance, epistemic variance)``, and a sampler of the mean's error.
+
+        The sampler draws the epistemic error jointly over all the rows.
+        """
 
     def moments(self, x: object, covariance: Covariance, differentiable: bool = False) -> Parts:
         """Return the linearized mean, the noise variance, and the epistemic (co)variance.
@@ -57,18 +66,25 @@ class Linearized(ABC):
         """
         network = self.network
         batches = network.batches.read_inputs(x)
+        if covariance == "none":
+            return self.over(batches, "marginals", differentiable)
         if covariance != "joint":
-            method: Method = "marginals" if covariance == "none" else "covariances"
-            return self.over(batches, method, differentiable)
+            return self.over(batches, "covariances", differentiable)
+
         listed = repeatable(batches)
         rows = sum(map(network.batches.rows, listed))
         require_result(network, rows * max(rows, network.size), "The joint covariance")
         return self._joint(listed, differentiable)
 
     def _joint(self, batches: Iterable[Inputs], differentiable: bool) -> Parts:
+        """Return the flat mean and noise variance, and the covariance between all the outputs."""
         return self._flat(*self.over(batches, "whitened", differentiable))
 
     def _flat(self, mean: Tensor, variance: Tensor, vectors: Tensor) -> Parts:
+        """Flatten the moments in the model's output order, and form the covariance of all outputs.
+
+        ``vectors`` ``(..., K, P)`` is a root of that covariance.
+        """
         network = self.network
         outward = self.network.layout.outward
         require_result(network, mean.numel() ** 2, "The joint covariance")
@@ -102,17 +118,22 @@ class Linearized(ABC):
             if across_rows:
                 batches = network.batches.read_inputs(x)
                 check_draws(n_samples)
-                (mean, variance, spread), error = self.moments_and_error(batches, differentiable)
+                moments, error = self.moments_and_error(batches, differentiable)
+                mean, variance, epistemic = moments
                 errors = error.draws(n_samples, generator, not across_targets)
-                return self._around(mean, errors, spread), variance
+                return self._around(mean, errors, epistemic), variance
+
             kind: Covariance = "targets" if across_targets else "none"
-            mean, variance, spread = self.moments(x, kind, differentiable)
+            mean, variance, epistemic = self.moments(x, kind, differentiable)
             noise = self.normal((n_samples, *mean.shape), generator)
             if not across_targets:
-                return self._around(mean, spread.sqrt() * noise, spread), variance
-            errors = torch.einsum("...kl,s...l->s...k", cholesky(spread), noise)
-            return self._around(mean, errors, spread.diagonal(0, -2, -1)), variance
+                return self._around(mean, epistemic.sqrt() * noise, epistemic), variance
+            errors = torch.einsum("...kl,s...l->s...k", cholesky(epistemic), noise)
+            return self._around(mean, errors, epistemic.diagonal(0, -2, -1)), variance
 
     def _around(self, mean: Tensor, errors: Tensor, variance: Tensor) -> Tensor:
-        """Return draws of the mean, for Gaussian ``errors`` of this ``variance``."""
+        """Return draws of the mean, given draws of its Gaussian error and that error's variance.
+
+        This adds the errors to the mean. A subclass may need the variance to transform them.
+        """
         return mean + errors

@@ -28,8 +28,9 @@ from .._structures import Posterior, Root
 from .._structures.full import FullPosterior
 from .._structures.head_variance import HeadMoments
 
+# The most weight draws in one vectorized forward pass, which bounds its memory.
 _DRAWS_PER_PASS = 32
-# The noise model takes so many positions at a time, whose work then stays in the cache.
+# The number of positions that the noise model takes at a time, so that its work fits the cache.
 NOISE_POSITIONS = 2048
 # From this many feature values on, a triangular solve beats the head's dense root.
 _LEAST_FOR_A_SOLVE = 2**16
@@ -37,17 +38,18 @@ _NO_HEAD = (
     'method="exact" needs a model whose output is that of one NaturalHeteroscedasticHead. '
     'Use method="linearized" or "sampling".'
 )
+# The tensors of one result, most often the mean, the noise variance and the epistemic variance.
 Parts = tuple[Tensor, ...]
-# Maps the readout of a network that has no noise of its own to the noise's parameters, which
-# then stand in the place of its variance.
+# The noise model of a network that predicts only a mean. It maps the network's readout features to
+# the noise's parameters, which a result then holds in place of the noise variance.
 Noise = Callable[[Tensor], Tensor] | None
 
 
 @dataclass
 class Kept:
-    """What a prediction keeps for its draws: each chunk's inputs, or its Jacobian.
+    """The rows of a prediction, kept for later joint draws: each chunk's inputs or its Jacobian.
 
-    ``by_target`` says whether each weight has moved one target alone.
+    ``by_target`` says whether, in every chunk, each weight affected only one target.
     """
 
     chunks: list[Inputs | Jacobian] = field(default_factory=list)
@@ -69,20 +71,24 @@ def join(pieces: Iterable[Parts], axis: int = 0) -> Parts:
     listed = list(pieces)
     if not listed:
         raise ValueError("There are no rows to predict. Check the input or the loader.")
-    return listed[0] if len(listed) == 1 else tuple(torch.cat(p, axis) for p in zip(*listed))
+    if len(listed) == 1:
+        return listed[0]
+    return tuple(torch.cat(column, axis) for column in zip(*listed))
 
 
 def require_result(network: Network, elements: int, what: str) -> None:
-    """Refuse a result of this many numbers if it cannot fit in memory."""
+    """Raise if a result of ``elements`` numbers cannot fit in memory; ``what`` names the result."""
     remedy = "Pass fewer rows, or ask for marginals: `diagonal_output=True`, `joint=False`."
     require(2 * elements * network.dtype.itemsize, network.device, what, remedy)
 
 
 def _variance(root: Root) -> Parts:
+    """Return the variances ``(n, K)`` that a covariance root gives."""
     return (root.values.square().sum(-1).squeeze(1),)
 
 
 def _covariance(root: Root) -> Parts:
+    """Return the covariances ``(n, K, K)`` between the targets that a covariance root gives."""
     if root.by_target or root.values.shape[2] == 1:  # A batch of 1 x 1 products would be slow.
         return (torch.diag_embed(_variance(root)[0]),)
     values = root.values.squeeze(1)
@@ -90,22 +96,35 @@ def _covariance(root: Root) -> Parts:
 
 
 def _pair_moments(root: Root) -> Parts:
+    """Return the variances of the head's outputs ``f1`` and ``f2``, and their covariance."""
     first, second = root.values.unbind(1)
     return first.square().sum(-1), second.square().sum(-1), (first * second).sum(-1)
 
 
 def _check_result(parts: Parts, index: int) -> None:
+    """Raise unless the results for the batch numbered ``index`` are finite."""
     if not all(part.isfinite().all() for part in parts):
         raise TooWideError(f"The prediction for batch {index}")
 
 
 class Predictor:
-    """Predicts the batches of one call.
+    """Computes a network's predictions under a Gaussian posterior, for the batches of one call.
 
-    ``shift`` is a step in the weights that moves the linearized mean.
-    ``head_moments()`` may give a map from a natural head's features and linear outputs to the three
-    linearized moments, which takes fewer operations than the general route, and more memory.
-    ``kept`` is filled with what later draws need of the rows.
+    Parameters
+    ----------
+    tracer : Tracer
+        Runs the network in chunks of rows, and gives their Jacobians.
+    posterior : Posterior
+        The Gaussian over the covered weights.
+    shift : Tensor or None
+        A step ``(P,)`` in the weights that moves the linearized mean.
+    head_moments : callable
+        Returns None, or a covers_only_head form from a natural head's features and linear outputs to the
+        linearized moments. That takes fewer operations than the Jacobian, and more memory.
+    noise : callable, optional
+        The noise model, for a network that predicts only a mean.
+    kept : Kept, optional
+        Is filled with the rows' inputs or Jacobians, for later draws.
     """
 
     def __init__(
@@ -126,6 +145,7 @@ class Predictor:
         self.head_moments = head_moments
 
     def _numbered(self, batches: Iterable[Inputs]) -> Iterator[tuple[int, Inputs]]:
+        """Yield each batch that has any rows, with its index."""
         return ((index, x) for index, x in enumerate(batches) if self.network.batches.rows(x))
 
     def over_chunks(
@@ -134,14 +154,17 @@ class Predictor:
         method: Callable[[Chunk], Parts],
         tracer: Tracer | None = None,
     ) -> Parts:
-        """Apply a method to all the rows, check that its results are finite, and join them."""
+        """Apply ``method`` to every chunk of rows, check that its results are finite, and join them."""
         results = []
         tracer = tracer or self.tracer
         kept = self.kept
 
         def work(chunk: Chunk) -> tuple[tuple[Parts, object], Parts]:
             parts = method(chunk)
-            return (parts, kept and self._smaller_form(chunk, tracer)), parts
+            rows = None
+            if kept is not None:
+                rows = self._smaller_form(chunk, tracer)
+            return (parts, rows), parts
 
         for index, x in self._numbered(batches):
             for (parts, rows), finite in tracer.map(work, x, index):
@@ -156,17 +179,18 @@ class Predictor:
     def _smaller_form(self, chunk: Chunk, tracer: Tracer) -> Inputs | Jacobian:
         """Return a copy of the inputs, or a last layer's Jacobian if that is smaller."""
         size = chunk.output.shape[:-1].numel() * self.network.size
-        is_own = self.network.last_layer and tracer is self.tracer
-        if is_own and size < sum(part.numel() for part in tensors(chunk.x)):
+        can_keep_jacobian = self.network.last_layer and tracer is self.tracer
+        if can_keep_jacobian and size < sum(part.numel() for part in tensors(chunk.x)):
             return self._jacobian(chunk).copied()
         return copied(chunk.x)
 
     def _jacobian(self, chunk: Chunk) -> Jacobian:
+        """Return the Jacobian of the chunk's predicted mean in the covered weights."""
         output = chunk.output.flatten(0, -2).to(self.network.dtype)
         return chunk.jacobian(self.network.layout.mean_direction(output), False)
 
     def over_kept(self, kept: Kept, reduce: Callable[[Jacobian], Parts]) -> Tensor:
-        """Return what ``reduce`` makes of the mean's Jacobian, for all the kept rows' positions."""
+        """Apply ``reduce`` to the mean's Jacobian of each kept chunk, and concatenate the results."""
 
         def reduced(rows: Inputs | Jacobian) -> Parts:
             if isinstance(rows, Jacobian):
@@ -176,7 +200,7 @@ class Predictor:
         return join(map(reduced, kept.chunks))[0]
 
     def linearize(self, chunk: Chunk, reduce: Callable[[Jacobian], Parts]) -> Parts:
-        """Return the mean, the noise, and what ``reduce`` makes of the mean's Jacobian."""
+        """Return a chunk's mean, its noise, and the tensors ``reduce(Jacobian of the mean)``."""
         network = self.network
         output = chunk.output.flatten(0, -2).to(network.dtype)
         if not network.is_natural and output.shape[-1] != network.layout.width:
@@ -184,25 +208,26 @@ class Predictor:
                 f"The fit had {network.layout.width} outputs on the targets' axis, but this input "
                 f"gives {output.shape[-1]}. Pass inputs with the axes of the fit's."
             )
+
         mean = network.layout.mean(output)
         jacobian = self._jacobian(chunk)
         if network.is_natural:
-            noise = _noise(mean_and_precision(output)[1])
+            noise = _noise_variance(mean_and_precision(output)[1])
         elif self.noise is None:
             noise = torch.zeros_like(mean)
         else:
             pieces = self._covariates(chunk, jacobian).flatten(0, -2).split(NOISE_POSITIONS)
             noise = torch.cat([self.noise(piece) for piece in pieces]).to(mean.dtype)
-        if (shift := self.shift) is not None:
-            moves = [
-                c.times(shift.unsqueeze(1))
-                for c in jacobian.chunks(jacobian.units * jacobian.groups)
-            ]
+
+        if self.shift is not None:
+            blocks = jacobian.chunks(jacobian.units * jacobian.groups)
+            moves = [block.times(self.shift.unsqueeze(1)) for block in blocks]
             mean = mean + torch.cat(moves).view_as(mean).to(mean.dtype)
         results = mean, noise, *reduce(jacobian)
         return tuple(part.reshape(*chunk.output.shape[:-1], *part.shape[1:]) for part in results)
 
     def _covariates(self, chunk: Chunk, jacobian: Jacobian) -> Tensor:
+        """Return the noise model's input features for each of the chunk's output positions."""
         readout = self.network.readout
         names = self.network.names
         return readout.covariates(
@@ -210,25 +235,29 @@ class Predictor:
         )
 
     def summaries(self, chunk: Chunk) -> Parts:
-        """Return one vector of the readout for each row."""
+        """Return one vector for each row, which summarizes the readout features of its positions."""
         covariates = self._covariates(chunk, self._jacobian(chunk))
         return (summaries(covariates, chunk.x, self.network.readout.axes),)
 
     def _reduce(self, reduce: Callable[[Root], Parts], jacobian: Jacobian) -> Parts:
+        """Apply ``reduce`` to the roots of ``J Sigma J^T``, block by block, and join the results."""
         return join(map(reduce, self.posterior.roots(jacobian)))
 
     def marginals(self, chunk: Chunk) -> Parts:
         """Return the linearized mean, noise and epistemic variance, each ``(..., K)``."""
-        if (head := chunk.head) is not None:
+        head = chunk.head
+        if head is not None:
             small = rows_per_chunk(head.features.numel() * count_targets(head.f) ** 2) > 1
             if isinstance(self.posterior, FullPosterior):
                 small = small and head.features.numel() < _LEAST_FOR_A_SOLVE
-            if small and (moments := self.head_moments()) is not None:
-                return moments.forward(head.features, head.f)
+            if small:
+                moments = self.head_moments()
+                if moments is not None:
+                    return moments.forward(head.features, head.f)
         return self.linearize(chunk, partial(self._reduce, _variance))
 
     def covariances(self, chunk: Chunk) -> Parts:
-        """As ``marginals``, with the covariance ``(..., K, K)`` between the targets last."""
+        """Return the mean, the noise, and the epistemic covariance ``(..., K, K)`` of the targets."""
         mean = self.network.layout.mean(chunk.output)
         if mean.shape[-1] == 1:
             mean, noise, variance = self.marginals(chunk)
@@ -239,6 +268,7 @@ class Predictor:
         return self.linearize(chunk, partial(self._reduce, _covariance))
 
     def _dense(self, change: Callable[[Tensor], Tensor], jacobian: Jacobian) -> Parts:
+        """Return the Jacobian as a dense ``(N, K, P)``, with ``change`` applied to its last axis."""
         size = jacobian.shape.numel()
         require_result(
             self.network, size * jacobian.width * jacobian.groups, f"A joint of {size:,} outputs"
@@ -246,26 +276,27 @@ class Predictor:
         return join((change(vectors).squeeze(1),) for vectors in jacobian.dense_chunks())
 
     def gradients(self, chunk: Chunk) -> Parts:
-        """As ``marginals``, with the mean's gradients ``(..., K, P)`` last."""
+        """Return the mean, the noise, and the mean's gradients ``(..., K, P)`` in the weights."""
         return self.linearize(chunk, partial(self._dense, lambda vectors: vectors))
 
     def whitened(self, chunk: Chunk) -> Parts:
-        """As ``marginals``, with vectors ``(..., K, P)`` last, whose products are covariances."""
+        """Return the mean, the noise, and a root ``(..., K, P)`` of the joint epistemic covariance."""
         return self.linearize(chunk, self.whitened_vectors)
 
     def whitened_vectors(self, jacobian: Jacobian) -> Parts:
+        """Return ``J C``, where ``C C^T`` is the posterior covariance of the weights."""
         return self._dense(self.posterior.whiten, jacobian)
 
     def exact(self, batches: Iterable[Inputs]) -> GaussianOutputs:
-        """Return the Gaussian over the head's linear outputs."""
+        """Return the Gaussian over a natural head's linear outputs ``(f1, f2)``, before its link."""
         network = self.network
         if len(network.heads) != 1:
             raise ValueError(_NO_HEAD)
-        closed = self.tracer.head is not None
+        covers_only_head = self.tracer.head is not None
         reader = self.tracer.head or HeadReader(network.module, network.heads[0])
 
         def checked(x: Inputs) -> Inputs:
-            if not closed and network.batches.rows(x):
+            if not covers_only_head and network.batches.rows(x):
                 head = reader(network.moved(x))
                 if head is None:
                     raise ValueError(_NO_HEAD)
@@ -275,15 +306,18 @@ class Predictor:
             if chunk.head is not None:
                 f = chunk.head.f
                 jacobian = chunk.head.from_units(_selectors(f).mT)
-            elif closed:
+            elif covers_only_head:
                 raise ValueError(_NO_HEAD)
             else:
                 f = chunk.output.to(network.dtype)
                 jacobian = chunk.jacobian(_selectors(f), False)
             m1, m2 = f.chunk(2, -1)
-            return m1, m2, *(v.reshape(m1.shape) for v in self._reduce(_pair_moments, jacobian))
+            second_moments = self._reduce(_pair_moments, jacobian)
+            return m1, m2, *(part.reshape(m1.shape) for part in second_moments)
 
-        tracer = self.tracer if closed else Tracer(_without_link(network))
+        tracer = self.tracer
+        if not covers_only_head:
+            tracer = Tracer(_without_link(network))
         m1, m2, v1, v2, c = self.over_chunks(map(checked, batches), moments, tracer)
         return GaussianOutputs(m1, m2, v1, v2, c, reader.link)
 
@@ -293,7 +327,7 @@ class Predictor:
         for index, x in self._numbered(batches):
             x = self.network.moved(x)
             mean, precision = mean_and_precision(self._draws(x, offsets, show_progress))
-            parts = mean.to(offsets.dtype), _noise(precision).to(offsets.dtype)
+            parts = mean.to(offsets.dtype), _noise_variance(precision).to(offsets.dtype)
             if not math.isfinite(self.tracer.checksum(x, parts)):
                 self.tracer.check_inputs_and_outputs(x, index)
                 _check_result(parts, index)
@@ -301,17 +335,28 @@ class Predictor:
         return join(results, axis=1)
 
     def _draws(self, x: Inputs, offsets: Tensor, show_progress: bool) -> Tensor:
+        """Return the natural parameters ``(S, ..., 2K)`` with each of ``offsets`` added to the weights.
+
+        If only a natural head is covered, its features are computed once for all the draws.
+        """
         network = self.network
-        if self.tracer.head is None or (head := self.tracer.head(x)) is None:
+        head = None
+        if self.tracer.head is not None:
+            head = self.tracer.head(x)
+        if head is None:
             self.tracer.check_covered(x)
             return torch.cat(list(self._forward_draws(x, offsets, show_progress)))
+
         network.require_draws(len(offsets), head.f.numel())
         weight, *bias = offsets.split(network.sizes, -1)
         shift = head.features @ weight.reshape(-1, head.features.shape[-1]).T
-        shift = shift + bias[0].flatten() if bias else shift
-        return head.link.natural(head.f + shift.unflatten(-1, (len(offsets), -1)).movedim(-2, 0))
+        if bias:
+            shift = shift + bias[0].flatten()
+        shift = shift.unflatten(-1, (len(offsets), -1)).movedim(-2, 0)
+        return head.link.natural(head.f + shift)
 
     def _forward_draws(self, x: Inputs, offsets: Tensor, show_progress: bool) -> Iterator[Tensor]:
+        """Yield the outputs of full forward passes under the drawn weights, some draws at a time."""
         network = self.network
         module = replicate(network.module)
 
@@ -319,25 +364,28 @@ class Predictor:
             return run(module, x, network.shifted(offset))
 
         # Under vmap, the part of the model before the drawn weights runs once for many draws.
-        step = min(_DRAWS_PER_PASS, rows_per_chunk(offsets.shape[1])) if network.last_layer else 1
+        step = 1
+        if network.last_layer:
+            step = min(_DRAWS_PER_PASS, rows_per_chunk(offsets.shape[1]))
         for number, chunk in enumerate(progress(offsets.split(step), show_progress, "Draws")):
             outputs = None
             if len(chunk) > 1:
                 with suppress(RuntimeError, ValueError):  # No rule for vmap: a loop will do.
                     outputs = vmap(forward)(chunk)
-            outputs = torch.stack(list(map(forward, chunk))) if outputs is None else outputs
+            if outputs is None:
+                outputs = torch.stack(list(map(forward, chunk)))
             if number == 0:
                 network.require_draws(len(offsets), outputs[0].numel())
             yield outputs
 
 
-def _noise(precision: Tensor) -> Tensor:
-    """Return the noise variance; it is inf, and so gets refused, for a precision below zero."""
+def _noise_variance(precision: Tensor) -> Tensor:
+    """Return the noise variance. A negative precision gives inf, which later checks refuse."""
     return precision.clamp(min=0).reciprocal()
 
 
 def _selectors(f: Tensor) -> Tensor:
-    """Return the directions of ``f1`` and of ``f2``."""
+    """Return unit vectors ``(N, 2, 2, K)`` in output space that select ``f1`` and ``f2``."""
     eye = torch.eye(2, dtype=f.dtype, device=f.device).unsqueeze(-1)
     return eye.expand(f.shape[:-1].numel(), 2, 2, count_targets(f))
 

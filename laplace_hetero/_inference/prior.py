@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 class Prior(NamedTuple):
-    """A diagonal Gaussian.
+    """A Gaussian prior with a diagonal precision, and the likelihood's temperature.
 
     ``precision`` has one entry, one per parameter tensor or one per weight, and ``mean`` has one
     or one per weight. ``temperature`` divides the log-likelihood.
@@ -29,12 +29,14 @@ class Prior(NamedTuple):
             raise ValueError(f"`temperature` must be positive and finite, not {self.temperature}.")
 
     def check_lengths(self, sizes: list[int], structure: str) -> None:
-        """Raise unless the prior suits parameter tensors of these sizes."""
+        """Raise unless the precision and the mean have lengths that suit tensors of these ``sizes``."""
         by_weight = {sum(sizes): "one per weight"}
         if structure == "gp" and len(self.precision) != 1:
             raise ValueError('"gp" takes one `prior_precision` for all weights, not a vector.')
         by_tensor = {len(sizes): "one per parameter tensor"}
-        allowed = by_tensor if structure == "kron" else by_tensor | by_weight
+        allowed = by_tensor
+        if structure != "kron":
+            allowed = by_tensor | by_weight
         for name, vector, lengths in (
             ("prior_precision", self.precision, allowed),
             ("prior_mean", self.mean, by_weight),
@@ -57,7 +59,7 @@ class Prior(NamedTuple):
         return Prior(precision, mean, self.temperature)
 
     def equals(self, other: "Prior") -> bool:
-        """Return whether the two have the same values."""
+        """Return whether two priors have the same precision, mean and temperature."""
         return (
             self.temperature == other.temperature
             and torch.equal(self.precision, other.precision)
@@ -65,7 +67,7 @@ class Prior(NamedTuple):
         )
 
     def by_weight(self, sizes: list[int]) -> Tensor:
-        """Return the precision in float64, ``(1,)`` or ``(P,)``."""
+        """Return the precision of each weight in float64: ``(P,)``, or ``(1,)`` if all share one."""
         precision = self.precision.double()
         if len(precision) in (1, sum(sizes)):
             return precision
@@ -75,5 +77,6 @@ class Prior(NamedTuple):
         """Sum ``(P,)`` values over the weights that share each entry of the precision."""
         if len(self.precision) == len(values):
             return values
-        parts = values.split(sizes) if len(self.precision) > 1 else [values]
-        return torch.stack([part.sum() for part in parts])
+        if len(self.precision) > 1:
+            return torch.stack([part.sum() for part in values.split(sizes)])
+        return torch.stack([values.sum()])

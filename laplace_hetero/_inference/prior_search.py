@@ -18,10 +18,11 @@ from .fitted_model import FittedModel
 from .predictor import TooWideError, join
 
 Loss = Metric | Callable[[Tensor, Tensor, Tensor], Tensor | float]
-# The evidence's slope in each log precision must fall below this share of its two terms, or
-# below a number of nats that no one could care about.
+# MacKay's iteration has converged when `gamma` and `precision |w|^2`, whose difference is twice the
+# evidence's slope, agree within this relative tolerance plus this absolute one.
 _RELATIVE_SLOPE = 1e-5
 _LEAST_SLOPE = 1e-7
+# The limits on the number of iterations, and on the change of a log precision in one of them.
 _MOST_STEPS = 200
 _LONGEST_STEP = 10.0
 
@@ -29,7 +30,11 @@ _LONGEST_STEP = 10.0
 def starting_at(
     fitted: FittedModel, start: Tensor, structure: str, got_val_loader: bool
 ) -> FittedModel:
-    """Return the model at the prior precision ``start``, repeated to have this ``structure``."""
+    """Return the model with the prior precision ``start``, from which the evidence is maximized.
+
+    A single value is repeated to the length that the ``prior_structure`` argument ``structure``
+    asks for.
+    """
     lengths = {"scalar": 1, "layerwise": len(fitted.sizes), "diag": sum(fitted.sizes)}
     length = next((length for name, length in lengths.items() if structure == name), None)
     if length is None:
@@ -39,19 +44,22 @@ def starting_at(
             'The evidence does not use `val_loader`. Pass method="gridsearch" to tune on it.',
             stacklevel=3,
         )
-    fitted = fitted.with_prior(start.expand(length) if start.shape == (1,) else start)
+    if start.shape == (1,):
+        start = start.expand(length)
+    fitted = fitted.with_prior(start)
     fitted.prior.check_values()
     return fitted
 
 
 def adam_steps(fitted: FittedModel, n_steps: int, lr: float, show: bool) -> FittedModel:
-    """Climb the evidence in the log precision for a fixed number of steps, as the host does."""
+    """Raise the evidence by ``n_steps`` of Adam in the log prior precision, as laplace-torch does."""
     with own_modes(fitted.fit.network.device, grad=True):
         log_precision = fitted.prior.precision.detach().double().log().requires_grad_()
         optimizer = torch.optim.Adam([log_precision], lr=lr)
         for _ in progress(range(n_steps), show, "Optimizing the evidence"):
             optimizer.zero_grad()
-            (-fitted.with_prior(log_precision.exp()).log_evidence()).backward()
+            loss = -fitted.with_prior(log_precision.exp()).log_evidence()
+            loss.backward()
             optimizer.step()
         return fitted.with_prior(log_precision.detach().exp())
 
@@ -71,16 +79,19 @@ def maximize_evidence(fitted: FittedModel, together: bool = False) -> FittedMode
         precision = fitted.prior.precision.detach().double()
         for _ in range(_MOST_STEPS):
             effective = fitted.with_prior(precision).effective_parameters()
-            pull = precision * squares
+            penalty = precision * squares
             if together:
-                effective, pull = (part.sum().expand_as(part) for part in (effective, pull))
-            slack = _RELATIVE_SLOPE * (effective + pull) + _LEAST_SLOPE
-            unsettled = (effective - pull).abs() > slack
-            if not (moving := unsettled & (pull > 0)).any():
+                effective = effective.sum().expand_as(effective)
+                penalty = penalty.sum().expand_as(penalty)
+            tolerance = _RELATIVE_SLOPE * (effective + penalty) + _LEAST_SLOPE
+            unsettled = (effective - penalty).abs() > tolerance
+            moving = unsettled & (penalty > 0)
+            if not moving.any():
                 break
-            step = (0.5 * (effective / pull).log()).clamp(-_LONGEST_STEP, _LONGEST_STEP)
+            step = (0.5 * (effective / penalty).log()).clamp(-_LONGEST_STEP, _LONGEST_STEP)
             moved = (precision * step.exp()).clamp(limits.tiny**0.9, limits.max**0.9)
             precision = torch.where(moving, moved, precision)
+
         if unsettled.any():
             warnings.warn(
                 f"The evidence has not reached a maximum in {int(unsettled.sum())} of the "
@@ -113,13 +124,16 @@ def grid_search(
         for x, y, weight in batches():
             result = candidate.predict(x, method, n_samples)
             y, weight = observed(y, weight, result.mean)
-            weight = torch.ones_like(y) if weight is None else weight
+            if weight is None:
+                weight = torch.ones_like(y)
             parts = result.mean, result.variance, y, weight
             columns.append(tuple(part.flatten(0, -2) for part in parts))
         mean, variance, y, weight = join(columns)
         if loss is None:
             return float((weight * family.loss(mean, 1 / variance, y)).sum() / weight.sum())
-        mean, variance, y = (_repeated(part, weight) for part in (mean, variance, y))
+        mean = _repeated(mean, weight)
+        variance = _repeated(variance, weight)
+        y = _repeated(y, weight)
         return _evaluate(loss, mean, variance, y)
 
     scores = []
@@ -130,7 +144,10 @@ def grid_search(
                 value = score(fitted.with_prior(precision))
             except (TooWideError, InaccurateError):
                 value = math.inf
-            scores.append(math.inf if math.isnan(value) else value)
+            if math.isnan(value):
+                value = math.inf
+            scores.append(value)
+
     if min(scores) == math.inf:
         raise ValueError(
             "The validation `loss` was not finite for any prior precision. Check the loss, or "
@@ -148,7 +165,10 @@ def grid_search(
 
 
 def _repeated(values: Tensor, weight: Tensor) -> Tensor:
-    """Repeat ``(N, K)`` values as their weights say; as one column if those differ within a row."""
+    """Repeat the rows of ``values`` ``(N, K)`` by their whole-number weights, for a custom loss.
+
+    If the weights differ within a row, the values are repeated singly and come as one column.
+    """
     if not torch.equal(weight, weight.round()):
         raise ValueError(
             "A custom `loss` cannot be given fractional weights. Leave `loss` out, or use whole "
@@ -161,6 +181,7 @@ def _repeated(values: Tensor, weight: Tensor) -> Tensor:
 
 
 def _evaluate(loss: Loss, mean: Tensor, variance: Tensor, y: Tensor) -> float:
+    """Return the value of a custom validation loss, which is a function or a torchmetrics metric."""
     if not isinstance(loss, Metric):
         return float(loss(mean, variance, y))
 

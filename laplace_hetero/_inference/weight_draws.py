@@ -1,6 +1,6 @@
-"""How drawn weights move the linearized mean of some rows, in memory linear in their number."""
+"""Joint posterior draws of the linearized mean, in memory that is linear in the number of rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
@@ -11,27 +11,29 @@ from .._math.jacobian import Jacobian
 from .._math.mean_error import mixed, narrowed, row_coordinates
 from .predictor import Kept, Parts, Predictor
 
-# The most numbers in a root that is written out, and in the weights that are drawn at once.
+# Bounds the memory: the most elements in a dense covariance root, or in one block of weight draws.
 _MOST_ELEMENTS = 2**25
 
 
 class WeightDraws(NamedTuple):
-    """A ``PosteriorDraws`` for one network.
+    """Draws one network's error of the mean, ``J (w - w_MAP)``, jointly over the predicted rows.
+
+    It implements the protocol ``PosteriorDraws``.
 
     Attributes
     ----------
     predictor : callable
-        Lends the network's predictor.
+        Returns a context manager that yields the network's ``Predictor``.
     kept : Kept
-        What a prediction has kept of its rows.
+        The rows' inputs or Jacobians.
     shape : torch.Size
-        That of their mean, ``(N, ..., K)``.
+        The shape of the rows' mean, ``(N, ..., K)``.
     size : int
-        The number of columns in the posterior's root.
+        The number of columns in the root of the posterior covariance.
     separates_targets : bool
-        Whether the targets are independent as they are.
+        Whether the posterior already makes the targets independent.
     pilots : callable
-        Returns the white noise ``(PILOTS, size)`` of the draws that give the rows' coordinates.
+        Returns the fixed standard normal noise ``(PILOTS, size)`` that ``coordinates`` uses.
     """
 
     predictor: Callable[[], AbstractContextManager[Predictor]]
@@ -41,18 +43,22 @@ class WeightDraws(NamedTuple):
     separates_targets: bool
     pilots: Callable[[], Tensor]
 
-    def _moved(self, predictor: Predictor, noise: Tensor, apart: bool = False) -> Tensor:
-        """Return the mean's changes ``(N, ..., K, S)`` for white ``noise`` ``(T, S, size)``.
+    def _mean_changes(self, predictor: Predictor, noise: Tensor, apart: bool = False) -> Tensor:
+        """Return the changes ``(N, ..., K, S)`` of the mean under ``S`` draws of the weights.
 
-        ``T`` is 1, or the number of targets if each has its own.
+        The draws are made from standard normal ``noise`` ``(T, S, size)``. ``T`` is 1, or with
+        ``apart`` the number of targets, each of which then gets separate draws.
         """
-        steps = predictor.posterior.colour(noise.flatten(0, 1)).unflatten(0, noise.shape[:2]).mT
+        offsets = predictor.posterior.colour(noise.flatten(0, 1))
+        steps = offsets.unflatten(0, noise.shape[:2]).mT
 
         def times(jacobian: Jacobian) -> Parts:
             pieces = []
             for chunk in jacobian.chunks(min(jacobian.width, jacobian.units * noise.shape[1])):
-                each = map(chunk.of_target, range(len(steps))) if apart else [chunk]
-                pieces.append(torch.cat([own.times(step) for own, step in zip(each, steps)], 2))
+                blocks: Iterable[Jacobian] = [chunk]
+                if apart:
+                    blocks = map(chunk.of_target, range(len(steps)))
+                pieces.append(torch.cat([part.times(step) for part, step in zip(blocks, steps)], 2))
             return (torch.cat(pieces).squeeze(1),)
 
         return predictor.over_kept(self.kept, times).reshape(*self.shape, -1)
@@ -65,19 +71,22 @@ class WeightDraws(NamedTuple):
         with self.predictor() as predictor:
             network = predictor.network
             network.require_draws(count, values)
+            # For few outputs, a dense root of their covariance is cheaper than drawing weights.
             if values <= count and values * self.size <= _MOST_ELEMENTS:
                 root = predictor.over_kept(self.kept, predictor.whitened_vectors)
                 return mixed(narrowed(root).reshape(*self.shape, -1), count, generator, apart)
+
             groups = targets if apart else 1
             pieces = []
             step = max(1, _MOST_ELEMENTS // (groups * self.size))
-            for some in torch.arange(count, device="cpu").split(step):
+            for block in torch.arange(count, device="cpu").split(step):
                 noise = torch.empty(
-                    groups, len(some), self.size, dtype=network.dtype, device=network.device
+                    groups, len(block), self.size, dtype=network.dtype, device=network.device
                 )
-                pieces.append(self._moved(predictor, noise.normal_(generator=generator), apart))
+                pieces.append(self._mean_changes(predictor, noise.normal_(generator=generator), apart))
             return torch.cat(pieces, -1).movedim(-1, 0)
 
     def coordinates(self) -> Tensor:
+        """Return a unit vector for each row; their inner products approximate the correlations."""
         with self.predictor() as predictor:
-            return row_coordinates(self._moved(predictor, self.pilots().unsqueeze(0)))
+            return row_coordinates(self._mean_changes(predictor, self.pilots().unsqueeze(0)))
