@@ -34,7 +34,7 @@ FORMULAS = [
     *("_math/[!m_]*.py", "_math/mixture.py", "_network/per_row.py", "_network/head.py"),
     *(f"_{part}/[!_]*.py" for part in ("structures", "serving", "calibration", "tables")),
     *("_inference/[!_d]*.py", "_training/[!_]*.py", "bayesopt.py", "_lookahead.py"),
-    *(f"_host/{name}.py" for name in ("base", "likelihood", "matrices")),
+    *(f"_host/{name}.py" for name in ("attributes", "base", "likelihood", "matrices")),
     *(f"_evaluation/{name}.py" for name in ("comparison", "conformal", "diagnosis")),
 ]
 QUICK = "not (manual or benchmarks or distributed or registration or new_process or memory_cap)"

@@ -1,4 +1,4 @@
-"""Constructors that take the common arguments and a class's own, in the host's order."""
+"""Builds each Laplace class's constructor, with its arguments in laplace-torch's order."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import MISSING, field, make_dataclass
@@ -10,13 +10,20 @@ from torch import Tensor
 
 from .base import HeteroLaplace
 
+# Runs of argument names that many of the signatures share.
 PRIOR = "sigma_noise prior_precision prior_mean temperature enable_backprop"
 KEYS = "dict_key_x dict_key_y"
 
-# Each argument's type and default.
+
+def _default(parameter: Parameter) -> object:
+    """Return a parameter's default as a dataclass field takes it."""
+    return MISSING if parameter.default is Parameter.empty else parameter.default
+
+
+# The type and the default of each of `HeteroLaplace`'s arguments, and then of all arguments.
 _COMMON = {
-    name: (found.annotation, MISSING if found.default is Parameter.empty else found.default)
-    for name, found in signature(HeteroLaplace).parameters.items()
+    name: (parameter.annotation, _default(parameter))
+    for name, parameter in signature(HeteroLaplace).parameters.items()
 }
 _ARGUMENTS = _COMMON | {
     "damping": (bool, False),
@@ -30,10 +37,11 @@ _ARGUMENTS = _COMMON | {
 
 
 def constructor(owner: str, positional: str, by_name: str = "") -> Callable[..., None]:
-    """Return the ``__init__`` of the class ``owner``, with the arguments that the strings list.
+    """Return an ``__init__`` for the class named ``owner``.
 
-    ``model`` and ``likelihood`` come first, and ``dict_key_weight`` last. All of them go to the
-    class's ``_take``, and the common ones then to ``HeteroLaplace``.
+    ``positional`` and ``by_name`` list its arguments, separated by spaces; the latter are
+    keyword-only. ``model`` and ``likelihood`` come first, and ``dict_key_weight`` last. All of them
+    go to the class's ``_store_arguments``, and the common ones then to ``HeteroLaplace``.
     """
     names = ["model", "likelihood", *positional.split()]
     fields = []
@@ -46,7 +54,7 @@ def constructor(owner: str, positional: str, by_name: str = "") -> Callable[...,
     @wraps(call.__init__)
     def __init__(self: HeteroLaplace, *args: object, **kwargs: object) -> None:
         given = vars(call(*args, **kwargs))
-        self._take(given)
+        self._store_arguments(given)
         HeteroLaplace.__init__(self, **{name: given[name] for name in _COMMON if name in given})
 
     return __init__

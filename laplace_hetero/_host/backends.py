@@ -21,7 +21,8 @@ class HeteroEF(EFInterface):
 
 Backend = type[HeteroGGN] | type[HeteroEF]
 
-_SELECTS: dict[type, Backend] = {
+# The curvature that each accepted `backend=` class stands for.
+_CURVATURES: dict[type, Backend] = {
     HeteroGGN: HeteroGGN,
     HeteroEF: HeteroEF,
     CurvlinopsGGN: HeteroGGN,
@@ -33,10 +34,11 @@ _SELECTS: dict[type, Backend] = {
 
 def resolve(backend: type | None) -> tuple[Backend, bool]:
     """Return the curvature that a ``backend=`` argument selects, and whether BackPACK runs it."""
-    backend = HeteroGGN if backend is None else backend
-    if backend not in _SELECTS:
+    if backend is None:
+        backend = HeteroGGN
+    if backend not in _CURVATURES:
         raise ValueError(
             f"`backend={getattr(backend, '__name__', repr(backend))}` does not work with this "
-            f"likelihood. Pass one of these classes: {', '.join(c.__name__ for c in _SELECTS)}."
+            f"likelihood. Pass one of these classes: {', '.join(c.__name__ for c in _CURVATURES)}."
         )
-    return _SELECTS[backend], backend in (BackPackGGN, BackPackEF)
+    return _CURVATURES[backend], backend in (BackPackGGN, BackPackEF)

@@ -1,4 +1,4 @@
-"""The classes that ``Laplace(...)`` returns, with the host's signatures and base classes."""
+"""The classes that ``Laplace(...)`` returns, with laplace-torch's signatures and base classes."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -24,17 +24,17 @@ _COVARIANCE_FACTOR = property(lambda la: matrices.covariance_factor(la.fitted_mo
 
 
 class _Kronecker(HeteroLaplace):
-    """What Kronecker factors add, whatever the subset of weights."""
+    """Adds ``damping`` and ``H_facs`` to a Kronecker-factored posterior over any subset."""
 
     _structure = "kron"
     H_facs = property(lambda la: matrices.kronecker_factors(la.fitted_model))
 
-    def _take(self, arguments: dict[str, Any]) -> None:
-        super()._take(arguments)
+    def _store_arguments(self, arguments: dict[str, Any]) -> None:
+        super()._store_arguments(arguments)
         self._damping = arguments["damping"]
 
-    def _choices(self) -> dict[str, Any]:
-        return super()._choices() | {"damping": self.damping}
+    def _structure_arguments(self) -> dict[str, Any]:
+        return super()._structure_arguments() | {"damping": self.damping}
 
     @property
     def damping(self) -> bool:
@@ -51,42 +51,44 @@ class _Kronecker(HeteroLaplace):
 
 
 class HeteroDiagLaplace(HeteroLaplace, laplace.DiagLaplace):
-    """The diagonal of the curvature of all trainable weights."""
+    """A posterior over all trainable weights, with the diagonal of the curvature."""
 
     _structure = "diag"
 
 
 class HeteroFullLaplace(HeteroLaplace, laplace.FullLaplace):
-    """The whole curvature of all trainable weights."""
+    """A posterior over all trainable weights, with the full curvature matrix."""
 
     _structure = "full"
     posterior_scale = _COVARIANCE_FACTOR
 
 
 class HeteroKronLaplace(_Kronecker, laplace.KronLaplace):
-    """Kronecker factors for each trainable parameter.
+    """A posterior over all trainable weights, with Kronecker factors for each parameter tensor.
 
-    ``damping`` is laplace-torch's: whether the prior's root is added to each factor.
+    ``damping`` is laplace-torch's: whether the square root of the prior precision is added to each
+    factor.
     """
 
     __init__ = constructor(__qualname__, f"{PRIOR} {KEYS} backend damping {_KWARGS}")
 
 
 class HeteroLowRankLaplace(HeteroLaplace, laplace.LowRankLaplace):
-    """The curvature's leading eigenpairs.
+    """A posterior over all trainable weights, with the curvature's leading eigenpairs.
 
-    By default it keeps those that matter beside the prior. ``backend_kwargs={"low_rank": rank}``
-    fixes their number.
+    By default it keeps the eigenvalues that matter beside the prior precision.
+    ``backend_kwargs={"low_rank": rank}`` fixes their number.
     """
 
     _structure = "lowrank"
-    _stored_settings: dict[str, Any] = {}  # noqa: RUF012 (those of a loaded fit)
+    _stored_settings: dict[str, Any] = {}  # noqa: RUF012 (a loaded fit's `backend_kwargs`)
 
-    def _choices(self) -> dict[str, Any]:
+    def _structure_arguments(self) -> dict[str, Any]:
         return {"backend_kwargs": self._stored_settings | self._settings}
 
     @contextmanager
     def _with_stored(self, settings: dict[str, Any]) -> Iterator[None]:
+        """Assign ``_stored_settings``, and restore the earlier ones if the block raises."""
         earlier = self._stored_settings
         self._stored_settings = settings
         try:
@@ -97,13 +99,17 @@ class HeteroLowRankLaplace(HeteroLaplace, laplace.LowRankLaplace):
 
     @wraps(HeteroLaplace.fit)
     def fit(self, train_loader: Loader, override: bool = True, *args: Any, **kwargs: Any) -> None:
-        with self._with_stored({} if override else self._stored_settings):
+        settings = {} if override else self._stored_settings
+        with self._with_stored(settings):
             super().fit(train_loader, override, *args, **kwargs)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Take over a stored fit. Unless this object was given a rank, that fit keeps its own."""
+        """Load a stored fit, and adopt its ``low_rank`` unless this object was given one."""
         rank = checkpoint.stored_choices(state_dict).get("options", {}).get("rank")
-        with self._with_stored({} if rank is None else {"low_rank": rank or "auto"}):
+        settings = {}
+        if rank is not None:
+            settings["low_rank"] = rank or "auto"
+        with self._with_stored(settings):
             super().load_state_dict(state_dict)
 
 
@@ -121,7 +127,7 @@ class LastLayerLaplace(HeteroLaplace):
 
     __init__ = constructor(__qualname__, f"{_LAST_LAYER} {_KWARGS}")
 
-    def _take(self, arguments: dict[str, Any]) -> None:
+    def _store_arguments(self, arguments: dict[str, Any]) -> None:
         if arguments["feature_reduction"] is not None:
             FeatureReduction(arguments["feature_reduction"])
         self._last_layer_name = arguments["last_layer_name"]
@@ -136,20 +142,23 @@ class LastLayerLaplace(HeteroLaplace):
 
 
 class HeteroDiagLLLaplace(LastLayerLaplace, laplace.DiagLLLaplace):
-    """The diagonal of the last layer's curvature."""
+    """A posterior over the last layer, with the diagonal of the curvature."""
 
     _structure = "diag"
 
 
 class HeteroFullLLLaplace(LastLayerLaplace, laplace.FullLLLaplace):
-    """The last layer's whole curvature, kept as one block per target where that is exact."""
+    """A posterior over the last layer, with the full curvature.
+
+    That is kept as one block per target where this is exact.
+    """
 
     _structure = "full"
     posterior_scale = _COVARIANCE_FACTOR
 
 
 class HeteroKronLLLaplace(_Kronecker, LastLayerLaplace, laplace.KronLLLaplace):
-    """Kronecker factors of the last layer's curvature; the default."""
+    """A posterior over the last layer, with a Kronecker-factored curvature; the default."""
 
     __init__ = constructor(__qualname__, f"{_LAST_LAYER} damping {_KWARGS}")
 
@@ -168,12 +177,13 @@ class SubnetworkLaplace(HeteroLaplace):
 
     __init__ = constructor(__qualname__, f"subnetwork_indices {PRIOR}", f"{KEYS} backend {_KWARGS}")
 
-    def _take(self, arguments: dict[str, Any]) -> None:
+    def _store_arguments(self, arguments: dict[str, Any]) -> None:
         subset = subset_for("subnetwork", arguments["model"], arguments)
         assert isinstance(subset, Subnetwork)
         self._subnetwork_indices = subset.indices
         self.n_params_subnet = len(subset.indices)
-        if isinstance(backend := arguments["enable_backprop"], type):
+        backend = arguments["enable_backprop"]  # laplace-torch has `backend` in this position.
+        if isinstance(backend, type):
             if arguments["backend"] is not None:
                 raise ValueError("`backend` was given twice. Pass it once, by name.")
             arguments.update(backend=backend, enable_backprop=False)
@@ -199,7 +209,7 @@ class SubnetworkLaplace(HeteroLaplace):
 
     @property
     def mean(self) -> Tensor:
-        """All of the model's weights, as in the host; ``mean_subnet`` has the covered ones."""
+        """All of the model's weights, as in laplace-torch; ``mean_subnet`` has the covered ones."""
         weights = self.fitted_model.fit.network.module.parameters()
         return torch.cat([weight.flatten() for weight in weights]).to(self._dtype)
 
@@ -215,24 +225,24 @@ class SubnetworkLaplace(HeteroLaplace):
         return mean.expand(len(subnet_samples), -1).index_copy(1, indices, subnet_samples)
 
     def sample(self, n_samples: int = 100, generator: torch.Generator | None = None) -> Tensor:
-        """Draw the covered weights, and return them among all of the model's, as the host does."""
+        """Draw weight vectors ``(S, n_params)``, in which only the covered weights vary."""
         return self.assemble_full_samples(super().sample(n_samples, generator))
 
     def square_norm(self, value: Tensor) -> Tensor:
-        """As for all weights; ``value`` holds the covered weights, or all of the model's."""
-        whole = len(value) == self.n_params
-        indices = self._subnetwork_indices.to(value.device)
-        return super().square_norm(value[indices] if whole else value)
+        """Return the squared Mahalanobis distance; ``value`` has the covered weights, or all."""
+        if len(value) == self.n_params:
+            value = value[self._subnetwork_indices.to(value.device)]
+        return super().square_norm(value)
 
 
 class HeteroDiagSubnetLaplace(SubnetworkLaplace, laplace.DiagSubnetLaplace):
-    """The diagonal of a subnetwork's curvature."""
+    """A posterior over a subnetwork, with the diagonal of the curvature."""
 
     _structure = "diag"
 
 
 class HeteroFullSubnetLaplace(SubnetworkLaplace, laplace.FullSubnetLaplace):
-    """A subnetwork's whole curvature."""
+    """A posterior over a subnetwork, with the full curvature matrix."""
 
     _structure = "full"
     posterior_scale = _COVARIANCE_FACTOR

@@ -1,4 +1,4 @@
-"""The classes for ``hessian_structure="gp"``: the same posterior, kept in function space."""
+"""The classes for ``hessian_structure="gp"``: the Laplace posterior in function space."""
 
 from typing import Any
 
@@ -14,19 +14,20 @@ _LAST = "backend backend_kwargs independent_outputs seed"
 
 
 class _Functional(HeteroLaplace):
-    """What function space adds, whatever the subset of weights."""
+    """Adds the function-space arguments ``n_subset`` and ``seed``, for any subset of weights."""
 
     _structure = "gp"
 
-    def _take(self, arguments: dict[str, Any]) -> None:
+    def _store_arguments(self, arguments: dict[str, Any]) -> None:
         options = options_for("gp", arguments)
         self.n_subset = options["n_subset"]
         self.seed = options["seed"]
-        if (weight := next(arguments["model"].parameters(), None)) is not None:
+        weight = next(arguments["model"].parameters(), None)
+        if weight is not None:
             KernelCurvature.check_size(self.n_subset, weight.device)
-        super()._take(arguments)
+        super()._store_arguments(arguments)
 
-    def _choices(self) -> dict[str, Any]:
+    def _structure_arguments(self) -> dict[str, Any]:
         return {"n_subset": self.n_subset, "seed": self.seed}
 
 
@@ -39,7 +40,7 @@ class HeteroFunctionalLaplace(_Functional, laplace.FunctionalLaplace):
         The most rows to keep. With all of them, this is the full posterior. With fewer, a second
         pass projects every row on those that were kept.
     seed : int
-        Draws the subset.
+        The seed with which the subset of rows is drawn.
     independent_outputs : bool
         laplace-torch's argument. It must be False.
     """
@@ -48,7 +49,7 @@ class HeteroFunctionalLaplace(_Functional, laplace.FunctionalLaplace):
 
 
 class HeteroFunctionalLLLaplace(_Functional, LastLayerLaplace, laplace.FunctionalLLLaplace):
-    """The same for the last layer."""
+    """The posterior over the last layer, from the Gram matrix of at most ``n_subset`` rows."""
 
     __init__ = constructor(
         __qualname__, f"n_subset {PRIOR} feature_reduction {KEYS} last_layer_name {_LAST}"

@@ -14,7 +14,8 @@ from .._math.student_t import StudentT
 
 NAME = "heteroscedastic_regression"
 
-# A fit derives all of these from `family`, and calls none of them.
+# The attributes of a likelihood that a subclass must not override. A fit derives them all from
+# `family`, so it would ignore an override.
 _MATHEMATICS = (
     "distribution",
     "fit_likelihood",
@@ -133,11 +134,16 @@ def is_ours(likelihood: object) -> bool:
 
 def likelihood_for(family: NoiseFamily) -> NaturalLikelihood:
     """Return the likelihood whose standardized noise is ``family``."""
-    return NaturalGaussianLikelihood() if family == GAUSSIAN else StudentTLikelihood(family.df)
+    if family == GAUSSIAN:
+        return NaturalGaussianLikelihood()
+    return StudentTLikelihood(family.df)
 
 
 def as_likelihood(likelihood: object) -> NaturalLikelihood:
-    """Return the likelihood that an argument is or names, or raise if a fit cannot honour it."""
+    """Return the likelihood that an argument is or names.
+
+    Raise if it is not one of this package's, or overrides a method that the fit would ignore.
+    """
     if not is_ours(likelihood):
         raise ValueError(
             f"`likelihood` must be {NAME!r}, a NaturalGaussianLikelihood or a StudentTLikelihood, "
@@ -145,6 +151,7 @@ def as_likelihood(likelihood: object) -> NaturalLikelihood:
         )
     if not isinstance(likelihood, NaturalLikelihood):
         return NaturalGaussianLikelihood()
+
     stock = type(likelihood_for(likelihood.family))
     overridden = ["family"]
     if isinstance(likelihood, stock):

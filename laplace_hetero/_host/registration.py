@@ -1,7 +1,7 @@
-"""Makes the host accept our likelihood. No other file touches the host's globals.
+"""Makes laplace-torch accept our likelihoods. No other file touches laplace-torch's globals.
 
-The host has no registry, so two of its functions are wrapped. It looks them up at call time, which
-is why a ``Laplace`` imported before this package sees the change too.
+laplace-torch has no registry, so two of its functions are wrapped. It looks them up at call time,
+which is why a ``Laplace`` imported before this package sees the change too.
 """
 
 from collections.abc import Callable
@@ -30,17 +30,22 @@ CLASSES: dict[tuple[str, str], type[HeteroLaplace]] = {
     ("subnetwork", "diag"): classes.HeteroDiagSubnetLaplace,
     ("subnetwork", "full"): classes.HeteroFullSubnetLaplace,
 }
+# The attribute in which a wrapper holds the function that it replaced.
 _ORIGINAL = "_laplace_hetero_original"
 
 
 def our_class(subset: str, structure: str) -> type[HeteroLaplace]:
-    """Return the class for a pair of arguments, or refuse with the pairs that work."""
+    """Return the Laplace class for a subset of weights and a structure, or raise."""
     check_pair(subset, structure)
     return CLASSES[subset, structure]
 
 
 class _Builder:
-    """Stands in for the host's class of one key, which it builds for every other likelihood."""
+    """Takes the place of a class in laplace-torch's table from ``(subset, structure)`` to classes.
+
+    Calling it builds our class for our likelihoods, and laplace-torch's ``stock`` class for all
+    others.
+    """
 
     def __init__(self, key: tuple[str, str], stock: type | None) -> None:
         self._key = key
@@ -50,16 +55,20 @@ class _Builder:
         self, model: object, likelihood: object, *args: object, **kwargs: object
     ) -> object:
         subset, structure = self._key
-        cls: type | None = our_class(subset, structure) if is_ours(likelihood) else self._stock
+        cls = self._stock
+        if is_ours(likelihood):
+            cls = our_class(subset, structure)
         if cls is None:
             raise ValueError(f"Unsupported Laplace combination: {subset}, {structure}.")
         return cls(model, likelihood, *args, **kwargs)
 
 
 def _with_builders(all_subclasses: Callable[[type], set[Any]]) -> Callable[[type], object]:
+    """Wrap laplace-torch's ``_all_subclasses``, so that ``Laplace(...)`` finds our builders."""
+
     def wrapper(cls: type) -> object:
         found = all_subclasses(cls)
-        if cls is not BaseLaplace:  # The host's function recurses through its own global.
+        if cls is not BaseLaplace:  # The wrapped function recurses through this wrapper.
             return found
         stock: dict[tuple[str, str], type | None] = {
             (subset.value, structure.value): None
@@ -73,15 +82,18 @@ def _with_builders(all_subclasses: Callable[[type], set[Any]]) -> Callable[[type
 
 
 def _with_our_name(get_likelihood: Callable[[object], object]) -> Callable[[object], object]:
+    """Wrap laplace-torch's ``get_likelihood``, so that it knows "heteroscedastic_regression"."""
+
     def wrapper(likelihood: object) -> object:
-        named = isinstance(likelihood, str) and likelihood == NAME
-        return NaturalGaussianLikelihood() if named else get_likelihood(likelihood)
+        if isinstance(likelihood, str) and likelihood == NAME:
+            return NaturalGaussianLikelihood()
+        return get_likelihood(likelihood)
 
     return wrapper
 
 
 def register() -> None:
-    """Wrap the host's two functions. A second call replaces the wrappers and adds none."""
+    """Wrap laplace-torch's two functions. A second call replaces the wrappers and adds none."""
     for module_name, name, wrap in (
         ("laplace.laplace", "_all_subclasses", _with_builders),
         ("laplace", "get_likelihood", _with_our_name),
@@ -94,7 +106,8 @@ def register() -> None:
                 f"laplace_hetero needs `{module_name}.{name}`, which this laplace-torch lacks. "
                 'Install a release that has it: pip install "laplace-torch==0.5.1".'
             )
-        original = getattr(getattr(module, name), _ORIGINAL, getattr(module, name))
+        current = getattr(module, name)
+        original = getattr(current, _ORIGINAL, current)
         wrapper = wraps(original)(wrap(original))
         setattr(wrapper, _ORIGINAL, original)
         setattr(module, name, wrapper)
