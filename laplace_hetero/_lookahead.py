@@ -137,7 +137,7 @@ class Belief(Stored):
         return Belief(self.source, (*self.seen, observations))
 
     def joint(self, root: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the mean ``(..., N)`` and covariance of ``root @ z``, for a ``root`` ``(..., N, P)``."""
+        """Return the mean ``(..., N)`` and covariance of ``root @ z``, given ``(..., N, P)``."""
         update = self._update
         count = root.shape[-2]
         shared = () if update is None else update.directions.shape[:-2]

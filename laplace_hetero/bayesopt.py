@@ -28,14 +28,14 @@ __all__ = ["HeteroscedasticLaplaceModel"]
 
 
 def _check_points(X: Tensor, batch_shape: torch.Size) -> torch.Size:
-    """Check that ``X`` is ``(..., q, D)``, and return its batch shape broadcast with the given one."""
+    """Check that ``X`` is ``(..., q, D)``, and return the batch shape of the results at ``X``."""
     if X.ndim < 2:
         raise ValueError(f"`X` must have the shape (..., q, D), not {tuple(X.shape)}.")
     return _broadcast("X", X, batch_shape)
 
 
 def _broadcast(name: str, value: Tensor, batch_shape: torch.Size) -> torch.Size:
-    """Broadcast all but the last two axes of the argument ``value`` with ``batch_shape``, or raise."""
+    """Return the broadcast of ``batch_shape`` and all but the last two axes of ``value``."""
     try:
         return torch.broadcast_shapes(value.shape[:-2], batch_shape)
     except RuntimeError:
@@ -95,7 +95,7 @@ class HeteroscedasticLaplaceModel(Stored, Model, FantasizeMixin):
         return super().__getattr__(name)
 
     def _error_bars(self) -> ErrorBars:
-        """Return the source's present fit as an ``ErrorBars``, or raise if it has no joint posterior."""
+        """Return the source's present fit as an ``ErrorBars``, which gives joint posteriors."""
         predictor = predictor_of(self._source)
         if isinstance(predictor, HeteroLaplace):
             return ErrorBars(NetworkAverage((predictor.fitted_model,)))
@@ -107,18 +107,18 @@ class HeteroscedasticLaplaceModel(Stored, Model, FantasizeMixin):
         return predictor
 
     def _current_belief(self) -> Belief:
-        """Return the conditioned posterior if there is one, or else that of the source's present fit."""
+        """Return the conditioned posterior if there is one, or else the source's present one."""
         return self._belief or Belief(self._error_bars())
 
     def _copy(self) -> "HeteroscedasticLaplaceModel":
-        """Return a shallow copy whose submodules, parameters and buffers can be assigned separately."""
+        """Return a shallow copy with separate tables of submodules, parameters and buffers."""
         result = copy(self)
         for name in "_modules", "_parameters", "_buffers":
             result.__dict__[name] = dict(vars(self)[name])
         return result
 
     def _with_belief(self, belief: Belief) -> "HeteroscedasticLaplaceModel":
-        """Return a copy that is fixed to the posterior ``belief``, and ignores any later ``fit``."""
+        """Return a copy that is fixed to the posterior ``belief``, whatever is fitted later."""
         result = self._copy()
         result.__dict__.update(_source=belief.source, _belief=belief)
         return result
@@ -127,9 +127,12 @@ class HeteroscedasticLaplaceModel(Stored, Model, FantasizeMixin):
         """Do nothing, where BoTorch would warn that there are no training inputs to transform."""
 
     def _outcome_transform(self, targets: list[int]) -> OutcomeTransform | None:
-        """Return the ``outcome_transform``, if any, restricted to the network's targets ``targets``."""
+        """Return the ``outcome_transform``, if any, restricted to the network's ``targets``."""
         transform = getattr(self, "outcome_transform", None)
-        if transform is None or targets == list(range(self._error_bars().fitted_model.fit.n_targets)):
+        if transform is None:
+            return None
+        n_targets = self._error_bars().fitted_model.fit.n_targets
+        if targets == list(range(n_targets)):
             return transform
         return transform.subset_output(targets)
 
@@ -200,7 +203,9 @@ class HeteroscedasticLaplaceModel(Stored, Model, FantasizeMixin):
 
         if observation_noise is not False:
             if observation_noise is not True:
-                noise = _checked_variances("observation_noise", observation_noise, mean.shape).to(mean)
+                noise = _checked_variances("observation_noise", observation_noise, mean.shape).to(
+                    mean
+                )
             if not by_point:
                 noise = noise.mT
             covariance = covariance + torch.diag_embed(noise.flatten(-2))
@@ -246,8 +251,8 @@ class HeteroscedasticLaplaceModel(Stored, Model, FantasizeMixin):
         targets = self._target_indices(None)
         if Y.shape[-2:] != (X.shape[-2], len(targets)):
             raise ValueError(
-                f"`Y` must have the shape (..., {X.shape[-2]}, {len(targets)}), a row for each point "
-                f"and a column for each output, not {tuple(Y.shape)}."
+                f"`Y` must have the shape (..., {X.shape[-2]}, {len(targets)}), a row for each "
+                f"point and a column for each output, not {tuple(Y.shape)}."
             )
         transform = self._outcome_transform(targets)
         if transform is not None:
@@ -300,7 +305,7 @@ class HeteroscedasticLaplaceModel(Stored, Model, FantasizeMixin):
 
 
 class _Paths(Stored, SamplePath):
-    """Sample paths of a model's mean function: the linearized network at fixed draws of the weights.
+    """Sample paths of a model's mean function: the linearized network at fixed weight draws.
 
     ``steps`` has the draws' offsets from the fitted weights. The results have the same axes as
     BoTorch's paths of a Gaussian process.

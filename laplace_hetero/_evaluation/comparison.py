@@ -1,4 +1,4 @@
-"""Hessian structures side by side, on one trained model."""
+"""``compare_structures``: fits several Hessian structures on one trained model, and scores them."""
 
 import time
 import warnings
@@ -28,7 +28,7 @@ from .._network.copies import snapshot
 from .._network.inputs import Inputs, to_device
 from .._network.precision import half_dtype
 from .._structures.base import InaccurateError
-from .predictors import HeldOut, Predicts, held_out_predictions
+from .predictors import PredictedBatch, Predicts, held_out_predictions
 from .report import Comparison, Row
 
 _DEFAULT = [
@@ -75,33 +75,36 @@ def compare_structures(
     progress_bar : bool
         Whether to show progress.
     likelihood : str or StudentTLikelihood
-        The noise's law, as in ``Laplace(...)``.
+        The distribution of the noise, as in ``Laplace(...)``.
     **laplace_options
         Further arguments of ``Laplace(...)``, such as ``backend`` or ``subnetwork_indices``. Each
         goes to the posteriors that take it.
+
+    Returns
+    -------
+    Comparison
+        The table of scores. Its notes say what each column means.
     """
     check_level(level)
     if structures is None:
-        frozen = not any(weight.requires_grad for weight in model.parameters())
-        kernels = [
-            (subset, "gp") for subset in ("last_layer", "all") if "n_subset" in laplace_options
-        ]
-        structures = [pair for pair in _DEFAULT + kernels if pair[0] == "last_layer" or not frozen]
+        structures = _default_structures(model, with_gp="n_subset" in laplace_options)
     if "prior_precision" in laplace_options:
         warnings.warn("`prior_precision` is only a start: the evidence tunes it.", stacklevel=2)
     if any(isinstance(pair, str) or len(pair) != 2 for pair in structures):
         raise ValueError('`structures` must hold pairs, such as [("last_layer", "kron")].')
     classes = [our_class(subset, structure) for subset, structure in structures]
+
     train_loader = repeatable(train_loader)
     test_loader = repeatable(test_loader)
-    val_loader = None if val_loader is None else repeatable(val_loader)
+    if val_loader is not None:
+        val_loader = repeatable(val_loader)
     form = BatchFormat.of(laplace_options)
 
     def score(predictor: Predicts) -> Row:
         return _scores(held_out_predictions(predictor, test_loader, form), level)
 
-    alone = _Alone(model, as_likelihood(likelihood).family.df, form)
-    rows: list[Row] = [{"subset": "none", "structure": "MAP", **score(alone)}]
+    map_predictor = _MapPredictor(model, as_likelihood(likelihood).family.df, form)
+    rows: list[Row] = [{"subset": "none", "structure": "MAP", **score(map_predictor)}]
     for pair, cls in progress(list(zip(structures, classes)), progress_bar, "Structures"):
         subset, structure = pair
         rows.append({"subset": subset, "structure": structure})
@@ -128,8 +131,18 @@ def compare_structures(
     return Comparison(rows, level)
 
 
-class _Alone:
-    """The model's own prediction, which has no epistemic variance."""
+def _default_structures(model: nn.Module, with_gp: bool) -> list[tuple[str, str]]:
+    """Return the pairs ``(subset, structure)`` to compare; the last layer's if all is frozen."""
+    pairs = list(_DEFAULT)
+    if with_gp:
+        pairs += [("last_layer", "gp"), ("all", "gp")]
+    if any(weight.requires_grad for weight in model.parameters()):
+        return pairs
+    return [pair for pair in pairs if pair[0] == "last_layer"]
+
+
+class _MapPredictor:
+    """Predicts with the trained weights alone (the MAP), and so with no epistemic variance."""
 
     def __init__(self, model: nn.Module, df: float, batches: BatchFormat) -> None:
         self.device = next(model.parameters()).device
@@ -150,15 +163,18 @@ class _Alone:
 
 
 def _fit(la: HeteroLaplace, loader: Loader) -> Row:
+    """Fit ``la``, tune one prior precision, and return it with the evidence and the costs."""
     start = time.perf_counter()
     la.fit(loader)
-    la.fitted_model = maximize_evidence(la.fitted_model.with_prior(la.prior_precision.mean()[None]))
+    scalar_precision = la.prior_precision.mean()[None]
+    la.fitted_model = maximize_evidence(la.fitted_model.with_prior(scalar_precision))
     fitted = la.fitted_model
     evidence = {"log_evidence": float(fitted.log_evidence())}
     return evidence | {"prior_precision": float(fitted.prior.precision)} | _costs(fitted, start)
 
 
 def _costs(fitted: FittedModel, start: float) -> Row:
+    """Return the seconds since ``start``, the number of weights, and the curvature's size."""
     fitted.posterior  # noqa: B018 (its factorization belongs to the fit's time)
     return {
         "fit_seconds": time.perf_counter() - start,
@@ -167,7 +183,7 @@ def _costs(fitted: FittedModel, start: float) -> Row:
     }
 
 
-def _scores(batches: Iterable[HeldOut], level: float) -> Row:
+def _scores(batches: Iterable[PredictedBatch], level: float) -> Row:
     """Average each score over the rows and targets, by their weights."""
     sums: dict[str, float] = defaultdict(float)
     count = 0.0

@@ -27,13 +27,16 @@ from .predictors import Predicts, held_out_predictions, predictor_of
 
 # Keeps a product such as 0.9 * 10 from rounding up past a whole number.
 _SLACK = 1e-9
+# A conformal width that is off the model's own by this factor, either way, gives a warning.
 _FAR_OFF = 1.5
+# The fewest scores that can support that warning, or calibrate an output without its exact labels.
 _ROWS_TO_JUDGE = 20
+# The most rows that are searched for a donor of missing scores, which bounds the search's cost.
 _MOST_DONORS = 512
 
 
 class ConformalIntervals(Stored):
-    """What ``conformalize`` returns.
+    """Split-conformal prediction intervals around a predictor, as ``conformalize`` returns them.
 
     Attributes
     ----------
@@ -47,22 +50,25 @@ class ConformalIntervals(Stored):
     _largest: Tensor | None = None
     # The sorted scores of the lower and of the upper end, if each is calibrated on its own.
     _sides: Tensor | None = None
-    # With groups, each one's own intervals.
+    # The argument `by`, and the intervals that are calibrated on each group's rows alone.
     _by: By = None
     _groups: Mapping[Hashable, "ConformalIntervals"] = MappingProxyType({})
 
     def __init__(self, predictor: Predicts, sides: Tensor, exact: Tensor, apart: bool) -> None:
+        # `sides` (2, N, ..., K) has each label's score for the lower and the upper end, and `exact`
+        # marks the labels that were predicted exactly. `apart` calibrates each end separately.
         self._predictor = predictor
         scores = sides.amax(0).clamp(min=0).masked_fill(exact, 0)
         self._largest = _largest_scores(scores.flatten(1)).sort().values
         # Exact values are inside any interval, and must not narrow the others'.
-        left_out = exact & ((~exact & ~scores.isnan()).sum(0) >= _ROWS_TO_JUDGE)
+        n_inexact = (~exact & ~scores.isnan()).sum(0)
+        left_out = exact & (n_inexact >= _ROWS_TO_JUDGE)
         self.scores = scores.masked_fill(left_out, math.nan).sort(0).values
         if apart:
             self._sides = sides.masked_fill(exact, 0).masked_fill(left_out, math.nan).sort(1).values
 
     def _multiplier(self, level: float, joint: bool) -> Tensor:
-        """Return the scores of the lower and the upper end, ``(2, ..., K)``."""
+        """Return the scores' conformal quantiles ``(2, ..., K)`` for the lower and upper end."""
         scores = self._largest if joint else self.scores
         if scores is None:
             raise ValueError(
@@ -72,24 +78,30 @@ class ConformalIntervals(Stored):
         both = scores.gather(0, counts - misses).expand(2, *self.scores.shape[1:])
         if joint or self._sides is None:
             return both
-        # The ends share the misses. One miss cannot be shared, so both ends then have one score.
+
+        # Each end gets half of the allowed misses. If only one is allowed, both use one quantile.
         shares = torch.stack([misses // 2, misses - misses // 2]).clamp(min=1)
         # No end passes the median, as it would to spend its misses on labels that lie on a bound.
         apart = self._sides.gather(1, counts - shares).squeeze(1).clamp(min=0)
         return torch.where(misses > 1, apart, both)
 
     def _multipliers(self, x: Any, mean: Tensor, level: float, joint: bool) -> Tensor:
-        """Return the ``_multiplier`` of each row's group, ``(2, N, ..., K)``."""
+        """Return the conformal quantiles for the group of each row of ``x``, ``(2, N, ..., K)``.
+
+        Without groups, the axis ``N`` has length 1.
+        """
         pooled = self._multiplier(level, joint)
         _check_same_outputs(self.scores, mean)
         if self._by is None:
             return pooled.unsqueeze(1)
-        own = {}
+
+        by_group = {}
         for name, group in self._groups.items():
             with suppress(ValueError):  # It has too few rows for this level.
-                own[name] = group._multiplier(level, joint)
+                by_group[name] = group._multiplier(level, joint)
         names = groups_of(self._by, x, len(mean))
-        if lacking := [name for name in dict.fromkeys(names) if name not in own]:
+        lacking = [name for name in dict.fromkeys(names) if name not in by_group]
+        if lacking:
             warnings.warn(
                 f"The groups {lacking[:5]} are new, or have too few calibration rows for a level "
                 f"of {level}. They get the largest multiplier of any group, without a guarantee. "
@@ -97,13 +109,13 @@ class ConformalIntervals(Stored):
                 DataWarning,
                 stacklevel=3,
             )
-        widest = torch.stack([pooled, *own.values()]).amax(0)
-        return torch.stack([own.get(name, widest) for name in names], 1)
+        widest = torch.stack([pooled, *by_group.values()]).amax(0)
+        return torch.stack([by_group.get(name, widest) for name in names], 1)
 
     def interval(
         self, x: object, level: float = 0.9, *, joint: bool = False
     ) -> tuple[Tensor, Tensor]:
-        """Return ``(lower, upper)``, each ``(..., K)``.
+        """Return the conformal interval ``(lower, upper)``, each ``(..., K)``.
 
         Parameters
         ----------
@@ -127,17 +139,19 @@ class ConformalIntervals(Stored):
         center = at_score(prediction, torch.zeros_like(upper))
         std = prediction.stddev
         least = 1e-3 * std + torch.finfo(std.dtype).eps * center.abs()
-        below, above = ((at_score(prediction, score) - center).abs() for score in (-lower, upper))
+        below = (at_score(prediction, -lower) - center).abs()
+        above = (at_score(prediction, upper) - center).abs()
         return center, below.clamp(least, least + 1e3 * std), above.clamp(least, least + 1e3 * std)
 
     def online(self, level: float = 0.9) -> OnlineIntervals:
-        """Return a tracker whose long-run coverage is ``level`` under drift; it starts from here.
+        """Return a tracker that adapts these intervals to drift, for long-run coverage ``level``.
 
         Parameters
         ----------
         level : float
             The share of each target's labels that its intervals are to hold.
         """
+        # The tracker compares later errors with the calibration rows' mean score, in half-widths.
         relative = (self.scores / self._multiplier(level, False).mean(0)).double().clamp(max=2)
         usual = relative.where(relative > 0, math.nan).nanmean(0).nan_to_num(0.5)
         return OnlineIntervals(self, level, usual)
@@ -158,10 +172,10 @@ def _allowed_misses(scores: Tensor, level: float) -> tuple[Tensor, Tensor]:
 
 
 def _largest_scores(scores: Tensor) -> Tensor:
-    """Return the largest of each row's scores ``(N, M)``, with missing ones filled in.
+    """Return the largest of each row's scores ``(N, M)``, with missing scores imputed.
 
-    The largest of fewer scores is too small. So a row with gaps borrows scores from a row that
-    has those labels and is otherwise most like it.
+    The maximum of fewer scores would be too small. So a row with gaps borrows the missing scores
+    from a donor: a row that has those labels and is otherwise most like it (hot-deck imputation).
     """
     known = ~scores.isnan()
     filled = scores.nan_to_num(0.0).clamp(min=0)
@@ -181,7 +195,7 @@ def _largest_scores(scores: Tensor) -> Tensor:
 
 
 def _warn_of_multiplier(scores: Tensor, expected: float) -> None:
-    """Warn if the 90% multiplier is far from the predictor's own, by more than chance."""
+    """Warn if the scores' 90% quantile is significantly far from the model's, ``expected``."""
     known = scores[scores >= 0]
     # A label on a point mass at the median has a score of 0, and says nothing of the width.
     if min(len(scores), len(known)) < _ROWS_TO_JUDGE or known.median() == 0:
@@ -199,7 +213,7 @@ def _warn_of_multiplier(scores: Tensor, expected: float) -> None:
 
 
 def _warn_of_wild(errors: Tensor, y: Tensor) -> None:
-    """Name the rows that have a wild label, given standardized errors ``(N, ..., K)``."""
+    """Warn of rows whose labels are gross outliers, given standardized errors ``(N, ..., K)``."""
     wild = wild_labels(errors.flatten(1), y.flatten(1), spread=NORMAL_SPREAD)
     rows = wild.any(1).nonzero().flatten().tolist()
     if rows:
@@ -213,6 +227,7 @@ def _warn_of_wild(errors: Tensor, y: Tensor) -> None:
 
 
 def _check_same_outputs(first: Tensor, other: Tensor) -> None:
+    """Raise unless two tensors have the same shape apart from their number of rows."""
     if first.shape[1:] != other.shape[1:]:
         raise ValueError(
             f"Some rows have outputs of shape {tuple(first.shape[1:])} and others of shape "
@@ -254,7 +269,8 @@ def conformalize(la: object, calibration_loader: Loader, *, by: By = None) -> Co
         z = ((y - prediction.mean) / prediction.stddev).nan_to_num().where(known, 0)
         on_output = (y == prediction.mean) & is_fitted_mixture(prediction)
         parts.append((y.clone(), z, scores, known & (is_exact(prediction, y) | on_output)))
-        groups += [] if by is None else groups_of(by, x, len(y))
+        if by is not None:
+            groups += groups_of(by, x, len(y))
         _check_same_outputs(parts[0][0], y)
         weights.update(weight[weight > 0].unique()[:2].tolist())
     if len(weights) > 1:
@@ -265,6 +281,7 @@ def conformalize(la: object, calibration_loader: Loader, *, by: By = None) -> Co
             DataWarning,
             stacklevel=2,
         )
+
     y, z, scores, exact = map(torch.cat, zip(*parts))
     sides = scores.movedim(1, 0)
     apart = is_fitted_mixture(prediction)
@@ -272,6 +289,7 @@ def conformalize(la: object, calibration_loader: Loader, *, by: By = None) -> Co
     _warn_of_multiplier(
         sides.amax(0).clamp(min=0).masked_fill(exact, -1), own_multiplier(prediction, 0.9)
     )
+
     result = ConformalIntervals(predictor, sides, exact, apart)
     if by is not None:
         members = defaultdict(list)

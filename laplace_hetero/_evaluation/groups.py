@@ -1,4 +1,4 @@
-"""The argument ``by``, which sorts rows into groups."""
+"""Reads the argument ``by``, which assigns each row to a group."""
 
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -7,10 +7,12 @@ import numpy as np
 from torch import Tensor
 
 By = Callable[[Any], Any] | str | None
+# How numpy and pandas print their missing values.
+_MISSING = ("nan", "NaT", "<NA>")
 
 
 def groups_of(by: By, x: Any, rows: int) -> list[Hashable]:
-    """Return the group of each of an input's rows. Every kind of gap is the group None."""
+    """Return the group of each row of the input ``x``. Missing values form the group None."""
     try:
         found = by(x) if callable(by) else x[by]
     except Exception as error:
@@ -19,11 +21,12 @@ def groups_of(by: By, x: Any, rows: int) -> list[Hashable]:
         raise ValueError(
             f"The input has no column or entry {by!r}. Name one, or pass a function as `by`."
         ) from error
-    values = np.asarray(found.detach().cpu() if isinstance(found, Tensor) else found)
+
+    if isinstance(found, Tensor):
+        found = found.detach().cpu()
+    values = np.asarray(found)
     if values.shape not in ((rows,), (rows, 1)):
         raise ValueError(
             f"`by` gave the shape {values.shape} for {rows} rows. It must give one group for each."
         )
-    return [
-        None if str(name) in ("nan", "NaT", "<NA>") else name for name in values.ravel().tolist()
-    ]
+    return [None if str(name) in _MISSING else name for name in values.ravel().tolist()]

@@ -14,19 +14,21 @@ from .._network.batches import Batch
 from .._pickles import FORMAT_VERSION, Stored, check_version, opened
 from .predictors import Predicts, held_out_predictions, labelled
 
-# For each label, the logarithm of the scale moves by this share of its error's relative excess,
-# and that of the correction by this much for a miss, less as much of the allowed misses.
+# The weight of one label in the scale, which is an exponential moving average of the errors' size.
 _SCALE_RATE = 0.03
+# The step size of quantile tracking: a label adds `rate * (miss - (1 - level))` to the correction.
 _CORRECTION_RATE = 0.03
 # The rates of all the rows that await their labels add up to at most this. With more, the
 # correction would overshoot before its effect is seen, and swing.
 _RATE_IN_FLIGHT = 0.6
-# No error counts as more than this many usual ones.
+# In the scale, no error counts as more than this many typical ones, so that outliers do little.
 _LARGEST_ERROR = 4.0
-# The bound on both logarithms.
+# The bound on the size of the log scale and of the correction, which keeps the intervals finite.
 _MOST_LOG = 12.0
-# The intervals of so many rows are remembered, or more if labels come later, up to so many values.
+# The tracker remembers the intervals of this many rows, and of more if labels arrive later than
+# that.
 _LEAST_PENDING = 2**16
+# The most values (rows times outputs) that it remembers in any case, which bounds its memory.
 _MOST_PENDING_VALUES = 2**22
 
 
@@ -42,9 +44,11 @@ class Intervals(Protocol):
 
 
 class _State(NamedTuple):
-    """The first four have one entry for each of a row's outputs.
+    """What a tracker has learned. The first four fields have one entry for each of a row's outputs.
 
-    ``keys`` and ``issued`` have the latest rows' fingerprints and log multipliers, last first.
+    The log multiplier is ``log_scale + correction``. ``seen`` counts the labels, and ``covered``
+    those inside their intervals. ``keys`` and ``issued`` hold the fingerprints of recent rows and
+    the log multipliers that they got, newest first.
     """
 
     log_scale: Tensor
@@ -56,21 +60,25 @@ class _State(NamedTuple):
 
 
 def _fingerprints(prediction: HeteroscedasticPredictive) -> Tensor:
-    """Return each row's summed mean and standard deviation, by which it is known again."""
+    """Return each row's summed mean and standard deviation ``(N, 2)``, to recognize it by."""
     parts = prediction.mean.detach(), prediction.stddev.detach()
     return torch.stack([part.flatten(1).sum(1) for part in parts], 1).double()
 
 
-def _places(keys: Tensor, remembered: Tensor, eps: float) -> Tensor:
-    """Return the first place of each fingerprint among the remembered ones, or their number."""
+def _find_fingerprints(keys: Tensor, remembered: Tensor, eps: float) -> Tensor:
+    """Return the first index of each fingerprint in ``remembered``, or its length if there is none.
+
+    Fingerprints match up to rounding. Each is projected to one number, for a binary search.
+    """
     if not len(remembered):
         return keys.new_zeros(len(keys), dtype=torch.long)
     blend = keys.new_tensor([1.0, math.pi])
     values, order = (remembered * blend).sum(1).sort(stable=True)
-    own = (keys * blend).sum(1)
-    above = torch.searchsorted(values, own).clamp(max=len(values) - 1)
+    queries = (keys * blend).sum(1)
+    above = torch.searchsorted(values, queries).clamp(max=len(values) - 1)
     below = (above - 1).clamp(min=0)
-    nearest = torch.where(own - values[below] < values[above] - own, values[below], values[above])
+    below_is_nearer = queries - values[below] < values[above] - queries
+    nearest = torch.where(below_is_nearer, values[below], values[above])
     places = order[torch.searchsorted(values, nearest)]
     # In another batch, the same row's prediction may differ by rounding.
     slack = 1e-4 * keys[:, 1:] + 4 * eps * keys.abs()
@@ -78,7 +86,7 @@ def _places(keys: Tensor, remembered: Tensor, eps: float) -> Tensor:
 
 
 class OnlineIntervals(Stored):
-    """What ``ConformalIntervals.online`` returns. It changes with use, so give it one thread.
+    """A tracker that adapts conformal intervals to drift, as ``ConformalIntervals.online`` returns.
 
     Each output's conformal interval is stretched about its median by a multiplier. One factor of
     that follows the recent size of the errors. The other rises at each miss and falls otherwise,
@@ -88,6 +96,35 @@ class OnlineIntervals(Stored):
     ----------
     level : float
         The coverage that it aims at.
+
+    Notes
+    -----
+    The rules:
+
+    - Labels may come late or in batches, with NaN for those that are missing. Each is judged by the
+      interval that its row last got.
+    - The tracker recognizes a row by its predicted mean and standard deviation. If the same input
+      recurs before its label arrives, ``coverage`` and the guarantee are only approximate.
+    - It remembers at least the last 65,536 rows, or fewer if they have over 64 outputs. Labels of
+      rows that it may have forgotten move the multiplier, but do not count in ``coverage``.
+    - Each target and position has its own multiplier, so all rows need outputs of one shape. There
+      is nothing to tune, and units do not matter.
+    - The multiplier is positive and finite, so no interval is empty or infinite.
+    - A failed update changes nothing. A tracker changes with use, so give it to one thread.
+    - To resume, pickle it, or pass its ``state_dict()`` to a new tracker's ``load_state_dict``.
+
+    The guarantee is that of quantile tracking (Angelopoulos, Candès and Tibshirani, *Conformal PID
+    Control for Time Series Prediction*, 2023), which builds on adaptive conformal inference (Gibbs
+    and Candès, 2021). The multiplier is the recent size of the errors times a correction
+    ``exp(c)``, and each label adds ``0.03 * (miss - (1 - level))`` to ``c``. So after ``T`` labels
+    of an output, their coverage is off the level by exactly ``|c| / (0.03 T)``. That holds for any
+    sequence, as long as ``c`` stays within its limits of ±12. It is a long-run average, and says
+    nothing of the next label.
+
+    While more than 20 rows await their labels, the step of 0.03 shrinks in proportion, so that
+    ``c`` does not swing. The bound then holds for the coverage weighted by the steps. Labels that
+    equal their median, as exact zeros do, move nothing and are not among the ``T``. They count as
+    covered, so with them ``coverage`` can stay above the level.
     """
 
     def __init__(self, intervals: Intervals, level: float, usual_error: Tensor) -> None:
@@ -119,37 +156,44 @@ class OnlineIntervals(Stored):
         state = self._state
         prediction = self._intervals._predictor.predict_distribution(x)
         center, below, above = self._intervals._band(self.level, prediction, x)
-        now = state.log_scale + state.correction
+        log_multiplier = state.log_scale + state.correction
         multiplier = self.multiplier.to(center)
+
+        # Remember what these rows got, to judge their labels by it later.
         room = self._room
+        new_keys = _fingerprints(prediction)[-room:].flip(0)
+        new_issued = log_multiplier.expand(min(room, len(center)), *log_multiplier.shape)
         self._state = state._replace(
-            keys=torch.cat([_fingerprints(prediction)[-room:].flip(0), state.keys])[:room].clone(),
-            issued=torch.cat([now.expand(min(room, len(center)), *now.shape), state.issued])[
-                :room
-            ].clone(),
+            keys=torch.cat([new_keys, state.keys])[:room].clone(),
+            issued=torch.cat([new_issued, state.issued])[:room].clone(),
         )
+
         floor, ceiling = support_of(prediction)
-        return (center - multiplier * below).maximum(floor), (center + multiplier * above).minimum(
-            ceiling
-        )
+        lower = (center - multiplier * below).maximum(floor)
+        upper = (center + multiplier * above).minimum(ceiling)
+        return lower, upper
 
     @property
     def _room(self) -> int:
+        """The most rows whose intervals can be remembered."""
         return max(1, _MOST_PENDING_VALUES // self._usual.numel())
 
     def _issued(self, prediction: HeteroscedasticPredictive) -> tuple[Tensor, Tensor, int]:
         """Return the log multiplier that each row last got, or the present one if it got none.
 
-        Also return which rows may have been forgotten, and the number of rows that have had an
-        interval since the earliest of the others.
+        Also return a mask of the rows that may have been forgotten, and the number of rows in
+        flight: those that got an interval since the oldest remembered row of this batch did, or the
+        batch's size if that is larger.
         """
         state = self._state
         eps = torch.finfo(prediction.mean.dtype).eps
-        places = _places(_fingerprints(prediction), state.keys, eps)
+        places = _find_fingerprints(_fingerprints(prediction), state.keys, eps)
         found = places < len(state.keys)
         is_full = len(state.keys) >= min(self._room, _LEAST_PENDING)
-        issued = torch.cat([state.issued, (state.log_scale + state.correction)[None]])[places]
-        return issued, ~found & is_full, max(len(places), int((places * found).max()) + 1)
+        present = state.log_scale + state.correction
+        issued = torch.cat([state.issued, present[None]])[places]
+        in_flight = max(len(places), int((places * found).max()) + 1)
+        return issued, ~found & is_full, in_flight
 
     def update(self, x: object, y: Any) -> None:
         """Learn from labels, which may be late. After a failure the tracker is as it was.
@@ -166,26 +210,31 @@ class OnlineIntervals(Stored):
         if isinstance(x, Tensor) and isinstance(y, list | np.ndarray):
             y = torch.as_tensor(np.array(y, float))
         known = labelled(y)
-        if not (known.to_numpy() if hasattr(known, "to_numpy") else known).any():
+        mask = known.to_numpy() if hasattr(known, "to_numpy") else known
+        if not mask.any():
             return
         ((prediction, y, weight, x),) = held_out_predictions(
             self._intervals._predictor, [Batch(x, y, known)]
         )
+
+        # A score is the least multiplier whose interval holds the label.
         state = self._state
-        (center, below, above) = self._intervals._band(self.level, prediction, x)
+        center, below, above = self._intervals._band(self.level, prediction, x)
         scores = torch.where(y < center, (center - y) / below, (y - center) / above).double()
         issued, forgotten, in_flight = self._issued(prediction)
-        inside = (scores <= issued.exp()) * (known := weight > 0)
+        known = weight > 0
+        inside = (scores <= issued.exp()) * known
+
         # A label at the very centre, as an exact zero is, fits any width, and so says nothing.
-        telling = known & (scores > 0)
-        count = telling.sum(0)
+        informative = known & (scores > 0)
+        count = informative.sum(0)
         errors = (scores / (self._usual * state.log_scale.exp())).clamp(max=_LARGEST_ERROR)
-        excess = ((errors - 1) * telling).sum(0) / count.clamp(min=1)
-        misses = (telling * (self.level - inside.double())).sum(0)
-        log_scale = (
-            state.log_scale + ((1 - (1 - _SCALE_RATE) ** count) * excess).clamp(min=-0.9).log1p()
-        )
+        excess = ((errors - 1) * informative).sum(0) / count.clamp(min=1)
+        misses = (informative * (self.level - inside.double())).sum(0)
+        batch_rate = 1 - (1 - _SCALE_RATE) ** count
+        log_scale = state.log_scale + (batch_rate * excess).clamp(min=-0.9).log1p()
         correction = state.correction + min(_CORRECTION_RATE, _RATE_IN_FLIGHT / in_flight) * misses
+
         counted = known & ~forgotten.view(-1, *[1] * (known.ndim - 1))
         room = max(_LEAST_PENDING, 4 * in_flight)
         self._state = _State(

@@ -1,4 +1,4 @@
-"""The objects that predict, behind one interface, and their predictions for held-out rows."""
+"""Finds the predictor inside a regressor, pipeline or search, and runs it on held-out rows."""
 
 from collections.abc import Iterator
 from copy import copy, deepcopy
@@ -17,11 +17,13 @@ from .._training.regressor import HeteroscedasticLaplaceRegressor
 
 
 class Predicts(Protocol):
+    """Any object that maps an input to a ``HeteroscedasticPredictive``."""
+
     def predict_distribution(self, x: Any, /) -> HeteroscedasticPredictive: ...
 
 
 class Preprocessed:
-    """The estimator at the end of a scikit-learn ``Pipeline``, behind the earlier steps."""
+    """A predictor made of a scikit-learn ``Pipeline``'s transforms and its final estimator."""
 
     def __init__(self, steps: Any, estimator: Predicts) -> None:
         self.steps = deepcopy(steps)
@@ -32,7 +34,11 @@ class Preprocessed:
 
 
 def predictor_of(source: Any) -> Predicts:
-    """Return what makes the linearized predictions of a regressor, a pipeline or a search."""
+    """Return the object whose ``predict_distribution`` makes the predictions of ``source``.
+
+    That is a regressor's Laplace object, a search's best estimator, a wrapped pipeline, or
+    ``source`` itself.
+    """
     if isinstance(source, HeteroscedasticLaplaceRegressor):
         return source.fitted_laplace()
     if hasattr(source, "predict_distribution"):
@@ -41,7 +47,9 @@ def predictor_of(source: Any) -> Predicts:
         return predictor_of(source.best_estimator_)
     if hasattr(source, "named_steps"):
         last = predictor_of(source[-1])
-        return Preprocessed(source[:-1], last) if len(source) > 1 else last
+        if len(source) > 1:
+            return Preprocessed(source[:-1], last)
+        return last
     raise ValueError(
         f"A {type(source).__name__} gives no split of the variance. Pass a fitted "
         '`Laplace(model, likelihood="heteroscedastic_regression")`, regressor or estimator.'
@@ -55,8 +63,11 @@ def was_calibrated(predictor: Predicts) -> bool:
     return isinstance(predictor, Preprocessed) or hasattr(predictor, "members_")
 
 
-class HeldOut(NamedTuple):
-    """A batch's prediction, targets without NaN, weights of their shape, and input."""
+class PredictedBatch(NamedTuple):
+    """One held-out batch and its prediction.
+
+    ``y`` has no NaN, and ``weight`` has the shape of ``y`` and is 0 where a label is missing.
+    """
 
     prediction: HeteroscedasticPredictive
     y: Tensor
@@ -66,21 +77,28 @@ class HeldOut(NamedTuple):
 
 def held_out_predictions(
     predictor: Predicts, loader: Loader, batches: BatchFormat | None = None
-) -> Iterator[HeldOut]:
-    """Predict each batch of a loader, in the form that the predictor's own ``fit`` takes."""
+) -> Iterator[PredictedBatch]:
+    """Predict each batch of a loader, and yield it with its labels and weights.
+
+    ``batches`` says how to read the loader. By default it is read as the predictor's ``fit`` would.
+    """
     if batches is None and isinstance(predictor, HeteroLaplace | ErrorBars):
         batches = predictor.fitted_model.network.batches
-    for x, y, weight in (
-        _tables(predictor, loader) if batches is None else batches.read_checked(loader)
-    ):
+    checked = _table_batches(predictor, loader) if batches is None else batches.read_checked(loader)
+    for x, y, weight in checked:
         with torch.no_grad():
             prediction = predictor.predict_distribution(x)
         y, weight = observed(y, weight, prediction.mean)
-        yield HeldOut(prediction, y, torch.ones_like(y) if weight is None else weight, x)
+        if weight is None:
+            weight = torch.ones_like(y)
+        yield PredictedBatch(prediction, y, weight, x)
 
 
-def _tables(predictor: Any, loader: Loader) -> Iterator[Batch]:
-    """Read the estimator's batches, whose inputs are its own to check."""
+def _table_batches(predictor: Any, loader: Loader) -> Iterator[Batch]:
+    """Read ``(X, y)`` pairs for the estimator, with the labels and weights as checked tensors.
+
+    The inputs pass through unchanged, since the estimator checks them itself.
+    """
     tables: list[Any] = list(loader)
     if not all(
         isinstance(t, Batch) or (isinstance(t, tuple | list) and len(t) == 2) for t in tables
@@ -88,6 +106,7 @@ def _tables(predictor: Any, loader: Loader) -> Iterator[Batch]:
         raise ValueError("Pass the held-out rows as a list of pairs, such as `[(X, y)]`.")
     if not tables:
         raise ValueError(EMPTY_LOADER)
+
     while isinstance(predictor, Preprocessed):
         predictor = predictor.estimator
     names = getattr(predictor, "target_names_in_", None)
@@ -96,18 +115,24 @@ def _tables(predictor: Any, loader: Loader) -> Iterator[Batch]:
     for table in tables:
         _, targets, weights = Batch(*table)
         y = as_like(in_order(targets, names), like)
-        weight = None if weights is None else as_like(in_order(weights, names), like)
+        weight = None
+        if weights is not None:
+            weight = as_like(in_order(weights, names), like)
         labels.append(Batch(torch.arange(len(y), device="cpu"), y, weight))
-    # Rows of weight 0 stay in, as any kind of table is hard to index.
+
+    # This pass only checks. Its batches lack the rows of weight 0, which cannot be dropped from
+    # every kind of table.
     for _ in BatchFormat().read_checked(labels):
         pass
     return (batch._replace(x=table[0]) for batch, table in zip(labels, tables))
 
 
 def as_pandas(values: Any) -> Any:
-    """Return a frame or a column of polars or Arrow as one of pandas, and all else as it is."""
+    """Convert a polars or Arrow frame or column to pandas, and return anything else unchanged."""
     # Looked up on the type, since a DataFrame's attributes include its columns.
-    return values.to_pandas() if hasattr(type(values), "to_pandas") else values
+    if hasattr(type(values), "to_pandas"):
+        return values.to_pandas()
+    return values
 
 
 def in_order(values: Any, names: list[object] | None) -> Any:
@@ -115,7 +140,8 @@ def in_order(values: Any, names: list[object] | None) -> Any:
     values = as_pandas(values)
     if not hasattr(values, "columns"):
         return values
-    names = list(values.columns) if names is None else names
+    if names is None:
+        names = list(values.columns)
     if sorted(map(str, values.columns)) != sorted(map(str, names)):
         raise ValueError(
             f"The targets have the columns {list(values.columns)}, but the estimator was fitted "
@@ -125,8 +151,10 @@ def in_order(values: Any, names: list[object] | None) -> Any:
 
 
 def labelled(y: Any) -> Any:
-    """Return where targets are not missing, in a form that can be their weight."""
+    """Return the mask of the labels that are present, in a form that can be their weight."""
     if isinstance(y, Tensor):
         return ~y.isnan()
     y = as_pandas(y)
-    return y.notna() if hasattr(y, "notna") and y.ndim == 2 else ~np.isnan(np.asarray(y, float))
+    if hasattr(y, "notna") and y.ndim == 2:
+        return y.notna()
+    return ~np.isnan(np.asarray(y, float))

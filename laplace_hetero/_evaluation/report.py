@@ -28,16 +28,40 @@ COLUMNS = {
 }
 
 
+def _cell(value: object, style: str) -> str:
+    return "-" if value is None else format(value, style)
+
+
 class Comparison(Stored):
     """Scores by posterior. Print it, read ``rows``, or call ``to_dataframe()``.
 
     Attributes
     ----------
     rows : list of dict
-        One per posterior, after one for the MAP. A value that does not apply is None, and
-        ``reason`` says why a posterior was skipped.
+        One for the MAP, and then one per posterior. Their keys are the columns in the notes. A
+        value that does not apply is None.
     level : float
         The mass of the intervals behind ``coverage`` and ``width``.
+
+    Notes
+    -----
+    These are the columns:
+
+    - ``subset``, ``structure``: the posterior. The first row is the network alone, the MAP.
+    - ``log_evidence``, ``prior_precision``: the evidence, and the one prior precision that
+      maximizes it. The MAP and the calibrated rows have neither.
+    - ``log_likelihood``, ``crps``, ``rmse``: the test scores per target value.
+    - ``coverage``, ``width``: the share of test labels inside the central intervals at ``level``,
+      and those intervals' mean width.
+    - ``epistemic_share``: the mean of the epistemic variance over the total variance.
+    - ``fit_seconds``, ``predict_seconds``: the time to fit and tune the posterior, and to predict
+      the test rows.
+    - ``n_weights``, ``megabytes``: the number of covered weights, and the size of the stored
+      curvature.
+    - ``reason``: why a posterior was skipped, such as its size.
+
+    Choose by the test scores. The evidence is not comparable between subsets, since fixed weights
+    pay no prior, and that of ``"lowrank"`` is too high by the eigenvalues that it drops.
     """
 
     def __init__(self, rows: list[Row], level: float) -> None:
@@ -53,8 +77,7 @@ class Comparison(Stored):
     def __repr__(self) -> str:
         columns = []
         for key, (heading, style) in COLUMNS.items():
-            values = (row[key] for row in self.rows)
-            cells = [heading, *("-" if v is None else format(v, style) for v in values)]
+            cells = [heading, *(_cell(row[key], style) for row in self.rows)]
             pad = str.rjust if style else str.ljust
             columns.append([pad(cell, max(map(len, cells))) for cell in cells])
         lines = ["  ".join(cells) for cells in zip(*columns)]

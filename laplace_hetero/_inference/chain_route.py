@@ -17,7 +17,7 @@ from .predictor import NOISE_POSITIONS, Kept, Noise, Parts, Predictor, join
 class ChainRoute(NamedTuple):
     """The fast way to predict with a multilayer perceptron.
 
-    ``module`` computes the ``network``'s mean and epistemic variance with a hand-written backward
+    ``module`` computes the ``network``'s mean and epistemic variance with an explicit backward
     pass. It is given at most ``rows`` rows at a time.
     """
 
@@ -46,7 +46,8 @@ class ChainRoute(NamedTuple):
         if len(x) <= self.rows:
             parts = predict(x)
         else:
-            parts = join(map(predict, x.split(self.rows)))
+            chunks = x.split(self.rows)
+            parts = join(map(predict, chunks))
         if not math.isfinite(sum(part.sum().item() for part in (x, *parts))):
             return None
         if kept is not None:

@@ -48,7 +48,7 @@ class Approximation:
     batches: BatchFormat = field(default_factory=BatchFormat)
 
     def snapshot(self, model: nn.Module) -> nn.Module:
-        """Return a private copy of the model, in float32 or wider unless the subset is a last layer."""
+        """Return a private copy of the model. Only a last-layer fit keeps half precision."""
         return snapshot(model, widen=not isinstance(self.subset, LastLayer))
 
     def network(

@@ -40,7 +40,7 @@ def _on_device(tensor: Tensor | None, device: torch.device) -> Tensor | None:
 
 @dataclass(frozen=True, eq=False)
 class FittedModel(Linearized):
-    """A Laplace approximation: a ``Fit`` and a ``Prior``. It is immutable, so threads may curvature_scale it.
+    """A Laplace approximation: a ``Fit`` and a ``Prior``. Immutable, so threads may share it.
 
     Costly results, such as the posterior's factorization, are cached on first use.
 
@@ -195,7 +195,7 @@ class FittedModel(Linearized):
 
     @cached_property
     def _head_moments(self) -> HeadMoments | None:
-        """The closed-form moments of a posterior over a natural head alone, or None if it has none."""
+        """The closed form of the linearized moments, if only a natural head is covered."""
         network = self.fit.network
         if network.sole_head is None or self.total_shift is not None or self.bias is not None:
             return None
@@ -212,7 +212,7 @@ class FittedModel(Linearized):
 
     @cached_property
     def chain_route(self) -> ChainRoute | None:
-        """The autograd-free predictor, if the network is a multilayer perceptron for which it pays."""
+        """The autograd-free predictor, or None unless a multilayer perceptron gains by it."""
         is_light = self.fit.approximation.structure == "kron" or self.network.size <= _FEW_WEIGHTS
         if not is_light:
             return None

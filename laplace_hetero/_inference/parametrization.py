@@ -14,8 +14,10 @@ _LEAST_VALUES = 30
 _CLEAR_GAIN = 0.5
 
 
-def parametrization_sums(mean: Tensor, precision: Tensor, y: Tensor, weight: Tensor | None) -> Tensor:
-    """Return the weighted sums ``(10, K)`` over ``N`` positions that ``check_parametrization`` needs.
+def parametrization_sums(
+    mean: Tensor, precision: Tensor, y: Tensor, weight: Tensor | None
+) -> Tensor:
+    """Return the weighted sums ``(10, K)`` that ``check_parametrization`` compares.
 
     ``mean`` and ``precision`` ``(N, K)`` are the outputs read as natural parameters, and ``raw``
     below is the first output itself. The sums are of: 1; five moments of ``y`` and ``raw``; the

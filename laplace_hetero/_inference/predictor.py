@@ -119,7 +119,7 @@ class Predictor:
     shift : Tensor or None
         A step ``(P,)`` in the weights that moves the linearized mean.
     head_moments : callable
-        Returns None, or a covers_only_head form from a natural head's features and linear outputs to the
+        Returns None, or a closed form from a natural head's features and linear outputs to the
         linearized moments. That takes fewer operations than the Jacobian, and more memory.
     noise : callable, optional
         The noise model, for a network that predicts only a mean.
@@ -154,7 +154,7 @@ class Predictor:
         method: Callable[[Chunk], Parts],
         tracer: Tracer | None = None,
     ) -> Parts:
-        """Apply ``method`` to every chunk of rows, check that its results are finite, and join them."""
+        """Apply ``method`` to each chunk of rows, and join the results, which must be finite."""
         results = []
         tracer = tracer or self.tracer
         kept = self.kept
@@ -190,7 +190,7 @@ class Predictor:
         return chunk.jacobian(self.network.layout.mean_direction(output), False)
 
     def over_kept(self, kept: Kept, reduce: Callable[[Jacobian], Parts]) -> Tensor:
-        """Apply ``reduce`` to the mean's Jacobian of each kept chunk, and concatenate the results."""
+        """Apply ``reduce`` to the mean's Jacobian of each kept chunk, and join the results."""
 
         def reduced(rows: Inputs | Jacobian) -> Parts:
             if isinstance(rows, Jacobian):
@@ -235,12 +235,12 @@ class Predictor:
         )
 
     def summaries(self, chunk: Chunk) -> Parts:
-        """Return one vector for each row, which summarizes the readout features of its positions."""
+        """Return one vector for each row, which summarizes its positions' readout features."""
         covariates = self._covariates(chunk, self._jacobian(chunk))
         return (summaries(covariates, chunk.x, self.network.readout.axes),)
 
     def _reduce(self, reduce: Callable[[Root], Parts], jacobian: Jacobian) -> Parts:
-        """Apply ``reduce`` to the roots of ``J Sigma J^T``, block by block, and join the results."""
+        """Apply ``reduce`` to each block's root of ``J Sigma J^T``, and join the results."""
         return join(map(reduce, self.posterior.roots(jacobian)))
 
     def marginals(self, chunk: Chunk) -> Parts:
@@ -257,7 +257,7 @@ class Predictor:
         return self.linearize(chunk, partial(self._reduce, _variance))
 
     def covariances(self, chunk: Chunk) -> Parts:
-        """Return the mean, the noise, and the epistemic covariance ``(..., K, K)`` of the targets."""
+        """Return the mean, the noise, and the targets' epistemic covariance ``(..., K, K)``."""
         mean = self.network.layout.mean(chunk.output)
         if mean.shape[-1] == 1:
             mean, noise, variance = self.marginals(chunk)
@@ -268,7 +268,7 @@ class Predictor:
         return self.linearize(chunk, partial(self._reduce, _covariance))
 
     def _dense(self, change: Callable[[Tensor], Tensor], jacobian: Jacobian) -> Parts:
-        """Return the Jacobian as a dense ``(N, K, P)``, with ``change`` applied to its last axis."""
+        """Return the Jacobian as a dense ``(N, K, P)``, after the linear map ``change``."""
         size = jacobian.shape.numel()
         require_result(
             self.network, size * jacobian.width * jacobian.groups, f"A joint of {size:,} outputs"
@@ -280,7 +280,7 @@ class Predictor:
         return self.linearize(chunk, partial(self._dense, lambda vectors: vectors))
 
     def whitened(self, chunk: Chunk) -> Parts:
-        """Return the mean, the noise, and a root ``(..., K, P)`` of the joint epistemic covariance."""
+        """Return the mean, the noise, and a root ``(..., K, P)`` of the epistemic covariance."""
         return self.linearize(chunk, self.whitened_vectors)
 
     def whitened_vectors(self, jacobian: Jacobian) -> Parts:
@@ -288,7 +288,7 @@ class Predictor:
         return self._dense(self.posterior.whiten, jacobian)
 
     def exact(self, batches: Iterable[Inputs]) -> GaussianOutputs:
-        """Return the Gaussian over a natural head's linear outputs ``(f1, f2)``, before its link."""
+        """Return the Gaussian over a natural head's outputs ``(f1, f2)`` before its link."""
         network = self.network
         if len(network.heads) != 1:
             raise ValueError(_NO_HEAD)
@@ -335,7 +335,7 @@ class Predictor:
         return join(results, axis=1)
 
     def _draws(self, x: Inputs, offsets: Tensor, show_progress: bool) -> Tensor:
-        """Return the natural parameters ``(S, ..., 2K)`` with each of ``offsets`` added to the weights.
+        """Return the natural parameters ``(S, ..., 2K)`` at the weights plus each of ``offsets``.
 
         If only a natural head is covered, its features are computed once for all the draws.
         """
@@ -356,7 +356,7 @@ class Predictor:
         return head.link.natural(head.f + shift)
 
     def _forward_draws(self, x: Inputs, offsets: Tensor, show_progress: bool) -> Iterator[Tensor]:
-        """Yield the outputs of full forward passes under the drawn weights, some draws at a time."""
+        """Yield the outputs of whole forward passes at drawn weights, some draws at a time."""
         network = self.network
         module = replicate(network.module)
 

@@ -29,7 +29,7 @@ class Prior(NamedTuple):
             raise ValueError(f"`temperature` must be positive and finite, not {self.temperature}.")
 
     def check_lengths(self, sizes: list[int], structure: str) -> None:
-        """Raise unless the precision and the mean have lengths that suit tensors of these ``sizes``."""
+        """Raise unless the prior's vectors suit parameter tensors of these ``sizes``."""
         by_weight = {sum(sizes): "one per weight"}
         if structure == "gp" and len(self.precision) != 1:
             raise ValueError('"gp" takes one `prior_precision` for all weights, not a vector.')
@@ -67,7 +67,7 @@ class Prior(NamedTuple):
         )
 
     def by_weight(self, sizes: list[int]) -> Tensor:
-        """Return the precision of each weight in float64: ``(P,)``, or ``(1,)`` if all share one."""
+        """Return each weight's precision in float64: ``(P,)``, or ``(1,)`` if all share one."""
         precision = self.precision.double()
         if len(precision) in (1, sum(sizes)):
             return precision

@@ -52,7 +52,7 @@ def starting_at(
 
 
 def adam_steps(fitted: FittedModel, n_steps: int, lr: float, show: bool) -> FittedModel:
-    """Raise the evidence by ``n_steps`` of Adam in the log prior precision, as laplace-torch does."""
+    """Raise the evidence by Adam steps in the log prior precision, as laplace-torch does."""
     with own_modes(fitted.fit.network.device, grad=True):
         log_precision = fitted.prior.precision.detach().double().log().requires_grad_()
         optimizer = torch.optim.Adam([log_precision], lr=lr)
@@ -181,7 +181,7 @@ def _repeated(values: Tensor, weight: Tensor) -> Tensor:
 
 
 def _evaluate(loss: Loss, mean: Tensor, variance: Tensor, y: Tensor) -> float:
-    """Return the value of a custom validation loss, which is a function or a torchmetrics metric."""
+    """Return the value of a custom validation loss: a function or a torchmetrics metric."""
     if not isinstance(loss, Metric):
         return float(loss(mean, variance, y))
 

@@ -83,7 +83,9 @@ class WeightDraws(NamedTuple):
                 noise = torch.empty(
                     groups, len(block), self.size, dtype=network.dtype, device=network.device
                 )
-                pieces.append(self._mean_changes(predictor, noise.normal_(generator=generator), apart))
+                pieces.append(
+                    self._mean_changes(predictor, noise.normal_(generator=generator), apart)
+                )
             return torch.cat(pieces, -1).movedim(-1, 0)
 
     def coordinates(self) -> Tensor:

@@ -1,4 +1,4 @@
-"""Training in which the evidence sets the prior and says when to stop."""
+"""Training by evidence: the marginal likelihood sets the prior precisions and the time to stop."""
 
 import math
 import warnings
@@ -24,14 +24,18 @@ from .._network.batches import Loader, progress
 from .._network.calling import own_modes
 from .._warnings import ConvergenceWarning
 from .loop import restored_on_failure, training_copy
-from .steps import FirstOrder, GaussNewton, Objective, Problem
+from .steps import AdamEpochs, GaussNewton, Objective, Problem
 
+# The most weights for which "auto" takes a full curvature, which is factored in every round.
 _MOST_WEIGHTS_FOR_FULL = 3000
+# The floor of the `Objective`'s degrees-of-freedom factor, which must stay positive.
 _LEAST_SHARE = 0.2
+# Adam's learning rate when a trained model is trained further.
 _LATER_RATE = 2e-3
 # A smaller gain in log evidence per target value counts as none.
 _LEAST_GAIN = 0.002
-_PATIENCE = {GaussNewton: 4, FirstOrder: 8}
+# Training stops after this many rounds in a row without a gain.
+_PATIENCE = {GaussNewton: 4, AdamEpochs: 8}
 # Added to both sides of MacKay's ratio, as a weak Gamma hyperprior would. Without it, an unused
 # tensor's precision runs to infinity, and takes the epistemic variance to zero with it.
 _HYPERPRIOR = 0.1
@@ -43,7 +47,7 @@ _WEAK_ROUNDS = 3
 
 
 def choose_structure(requested: str, n_weights: int) -> str:
-    """Return "full" or "kron"; "auto" takes the first if it is affordable in every round."""
+    """Return the Hessian structure to train with. "auto" is "full" for few weights, else "kron"."""
     if requested not in ("auto", "full", "kron"):
         raise ValueError(
             f'`hessian_structure` must be "auto", "full" or "kron", not {requested!r}.'
@@ -54,7 +58,10 @@ def choose_structure(requested: str, n_weights: int) -> str:
 
 
 def _mackay_step(fitted: FittedModel) -> tuple[FittedModel, float]:
-    """Take one step of MacKay's fixed point; also return the number of effective parameters."""
+    """Update each parameter tensor's prior precision by one step of MacKay's fixed point.
+
+    Return the updated model, and the effective number of parameters before the step.
+    """
     fitted = fitted.with_prior(fitted.prior.precision.expand(len(fitted.sizes)))
     effective = fitted.effective_parameters()
     squares = fitted.prior.group_sums(fitted.prior_offset().square(), fitted.sizes)
@@ -63,12 +70,16 @@ def _mackay_step(fitted: FittedModel) -> tuple[FittedModel, float]:
 
 
 def _share(fitted: FittedModel, effective: float) -> float:
-    """Return the ``share`` of the ``Objective``."""
+    """Return the degrees-of-freedom factor ``1 - effective parameters / values``, floored."""
     return max(_LEAST_SHARE, 1 - effective / fitted.fit.totals.n_values)
 
 
 class _Run(NamedTuple):
-    """The best round of one start, the record of all its rounds, and whether they stalled."""
+    """The result of training from one start.
+
+    ``best`` is the model of the round with the highest evidence, and ``history`` has a record of
+    each round. ``converged`` says whether the evidence stopped rising before the rounds ran out.
+    """
 
     best: FittedModel
     history: list[dict[str, float | list[float]]]
@@ -93,9 +104,8 @@ def train_by_evidence(
 
     Each round moves the weights, fits the curvature, and sets one prior precision per parameter
     tensor by MacKay's fixed point. Training stops when the evidence no longer rises, so it needs
-    no validation set. A result with few effective parameters gets a second start under a weaker
-    prior, and the better evidence wins. Standardize inputs and targets first. After a failure or
-    an interruption, the model is as it was.
+    no validation set. Standardize inputs and targets first. After a failure or an interruption,
+    the model is as it was.
 
     Parameters
     ----------
@@ -104,25 +114,44 @@ def train_by_evidence(
     train_loader : iterable
         Batches, as for ``fit``. It is read many times, and no batch is kept.
     hessian_structure : {"auto", "full", "kron"}
-        ``"auto"`` is full up to 3,000 trainable weights. Full takes Gauss-Newton steps in
-        evaluation mode. Kron takes Adam steps in training mode, and so does full if the loader's
-        rows change from pass to pass.
+        ``"auto"`` is full up to 3,000 trainable weights, and kron beyond. The structure also
+        decides how the weights are moved; see the notes.
     max_rounds : int
         The most rounds of each start. If the evidence is still rising then, a warning says so.
     lr : float
         Adam's first learning rate. Gauss-Newton steps need none.
     progress_bar : bool
         Whether to show progress.
-    dict_key_x, dict_key_y, dict_key_weight : str
-        The keys of the inputs, the targets and their weights in mapping batches.
+    dict_key_x : str
+        The key of the inputs in mapping batches.
+    dict_key_y : str
+        The key of the targets in mapping batches.
+    dict_key_weight : str, optional
+        The key of the targets' weights in mapping batches.
     likelihood : str or StudentTLikelihood
-        The noise's law, as in ``Laplace(...)``.
+        The distribution of the noise, as in ``Laplace(...)``.
 
     Returns
     -------
     HeteroFullLaplace or HeteroKronLaplace
         Fitted at the model's new weights. Its ``history`` holds a dict per round of the winning
         start: ``log_evidence``, ``log_likelihood``, ``effective_parameters``, ``prior_precision``.
+
+    Notes
+    -----
+    There are two routes. With a full curvature, a round is several Levenberg-Marquardt (damped
+    Gauss-Newton) steps in evaluation mode, which share that curvature and are corrected by L-BFGS.
+    Large batches are fastest there. With Kronecker factors, a round is whole epochs of Adam in
+    training mode. A full curvature takes Adam steps too if two passes over the loader give
+    different losses, as under ``drop_last`` with shuffling. Either route runs in one process, and
+    stops once a few rounds in a row gain little evidence.
+
+    On few rows, the first prior can flatten the network before it has learned the signal. So a
+    result with fewer than 25 effective parameters gets a second start from the same first weights,
+    under a weaker prior. The start with the better evidence wins.
+
+    The result has one prior precision per parameter tensor. Do not call
+    ``optimize_prior_precision()`` on it, which would replace them with one value.
     """
     if isinstance(train_loader, Iterator):
         raise ValueError(
@@ -147,7 +176,7 @@ def train_by_evidence(
 
 
 def continue_training(la: HeteroLaplace, loader: Loader, max_rounds: int) -> None:
-    """Train what ``train_by_evidence`` returned on other rows, from its weights and its prior."""
+    """Train a result of ``train_by_evidence`` on other rows, from its weights and its prior."""
     history = la.history
     _train(la, loader, max_rounds, _LATER_RATE, False, la.fitted_model.prior)
     la.history = history + la.history
@@ -156,7 +185,11 @@ def continue_training(la: HeteroLaplace, loader: Loader, max_rounds: int) -> Non
 def _train(
     la: HeteroLaplace, loader: Loader, max_rounds: int, lr: float, show: bool, prior: Prior | None
 ) -> None:
-    """Train ``la``'s model and fit ``la``. With a ``prior``, go on from an earlier training."""
+    """Train ``la``'s model in place, and give ``la`` the posterior of the best round.
+
+    With a ``prior``, this continues an earlier training: there is then no second start, and no
+    warning if the rounds run out.
+    """
     model = la.model
     approximation = la.approximation
     refit = partial(fit_curvature, model, loader, approximation)
@@ -167,11 +200,14 @@ def _train(
         problem = Problem(twin, la.params, loader, first.network.batches, approximation.family)
         newton = approximation.structure == "full" and problem.repeats()
         first_weights = problem.vector()
-        share = 1.0 if prior is None else _share(first, float(first.effective_parameters().sum()))
+        share = 1.0
+        if prior is not None:
+            share = _share(first, float(first.effective_parameters().sum()))
 
         def run(start: FittedModel, held_rounds: int) -> _Run:
+            """Train from the first weights, with a fixed prior in the first ``held_rounds``."""
             problem.assign(first_weights)
-            step = GaussNewton(problem) if newton else FirstOrder(problem, lr)
+            step = GaussNewton(problem) if newton else AdamEpochs(problem, lr)
             for _ in range(held_rounds):
                 step(start.fit, Objective(start.precision), False)
                 start = replace(start, fit=refit())
@@ -187,11 +223,12 @@ def _train(
                 ConvergenceWarning,
                 stacklevel=3,
             )
+
         best = winner.best.fit.network.module
-        kept = dict(chain(best.named_parameters(), best.named_buffers()))
+        best_tensors = dict(chain(best.named_parameters(), best.named_buffers()))
         with torch.no_grad():
             for name, tensor in chain(twin.named_parameters(), twin.named_buffers()):
-                tensor.copy_(kept[name])
+                tensor.copy_(best_tensors[name])
     la.fitted_model = winner.best
     la.history = winner.history
 
@@ -199,17 +236,21 @@ def _train(
 def _best_round(
     fitted: FittedModel,
     refit: Callable[[], Fit],
-    step: GaussNewton | FirstOrder,
+    step: GaussNewton | AdamEpochs,
     max_rounds: int,
     show: bool,
     share: float,
 ) -> _Run:
-    """Run rounds until the evidence stalls."""
+    """Alternate weight steps, curvature fits and prior updates until the evidence stops rising.
+
+    ``refit`` fits the curvature at the present weights, and ``share`` is the ``Objective``'s in the
+    first round.
+    """
     values = fitted.fit.totals.n_values
     history: list[dict[str, float | list[float]]] = []
     best = fitted
     best_evidence = -math.inf
-    mark = -math.inf
+    evidence_at_last_gain = -math.inf
     stalls = 0
     for _ in progress(range(max_rounds), show, "Training by evidence (at most)"):
         step(fitted.fit, Objective(fitted.precision, share), stalls > 0)
@@ -224,12 +265,15 @@ def _best_round(
                 "prior_precision": fitted.prior.precision.tolist(),
             }
         )
+
         if evidence > best_evidence:
             best = fitted
             best_evidence = evidence
-        if evidence > mark + _LEAST_GAIN * values:
-            mark = evidence
+        if evidence > evidence_at_last_gain + _LEAST_GAIN * values:
+            evidence_at_last_gain = evidence
             stalls = 0
-        elif (stalls := stalls + 1) == _PATIENCE[type(step)]:
-            return _Run(best, history, True)
+        else:
+            stalls += 1
+            if stalls == _PATIENCE[type(step)]:
+                return _Run(best, history, True)
     return _Run(best, history, False)

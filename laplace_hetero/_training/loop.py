@@ -1,4 +1,4 @@
-"""What every training loop here owes the user's model."""
+"""Helpers of the training loops: restoring a model after a failure, and choosing its modes."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +14,10 @@ from .._network.inputs import Inputs
 
 @contextmanager
 def restored_on_failure(model: nn.Module) -> Iterator[None]:
-    """Put back the gradients afterwards, and after a failure the weights too."""
+    """Clear the model's gradients for a block of code, and restore them afterwards.
+
+    If the block raises, the parameters and buffers are restored too.
+    """
     grads = {weight: weight.grad for weight in model.parameters()}
     values = {t: t.detach().clone() for t in (*model.parameters(), *model.buffers())}
     for weight in grads:
@@ -32,9 +35,9 @@ def restored_on_failure(model: nn.Module) -> Iterator[None]:
 
 
 def training_copy(model: nn.Module, batches: BatchFormat, x: Inputs | None) -> nn.Module:
-    """Return a copy that shares the model's tensors, and computes what its snapshot will.
+    """Return a module to train: it shares the model's tensors, and runs as the fit's snapshot will.
 
-    ``x`` is a few rows of input.
+    ``x`` is a few rows of input, which show how the model takes mappings.
     """
     twin = replicate(model)
     disable_shortcuts(twin)
@@ -43,7 +46,7 @@ def training_copy(model: nn.Module, batches: BatchFormat, x: Inputs | None) -> n
 
 
 def start_training(model: nn.Module) -> None:
-    """Enter training mode, but leave frozen parts, and so their running statistics, alone."""
+    """Enter training mode, except in frozen modules, whose running statistics must not move."""
     model.train()
     for module in model.modules():
         weights = list(module.parameters())

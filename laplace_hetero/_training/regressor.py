@@ -16,7 +16,7 @@ from .._inference.fitted_model import check_draws
 from .._math.heads import NaturalHeteroscedasticHead, ToNatural
 from .._math.natural import NaturalNLLLoss
 from .._math.predictive import HeteroscedasticPredictive
-from .._network.batches import Loader, check_finite, progress, repeatable
+from .._network.batches import Batch, Loader, check_finite, progress, repeatable
 from .._network.calling import own_modes, run
 from .._network.copies import replicate
 from .._network.inputs import to_device
@@ -25,13 +25,21 @@ from .._pickles import Stored
 from .._storage import checkpoint, identity
 from .loop import restored_on_failure, start_training, training_copy
 
-# The curvature is full up to this many weights in a block, and this many numbers in all.
+# The default curvature is full up to this many weights in one target's block, and this many
+# elements in all the blocks. Beyond either, it is Kronecker-factored.
 _MOST_FOR_FULL = 2048
 _MOST_ELEMENTS = 2**25
 
 
+def _count_values(batch: Batch) -> float:
+    """Return the number of a batch's target values, or the sum of their weights."""
+    if batch.weight is None:
+        return batch.y.numel()
+    return float(batch.weight.sum())
+
+
 class _RegressorPredictive(HeteroscedasticPredictive):
-    """The predictive, under torchregress's names too."""
+    """A predictive that also has torchregress's attributes ``std``, ``samples`` and ``extra``."""
 
     samples: Tensor
 
@@ -114,9 +122,11 @@ class HeteroscedasticLaplaceRegressor(Stored, nn.Module):
         self.register_load_state_dict_post_hook(_load_posterior)
 
     def _model(self) -> nn.Module:
+        """Return the backbone, head and link as one module that gives natural parameters."""
         return nn.Sequential(self.base_model, self.head, self.link)
 
     def _affordable_structure(self) -> str:
+        """Return the default Hessian structure: "full" if that is small enough, and else "kron"."""
         if self.subset_of_weights == "subnetwork":
             return "full"
         covered = self.head if self.subset_of_weights == "last_layer" else self._model()
@@ -127,20 +137,30 @@ class HeteroscedasticLaplaceRegressor(Stored, nn.Module):
         elif isinstance(covered, nn.Linear):
             targets = max(1, covered.out_features // 2)
         block = size // targets
-        return "full" if block <= _MOST_FOR_FULL and size * block <= _MOST_ELEMENTS else "kron"
+        if block <= _MOST_FOR_FULL and size * block <= _MOST_ELEMENTS:
+            return "full"
+        return "kron"
 
     def _new_laplace(self, stored: Mapping[str, Any] | None = None) -> HeteroLaplace:
-        """Return an unfitted posterior. A ``stored`` one settles what was left open."""
+        """Return an unfitted Laplace object for the backbone and the head.
+
+        A ``stored`` checkpoint supplies the structure and the backend, where the user gave none.
+        """
         structure = self.hessian_structure
         backend = self.backend
-        choices = {} if stored is None else checkpoint.stored_choices(stored)
+        choices: Mapping[str, Any] = {}
+        if stored is not None:
+            choices = checkpoint.stored_choices(stored)
         if choices:
             structure = structure or choices["structure"][1]
-            backend = backend or (HeteroEF if choices["curvature"] == "ef" else None)
+            if backend is None and choices["curvature"] == "ef":
+                backend = HeteroEF
+
         head: dict[str, Any] = {}
         if self.subset_of_weights == "last_layer":
             head["last_layer_name"] = "1"
-        return our_class(self.subset_of_weights, structure or self._affordable_structure())(
+        cls = our_class(self.subset_of_weights, structure or self._affordable_structure())
+        return cls(
             self._model(),
             prior_precision=self.prior_precision + self.jitter,
             backend=backend,
@@ -190,24 +210,27 @@ class HeteroscedasticLaplaceRegressor(Stored, nn.Module):
     def _train(
         self, loader: Loader, approximation: Approximation, lr: float, epochs: int, show: bool
     ) -> None:
+        """Minimize the negative log-likelihood plus the head's weight penalty with Adam."""
         form = approximation.batches
         loss_fn = NaturalNLLLoss(approximation.family, reduction="sum")
-        sizes = [
-            y.numel() if w is None else float(w.sum()) for _, y, w in form.read_checked(loader)
-        ]
+        sizes = [_count_values(batch) for batch in form.read_checked(loader)]
         weights = [weight for weight in self.parameters() if weight.requires_grad]
         device = weights[0].device
         model = training_copy(self._model(), form, None)
         optimizer = torch.optim.Adam(weights, lr=lr)
         start_training(model)
+
         for epoch in progress(range(epochs), show, "Training"):
             for index, (x, y, weight) in form.read(loader):
                 optimizer.zero_grad()
                 eta = run(model, to_device(x, device, weights[0].dtype))
-                # Weighted batches share one divisor, so that a weight counts across them too.
-                divisor = y.numel() if weight is None else sum(sizes) / len(sizes)
                 y = y.to(device, copy=y.is_inference())
-                loss = loss_fn(eta, y, None if weight is None else weight.to(device)) / divisor
+                if weight is None:
+                    loss = loss_fn(eta, y, None) / y.numel()
+                else:
+                    # Weighted batches share one divisor, so that a weight counts across them too.
+                    divisor = sum(sizes) / len(sizes)
+                    loss = loss_fn(eta, y, weight.to(device)) / divisor
                 penalty = sum(parameter.square().sum() for parameter in self.head.parameters())
                 loss = loss + 0.5 * self.prior_precision * penalty / sum(sizes)
                 remedy = f"Training diverged in epoch {epoch}: lower `lr`, or standardize the data."
@@ -216,14 +239,16 @@ class HeteroscedasticLaplaceRegressor(Stored, nn.Module):
                 optimizer.step()
 
     def fitted_laplace(self) -> HeteroLaplace:
-        """Return ``laplace``, or raise if there is none yet."""
+        """Return the fitted Laplace object, or raise if ``fit`` has not run yet."""
         if self.laplace is None:
             raise AttributeError("The regressor is not fitted. Run `fit(train_loader)` first.")
         return self.laplace
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Move the posterior with the weights, in ``to``, ``double`` and their like."""
-        moved = None if self.laplace is None else self.laplace.fitted_model.converted(fn)
+        moved = None
+        if self.laplace is not None:
+            moved = self.laplace.fitted_model.converted(fn)
         super()._apply(fn, recurse)
         if self.laplace is not None and moved is not None:
             self.laplace.fitted_model = moved
@@ -250,14 +275,17 @@ class HeteroscedasticLaplaceRegressor(Stored, nn.Module):
         n_samples : int, optional
             The number of weight draws and of ``samples``; by default the regressor's own.
         """
-        n_samples = self.n_samples if n_samples is None else n_samples
+        if n_samples is None:
+            n_samples = self.n_samples
         prediction = self.fitted_laplace().predict_distribution(
             x, method, n_samples, generator, progress_bar=progress_bar
         )
         result = object.__new__(_RegressorPredictive)
         vars(result).update(vars(prediction))
         samples = result.sample((n_samples,), generator).movedim(0, 1)
-        result.samples = samples.squeeze(-1) if samples.shape[-1] == 1 else samples
+        if samples.shape[-1] == 1:
+            samples = samples.squeeze(-1)
+        result.samples = samples
         return result
 
     def __getstate__(self) -> dict[str, Any]:
@@ -265,7 +293,8 @@ class HeteroscedasticLaplaceRegressor(Stored, nn.Module):
         state = super().__getstate__()
         names = self.laplace and vars(self.laplace.fitted_model.network.module).get(ERASED)
         if names:
-            erase(model := replicate(self._model()), names)
+            model = replicate(self._model())
+            erase(model, names)
             state["_modules"] = dict(zip(self._modules, model.children()))
         return state
 
@@ -303,6 +332,7 @@ class HeteroscedasticLaplaceRegressor(Stored, nn.Module):
 
 
 def _load_posterior(regressor: HeteroscedasticLaplaceRegressor, keys: object) -> None:
+    """Rebuild the regressor's stored posterior. This hook runs after the weights have loaded."""
     stored = vars(regressor).pop("_stored", {}).get("laplace")
     la = None
     if stored is not None:

@@ -15,18 +15,22 @@ from .._network.calling import run
 from .._network.inputs import to_device
 from .loop import start_training
 
+# Levenberg-Marquardt's initial damping, which is added to the prior precision.
 _FIRST_DAMPING = 100.0
+# One curvature serves at most this many accepted steps, and this many trial steps in all.
 _STEPS_PER_CURVATURE = 15
 _TRIES_PER_CURVATURE = 30
+# A round of Adam runs whole epochs until it has taken at least this many steps.
 _LEAST_ADAM_STEPS = 100
 
 
 class Objective(NamedTuple):
-    """``sum(loss + (1 - share) log(tau) / 2) + sum(prior * weights^2) / 2``.
+    """The training loss ``sum(loss + (1 - share) log(tau) / 2) + sum(prior * weights^2) / 2``.
 
-    With ``share = 1`` this is the negative log posterior. The evidence also charges a higher
-    precision for the curvature it adds, and ``share = 1 - effective parameters / values`` stands
-    in for that charge, as the divisor ``N - P`` does in least squares.
+    ``tau`` is the predicted noise precision, and ``prior`` the prior precision. With ``share = 1``
+    this is the negative log posterior. ``share = 1 - effective parameters / target values`` is a
+    degrees-of-freedom correction, like the divisor ``N - P`` in least squares. It keeps the noise
+    from shrinking to the training residuals.
     """
 
     prior: Tensor
@@ -34,7 +38,10 @@ class Objective(NamedTuple):
 
 
 class Problem:
-    """A model's trainable weights as one float64 vector, and the loss of a loader's batches."""
+    """The optimization problem: a model's loss on a loader, as a function of a weight vector.
+
+    The vector holds the trainable ``weights`` in float64. ``form`` reads the loader's batches.
+    """
 
     def __init__(
         self,
@@ -52,15 +59,17 @@ class Problem:
         self.sizes = [weight.numel() for weight in weights]
 
     def vector(self) -> Tensor:
+        """Return the present weights as one float64 vector."""
         return torch.cat([weight.detach().flatten() for weight in self.weights]).double()
 
     @torch.no_grad()
     def assign(self, vector: Tensor) -> None:
+        """Copy a vector into the model's weights."""
         for weight, part in zip(self.weights, vector.split(self.sizes)):
             weight.copy_(part.view_as(weight))
 
     def batches(self, share: float) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield each batch's summed loss and its gradient."""
+        """Yield each batch's summed loss, with the ``Objective``'s ``share``, and its gradient."""
         device = self.weights[0].device
         dtype = self.weights[0].dtype
         for _, batch in self.form.read(self.loader):
@@ -68,7 +77,9 @@ class Problem:
             mean, precision = mean_and_precision(eta.double())
             y, weight = observed(batch.y, batch.weight, mean)
             losses = self.family.loss(mean, precision, y) + 0.5 * (1 - share) * precision.log()
-            loss = (losses if weight is None else weight * losses).sum()
+            if weight is not None:
+                losses = weight * losses
+            loss = losses.sum()
             grads = torch.autograd.grad(loss, self.weights, materialize_grads=True)
             yield loss.detach(), torch.cat([g.flatten() for g in grads]).double()
 
@@ -77,16 +88,19 @@ class Problem:
         self.assign(vector)
         gradient = objective.prior * vector
         total = 0.5 * gradient @ vector
-        for loss, more in self.batches(objective.share):
+        for loss, batch_gradient in self.batches(objective.share):
             total = total + loss
-            gradient = gradient + more
-        value = float(total + 0 * gradient.sum())
-        return value if math.isfinite(value) else math.inf, gradient
+            gradient = gradient + batch_gradient
+        value = float(total + 0 * gradient.sum())  # NaN if the gradient is not finite.
+        if not math.isfinite(value):
+            value = math.inf
+        return value, gradient
 
     def repeats(self) -> bool:
-        """Whether two passes give the same loss, which a line search needs."""
+        """Return whether two passes over the loader give one loss, as a line search needs."""
         self.model.eval()
-        first, second = (sum(float(loss) for loss, _ in self.batches(1.0)) for _ in range(2))
+        first = sum(float(loss) for loss, _ in self.batches(1.0))
+        second = sum(float(loss) for loss, _ in self.batches(1.0))
         return math.isclose(first, second, rel_tol=100 * torch.finfo(self.weights[0].dtype).eps)
 
 
@@ -102,10 +116,12 @@ class GaussNewton:
         self.damping = _FIRST_DAMPING
 
     def _solver(self, fit: Fit, prior: Tensor) -> Callable[[Tensor], Tensor]:
+        """Return a function that multiplies a vector by ``(H + prior + damping)^-1``."""
         posterior = fit.curvature.posterior(prior + self.damping, 1.0, torch.float64)
         return lambda vector: posterior.colour(posterior.whiten(vector.unsqueeze(0))).squeeze(0)
 
     def __call__(self, fit: Fit, objective: Objective, stalled: bool) -> None:
+        """Take one round of steps with the ``fit``'s curvature. ``stalled`` is not used."""
         problem = self.problem
         problem.model.eval()
         vector = problem.vector()
@@ -115,19 +131,22 @@ class GaussNewton:
         step = -solve(gradient)
         length = 1.0
         accepted = 0
+
         for _ in range(_TRIES_PER_CURVATURE):
             new_value, new_gradient = problem.evaluate(vector + step, objective)
             if new_value < value:
                 change = new_gradient - gradient
-                if (slope := float(step @ change)) > 0:
+                slope = float(step @ change)
+                if slope > 0:
                     pairs.append((step, change, slope))
                 vector = vector + step
                 value = new_value
                 gradient = new_gradient
-                if (accepted := accepted + 1) == _STEPS_PER_CURVATURE:
+                accepted += 1
+                if accepted == _STEPS_PER_CURVATURE:
                     break
                 length = min(1.0, 1.5 * length)
-                step = -length * _corrected(solve, pairs, gradient)
+                step = -length * _lbfgs_solve(solve, pairs, gradient)
             elif accepted:
                 step = step / 3
                 length = length / 3
@@ -135,14 +154,22 @@ class GaussNewton:
                 self.damping = min(4 * self.damping, 1e16)
                 solve = self._solver(fit, objective.prior)
                 step = -solve(gradient)
-        self.damping *= 0.5 if length > 0.25 else 2.0  # Steps that were cut short call for more.
+
+        if length > 0.25:
+            self.damping *= 0.5
+        else:  # The steps had to be shortened, which calls for more damping.
+            self.damping *= 2.0
         problem.assign(vector)
 
 
-def _corrected(
+def _lbfgs_solve(
     solve: Callable[[Tensor], Tensor], pairs: list[tuple[Tensor, Tensor, float]], gradient: Tensor
 ) -> Tensor:
-    """Apply the L-BFGS update of the inverse ``solve``, by its two-loop recursion."""
+    """Multiply the gradient by the L-BFGS inverse Hessian, using the two-loop recursion.
+
+    ``solve`` applies the initial inverse Hessian. Each of ``pairs`` holds a step, the change of the
+    gradient over it, and the inner product of the two.
+    """
     factors = []
     for step, change, slope in reversed(pairs):
         factors.append(step @ gradient / slope)
@@ -153,7 +180,7 @@ def _corrected(
     return result
 
 
-class FirstOrder:
+class AdamEpochs:
     """Whole epochs of Adam, in training mode. The rate falls whenever the evidence stalls."""
 
     def __init__(self, problem: Problem, lr: float) -> None:
@@ -163,6 +190,7 @@ class FirstOrder:
         self.optimizer = torch.optim.Adam([self.vector], lr=lr, betas=(0.9, 0.99), fused=True)
 
     def __call__(self, fit: Fit, objective: Objective, stalled: bool) -> None:
+        """Take one round of epochs. ``stalled`` says that the last round gained little evidence."""
         problem = self.problem
         steps = 0
         if stalled:

@@ -59,7 +59,7 @@ def test_the_objective_equals_the_reference():
 def test_the_steps_reach_the_mode(structure, calls, left):
     model, x, y = problem(2, rows=60)
     task = steps.Problem(model, list(model.parameters()), [(x, y)], BatchFormat())
-    step = steps.GaussNewton(task) if structure == "full" else steps.FirstOrder(task, 0.02)
+    step = steps.GaussNewton(task) if structure == "full" else steps.AdamEpochs(task, 0.02)
     start = objective_of(model, x, y, 2.0, 0.7)[1].norm()
     for call in range(calls):
         la = fitted(model, x, y, "all", structure)
@@ -143,7 +143,7 @@ def test_the_first_steps_are_levenberg_marquardt_and_then_bfgs():
     (w0, _, g0), (w1, _, g1), (w2, _, _) = seen[:3]
     close(w1 - w0, -inverse @ g0)
     pair = w1 - w0, g1 - g0, float((w1 - w0) @ (g1 - g0))
-    close(w2 - w1, -steps._corrected(lambda vector: inverse @ vector, [pair], g1))
+    close(w2 - w1, -steps._lbfgs_solve(lambda vector: inverse @ vector, [pair], g1))
     assert len({value for _, value, _ in seen} & {*accumulate((s[1] for s in seen), min)}) == 16
 
 
@@ -158,7 +158,7 @@ def test_a_failed_first_step_is_retried_with_more_damping():
 def test_a_round_of_adam_is_whole_epochs_of_at_least_100_steps():
     model, x, y = problem()
     task = steps.Problem(model, list(model.parameters()), batches(x, y), BatchFormat())
-    step = steps.FirstOrder(task, 0.01)
+    step = steps.AdamEpochs(task, 0.01)
     step(
         fitted(model, x, y, "all").fitted_model.fit, steps.Objective(torch.ones(1).double()), False
     )
@@ -173,7 +173,7 @@ def test_the_corrected_inverse_is_that_of_bfgs():
         pairs.append((step, change, slope := float(step @ change)))
         left = eye - step.outer(change) / slope
         inverse = left @ inverse @ left.T + step.outer(step) / slope
-    close(steps._corrected(lambda vector: 0.3 * vector, pairs, gradient), inverse @ gradient)
+    close(steps._lbfgs_solve(lambda vector: 0.3 * vector, pairs, gradient), inverse @ gradient)
 
 
 @routes
