@@ -1,1 +1,5 @@
-"""Running and differentiating the user's model without ever writing into it."""
+"""Running and differentiating the user's model, always on private copies.
+
+Start at ``tracer.py``, which gives outputs and Jacobians. ``network.py`` holds the copy and the
+names of the weights that the posterior covers, and ``batches.py`` reads the loaders.
+"""

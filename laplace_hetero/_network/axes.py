@@ -1,4 +1,8 @@
-"""Which axis of a model's output lists the targets: that of its last layers' features."""
+"""Finding the axis of a model's output that lists the targets, as opposed to positions.
+
+Different targets come from different output units of the last layers, while different positions
+(pixels, time steps) share those units. Gradients show which units feed which entries.
+"""
 
 from collections.abc import Sequence
 
@@ -11,22 +15,26 @@ from .layers import Call, Survey, feature_axis
 
 
 def _units_behind(values: Tensor, calls: list[Call]) -> Tensor:
-    """Return which of the calls' output units move some of the values."""
-    uneven = 2 + torch.arange(values.numel(), device=values.device).sin().view(values.shape)
-    sources = [own.output for own in calls]
+    """Return a mask of the called layers' output units on which some of the ``values`` depend."""
+    # Unequal entries keep the gradients of different values from cancelling.
+    cotangent = 2 + torch.arange(values.numel(), device=values.device).sin().view(values.shape)
+    sources = [call.output for call in calls]
     grads = torch.autograd.grad(
-        values, sources, uneven.to(values), retain_graph=True, materialize_grads=True
+        values, sources, cotangent.to(values), retain_graph=True, materialize_grads=True
     )
     by_layer: dict[str, Tensor] = {}
-    for own, grad in zip(calls, grads):
-        moves = (own.by_position(grad) != 0).flatten(0, -2).any(0)
-        by_layer[own.name] = moves | by_layer.get(own.name, False)
+    for call, grad in zip(calls, grads):
+        has_effect = (call.by_position(grad) != 0).flatten(0, -2).any(0)
+        by_layer[call.name] = has_effect | by_layer.get(call.name, False)
     return torch.cat(list(by_layer.values()))
 
 
 @torch.enable_grad()
 def feature_axes(output: Tensor, calls: list[Call]) -> tuple[list[int], int]:
-    """Return the axes whose entries come from different units, and how many units there are."""
+    """Return the axes of ``output`` whose entries come from different units of the ``calls``.
+
+    The axes are counted from the end. Also return the number of units that reach the output.
+    """
     units = int(_units_behind(output, calls).sum())
     axes = []
     for axis, size in enumerate(output.shape[1:], 1 - output.ndim):
@@ -38,20 +46,34 @@ def feature_axes(output: Tensor, calls: list[Call]) -> tuple[list[int], int]:
 
 
 def _default_axis(output: Tensor, calls: list[Call]) -> tuple[int | None, bool]:
-    """Return the target axis, and whether it is only the last of several that all list targets."""
+    """Infer the target axis from the last layers' ``calls``, or raise if it is ambiguous.
+
+    Return that axis, or None for a single target without an axis. Also return whether all the axes
+    after the rows list targets, as when a Linear's output is reshaped.
+    """
     sizes = dict(enumerate(output.shape[1:], 1 - output.ndim))
-    axes, units = feature_axes(output, calls) if calls else ([], 0)
+    axes: list[int] = []
+    units = 0
+    if calls:
+        axes, units = feature_axes(output, calls)
+
     if output.ndim == 2:
-        return None if units == 1 < sizes[-1] else -1, False
-    if axes and all(own.output.ndim == 2 for own in calls) and output[0].numel() <= units:
+        if units == 1 and sizes[-1] > 1:
+            return None, False
+        return -1, False
+    if axes and all(call.output.ndim == 2 for call in calls) and output[0].numel() <= units:
         return -1, True
-    # Without a trace of the units, their number tells, and then an axis with a single entry.
+
+    # If the gradients show no axis, look for one with an entry per unit, then for one of size 1.
     for wanted in units, 1:
         axes = axes or [axis for axis, size in sizes.items() if size == wanted]
     if not axes and units == 1:
         return None, False
-    first = 1 - output.ndim if any(feature_axis(own.layer) == 1 for own in calls) else -1
-    choice = min(axes or [first], key=lambda axis: (sizes[axis], axis != first))
+
+    preferred = -1
+    if any(feature_axis(call.layer) == 1 for call in calls):  # A convolution's channels.
+        preferred = 1 - output.ndim
+    choice = min(axes or [preferred], key=lambda axis: (sizes[axis], axis != preferred))
     if len(axes) != 1 and sizes[choice] > 1:
         raise ValueError(
             f"It is not clear which axis of the model's output {tuple(output.shape)} lists the "
@@ -61,22 +83,28 @@ def _default_axis(output: Tensor, calls: list[Call]) -> tuple[int | None, bool]:
 
 
 def find_layout(seen: Survey, layout: Layout, target_axis: int | None) -> Layout:
-    """Return the ``layout`` with its targets, which are on ``target_axis`` if that is given."""
+    """Return ``layout`` with the axis and the shape of the targets filled in.
+
+    The axis is the user's ``target_axis``, or else is inferred from the forward pass ``seen``.
+    """
     output = layout.picked(seen.output)
-    joined = layout.spread is not None and isinstance(output, Tensor)
-    output = output[0] if isinstance(output, Sequence) and layout.spread else output
+    # Whether the mean and the spread come concatenated in one tensor, and not as a pair.
+    is_joined = layout.spread is not None and isinstance(output, Tensor)
+    if isinstance(output, Sequence) and layout.spread:
+        output = output[0]
     if not isinstance(output, Tensor) or output.ndim < 2:
-        layout.read(seen.output)  # It refuses what is no output at all.
+        layout.read(seen.output)  # This raises if the output cannot be read at all.
         return layout
+
     axis = target_axis
-    several = False
-    if axis is None and layout.is_gradient:  # Its last layers say nothing of its axes.
+    has_several_axes = False
+    if axis is None and layout.is_gradient:  # A gradient's axes do not come from the last layers.
         axis = -1
     elif axis is None:
         calls = Survey(output, seen.calls).last(Layout())
-        axis, several = _default_axis(output, calls)
-        if joined and output.ndim == 3 and all(feature_axis(own.layer) == -1 for own in calls):
-            axis = -1  # Where a forecaster joins its spread to its mean.
+        axis, has_several_axes = _default_axis(output, calls)
+        if is_joined and output.ndim == 3 and all(feature_axis(call.layer) == -1 for call in calls):
+            axis = -1  # A forecaster concatenates its mean and its spread on this axis.
     elif not (isinstance(axis, int) and 0 < abs(axis) < output.ndim):
         raise ValueError(
             f"`target_axis` must be an axis after the rows of the model's output, which has the "
@@ -84,21 +112,27 @@ def find_layout(seen: Survey, layout: Layout, target_axis: int | None) -> Layout
         )
     if axis is None:
         return layout._replace(target_axis=None)
+
     axis = axis % output.ndim - output.ndim
-    count = output.shape[axis] // (2 if joined else 1)
-    return layout._replace(
-        target_axis=axis, targets=(*(output.shape[1:-1] if several else ()), count)
-    )
+    count = output.shape[axis]
+    if is_joined:
+        count //= 2
+    leading = output.shape[1:-1] if has_several_axes else ()
+    return layout._replace(target_axis=axis, targets=(*leading, count))
 
 
 def refuse_channels_first(seen: Survey) -> None:
     """Raise if natural parameters, which belong on the last axis, are on the channels' axis."""
     output = unwrap_logits(seen.output)
-    if isinstance(output, Tensor) and output.ndim > 2 and (calls := seen.last(Layout())):
-        axes = feature_axes(output, calls)[0]
-        if axes == [1 - output.ndim] and all(feature_axis(own.layer) == 1 for own in calls):
-            raise ValueError(
-                f"The model's output {tuple(output.shape)} has its channels on axis 1, but natural "
-                "parameters go on the last axis. End the model with `.movedim(1, -1)` and move the "
-                "targets' axis too, or use `add_error_bars`, which takes channels first."
-            )
+    if not isinstance(output, Tensor) or output.ndim <= 2:
+        return
+    calls = seen.last(Layout())
+    if not calls:
+        return
+    axes, _ = feature_axes(output, calls)
+    if axes == [1 - output.ndim] and all(feature_axis(call.layer) == 1 for call in calls):
+        raise ValueError(
+            f"The model's output {tuple(output.shape)} has its channels on axis 1, but natural "
+            "parameters go on the last axis. End the model with `.movedim(1, -1)` and move the "
+            "targets' axis too, or use `add_error_bars`, which takes channels first."
+        )

@@ -1,4 +1,19 @@
-"""Batches: the forms that a loader may yield, read into one type and checked."""
+"""Reading a loader: every form of batch becomes a ``Batch``, and is checked.
+
+A loader is any iterable of batches. A batch is one of these:
+
+- a pair ``(x, y)``, where ``x`` is a tensor, a mapping, or an object such as a graph;
+- a ``Batch(x, y, weight)``;
+- an object with a ``.y``, such as a torch_geometric batch, which is then also the input;
+- a mapping, which is the input, with the targets under ``dict_key_y``.
+
+The last two hold any weights under ``dict_key_weight``. Targets have the shape ``(..., K)``, and
+for one target the last axis may be left out. Any other batch, and any NaN or inf of positive
+weight, raises an error with the batch's number.
+
+``inputs.py`` says which entries of a mapping count as per row, ``checks.open_loader`` when an input
+is never sliced, and ``graphs.named_arguments`` how an object reaches a ``forward``.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -29,13 +44,15 @@ EMPTY_LOADER = (
     "The loader gave no rows. Check the data set, the weights and `drop_last`, and that a one-shot "
     "iterable was not used up before."
 )
+# The number of rows on which a model is examined before the first full batch runs.
 _PROBE_ROWS = 4
 
 
 class Batch(NamedTuple):
     """Inputs, targets and their weights; accepted wherever a batch is.
 
-    A ``Dataset`` may return one per row, and a ``DataLoader`` collates them.
+    A ``Dataset`` may return one ``Batch`` per row, and a ``DataLoader`` collates them. For that,
+    importing this package adds ``Batch`` to torch's table of collate functions.
 
     Attributes
     ----------
@@ -44,8 +61,19 @@ class Batch(NamedTuple):
     y : Tensor
         The targets, in the shape of the model's mean. For one target its axis may be left out.
     weight : Tensor, optional
-        Non-negative or boolean, of shape ``(N,)`` or that of ``y``. It counts repeats: weight 2 is
-        the row twice, and weight 0 is no row. A target of weight 0 may be NaN.
+        Finite and non-negative, or boolean. It has one entry per row, ``(N,)``, or the shape of
+        ``y``. By default every target has weight 1.
+
+    Notes
+    -----
+    A weight counts repeats: weight 2 is the row twice, and weight 0 is no row. Weights are not
+    normalized, so doubling all of them claims twice the data.
+
+    A target of weight 0 may be NaN, so ``Batch(x, y, weight=y.isfinite())`` leaves out missing
+    labels.
+
+    Weights reach the loss (as its third argument), the curvature, the evidence, training, the
+    comparison of structures and the grid search. ``conformalize`` uses them only as a mask.
     """
 
     x: Inputs
@@ -57,12 +85,17 @@ def labels_of(batch: Batch, rows: slice) -> tuple[Tensor, Tensor | None]:
     """Return the targets and the weights of some of a batch's rows."""
     if rows.stop is None:
         return batch.y, batch.weight
-    return batch.y[rows], None if batch.weight is None else batch.weight[rows]
+    if batch.weight is None:
+        return batch.y[rows], None
+    return batch.y[rows], batch.weight[rows]
 
 
 def _collate(rows: Sequence[Batch], *, collate_fn_map: dict | None = None) -> Batch:
+    """Collate the single rows of a ``Dataset`` into one ``Batch``, with or without weights."""
     x, y, weight = zip(*rows)
-    fields = (x, y) if all(value is None for value in weight) else (x, y, weight)
+    fields = [x, y]
+    if any(value is not None for value in weight):
+        fields.append(weight)
     return Batch(*(collate(field, collate_fn_map=collate_fn_map) for field in fields))
 
 
@@ -73,19 +106,23 @@ default_collate_fn_map[Batch] = _collate
 def observed(
     y: Tensor, weight: Tensor | None, mean: Tensor, layout: Layout = NATURAL
 ) -> tuple[Tensor, Tensor | None]:
-    """Return targets and weights like ``mean``, given in a model's own ``layout``.
+    """Convert targets and weights from the model's ``layout`` to the shape and dtype of ``mean``.
 
-    A target of weight 0 becomes the mean itself.
+    ``mean`` is in the package's layout. A target of weight 0, which may be NaN, is replaced by the
+    mean, so that its residual is zero.
     """
     mean = layout.outward(mean)
-    if mean.ndim > 2 and y.shape == mean.squeeze(1).shape != mean.shape:  # One channel.
-        weight = None if weight is None else match_weight(weight, y.shape).unsqueeze(1)
+    if mean.ndim > 2 and y.shape == mean.squeeze(1).shape != mean.shape:
+        # The model has one channel, and the targets lack that axis.
+        if weight is not None:
+            weight = match_weight(weight, y.shape).unsqueeze(1)
         y = y.unsqueeze(1)
     y = match_targets(y, mean.shape).to(mean)
     if weight is None:
         return layout.inward(y), None
     weight = match_weight(weight, mean.shape).to(mean)
-    return layout.inward(torch.where(weight > 0, y, mean.detach())), layout.inward(weight)
+    y = torch.where(weight > 0, y, mean.detach())
+    return layout.inward(y), layout.inward(weight)
 
 
 def progress(items: Iterable[T], show: bool, title: str) -> Iterable[T]:
@@ -94,8 +131,13 @@ def progress(items: Iterable[T], show: bool, title: str) -> Iterable[T]:
 
 
 def repeatable(loader: Iterable[T]) -> Iterable[T]:
-    """Return the loader, or copies of its batches if one pass would use it up."""
-    return list(map(copied, loader)) if isinstance(loader, Iterator) else loader
+    """Return the loader, or a list of copies of its batches if it is an iterator.
+
+    One pass would use an iterator up.
+    """
+    if isinstance(loader, Iterator):
+        return list(map(copied, loader))
+    return loader
 
 
 def check_finite(values: Iterable[Tensor], what: str, index: int, remedy: str) -> None:
@@ -105,15 +147,17 @@ def check_finite(values: Iterable[Tensor], what: str, index: int, remedy: str) -
 
 
 def check_targets(y: Tensor, weight: Tensor | None, index: int) -> None:
-    """Raise if a target that counts is NaN or infinite; ``weight`` has the shape of ``y``."""
+    """Raise if a target of positive weight is NaN or inf; ``weight`` has the shape of ``y``."""
     remedy = (
         "To leave out missing labels, give them weight 0: `Batch(x, y, weight=y.isfinite())`. "
         "A mapping holds its weights under `dict_key_weight`."
     )
-    check_finite([y if weight is None else y[weight > 0]], "targets", index, remedy)
+    counted = y if weight is None else y[weight > 0]
+    check_finite([counted], "targets", index, remedy)
 
 
 def _describe(batch: object) -> str:
+    """Describe a batch's type and contents for an error message."""
     if isinstance(batch, Mapping):
         return f"a mapping with the keys {list(batch)}"
     if isinstance(batch, tuple | list):
@@ -123,13 +167,26 @@ def _describe(batch: object) -> str:
 
 
 def _is_input(x: object) -> bool:
+    """Return whether ``x`` is one input of a model, and not a loader or an ``(x, y)`` pair."""
     return isinstance(x, Tensor | Mapping | WithKeywords) or is_record(x)
 
 
-class BatchFormat(NamedTuple):
-    """Reads loaders. The keys are ``dict_key_x``, ``dict_key_y`` and ``dict_key_weight``.
+def _broadcast_weight(weight: Tensor, y: Tensor) -> Tensor:
+    """Check a batch's weights, and return them in the shape and on the device of its targets."""
+    check_weight(weight)
+    if weight.shape == (*y.shape, 1):
+        weight = weight.squeeze(-1)
+    if weight.ndim == y.ndim and all(a in (1, b) for a, b in zip(weight.shape, y.shape)):
+        weight = weight.expand_as(y)
+    return match_weight(weight.detach().to(y.device), y.shape)
 
-    If the model needs its inputs ``whole``, as on a graph, they are never sliced or counted.
+
+class BatchFormat(NamedTuple):
+    """The settings by which a loader's batches are read, and the methods that read them.
+
+    The keys are the arguments ``dict_key_x``, ``dict_key_y`` and ``dict_key_weight``. ``whole`` is
+    set if the model needs each input in one piece, as on a single graph. Such an input is never
+    sliced, and its rows are not counted.
     """
 
     key_x: str = "input_ids"
@@ -144,13 +201,16 @@ class BatchFormat(NamedTuple):
         return cls(**{name: key for name, key in given.items() if key is not None})
 
     def _parse(self, batch: object, index: int) -> Batch:
+        """Return the loader's item number ``index`` as a ``Batch``, or raise if it is no batch."""
         match batch:
             case Batch(x, Tensor(), Tensor() | None) if _is_input(x):
                 return batch
             case [x, Tensor() as y] if _is_input(x):
                 return Batch(x, y)
             case object(y=Tensor() as y) if is_record(batch):
-                return Batch(batch, y, getattr(batch, self.key_weight) if self.key_weight else None)
+                if self.key_weight:
+                    return Batch(batch, y, getattr(batch, self.key_weight))
+                return Batch(batch, y)
             case Mapping() if isinstance(batch.get(self.key_y), Tensor):
                 if self.key_weight is None:
                     return Batch(batch, batch[self.key_y])
@@ -178,19 +238,16 @@ class BatchFormat(NamedTuple):
             y, weight = seeds_only(x, (y, weight))
             if weight is not None:
                 try:
-                    check_weight(weight)
-                    weight = weight.squeeze(-1) if weight.shape == (*y.shape, 1) else weight
-                    if weight.ndim == y.ndim and all(
-                        a in (1, b) for a, b in zip(weight.shape, y.shape)
-                    ):
-                        weight = weight.expand_as(y)
-                    weight = match_weight(weight.detach().to(y.device), y.shape)
+                    weight = _broadcast_weight(weight, y)
                 except ValueError as error:
                     raise ValueError(f"In batch {index}: {error}") from None
             yield index, Batch(x, y, weight)
 
     def trimmed(self, batches: Iterable[tuple[int, Batch]]) -> Iterator[tuple[int, Batch]]:
-        """Yield the ``parsed`` batches that have rows, without those of weight 0 if possible."""
+        """Yield the numbered batches, less their rows of weight 0 if the input can be sliced.
+
+        A batch without any row of positive weight is skipped.
+        """
         for index, (x, y, weight) in batches:
             rows = len(y) if y.ndim else 1
             if self.slices(x) and self.rows(x) != rows:
@@ -199,7 +256,8 @@ class BatchFormat(NamedTuple):
                     f"{tuple(y.shape)}. Put the rows on axis 0 of both."
                 )
             if weight is not None and rows:
-                kept = weight.reshape(rows, -1).any(1).nonzero().flatten().tolist()
+                has_weight = weight.reshape(rows, -1).any(1)
+                kept = has_weight.nonzero().flatten().tolist()
                 if 0 < len(kept) < rows and self.slices(x) and splits_by_row(x, rows):
                     x = take(x, rows, kept)
                     y = y[kept]
@@ -209,7 +267,7 @@ class BatchFormat(NamedTuple):
                 yield index, Batch(x, y, weight)
 
     def read(self, loader: Loader) -> Iterator[tuple[int, Batch]]:
-        """Yield the batches, ``parsed`` and ``trimmed``."""
+        """Yield each of a loader's batches with its number, ``parsed`` and then ``trimmed``."""
         return self.trimmed(self.parsed(loader))
 
     def read_checked(self, loader: Loader) -> Iterator[Batch]:
@@ -244,7 +302,7 @@ class BatchFormat(NamedTuple):
                     yield self._parse(batch, index).x
 
     def slices(self, x: Inputs) -> bool:
-        """Return whether the model may be given some of the input's rows."""
+        """Return whether the model may be run on a subset of the input's rows."""
         return not (self.whole or is_record(x))
 
     def rows(self, x: Inputs) -> int:
@@ -255,7 +313,9 @@ class BatchFormat(NamedTuple):
             return x.shape[0]
         if isinstance(x, WithKeywords):
             return self.rows(x.x)
-        preferred = [] if isinstance(x, Tensor) else [x.get(self.key_y), x.get(self.key_x)]
+        preferred = []
+        if not isinstance(x, Tensor):
+            preferred = [x.get(self.key_y), x.get(self.key_x)]
         for value in (*preferred, *tensors(x)):
             if isinstance(value, Tensor) and value.ndim:
                 return len(value)
@@ -276,10 +336,11 @@ class BatchFormat(NamedTuple):
         """Return the floating-point tensors of the input, without targets and keywords."""
         if isinstance(x, WithKeywords):
             return self.real_inputs(x.x)
-        if is_record(x):  # It may hold anything that the model does not read.
+        if is_record(x):  # A record may hold values that the model never reads.
             return []
-        found = [x] if isinstance(x, Tensor) else tensors(self.without_labels(x))
-        return [value for value in found if value.is_floating_point()]
+        if isinstance(x, Tensor):
+            return [x] if x.is_floating_point() else []
+        return [value for value in tensors(self.without_labels(x)) if value.is_floating_point()]
 
     def check_inputs(self, x: Inputs, index: int) -> None:
         """Raise if an input is NaN or infinite."""

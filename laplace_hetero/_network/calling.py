@@ -28,7 +28,7 @@ _ATTENTION_LOCK = threading.RLock()
 
 
 def refuse_tracing() -> None:
-    """Raise inside ``torch.export``, before its stand-in tensors can get into anything kept."""
+    """Raise inside ``torch.export``, before its fake tensors can get into any cached state."""
     if torch._C._len_torch_dispatch_stack() and active_fake_mode() is not None:
         raise RuntimeError(
             "A Laplace object or `ErrorBars` checks the values of its inputs, so it cannot be "
@@ -38,10 +38,12 @@ def refuse_tracing() -> None:
 
 
 def own_modes(device: torch.device, grad: bool = False) -> AbstractContextManager[object]:
-    """Leave the caller's inference mode and autocast, and turn gradients on or off."""
+    """Return a context without inference mode or autocast, and with gradients on if ``grad``."""
     if torch.is_inference_mode_enabled() or torch.is_autocast_enabled(device.type):
         return _outside_special_modes(device, grad)
-    return torch.enable_grad() if grad else torch.no_grad()
+    if grad:
+        return torch.enable_grad()
+    return torch.no_grad()
 
 
 @contextmanager
@@ -62,8 +64,12 @@ def twice_differentiable() -> Iterator[None]:
         yield
 
 
-class KeptGraphs(TorchFunctionMode):
-    """Keeps a model's own gradients differentiable, which it may ask for only in training."""
+class DifferentiableGradients(TorchFunctionMode):
+    """A mode that forces ``create_graph=True`` on a model's calls of ``torch.autograd.grad``.
+
+    A model whose output is a gradient may ask for that only in training, yet its output has to be
+    differentiable in the weights. ``used`` says whether the model has made such a call.
+    """
 
     used = False
 
@@ -74,32 +80,40 @@ class KeptGraphs(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _recording(value: object) -> object:
-    real = isinstance(value, Tensor) and value.is_floating_point() and not value.requires_grad
-    return value.detach().requires_grad_() if real else value  # type: ignore[attr-defined]
+def _requiring_grad(value: object) -> object:
+    """Return a floating-point tensor as one that requires a gradient, and other values as given."""
+    if isinstance(value, Tensor) and value.is_floating_point() and not value.requires_grad:
+        return value.detach().requires_grad_()
+    return value
 
 
 def _arguments(module: nn.Module, x: Inputs) -> tuple[tuple[object, ...], dict[str, object]]:
-    """Return a ``forward``'s arguments. One that needs several gets a record's tensors by name."""
-    x, keywords = x if isinstance(x, WithKeywords) else (x, {})
+    """Return the positional and the keyword arguments with which ``module`` is called on ``x``."""
+    keywords: dict[str, object] = {}
+    if isinstance(x, WithKeywords):
+        x, keywords = x
     if is_record(x):
-        if (named := named_arguments(module, x)) is not None:
+        named = named_arguments(module, x)
+        if named is not None:
             return (), named | keywords
-        x = map_inputs(lambda value: value, x)  # The model may write to it.
+        x = map_inputs(lambda value: value, x)  # A shallow copy, since the model may write to it.
     return (x,), keywords
 
 
 def call(
     module: nn.Module, x: Inputs, weights: dict[str, Tensor] | None = None, layout: Layout = NATURAL
 ) -> object:
-    """Return whatever a module returns for ``x``, with some weights replaced if given."""
+    """Return a module's raw output for ``x``, with the named ``weights`` replaced if given.
+
+    For a sampled subgraph, the output is cut to the seed nodes.
+    """
     with ExitStack() as stack:
         if WAS_WIDENED in vars(module):
             stack.enter_context(NoHalfPrecision())
         if layout.is_gradient:
             stack.enter_context(torch.enable_grad())
-            x = map_inputs(_recording, x)
-            stack.enter_context(KeptGraphs())
+            x = map_inputs(_requiring_grad, x)
+            stack.enter_context(DifferentiableGradients())
         args, keywords = _arguments(module, x)
         if weights is None:
             return seeds_only(x, module(*args, **keywords))
@@ -114,7 +128,7 @@ def run(
 
 
 class PassAsKeywords:
-    """A hook that spreads a mapping, less its labels, over a ``forward``'s arguments."""
+    """A forward pre-hook that passes a mapping's entries, less its labels, as keyword arguments."""
 
     def __init__(self, batches: BatchFormat) -> None:
         self.keys: tuple[Any, ...] = tuple(batches)
@@ -130,22 +144,24 @@ class PassAsKeywords:
 def accept_mappings(copy: nn.Module, batches: BatchFormat, x: Inputs | None) -> None:
     """Let a private copy take mappings like ``x`` as keywords, as a Hugging Face model wants them.
 
-    That is done only if its ``forward`` takes some of the entries by name, and fails on the
-    mapping whole.
+    The hook is added only if ``forward`` takes some of the entries by name, and fails when it is
+    given the mapping as one argument. In an ``nn.Sequential``, it goes on the first layer.
     """
-    while type(copy).forward is nn.Sequential.forward and (first := [*copy.children()][:1]):
-        copy = first[0]
+    while type(copy).forward is nn.Sequential.forward:
+        children = list(copy.children())
+        if not children:
+            break
+        copy = children[0]
     if not isinstance(x, Mapping):
         return
+
     named = signature(copy.forward).parameters
-    if {*named} & {*batches.without_labels(x)} or [*named] == ["args", "kwargs"]:
-        try:
-            with torch.no_grad():
-                replicate(copy).eval()(x)
-        except Exception:  # The model's own code has met a mapping, and may raise anything.
-            if not any(
-                isinstance(hook, PassAsKeywords) for hook in copy._forward_pre_hooks.values()
-            ):
-                copy.register_forward_pre_hook(
-                    PassAsKeywords(batches), prepend=True, with_kwargs=True
-                )
+    if not ({*named} & {*batches.without_labels(x)} or [*named] == ["args", "kwargs"]):
+        return
+    try:
+        with torch.no_grad():
+            replicate(copy).eval()(x)
+    except Exception:  # The model's own code has met a mapping, and may raise anything.
+        hooks = copy._forward_pre_hooks.values()
+        if not any(isinstance(hook, PassAsKeywords) for hook in hooks):
+            copy.register_forward_pre_hook(PassAsKeywords(batches), prepend=True, with_kwargs=True)

@@ -1,4 +1,4 @@
-"""What the first batch shows of a model: how it takes its inputs, and whether it is repeatable."""
+"""Trial runs on the first batch: how a model takes its inputs, and whether it is repeatable."""
 
 from collections.abc import Container, Iterator
 from contextlib import suppress
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from .._math.layout import NATURAL, Layout
 from .batches import Batch, BatchFormat, Loader
-from .calling import KeptGraphs, accept_mappings, call, run
+from .calling import DifferentiableGradients, accept_mappings, call, run
 from .copies import replicate
 from .graphs import FILLED, edge_values, named_arguments
 from .inputs import (
@@ -34,12 +34,15 @@ ROW_REMEDY = (
     "for statistics over the batch, attention without `batch_first=True`, `F.dropout` without "
     "`training=self.training`, and state or activations that are kept between calls."
 )
+# How often a model that draws random numbers is run again, to see whether they change its output.
 _REPEATS_IF_RANDOM = 16
 
 
 class Opened(NamedTuple):
-    """A loader's parsed ``batches``, their format ``form``, and a ``few`` rows of input.
+    """A loader whose first batch has been examined.
 
+    ``batches`` yields all the numbered batches, the first included. ``form`` reads them, and knows
+    whether inputs may be sliced. ``few`` has a few rows of input, on the model's device.
     ``is_gradient`` says whether the model calls ``torch.autograd.grad``.
     """
 
@@ -52,53 +55,67 @@ class Opened(NamedTuple):
 def open_loader(
     module: nn.Module, loader: Loader, form: BatchFormat, output_key: str | None = None
 ) -> Opened | None:
-    """Start to read a loader for a snapshot, or return None if it has no rows."""
+    """Examine a loader's first batch, and adapt the snapshot ``module`` to it in place.
+
+    If the model fails on some of the batch's rows alone, or returns another number of rows, its
+    inputs are never sliced. That is how it runs on one graph whose nodes are chosen by a mask.
+    Return None if the loader has no rows.
+    """
     parsed = form.parsed(loader)
     moved = partial(to_device, device=next(module.parameters()).device, weights=half_dtype(module))
-    if (first := next(form._replace(whole=True).trimmed(parsed), None)) is None:
+    first = next(form._replace(whole=True).trimmed(parsed), None)
+    if first is None:
         return None
     x, y, _ = first[1]
     accept_mappings(module, form, moved(form.few_rows(x)))
     trial = replicate(module)
-    mode = KeptGraphs()
+    mode = DifferentiableGradients()
     picked = Layout(key=output_key).picked
 
     def output_rows(rows: Inputs) -> int | None:
-        # Some of a graph's rows may fail anywhere in the model's own code.
+        """Return the number of rows that the model gives for an input, or None if it fails."""
         with suppress(Exception), mode:
             output = call(trial, moved(detached(rows)))
             return tensors(picked(output))[0].shape[0]
-        if mode.used:
+        if mode.used:  # The model may need inputs that require a gradient.
             with suppress(Exception):
                 output = call(trial, moved(detached(rows)), None, Layout(is_gradient=True))
                 return tensors(picked(output))[0].shape[0]
         return None
 
+    # Try the last row, repeated to another size than the batch's.
     rows = form.rows(x)
-    some = 3 if form.rows(x) == 2 else 2
-    sliced = form.slices(x) and y.shape[:1] == (rows,)
-    if not (sliced and output_rows(take(x, rows, [rows - 1] * some)) == some):
+    trial_size = 3 if rows == 2 else 2
+    may_slice = form.slices(x) and y.shape[:1] == (rows,)
+    if not (may_slice and output_rows(take(x, rows, [rows - 1] * trial_size)) == trial_size):
         form = form._replace(whole=y.shape[:1] == (output_rows(x),))
+
     ((_, batch),) = form.trimmed([first])
     few = moved(form.few_rows(batch.x))
     layout = Layout(is_gradient=mode.used)
     forget_batches(module, few, layout)
-    if is_record(few) and (given := named_arguments(module, few)) is not None:
-        _check_edge_values(replicate(module), few, given, layout)
-        vars(module)[FILLED] = [name for name in given if "edge" in name or "weight" in name]
+    if is_record(few):
+        given = named_arguments(module, few)
+        if given is not None:
+            _check_edge_values(replicate(module), few, given, layout)
+            vars(module)[FILLED] = [name for name in given if "edge" in name or "weight" in name]
     return Opened(chain([first], parsed), form, few, mode.used)
 
 
 def _check_edge_values(module: nn.Module, x: Inputs, given: Container[str], layout: Layout) -> None:
-    """Raise if the graph has edge values that an unfilled argument of the model could be for."""
+    """Raise if the graph may hold an edge argument of ``forward`` under another name.
+
+    The values of the edges are tried in each such argument that is not ``given``. If they change
+    the output, training may have passed them there.
+    """
     unfilled = [name for name in signature(module.forward).parameters if name not in given]
     arguments = [name for name in unfilled if "edge" in name or "weight" in name]
     for argument, (name, values) in product(arguments, edge_values(x).items()):
         matters = False
         with suppress(Exception):  # The model may not take these values there.
-            flat = map_inputs(lambda own: own.squeeze(-1), values)
-            inputs = x, WithKeywords(x, {argument: flat})
-            plain, filled = (tensors(call(module, own, layout=layout)) for own in inputs)
+            flat = map_inputs(lambda tensor: tensor.squeeze(-1), values)
+            plain = tensors(call(module, x, layout=layout))
+            filled = tensors(call(module, WithKeywords(x, {argument: flat}), layout=layout))
             matters = not all(torch.allclose(*pair, 1e-4, 1e-6) for pair in zip(plain, filled))
         if matters:
             raise ValueError(
@@ -109,7 +126,10 @@ def _check_edge_values(module: nn.Module, x: Inputs, given: Container[str], layo
 
 
 def _resized(value: object, old: int, new: int, only_axis: int | None) -> object:
-    """Cut or repeat a tensor along the axes of the ``old`` size, other than the rows'."""
+    """Cut or tile a tensor's axes of size ``old`` to size ``new``, or ``only_axis`` among them.
+
+    Axis 0, which has the rows, is left as it is.
+    """
     if not isinstance(value, Tensor):
         return value
     index = torch.arange(new, device=value.device) % old
@@ -120,11 +140,12 @@ def _resized(value: object, old: int, new: int, only_axis: int | None) -> object
 
 
 def takes_one_size(module: nn.Module, x: Inputs, layout: Layout) -> bool:
-    """Return whether the model fails on inputs that are longer or shorter along any axis.
+    """Return whether the model fails on every input that has an axis doubled or halved.
 
-    Axes of one size may have to change together, as a mask's do, or may match only by chance.
+    Axes of equal size may have to change together, as a sequence's and its mask's do, or may be
+    equal only by accident. So they are tried both together and one by one.
     """
-    axes = {(axis, size) for own in tensors(x) for axis, size in enumerate(own.shape) if axis}
+    axes = {(axis, size) for part in tensors(x) for axis, size in enumerate(part.shape) if axis}
     trials = axes | {(None, size) for _, size in axes}
     for (axis, size), factor in product(trials, (2, 0.5)):
         if size < 2:
@@ -147,9 +168,10 @@ def check_rows_first(output: Tensor, rows: int) -> None:
 
 
 def tolerance(used: list[Tensor]) -> float:
-    """Return the relative error that rounding may leave in a network of these tensors.
+    """Return the relative error that rounding may leave in a computation with the tensors ``used``.
 
-    A GPU may multiply float32 with 10 bits, as it does by default in convolutions, or with 7.
+    A GPU may multiply float32 with a mantissa of 10 bits (TF32, the default in convolutions) or of
+    7 (bfloat16), so there the tolerance is wider.
     """
     eps = max(torch.finfo(tensor.dtype).eps for tensor in used)
     coarse = used[0].device.type != "cpu" and any(t.dtype == torch.float32 for t in used)
@@ -157,22 +179,34 @@ def tolerance(used: list[Tensor]) -> float:
 
 
 def _differ(first: Tensor, second: Tensor, tolerance: float) -> bool:
-    """Compare each output on its own scale, since the two natural parameters differ in units."""
+    """Return whether two outputs differ in shape, or by more than a relative ``tolerance``.
+
+    Each column is compared on its own scale, since the two natural parameters differ in units.
+    """
     if first.shape != second.shape:
         return True
-    first, second = (part.double().flatten(0, -2) for part in (first, second))
-    return bool(((first - second).norm(dim=0) > tolerance * first.norm(dim=0)).any())
+    first = first.double().flatten(0, -2)
+    second = second.double().flatten(0, -2)
+    errors = (first - second).norm(dim=0)
+    return bool((errors > tolerance * first.norm(dim=0)).any())
 
 
 def _random_state(device: torch.device) -> Tensor:
-    return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
+    if device.type == "cuda":
+        return torch.cuda.get_rng_state(device)
+    return torch.get_rng_state()
 
 
 def check_model(
     module: nn.Module, x: Inputs, batches: BatchFormat, layout: Layout = NATURAL
 ) -> None:
-    """Raise unless each row's output is a function of that row and the snapshot's own weights."""
-    module, device = replicate(module), next(module.parameters()).device
+    """Raise unless each row's output depends only on that row and on the snapshot's weights.
+
+    The rows ``x`` are run again, and two of them in a batch of their own. That catches random
+    layers, and statistics over the batch unless their effect is tiny.
+    """
+    device = next(module.parameters()).device
+    module = replicate(module)
     state = _random_state(device)
     with torch.enable_grad():
         output = run(module, x, layout=layout)
@@ -184,13 +218,16 @@ def check_model(
     rows = batches.rows(x)
     if batches.slices(x):
         check_rows_first(output, rows)
+
     weights = [weight for weight in module.parameters() if weight.is_floating_point()]
     eps = max(torch.finfo(tensor.dtype).eps for tensor in (output, *weights))
-    repeats = 0 if torch.equal(state, _random_state(device)) else _REPEATS_IF_RANDOM
-    random = any(_differ(output, run(module, x, layout=layout), 10 * eps) for _ in range(repeats))
+    is_random = False
+    if not torch.equal(state, _random_state(device)):
+        repeats = (run(module, x, layout=layout) for _ in range(_REPEATS_IF_RANDOM))
+        is_random = any(_differ(output, repeat, 10 * eps) for repeat in repeats)
     if rows > 1 and splits_by_row(x, rows):
         chosen = [rows - 1, rows - 2]
         x = take(x, rows, chosen)
         output = output[chosen]
-    if random or _differ(output, run(module, x, layout=layout), tolerance([output, *weights])):
+    if is_random or _differ(output, run(module, x, layout=layout), tolerance([output, *weights])):
         raise ValueError(f"The same rows gave other outputs in another batch. {ROW_REMEDY}")

@@ -20,10 +20,10 @@ from torch.nn.parallel import DistributedDataParallel
 from .._math.natural import HALF_PRECISION
 from .precision import WAS_WIDENED, accept_any_precision, half_dtype, widen_arguments
 
-_PLAIN = frozenset({bool, int, float, str, type(None)})
+_SCALAR_TYPES = frozenset({bool, int, float, str, type(None)})
 
 
-def _inside(model: nn.Module) -> nn.Module | None:
+def _wrapped_module(model: nn.Module) -> nn.Module | None:
     """Return the module inside a ``torch.compile`` or data-parallel wrapper, if this is one."""
     for kind in DistributedDataParallel, nn.DataParallel:
         if isinstance(model, kind):
@@ -37,7 +37,12 @@ def _inside(model: nn.Module) -> nn.Module | None:
 
 
 class _Copier:
-    """Copies modules and their containers, then points what refers to them at the copies."""
+    """Copies a tree of modules and their containers, and then points hooks at the copies.
+
+    ``convert`` maps each tensor; without it, tensors are shared. ``copies`` has each copy by the
+    ``id`` of its original. ``referrers`` lists the ``(container, key)`` of every value that was not
+    copied but may refer to the model, such as a hook, for ``redirect``.
+    """
 
     def __init__(self, convert: Callable[[Tensor], Tensor] | None) -> None:
         self.convert = convert
@@ -45,53 +50,59 @@ class _Copier:
         self.referrers: list[tuple[Any, object]] = []
 
     def visit(self, value: Any) -> Any:
+        """Return the copy of a module, container or tensor, and any other value as it is."""
         kind = type(value)
-        if kind in _PLAIN:
+        if kind in _SCALAR_TYPES:
             return value
         if id(value) in self.copies:
             return self.copies[id(value)]
         if kind in (dict, OrderedDict, defaultdict, list):
-            self.copies[id(value)] = twin = value.copy()
-            self._fill(twin)
+            self.copies[id(value)] = replica = value.copy()
+            self._fill(replica)
         elif kind in (tuple, set):
-            self.copies[id(value)] = twin = (set if kind is set else tuple)(map(self.visit, value))
+            self.copies[id(value)] = replica = kind(map(self.visit, value))
         elif isinstance(value, Tensor) and self.convert is not None:
-            self.copies[id(value)] = twin = self.convert(value)
+            self.copies[id(value)] = replica = self.convert(value)
         elif isinstance(value, nn.Module):
-            if (inner := _inside(value)) is not None:
-                self.copies[id(value)] = twin = self.visit(inner)
-                self._move_hooks(value, twin)
-                return twin
-            self.copies[id(value)] = twin = object.__new__(kind)
-            vars(twin).update(vars(value), _compiled_call_impl=None)
-            self._fill(vars(twin))
+            inner = _wrapped_module(value)
+            if inner is not None:
+                self.copies[id(value)] = replica = self.visit(inner)
+                self._move_hooks(value, replica)
+                return replica
+            self.copies[id(value)] = replica = object.__new__(kind)
+            vars(replica).update(vars(value), _compiled_call_impl=None)
+            self._fill(vars(replica))
         else:
             return value
-        return twin
+        return replica
 
-    def _move_hooks(self, wrapper: nn.Module, twin: nn.Module) -> None:
+    def _move_hooks(self, wrapper: nn.Module, replica: nn.Module) -> None:
         """Put a wrapper's hooks around those of the module that takes its place."""
         for key, hook in reversed(wrapper._forward_pre_hooks.items()):
             named = key in wrapper._forward_pre_hooks_with_kwargs
-            handle = twin.register_forward_pre_hook(hook, prepend=True, with_kwargs=named)
-            self.referrers.append((twin._forward_pre_hooks, handle.id))
+            handle = replica.register_forward_pre_hook(hook, prepend=True, with_kwargs=named)
+            self.referrers.append((replica._forward_pre_hooks, handle.id))
         for key, hook in wrapper._forward_hooks.items():
             named = key in wrapper._forward_hooks_with_kwargs
-            handle = twin.register_forward_hook(hook, with_kwargs=named)
-            self.referrers.append((twin._forward_hooks, handle.id))
+            handle = replica.register_forward_hook(hook, with_kwargs=named)
+            self.referrers.append((replica._forward_hooks, handle.id))
 
     def _fill(self, container: dict[object, object] | list[object] | dict[str, object]) -> None:
+        """Replace the items of a shallow copy by their copies, and note those that stay shared."""
         entries: Any = container
-        for key in list(entries) if isinstance(entries, dict) else range(len(entries)):
-            if type(item := entries[key]) not in _PLAIN:
+        keys = list(entries) if isinstance(entries, dict) else range(len(entries))
+        for key in keys:
+            item = entries[key]
+            if type(item) not in _SCALAR_TYPES:
                 entries[key] = self.visit(item)
                 if entries[key] is item and not isinstance(item, Tensor):
                     self.referrers.append((entries, key))
 
     def redirect(self, value: Any, depth: int = 3) -> Any:
-        """Return a hook, a closure or a helper object as it would be had it been made for the copy.
+        """Return a hook, closure or helper object with its references to the model led to the copy.
 
-        What refers to no part of the model is returned as it is, and so stays shared.
+        References are followed ``depth`` levels deep. A value that refers to no part of the model
+        is returned as it is, and so stays shared.
         """
         if id(value) in self.copies and type(value) is not tuple:
             return self.copies[id(value)]
@@ -110,12 +121,13 @@ class _Copier:
             )
         if isinstance(value, FunctionType):
             return _redirected_function(value, inner)
-        if attributes := getattr(value, "__dict__", None):
+        attributes = getattr(value, "__dict__", None)
+        if attributes:
 
             def with_attributes(*new: object) -> object:
-                self.copies[id(value)] = twin = copy(value)
-                vars(twin).update(zip(attributes, new))
-                return twin
+                self.copies[id(value)] = replica = copy(value)
+                vars(replica).update(zip(attributes, new))
+                return replica
 
             return _rebuilt(
                 value, list(attributes.values()), partial(inner, depth=0), with_attributes
@@ -129,48 +141,51 @@ def _rebuilt(
     change: Callable[[object], object],
     build: Callable[..., object],
 ) -> object:
-    """Build a value anew from its changed parts, unless none of them changes."""
+    """Apply ``change`` to a value's ``parts``, and ``build`` a new value if any part changed."""
     new = list(map(change, parts))
-    return value if all(a is b for a, b in zip(new, parts)) else build(*new)
+    if all(a is b for a, b in zip(new, parts)):
+        return value
+    return build(*new)
 
 
 def _redirected_function(function: FunctionType, change: Callable[[object], object]) -> object:
-    """Return a function whose closure and defaults went through ``change``."""
+    """Return a function with ``change`` applied to its closure's variables and its defaults."""
 
-    def cell(old: Any) -> object:
+    def change_part(part: object) -> object:
+        if not isinstance(part, CellType):
+            return change(part)
         with suppress(ValueError):  # The cell is empty.
-            return _rebuilt(old, [old.cell_contents], change, CellType)
-        return old
+            return _rebuilt(part, [part.cell_contents], change, CellType)
+        return part
 
     cells = function.__closure__ or ()
     defaults = function.__defaults__ or ()
 
     def build(*new: Any) -> FunctionType:
-        code = function.__code__
-        names = function.__globals__
-        twin = FunctionType(code, names, None, new[len(cells) :], new[: len(cells)])
-        twin.__kwdefaults__ = function.__kwdefaults__
-        twin.__dict__ = dict(vars(function))
-        return twin
+        closure = new[: len(cells)]
+        new_defaults = new[len(cells) :]
+        replica = FunctionType(function.__code__, function.__globals__, None, new_defaults, closure)
+        replica.__kwdefaults__ = function.__kwdefaults__
+        replica.__dict__ = dict(vars(function))
+        return replica
 
-    return _rebuilt(
-        function,
-        [*cells, *defaults],
-        lambda part: cell(part) if isinstance(part, CellType) else change(part),
-        build,
-    )
+    return _rebuilt(function, [*cells, *defaults], change_part, build)
 
 
 def replicate(model: nn.Module, convert: Callable[[Tensor], Tensor] | None = None) -> nn.Module:
-    """Copy the modules, without wrappers. Tensors are shared, or passed through ``convert``."""
+    """Return a copy of a model's modules, without ``torch.compile`` or data-parallel wrappers.
+
+    The copy shares the model's tensors, unless ``convert`` is given to map each of them.
+    """
     copier = _Copier(convert)
-    twin: nn.Module = copier.visit(model)
+    replica: nn.Module = copier.visit(model)
     for container, key in copier.referrers:
         container[key] = copier.redirect(container[key])
-    return twin
+    return replica
 
 
 def _check_copyable(model: nn.Module) -> None:
+    """Raise for a model that is scripted, exported, lazy, sharded, or on Apple's MPS."""
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         raise ValueError("TorchScript modules cannot be hooked. Pass the eager `nn.Module`.")
     if any(hasattr(module, "range_constraints") for module in model.modules()):
@@ -187,52 +202,61 @@ def _check_copyable(model: nn.Module) -> None:
 
 
 def snapshot(model: nn.Module, widen: bool = False) -> nn.Module:
-    """Return a copy with its own frozen weights, in evaluation mode.
+    """Return a copy of the model with its own frozen weights, in evaluation mode.
 
-    With ``widen``, whatever is in half precision becomes float32.
+    The copy costs one more set of weights in memory. The model's weights, buffers, modes, gradients
+    and hooks are not touched, and training it further does not change the copy. With ``widen``,
+    every tensor in half precision becomes float32.
     """
 
     def clone(tensor: Tensor) -> Tensor:
-        is_widened = widen and tensor.dtype in HALF_PRECISION
-        data = tensor.detach().to(torch.float32 if is_widened else tensor.dtype, copy=True)
-        return nn.Parameter(data, requires_grad=False) if isinstance(tensor, nn.Parameter) else data
+        dtype = tensor.dtype
+        if widen and dtype in HALF_PRECISION:
+            dtype = torch.float32
+        data = tensor.detach().to(dtype, copy=True)
+        if isinstance(tensor, nn.Parameter):
+            return nn.Parameter(data, requires_grad=False)
+        return data
 
     _check_copyable(model)
-    twin = replicate(model)
+    replica = replicate(model)
     if widen:
-        for module in twin.modules():
+        for module in replica.modules():
             if any(weight.dtype in HALF_PRECISION for weight in module.parameters(recurse=False)):
                 module.register_forward_pre_hook(widen_arguments)
-                vars(twin)[WAS_WIDENED] = True
-    elif half_dtype(twin):
-        accept_any_precision(twin)
-    twin = replicate(twin, clone)
-    twin.eval()
-    for module in twin.modules():
+                vars(replica)[WAS_WIDENED] = True
+    elif half_dtype(replica):
+        accept_any_precision(replica)
+
+    replica = replicate(replica, clone)
+    replica.eval()
+    for module in replica.modules():
         module.training = False
         module._backward_hooks.clear()  # They would make a gradient differ from the derivative.
         module._backward_pre_hooks.clear()
         if isinstance(module, nn.RNNBase):
-            # The same function as in evaluation mode, where cuDNN has no backward pass.
+            # cuDNN has no backward pass in evaluation mode. Without dropout, training mode
+            # computes the same function.
             module.training = True
             module.dropout = 0.0
             vars(module).pop("flatten_parameters", None)
             module._init_flat_weights()
             vars(module)["flatten_parameters"] = keep_weights_in_place
-    disable_shortcuts(twin)
-    return twin
+    disable_shortcuts(replica)
+    return replica
 
 
 def keep_weights_in_place() -> None:
-    """Stands in for a recurrent layer's ``flatten_parameters``, which moves shared weights."""
+    """Do nothing, in place of an RNN's ``flatten_parameters``, which would move shared weights."""
 
 
-def disable_shortcuts(twin: nn.Module) -> None:
-    """Make a copy compute the function that was trained, with dense gradients.
+def disable_shortcuts(replica: nn.Module) -> None:
+    """Turn off a copy's fused transformer path and its sparse embedding gradients.
 
-    torch's fused transformer path zeroes padded positions and reads additive masks as boolean.
+    The fused path computes another function than was trained: it zeroes padded positions, and reads
+    additive masks as boolean.
     """
-    for module in twin.modules():
+    for module in replica.modules():
         if isinstance(module, nn.TransformerEncoderLayer):
             module.activation_relu_or_gelu = 0
         elif isinstance(module, nn.TransformerEncoder):
@@ -242,7 +266,10 @@ def disable_shortcuts(twin: nn.Module) -> None:
 
 
 def differentiable_copy(model: nn.Module, names: list[str]) -> tuple[nn.Module, list[Tensor]]:
-    """Return a copy that shares memory with ``model``, and its leaves for the named weights."""
+    """Return a copy in which the weights ``names`` are new autograd leaves, and those leaves.
+
+    All the tensors share their memory with ``model``.
+    """
     named = dict(model.named_parameters())
     leaves = {id(named[name]): nn.Parameter(named[name].detach()) for name in names}
     return replicate(model, lambda tensor: leaves.get(id(tensor), tensor)), list(leaves.values())

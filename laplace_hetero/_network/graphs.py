@@ -1,4 +1,4 @@
-"""What torch_geometric's batches mean: their seed nodes, and which attributes a model takes."""
+"""Graph data from torch_geometric: seed nodes, and the attributes that a ``forward`` takes."""
 
 from inspect import Parameter, signature
 from typing import Any
@@ -8,29 +8,38 @@ from torch.utils._pytree import tree_map_only
 
 from .inputs import Inputs, is_record, tensors
 
-# The attribute of a snapshot that lists the arguments which its first graph filled.
+# The attribute of a snapshot that lists the edge and weight arguments of `forward` which the first
+# graph supplied. Every later graph must supply them too.
 FILLED = "_filled_arguments"
 
 
 def seeds_only(x: Inputs, values: Any) -> Any:
-    """Return values of the nodes for the seeds alone, if ``x`` is a sampled subgraph.
+    """Cut the per-node tensors in ``values`` to the seed nodes, if ``x`` is a sampled subgraph.
 
     The other nodes are there as neighbours. Their own neighbours are cut off, and their labels may
     belong to another split.
     """
-    for store in getattr(x, "stores", ()) if is_record(x) else ():
+    if not is_record(x):
+        return values
+    for store in getattr(x, "stores", ()):
         seeds = store.get("batch_size")
         if isinstance(seeds, int):
 
-            def cut(own: Tensor, nodes: int = store.num_nodes, seeds: int = seeds) -> Tensor:
-                return own[:seeds] if own.shape[:1] == (nodes,) else own
+            def cut(tensor: Tensor, nodes: int = store.num_nodes, seeds: int = seeds) -> Tensor:
+                if tensor.shape[:1] == (nodes,):
+                    return tensor[:seeds]
+                return tensor
 
             return tree_map_only(Tensor, cut, values)
     return values
 
 
 def named_arguments(module: nn.Module, x: Inputs) -> dict[str, object] | None:
-    """Return a record's attributes by name, or None if the ``forward`` takes it whole."""
+    """Return the attributes of the record ``x`` that match the arguments of the module's forward.
+
+    A ``forward`` with several required arguments, such as ``(x, edge_index)``, gets the attributes
+    of those names, optional ones included. Any other takes the record itself: then return None.
+    """
     named = signature(module.forward).parameters
     required = [p for p in named.values() if p.default is Parameter.empty]
     if sum(p.kind is Parameter.POSITIONAL_OR_KEYWORD for p in required) < 2:
@@ -46,7 +55,9 @@ def named_arguments(module: nn.Module, x: Inputs) -> dict[str, object] | None:
             if isinstance(value, Tensor | dict):
                 found[name] = value
                 break
-    if missing := [name for name in vars(module).get(FILLED, ()) if name not in found]:
+
+    missing = [name for name in vars(module).get(FILLED, ()) if name not in found]
+    if missing:
         raise ValueError(
             f"The model was fitted on graphs that have `{missing[0]}`, and this one lacks it. "
             "Store it under that name."
@@ -59,11 +70,16 @@ def edge_values(x: Inputs) -> dict[str, Any]:
     if hasattr(x, "edge_types"):  # For a heterogeneous graph, each is a dictionary by type.
         names = {name for store in x.edge_stores for name in store.edge_attrs()}
         found = {name: x.collect(name) for name in sorted(names)}
-        return {name: own for name, own in found.items() if tensors(own)[0].is_floating_point()}
+        return {
+            name: by_type
+            for name, by_type in found.items()
+            if tensors(by_type)[0].is_floating_point()
+        }
     edges = getattr(x, "edge_index", None)
     if not isinstance(edges, Tensor):
         return {}
-    attributes = x.to_dict() if hasattr(x, "stores") else vars(x)
+    is_geometric = hasattr(x, "stores")
+    attributes = x.to_dict() if is_geometric else vars(x)
     return {
         name: value
         for name, value in attributes.items()
@@ -71,5 +87,5 @@ def edge_values(x: Inputs) -> dict[str, Any]:
         and value.is_floating_point()
         and value.shape[:1] == edges.shape[1:]
         # With as many edges as nodes, torch_geometric goes by the word "edge" in the name.
-        and (not hasattr(x, "stores") or x.is_edge_attr(name) or "weight" in name)
+        and (not is_geometric or x.is_edge_attr(name) or "weight" in name)
     }

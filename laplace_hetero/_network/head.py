@@ -1,4 +1,4 @@
-"""The closed form for a natural head that holds the whole posterior and gives the output."""
+"""The Jacobian in closed form, for a posterior over one natural head that gives the output."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,11 @@ from .inputs import Inputs
 
 
 class HeadPass(NamedTuple):
-    """A head's ``features``, its Linear's outputs ``f``, and its natural parameters ``eta``."""
+    """What a natural head computed in one forward pass.
+
+    ``features`` ``(..., I)`` went into its Linear, whose outputs are ``f`` ``(..., 2K)``. The
+    ``link`` turned those into the natural parameters ``eta`` ``(..., 2K)``.
+    """
 
     features: Tensor
     f: Tensor
@@ -21,21 +25,27 @@ class HeadPass(NamedTuple):
     has_bias: bool
 
     def jacobian(self, directions: Tensor, pooled: bool) -> Jacobian:
-        """Return the weight-space vectors of ``directions`` in ``eta``."""
+        """Return the gradients in the head's weights of the ``directions`` in ``eta``.
+
+        ``directions`` has the shape ``(N, R, 2, K)``. ``pooled`` sums the gradients over the
+        targets.
+        """
         targets = directions.shape[-1]
         slope = self.link.slope(self.f.reshape(-1, 1, 2 * targets)[..., targets:])
         grads = directions.clone()
         grads.select(2, 1).mul_(slope).mul_(-0.5)
-        return self.from_units(grads.flatten(2).unsqueeze(2) if pooled else grads.mT)
+        if pooled:
+            return self.from_units(grads.flatten(2).unsqueeze(2))
+        return self.from_units(grads.mT)
 
     def from_units(self, grads: Tensor) -> Jacobian:
-        """Return the Jacobian of the weight and the bias, given the gradients of the units."""
+        """Return the Jacobian of the weight and any bias, given the gradients at ``f``."""
         blocks = [Block(grads, self.features.reshape(-1, self.features.shape[-1])), Block(grads)]
         return Jacobian(blocks[: 1 + self.has_bias], by_target=grads.shape[2] > 1)
 
 
 class HeadReader:
-    """Runs a copy of a model, and reports what went in and out of its natural head."""
+    """Runs a copy of a model, and records the input and outputs of its natural head ``name``."""
 
     def __init__(self, module: nn.Module, name: str) -> None:
         self.module = replicate(module)
@@ -44,27 +54,32 @@ class HeadReader:
         self.link = head.link
         self.has_bias = head.linear.bias is not None
         self.dtype = head.linear.weight.dtype
-        self.seen: list[tuple[Tensor, Tensor]] = []
+        # The Linear's input and output, and the head's result with its version counter.
+        self.linear_calls: list[tuple[Tensor, Tensor]] = []
         self.results: list[tuple[Tensor, int]] = []
-        seen = self.seen
+        linear_calls = self.linear_calls
         results = self.results
-        head.linear.register_forward_hook(lambda _, args, f: seen.append((args[0], f)))
+        head.linear.register_forward_hook(lambda _, args, f: linear_calls.append((args[0], f)))
         head.register_forward_hook(
             lambda _, args, eta: results.append((eta, eta._version)), prepend=True
         )
 
     def __call__(self, x: Inputs) -> HeadPass | None:
-        """Return the head's pass, or None unless it ran once and its result is the output."""
+        """Return the head's pass, or None unless the head ran once and gave the model's output."""
         output = run(self.module, x)
-        seen = self.seen.copy()
+        linear_calls = self.linear_calls.copy()
         results = self.results.copy()
-        self.seen.clear()
+        self.linear_calls.clear()
         self.results.clear()
-        if not (len(seen) == len(results) == 1 and output is results[0][0]):
+        if not len(linear_calls) == len(results) == 1:
             return None
-        if output._version != results[0][1]:
+        eta, version = results[0]
+        if output is not eta or output._version != version:  # Replaced, or changed in place.
             return None
-        features, f = seen[0]
+
+        features, f = linear_calls[0]
         if output.dtype != self.dtype:  # The model has an autocast of its own.
-            features, f, output = (part.to(self.dtype) for part in (features, f, output))
+            features = features.to(self.dtype)
+            f = f.to(self.dtype)
+            output = output.to(self.dtype)
         return HeadPass(features, f, output, self.link, self.has_bias)

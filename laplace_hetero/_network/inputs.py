@@ -1,4 +1,9 @@
-"""A model's input: a tensor, or mappings, lists, tuples and records of them."""
+"""Walking, slicing and moving a model's input: a tensor, or nested containers of tensors.
+
+The containers are mappings, lists, tuples and *records*, which are objects with attributes, such as
+a batch of graphs. A tensor or a list is taken to be per row if it has the batch's length. So a
+tensor that is the same for all the rows, such as a causal mask, belongs in a buffer of the model.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from copy import copy
@@ -46,8 +51,9 @@ def map_inputs(change: Callable[[Any], object], x: Any, rows: int | None = None)
         if is_record(leaf) and hasattr(leaf, "stores"):  # torch_geometric's.
             return copy(leaf).apply(change)
         if is_record(leaf) and hasattr(leaf, "__dict__"):
-            vars(twin := copy(leaf)).update(map_inputs(change, vars(leaf), rows))
-            return twin
+            record = copy(leaf)
+            vars(record).update(map_inputs(change, vars(leaf), rows))
+            return record
         if not isinstance(leaf, Mapping):
             return change(leaf)
         # torch's pytrees know only the standard mappings, and not a tokenizer's, say.
@@ -55,11 +61,13 @@ def map_inputs(change: Callable[[Any], object], x: Any, rows: int | None = None)
         changed.update(map_inputs(change, dict(leaf), rows))
         return changed
 
-    return tree_map(visit, x, is_leaf=None if rows is None else lambda v: is_row_list(v, rows))
+    if rows is None:
+        return tree_map(visit, x)
+    return tree_map(visit, x, is_leaf=lambda value: is_row_list(value, rows))
 
 
 def leaves(x: Inputs, rows: int | None = None) -> list[object]:
-    """Return what ``map_inputs`` would visit."""
+    """Return the leaves of an input, in the order in which ``map_inputs`` visits them."""
     found: list[object] = []
 
     def note(leaf: object) -> object:
@@ -81,20 +89,23 @@ def is_row_tensor(value: object, rows: int) -> bool:
 
 
 def is_row_list(value: object, rows: int) -> bool:
-    """Return whether a value lists one item per row, and not several inputs that each have rows."""
+    """Return whether a value is a list or tuple with one item per row.
+
+    A list of tensors that each have the batch's length is taken for several inputs instead.
+    """
     if not isinstance(value, list | tuple) or hasattr(value, "_fields") or len(value) != rows:
         return False
     return not all(is_row_tensor(item, rows) for item in value)
 
 
 def splits_by_row(x: Inputs, rows: int) -> bool:
-    """Return whether every tensor with an axis belongs to the rows, so that they can be taken."""
+    """Return whether every tensor of the input is a scalar or has one item per row."""
     found = [leaf for leaf in leaves(x, rows) if isinstance(leaf, Tensor)]
     return all(is_row_tensor(leaf, rows) or not leaf.ndim for leaf in found)
 
 
 def take(x: Inputs, rows: int, index: slice | list[int]) -> Inputs:
-    """Index every entry that has one item per row, and pass the others whole."""
+    """Return the rows ``index`` of an input that has ``rows`` rows. Other entries stay whole."""
 
     def pick(value: Any) -> object:
         if is_row_tensor(value, rows):
@@ -108,7 +119,10 @@ def take(x: Inputs, rows: int, index: slice | list[int]) -> Inputs:
 
 
 def to_device(x: Inputs, device: torch.device, weights: torch.dtype | None) -> Inputs:
-    """Move an input to the network's device. Half precision widens, unless ``weights`` have it."""
+    """Move an input to a device, and widen its half-precision tensors to float32.
+
+    ``weights`` is the model's half-precision dtype, if it has one. Then no tensor is widened.
+    """
 
     def move(value: object) -> object:
         if not isinstance(value, Tensor):
@@ -129,12 +143,12 @@ def detached(x: Inputs) -> Inputs:
 
 
 def copied(x: Inputs) -> Inputs:
-    """Return an input or a batch that outlives a loader which refills the same tensors."""
+    """Return a clone of an input or a batch, which survives a loader that reuses its tensors."""
     return map_inputs(lambda value: value.clone() if isinstance(value, Tensor) else value, x)
 
 
 def row_hashes(x: Inputs, rows: int) -> list[int]:
-    """Return a random number for each row that depends on its own values alone."""
+    """Return a 48-bit hash of each row, from at most 1,024 of its values in each tensor."""
     total = torch.zeros(rows, dtype=torch.long, device="cpu")
     for part in tensors(x):
         if is_row_tensor(part, rows) and not part.is_sparse:
@@ -143,6 +157,6 @@ def row_hashes(x: Inputs, rows: int) -> list[int]:
             bits = flat[:, columns].float().contiguous().view(torch.int32).cpu()
             factors = torch.arange(1, bits.shape[1] + 1, device="cpu") ** 3 * 2654435761 | 1
             total = total * 1_000_003 + (bits * factors).sum(1)
-    for _ in range(2):
+    for _ in range(2):  # Mix the bits.
         total = (total ^ (total >> 29)) * 0x2545F4914F6CDD1D
     return (total >> 8 & (2**48 - 1)).tolist()

@@ -1,4 +1,4 @@
-"""Attributes in which a model keeps its last batch. A stored fit must not hold that."""
+"""Erasing the last batch, which some models keep in an attribute, so that no fit stores it."""
 
 from contextlib import suppress
 from typing import Any
@@ -17,31 +17,42 @@ ERASED = "_erased_attributes"
 
 
 def _arrays(value: object) -> list[object]:
-    found = (own for own in leaves(value) if isinstance(own, Tensor | np.ndarray))
-    return [own for own in found if not isinstance(own, nn.Parameter)]
+    """Return the tensors and NumPy arrays inside a value, other than parameters."""
+    found = (leaf for leaf in leaves(value) if isinstance(leaf, Tensor | np.ndarray))
+    return [array for array in found if not isinstance(array, nn.Parameter)]
 
 
 def _attributes(module: nn.Module) -> dict[tuple[str, str], list[object]]:
-    """Return the arrays in each plain attribute, but not weights that a hook computes."""
-    return {
-        (owner, name): arrays
-        for owner, part in module.named_modules()
-        for name, value in vars(part).items()
-        if isinstance(value, Tensor | np.ndarray | list | tuple | dict) or hasattr(value, "stores")
-        if name not in ("_parameters", "_buffers", "_modules")
-        if not any(weight.startswith(f"{name}_") for weight in part._parameters)
-        if (arrays := _arrays(value))
-    }
+    """Return the arrays in each plain attribute, by the names of the submodule and the attribute.
+
+    A weight that a hook computes from parameters, as under weight normalization, is left out.
+    """
+    found = {}
+    for owner, part in module.named_modules():
+        for name, value in vars(part).items():
+            is_container = isinstance(value, Tensor | np.ndarray | list | tuple | dict)
+            if not (is_container or hasattr(value, "stores")):
+                continue
+            if name in ("_parameters", "_buffers", "_modules"):
+                continue
+            if any(weight.startswith(f"{name}_") for weight in part._parameters):
+                continue
+            arrays = _arrays(value)
+            if arrays:
+                found[owner, name] = arrays
+    return found
 
 
 def _zeros(value: Any) -> object:
     if isinstance(value, Tensor):
         return torch.zeros_like(value)
-    return np.zeros_like(value) if isinstance(value, np.ndarray) else value
+    if isinstance(value, np.ndarray):
+        return np.zeros_like(value)
+    return value
 
 
 def erase(module: nn.Module, names: list[Any]) -> None:
-    """Put zeros in the named attributes of a private copy."""
+    """Put zeros in a private copy's attributes, given as pairs of a submodule and a name."""
     for owner, name in names:
         attributes = vars(module.get_submodule(owner))
         if name in attributes:
@@ -50,9 +61,13 @@ def erase(module: nn.Module, names: list[Any]) -> None:
         vars(module)[ERASED] = [list(pair) for pair in names]
 
 
+def _clone_unless_parameter(tensor: Tensor) -> Tensor:
+    return tensor if isinstance(tensor, nn.Parameter) else tensor.clone()
+
+
 def _rewritten(module: nn.Module, x: Inputs, layout: Layout, training: bool) -> set[Any]:
     """Return the attributes that every call writes. A cache would be written only once."""
-    trial = replicate(module, lambda own: own if isinstance(own, nn.Parameter) else own.clone())
+    trial = replicate(module, _clone_unless_parameter)
     trial.train(training)
     call(trial, copied(x), layout=layout)
     before = _attributes(trial)
@@ -65,19 +80,26 @@ def _rewritten(module: nn.Module, x: Inputs, layout: Layout, training: bool) -> 
 
 
 def forget_batches(module: nn.Module, x: Inputs, layout: Layout) -> None:
-    """Erase what a snapshot's ``forward`` has kept of earlier inputs, unless it reads that."""
+    """Zero the attributes in which a snapshot's ``forward`` keeps values of its last input.
+
+    Nothing is erased if that would change the output for ``x``.
+    """
     if not _attributes(module):
         return
     names = set()
     device = next(module.parameters()).device
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+    gpus = [device] if device.type == "cuda" else []
+    with torch.random.fork_rng(gpus):
         for training in False, True:
             with suppress(Exception):  # A model that fails is refused by later checks.
                 names |= _rewritten(module, x, layout, training)
         if not names:
             return
-        erase(twin := replicate(module), sorted(names))
+
+        erased = replicate(module)
+        erase(erased, sorted(names))
         with suppress(Exception):
-            outputs = (tensors(call(own, x, layout=layout)) for own in (replicate(module), twin))
-            if all(map(torch.equal, *outputs)):
+            before = tensors(call(replicate(module), x, layout=layout))
+            after = tensors(call(erased, x, layout=layout))
+            if all(map(torch.equal, before, after)):
                 erase(module, sorted(names))

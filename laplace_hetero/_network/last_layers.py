@@ -1,4 +1,9 @@
-"""Where a model ends: the Linear and convolutional layers that reach its output directly."""
+"""Finding a model's last layers, which ``subset_of_weights="last_layer"`` covers.
+
+They are every Linear or convolution that reaches the output through no other one, frozen or not. A
+model with two heads has two. They are found by running a few rows, so later rows that end in
+another head raise an error, which asks for ``last_layer_name``.
+"""
 
 import torch
 from torch import nn
@@ -25,23 +30,27 @@ def parameters_under(module: nn.Module, layers: list[str]) -> list[str]:
 
 
 def last_layers(module: nn.Module, seen: Survey, layout: Layout) -> list[str]:
-    """Return the layers that reach the output for the rows ``seen`` through no other such layer."""
-    if not (calls := seen.last(layout)):
+    """Return the names of the last layers in the forward pass ``seen``, or raise if it has none."""
+    calls = seen.last(layout)
+    if not calls:
         raise ValueError(
             "No Linear or convolution reaches the model's output differentiably. Name the head "
             "with `last_layer_name`, and check that `forward` does not detach its result."
         )
 
-    def with_its_bias(name: str) -> str:
-        """A graph convolution adds its own bias after its linear layer and the messages."""
-        parent = module.get_submodule(owner := name.rpartition(".")[0])
-        return owner if hasattr(parent, "propagate") and "bias" in parent._parameters else name
+    def including_bias(name: str) -> str:
+        """Return the enclosing graph convolution if that holds the bias, or else the layer."""
+        owner = name.rpartition(".")[0]
+        parent = module.get_submodule(owner)
+        if hasattr(parent, "propagate") and "bias" in parent._parameters:
+            return owner
+        return name
 
-    return [with_its_bias(own.name) for own in calls]
+    return [including_bias(call.name) for call in calls]
 
 
 def unused_parameters(module: nn.Module, x: Inputs, layout: Layout) -> list[str]:
-    """Return the layers' parameters that these rows do not use, though other rows might."""
+    """Return the parameters of linear layers that the rows ``x`` do not use, but others might."""
     layers = [name for name, part in module.named_modules() if feature_axis(part) is not None]
     names = parameters_under(module, layers)
     copy, leaves = differentiable_copy(module, names)
@@ -51,7 +60,7 @@ def unused_parameters(module: nn.Module, x: Inputs, layout: Layout) -> list[str]
 
 
 def check_last_layers(module: nn.Module, x: Inputs, layout: Layout, covered: list[str]) -> None:
-    """Raise if these rows end in a layer whose parameters are not ``covered``."""
+    """Raise if the rows ``x`` end in a layer whose parameters are not among the ``covered``."""
     for layer in last_layers(module, survey(module, x, layout), layout):
         if not {*parameters_under(module, [layer])} <= {*covered}:
             known = sorted({name.rpartition(".")[0] for name in covered} | {layer})

@@ -1,4 +1,4 @@
-"""The layers that multiply features by a weight, and what went through them in one pass."""
+"""Linear layers and convolutions: recognizing them, and recording their calls in one pass."""
 
 from typing import Any, NamedTuple
 
@@ -15,33 +15,44 @@ _CONVOLUTIONS = {1: torch.conv1d, 2: torch.conv2d, 3: torch.conv3d}
 
 
 def feature_axis(layer: nn.Module) -> int | None:
-    """Return the axis of the features of a linear layer or a convolution; None for other layers."""
+    """Return the axis of the features: -1 for a linear layer, 1 for a convolution, else None."""
     if isinstance(layer, nn.modules.conv._ConvNd):
         return 1
-    # torch_geometric has a Linear of its own, which is known by its weight.
+    # torch_geometric has a Linear of its own, which is recognized by the shape of its weight.
     sizes = getattr(layer, "out_channels", None), getattr(layer, "in_channels", None)
     like_linear = getattr(layer._parameters.get("weight"), "shape", None) == sizes
-    return -1 if isinstance(layer, nn.Linear) or (like_linear and not layer._modules) else None
+    if isinstance(layer, nn.Linear) or (like_linear and not layer._modules):
+        return -1
+    return None
 
 
 def has_patches(layer: nn.Module) -> bool:
-    """Return whether each of the layer's outputs is its weight times one vector of ``patches``."""
+    """Return whether a layer is linear, or a convolution that is neither grouped nor transposed.
+
+    At each position, the output of such a layer is its weight times one vector of ``patches``.
+    """
     if isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d):
         return layer.groups == 1
     return feature_axis(layer) == -1
 
 
 def patches(layer: Any, values: Tensor) -> Tensor:
-    """Return the vectors that the weight multiplies, laid out like the layer's output."""
-    if feature_axis(layer) == -1 or (
-        {*layer.kernel_size, *layer.stride} == {1} and not any(layer.padding)
-    ):
+    """Return the vector that the weight multiplies at each position of the layer's output.
+
+    For a linear layer that is the input ``values``. For a convolution it is the unfolded patch of
+    the input (im2col), which lies along the channel axis.
+    """
+    if feature_axis(layer) == -1:
+        return values
+    if {*layer.kernel_size, *layer.stride} == {1} and not any(layer.padding):
         return values
     shape = layer.weight.shape[1:]
     padding = layer.padding
     if layer.padding_mode != "zeros":
         values = pad(values, layer._reversed_padding_repeated_twice, layer.padding_mode)
         padding = 0
+
+    # A depthwise convolution with one-hot kernels copies each entry of a patch to a channel.
     eye = torch.eye(shape[1:].numel(), dtype=values.dtype, device=values.device)
     kernel = eye.repeat(shape[0], 1).reshape(-1, 1, *shape[1:])
     convolve = _CONVOLUTIONS[len(shape) - 1]
@@ -53,14 +64,15 @@ def leaves_behind(output: Tensor) -> set[int]:
     seen = set()
     waiting = [output.grad_fn]
     while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
+        node = waiting.pop()
+        if node is not None and node not in seen:
             seen.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
     return {id(node.variable) for node in seen if hasattr(node, "variable")}
 
 
 class Call(NamedTuple):
-    """One call of the layer ``name``."""
+    """One call of the ``layer`` called ``name``, with its ``input`` and its ``output``."""
 
     name: str
     layer: nn.Module
@@ -72,31 +84,32 @@ class Call(NamedTuple):
         return f"{self.name}.weight".lstrip(".")
 
     def by_position(self, values: Tensor) -> Tensor:
-        """Return values that are laid out like the input or the output, with the features last."""
+        """Move the feature axis to the end, in ``values`` laid out like the input or the output."""
         return values.movedim(feature_axis(self.layer) or -1, -1)
 
 
 class Survey(NamedTuple):
-    """A model's own ``output``, and the ``calls`` of its linear layers and embeddings, in order.
+    """A forward pass: the raw ``output``, and the ``calls`` of linear layers and embeddings.
 
-    The graph is cut behind each call, so it leads from the output to the last layers alone.
+    The calls include convolutions, and are in order. The autograd graph is cut at each call's
+    output, so from the model's output it leads back to the last layers alone.
     """
 
     output: object
     calls: list[Call]
 
     def last(self, layout: Layout) -> list[Call]:
-        """Return the calls that reach the output through no other call."""
-        calls = [own for own in self.calls if feature_axis(own.layer) is not None]
+        """Return the calls of the last layers, which reach the output through no other call."""
+        calls = [entry for entry in self.calls if feature_axis(entry.layer) is not None]
         if layout.is_gradient:  # Every layer reaches such an output.
             return calls[-1:]
         with torch.enable_grad():
             reached = leaves_behind(layout.read(self.output))
-        return [own for own in calls if id(own.output) in reached]
+        return [entry for entry in calls if id(entry.output) in reached]
 
 
 def survey(module: nn.Module, x: Inputs, layout: Layout = NATURAL) -> Survey:
-    """Run a copy of the module, and report on its layers."""
+    """Run a copy of the module on ``x``, and record the calls of linear layers and embeddings."""
     copy = replicate(module)
     calls = []
     names = {
@@ -108,9 +121,11 @@ def survey(module: nn.Module, x: Inputs, layout: Layout = NATURAL) -> Survey:
     def cut(layer: nn.Module, args: tuple, kwargs: dict, output: Tensor) -> Tensor:
         if not isinstance(output, Tensor):
             return output
-        leaf = output if layout.is_gradient else output.detach().requires_grad_()
-        calls.append(Call(names[layer], layer, (*args, *kwargs.values())[0], leaf))
-        return leaf.clone()
+        if not layout.is_gradient:  # Otherwise the model differentiates through this layer.
+            output = output.detach().requires_grad_()
+        first_argument = (*args, *kwargs.values())[0]
+        calls.append(Call(names[layer], layer, first_argument, output))
+        return output.clone()
 
     for layer in names:
         layer.register_forward_hook(cut, with_kwargs=True)

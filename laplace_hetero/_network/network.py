@@ -22,7 +22,7 @@ from .synthetic import InputShapes, synthetic_input
 
 
 def working_dtype(weights: list[Tensor]) -> torch.dtype:
-    """Return the dtype of results: the weights' own, and at least float32."""
+    """Return the dtype in which results are computed: the weights', and at least float32."""
     dtypes = (weight.dtype for weight in weights if weight.is_floating_point())
     return reduce(torch.promote_types, dtypes, torch.float32)
 
@@ -33,16 +33,18 @@ class Network:
 
     Attributes
     ----------
-    batches, layout
-        How its inputs and its output are read.
+    batches : BatchFormat
+        How the model's batches are read.
     columns : Tensor, optional
         The covered entries of the parameters' concatenation, in order; by default all.
     last_layer : bool
         Whether the parameters sit at the model's end, so that little has to be differentiated.
     discovered : bool
-        Whether they were found by running some rows, so that later rows have to be checked.
+        Whether the last layers were found by running some rows, so that later rows are checked.
     input_layout : list, optional
-        The shapes of a few rows of input.
+        The shapes of a few rows of input, from which ``example`` makes up an input.
+    layout : Layout
+        How the model's output is read.
     readout : Readout, optional
         The features that a pass collects for a noise model.
     """
@@ -69,11 +71,13 @@ class Network:
 
     @cached_property
     def weights(self) -> list[Tensor]:
+        """The covered parameters, in the order of ``names``."""
         named = dict(self.module.named_parameters())
         return [named[name] for name in self.names]
 
     @cached_property
     def sizes(self) -> list[int]:
+        """The number of entries of each of the ``weights``."""
         return [weight.numel() for weight in self.weights]
 
     @cached_property
@@ -99,19 +103,23 @@ class Network:
 
     @property
     def is_natural(self) -> bool:
-        """Whether the model gives natural parameters, and so its own noise."""
+        """Whether the model's output is natural parameters, which include the noise variance."""
         return isinstance(self.layout, NaturalLayout)
 
     def run(self, module: nn.Module, x: Inputs, weights: dict[str, Tensor] | None = None) -> Tensor:
-        """Return the output of a copy of the snapshot, in the package's layout."""
+        """Run ``module``, a copy of the snapshot, and return its output in the package's layout."""
         return run(module, x, weights, self.layout)
 
     def empty(self) -> Tensor:
-        """Return a tensor that stands for the model in a change of device or dtype."""
+        """Return an empty tensor of the model's dtype and device, to see what ``.to`` would do."""
         return torch.empty(0, dtype=self.half_dtype or self.dtype, device=self.device)
 
     def converted(self, convert: Callable[[Tensor], Tensor]) -> "Network":
-        """Return a copy, for a ``convert`` as in ``Module.to``. It brings no new half precision."""
+        """Return a copy whose tensors went through ``convert``, a function as in ``Module._apply``.
+
+        A model in half precision keeps its dtype if ``convert`` gives half precision. In every
+        other case the copy is in at least float32.
+        """
         like = convert(self.empty())
         if self.half_dtype and like.dtype in HALF_PRECISION:
             return replace(self, module=snapshot(snapshot(self.module).to(like.device)))
@@ -129,15 +137,19 @@ class Network:
     @property
     def shapes(self) -> list[torch.Size]:
         """The shapes of the posterior's parameters; a subnetwork is one vector."""
-        return [w.shape for w in self.weights] if self.columns is None else [self.columns.shape]
+        if self.columns is None:
+            return [weight.shape for weight in self.weights]
+        return [self.columns.shape]
 
     @property
     def size(self) -> int:
         """The number ``P`` of covered weights."""
-        return sum(self.sizes) if self.columns is None else len(self.columns)
+        if self.columns is None:
+            return sum(self.sizes)
+        return len(self.columns)
 
     def head(self, name: str) -> NaturalHeteroscedasticHead:
-        """Return one of ``heads``."""
+        """Return the natural head called ``name``, which is one of ``heads``."""
         head = self.module.get_submodule(name)
         assert isinstance(head, NaturalHeteroscedasticHead)
         return head
@@ -150,8 +162,8 @@ class Network:
     def shifted(self, offsets: Tensor) -> dict[str, Tensor]:
         """Return the named weights, moved by ``offsets`` of shape ``(..., P)``."""
         if self.columns is not None:
-            spread = offsets.new_zeros(*offsets.shape[:-1], sum(self.sizes))
-            offsets = spread.index_copy(-1, self.columns, offsets)
+            zeros = offsets.new_zeros(*offsets.shape[:-1], sum(self.sizes))
+            offsets = zeros.index_copy(-1, self.columns, offsets)
         parts = zip(self.names, self.weights, offsets.split(self.sizes, -1))
         return {name: w + part.reshape((*part.shape[:-1], *w.shape)) for name, w, part in parts}
 
@@ -166,7 +178,10 @@ class Network:
 
     @cached_property
     def picks(self) -> tuple[list[Tensor], Tensor]:
-        """The ``columns`` within each parameter, and the permutation back to their own order."""
+        """A subnetwork's sorted indices within each parameter, and a permutation.
+
+        The permutation takes the entries so picked, concatenated, into the order of ``columns``.
+        """
         assert self.columns is not None
         ordered, source = self.columns.sort()
         edges = pairwise(accumulate(self.sizes, initial=0))
@@ -175,12 +190,12 @@ class Network:
 
     @cached_property
     def vectorizes(self) -> bool:
-        """Whether ``vmap`` is worth a try: it has no rule for recurrent layers."""
+        """Whether ``vmap`` may work on the model. It has no batching rule for recurrent layers."""
         return not any(isinstance(part, nn.RNNBase) for part in self.module.modules())
 
     @cached_property
     def heads(self) -> list[str]:
-        """The names of the model's natural heads, unless their behaviour was overridden."""
+        """The names of the model's natural heads, except those whose ``forward`` is overridden."""
         return [
             name
             for name, module in self.module.named_modules()
@@ -196,17 +211,22 @@ class Network:
 
     @cached_property
     def sole_head(self) -> str | None:
-        """The natural head whose plain Linear holds all of the posterior's weights, if any."""
-        for name in self.heads if self.is_natural else ():
+        """The name of the natural head whose Linear's weights are exactly the covered ones, if any.
+
+        That Linear must have no forward hooks, and share its weights with no other layer.
+        """
+        if not self.is_natural:
+            return None
+        for name in self.heads:
             linear = self.head(name).linear
-            own = [id(weight) for weight in (linear.weight, linear.bias) if weight is not None]
+            in_head = [id(weight) for weight in (linear.weight, linear.bias) if weight is not None]
             uses = [id(w) for _, w in self.module.named_parameters(remove_duplicate=False)]
             if (
                 type(linear) is nn.Linear
                 and not (linear._forward_hooks or "forward" in vars(linear))
                 and self.columns is None
-                and own == [id(weight) for weight in self.weights]
-                and all(uses.count(weight) == 1 for weight in own)
+                and in_head == [id(weight) for weight in self.weights]
+                and all(uses.count(weight) == 1 for weight in in_head)
             ):
                 return name
         return None

@@ -18,21 +18,29 @@ from .network import Network
 
 
 def _project(output: Tensor, directions: Tensor, pooled: bool) -> Tensor:
-    """Return the scalars ``(..., T, R, K)`` whose gradients the directions stand for."""
+    """Return the inner products ``(..., T, R, K)`` of the output with the ``directions``."""
     output = output.reshape(*directions.shape[:-3], 1, *directions.shape[-2:])
     scalars = (output * directions).sum(-2)
-    return scalars.sum(-1, keepdim=True) if pooled else scalars
+    if pooled:
+        return scalars.sum(-1, keepdim=True)
+    return scalars
 
 
-def _shape(rows: list[Tensor], directions: Tensor, pooled: bool) -> list[Tensor]:
+def _by_position(rows: list[Tensor], directions: Tensor, pooled: bool) -> list[Tensor]:
+    """Reshape each weight's per-row gradients to ``(B T, R, K, numel)``."""
     batch, positions, count, _, targets = directions.shape
-    return [part.reshape(batch * positions, count, 1 if pooled else targets, -1) for part in rows]
+    if pooled:
+        targets = 1
+    return [part.reshape(batch * positions, count, targets, -1) for part in rows]
 
 
 def functional_rows(
     network: Network, names: list[str], x: Inputs, directions: Tensor, pooled: bool, vectorize: bool
 ) -> list[Tensor]:
-    """Run each row alone: vectorized, or in a loop if the model has no rule for ``vmap``."""
+    """Return the per-row gradients in the weights ``names``, by running each row alone.
+
+    With ``vectorize``, ``vmap`` is tried first. Without, or if that fails, the rows run in a loop.
+    """
     size = len(directions)
     module = replicate(network.module)
     weights = {name: module.get_parameter(name).detach() for name in names}
@@ -41,43 +49,57 @@ def functional_rows(
 
     def scalars(weights: dict[str, Tensor], row: list[Tensor], directions: Tensor) -> Tensor:
         values = iter(row)
-        single = map_inputs(lambda v: next(values)[None] if is_row_tensor(v, size) else v, x, size)
+
+        def substitute(entry: object) -> object:
+            if is_row_tensor(entry, size):
+                return next(values)[None]
+            return entry
+
+        single = map_inputs(substitute, x, size)
         return _project(network.run(module, single, weights), directions, pooled)
 
     rows = None
     # Some of vmap's rules, such as LayerNorm's, give a wrong second derivative.
-    graph = torch.is_grad_enabled() and any(value.requires_grad for value in tensors(x))
-    if vectorize and not graph and not any(is_row_list(e, size) for e in entries):
+    second_order = torch.is_grad_enabled() and any(value.requires_grad for value in tensors(x))
+    if vectorize and not second_order and not any(is_row_list(e, size) for e in entries):
         with suppress(RuntimeError, ValueError):  # A branch on values, say.
             rows = list(vmap(jacrev(scalars), (None, 0, 0))(weights, by_row, directions).values())
     if rows is None:
         gradients = _looped(network, names, x, directions, pooled)
         rows = [torch.stack(parts) for parts in zip(*gradients)]
-    return _shape(rows, directions, pooled)
+    return _by_position(rows, directions, pooled)
 
 
 def _looped(
     network: Network, names: list[str], x: Inputs, directions: Tensor, pooled: bool
 ) -> Iterator[tuple[Tensor, ...]]:
+    """Yield the weights' gradients for each row, position, direction and target in turn."""
     module, weights = differentiable_copy(network.module, names)
-    graph = torch.is_grad_enabled()
-    for index, own in enumerate(directions):
+    create_graph = torch.is_grad_enabled()
+    for index, row_directions in enumerate(directions):
         with torch.enable_grad():
             output = network.run(module, take(x, len(directions), slice(index, index + 1)))
-            scalars = _project(output, own, pooled).flatten().unbind()
+            scalars = _project(output, row_directions, pooled).flatten().unbind()
         for scalar in scalars:
-            if not scalar.requires_grad:  # This row goes past all of these weights.
+            if not scalar.requires_grad:  # This row's output uses none of these weights.
                 yield tuple(map(torch.zeros_like, weights))
                 continue
             yield torch.autograd.grad(
-                scalar, weights, retain_graph=True, create_graph=graph, materialize_grads=True
+                scalar,
+                weights,
+                retain_graph=True,
+                create_graph=create_graph,
+                materialize_grads=True,
             )
 
 
 def backpack_rows(
     network: Network, names: list[str], x: Inputs, directions: Tensor, pooled: bool
 ) -> list[Tensor]:
-    """Take the rows from BackPACK's ``BatchGrad``, one backward pass per position and direction."""
+    """Return the per-row gradients in the weights ``names``, from BackPACK's ``BatchGrad``.
+
+    This takes one backward pass of the batch for each position, direction and unpooled target.
+    """
     from backpack import backpack, extend
     from backpack.context import CTX
     from backpack.extensions import BatchGrad
@@ -109,4 +131,4 @@ def backpack_rows(
             with backpack(BatchGrad(), retain_graph=True):
                 scalar.backward(retain_graph=True)
             columns.append([read(name, leaf) for name, leaf in zip(names, weights)])
-    return _shape([torch.stack(parts, 1) for parts in zip(*columns)], directions, pooled)
+    return _by_position([torch.stack(parts, 1) for parts in zip(*columns)], directions, pooled)

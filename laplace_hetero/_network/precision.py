@@ -16,7 +16,7 @@ from .inputs import map_inputs
 
 # Marks a snapshot in which all half precision has become float32.
 WAS_WIDENED = "_was_widened"
-# Those of torch's own linear layers, which take only inputs of their weight's dtype.
+# The `forward` methods of torch's linear layers, which take only inputs of their weight's dtype.
 LINEAR_FORWARDS = nn.Linear.forward, nn.Conv1d.forward, nn.Conv2d.forward, nn.Conv3d.forward
 
 
@@ -27,19 +27,19 @@ def half_dtype(module: nn.Module) -> torch.dtype | None:
 
 
 def widen_arguments(module: nn.Module, args: tuple[object, ...]) -> tuple[object, ...]:
-    """A hook for widened layers, whose callers may still cast to half precision."""
+    """A forward pre-hook that casts half-precision inputs to float32, for a layer in float32."""
     return tuple(map_inputs(widened, args))
 
 
 def cast_to_weight(layer: Any, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    """A hook that gives a layer's input the dtype of its weight."""
+    """A forward pre-hook that casts a layer's inputs to the dtype of its weight."""
     return tuple(value.to(layer.weight.dtype) for value in args)
 
 
 def has_only_casts(layer: nn.Module) -> bool:
-    """Return whether a layer has no hooks but those of this file."""
-    own = widen_arguments, cast_to_weight
-    return not layer._forward_hooks and all(h in own for h in layer._forward_pre_hooks.values())
+    """Return whether a layer has no forward hooks or pre-hooks other than the two casts above."""
+    casts = widen_arguments, cast_to_weight
+    return not layer._forward_hooks and all(h in casts for h in layer._forward_pre_hooks.values())
 
 
 def accept_any_precision(copy: nn.Module) -> None:
@@ -61,7 +61,10 @@ def widen_layers(layers: Iterable[nn.Module]) -> None:
 
 
 class NoHalfPrecision(TorchFunctionMode):
-    """Undoes the casts to half precision that a model makes for weights that had it."""
+    """A mode that widens every half-precision result to float32.
+
+    A model whose weights were widened may still cast to half precision in its ``forward``.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return widened(func(*args, **(kwargs or {})))

@@ -1,4 +1,8 @@
-"""The features of several layers that one pass of a network gives for each output position."""
+"""The readout: the features from which a noise model predicts, at each output position.
+
+They come from the same pass as the mean: the inputs of several layers, the model's output, the
+position's coordinates, and the sizes of the output and of its gradient.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -15,26 +19,29 @@ from .graphs import seeds_only
 from .inputs import Inputs, tensors
 from .layers import Call, feature_axis
 
+# The most layers that are read, which bounds the width of the noise model's input.
 _MOST_LAYERS = 8
-# Behind an image, each pixel pays for every feature. So fewer layers are read, and of those only
-# some evenly spaced channels: this many of the first and last layer, and of the others.
+# For an image, every feature is computed at every pixel. So fewer layers are read, and only some
+# evenly spaced channels: more of the first and the last layer than of the layers between.
 _MOST_IMAGE_LAYERS = 5
-_LAST_CHANNELS = 24
-_CHANNELS = 12
-# The most positions that get an indicator: of any kind, and where they are likely to be series.
-_MOST_SLOTS = {False: 32, True: 1024}
+_END_CHANNELS = 24
+_MIDDLE_CHANNELS = 12
+# The longest axis of positions that is one-hot encoded. The bound is higher if the positions are
+# likely to be a forecaster's different series, each with a noise level of its own.
+_MOST_SLOTS = 32
+_MOST_SERIES_SLOTS = 1024
 
 
 class Tap(NamedTuple):
-    """``width`` features from a layer's input, or from an embedding's output.
+    """A source of ``width`` features: the input of the named ``layer``, or an embedding's output.
 
-    ``how`` they come to the output's positions is one of:
+    ``how`` says how the features are brought to the output's positions:
 
-    - ``"local"``: they are at those positions, or else they are averaged over the row.
-    - ``"stretched"``: they are an image of another resolution.
-    - ``"pooled"``: their mean and their spread over the row.
-    - ``"gradient"``: through the mean's gradient in the layer's weight, which follows whatever
-      selects, sums or mixes the layer's outputs.
+    - ``"local"``: they are at those positions already, or else are averaged over the row.
+    - ``"stretched"``: they are an image of another resolution, which is resized.
+    - ``"pooled"``: their mean and standard deviation over the row are repeated at each position.
+    - ``"gradient"``: they are read from the mean's gradient in the layer's weight, which follows
+      any later step that selects, sums or mixes the layer's outputs.
     """
 
     layer: str
@@ -43,9 +50,13 @@ class Tap(NamedTuple):
 
 
 def _pooled(values: Tensor, x: Inputs) -> Tensor:
-    """Return the mean and the spread of ``(B, ..., C)`` over each row, without its padding."""
+    """Return the mean and roughly the standard deviation of ``(B, ..., C)`` in each row.
+
+    The result is ``(B, 2C)``. Positions that the input ``x`` marks as padding are left out.
+    """
     values = values.flatten(1, -2)
-    if (mask := padding_mask(x, values)) is None:
+    mask = padding_mask(x, values)
+    if mask is None:
         mean = values.mean(1)
         square = torch.linalg.vector_norm(values, dim=1).square() / values.shape[1]
     else:
@@ -53,32 +64,88 @@ def _pooled(values: Tensor, x: Inputs) -> Tensor:
         mean = (shares @ values).squeeze(1)
         square = (shares @ values.square()).squeeze(1)
     # With the whole square of the mean taken off, a constant channel would leave only rounding.
-    return torch.cat([mean, (square - 0.99 * mean.square() + 1e-30).sqrt()], -1)
+    std = (square - 0.99 * mean.square() + 1e-30).sqrt()
+    return torch.cat([mean, std], -1)
 
 
 def padding_mask(x: Inputs, values: Tensor) -> Tensor | None:
-    """Return a tokenizer's mask, if the input has one for these sequences ``(B, T, C)``."""
-    mask = x.get("attention_mask") if isinstance(x, Mapping) else None
-    return mask if isinstance(mask, Tensor) and mask.shape == values.shape[:2] else None
+    """Return the input's ``attention_mask``, if it has one that fits ``values`` ``(B, T, C)``."""
+    if not isinstance(x, Mapping):
+        return None
+    mask = x.get("attention_mask")
+    if isinstance(mask, Tensor) and mask.shape == values.shape[:2]:
+        return mask
+    return None
 
 
 def _can_pool(x: Inputs, values: Tensor, is_fixed: Callable[[], bool]) -> bool:
-    """Return whether an average of features over a row is free of padding that the model ignores.
+    """Return whether ``values`` can be averaged over each row without mixing in any padding.
 
-    A sequence may be padded in any way, so it needs a mask or a fixed length. An image must come
-    without a mask.
+    A sequence may be padded in any way, so it needs an attention mask or a fixed length. An image
+    must come without a boolean mask.
     """
     if values.ndim == 3:
         return padding_mask(x, values) is not None or is_fixed()
-    return not any(own.dtype == torch.bool for own in tensors(x))
+    return not any(part.dtype == torch.bool for part in tensors(x))
+
+
+def _gradient_features(
+    tap: Tap, jacobian: Jacobian, names: Sequence[str], shape: torch.Size
+) -> Tensor:
+    """Return the mean's gradient in a tap's weight, summed over output units and targets.
+
+    ``names`` are those of the Jacobian's blocks, and ``shape`` is that of the output positions.
+    """
+    weight_name = f"{tap.layer}.weight".lstrip(".")
+    grads, inputs = jacobian.blocks[names.index(weight_name)]
+    if inputs is None:
+        return grads.reshape(*shape, -1, tap.width).sum(-2)
+    return (grads.sum((1, 2, 3)).unsqueeze(1) * inputs).reshape(*shape, -1)
+
+
+def _layer_features(tap: Tap, values: Tensor | None, x: Inputs, shape: torch.Size) -> Tensor | None:
+    """Bring the ``values`` recorded at a tap to the output's positions, ``(*shape, width)``.
+
+    Return None if the layer did not run, or ran on another number of rows.
+    """
+    values = seeds_only(x, values)
+    if values is None or values.ndim < 2 or values.shape[0] != shape[0]:
+        return None
+    if tap.how != "pooled" and values.shape[-1] > tap.width:
+        stride = values.shape[-1] // tap.width
+        values = values[..., ::stride][..., : tap.width]
+    values = widened(values)
+
+    if tap.how == "stretched":
+        return interpolate(values.movedim(-1, 1), shape[1:]).movedim(1, -1)
+    if tap.how == "pooled":
+        per_row = _pooled(values, x)
+    elif values.shape[:-1] == shape:
+        return values
+    else:
+        per_row = values.reshape(shape[0], -1, tap.width).mean(1)
+    return per_row.reshape(shape[0], *[1] * (len(shape) - 1), -1).expand(*shape, -1)
 
 
 class Readout(NamedTuple):
-    """The ``taps``, then the model's own outputs, then coordinates along ``axes`` of positions.
+    """The features that a noise model gets at each output position.
 
-    The first ``slots`` positions of a single such axis also get an indicator each, as they may be
-    different series. Then come the logarithms of two sizes that the noise may be proportional to:
-    with ``gains`` the norm of each target's gradient, and with ``magnitudes`` each output's.
+    The columns are those of the ``taps``, the model's output, the coordinates, the one-hot
+    position, the gains and the magnitudes. The last two are logarithms of sizes to which the noise
+    may be proportional.
+
+    Attributes
+    ----------
+    taps : tuple of Tap
+        The layers whose features are read.
+    axes : int
+        The number of axes of positions. Each gives two coordinates.
+    gains : bool
+        Whether to add the log-norm of each target's gradient in the covered weights.
+    slots : int
+        How many positions of a single axis are one-hot encoded, as they may be different series.
+    magnitudes : bool
+        Whether to add the logarithm of each output's absolute value.
     """
 
     taps: tuple[Tap, ...] = ()
@@ -88,31 +155,40 @@ class Readout(NamedTuple):
     magnitudes: bool = False
 
     def widths(self, layout: Layout) -> list[int]:
-        """Return the width of each tap, and then those of the other parts."""
+        """Return the number of columns of each tap, and then those of four more groups.
+
+        The groups are the output, the coordinates, the slots, and the gains with the magnitudes.
+        """
         taps = [tap.width for tap in self.taps]
         sizes = self.gains * layout.width // layout.parts + self.magnitudes * layout.width
         return [*taps, layout.width, 2 * self.axes, self.slots, sizes]
 
     def size_columns(self, layout: Layout) -> Tensor:
-        """Return the columns ``(K, H)`` of each target's logarithms of sizes.
+        """Return the indices ``(K, H)`` of the columns that may set the scale of a target's noise.
 
-        Those are its gain, its magnitude, and the log-precision of a model that gives one.
+        They are the target's gain, its magnitude, and the log-precision of a model that gives one.
         """
         *taps, outputs, coordinates, slots, _ = self.widths(layout)
         targets = layout.width // layout.parts
-        gains = sum(taps) + outputs + coordinates + slots
-        starts = [gains + step * targets for step in range(self.gains + self.magnitudes)]
+        first_gain = sum(taps) + outputs + coordinates + slots
+        starts = [first_gain + step * targets for step in range(self.gains + self.magnitudes)]
         starts += [sum(taps) + targets] * (layout.parts - 1)
         return torch.arange(targets, device="cpu").unsqueeze(1) + torch.tensor(starts, device="cpu")
 
     def watch(self, module: nn.Module) -> dict[str, Tensor]:
-        """Hook a disposable copy, and return where its passes leave each tap's features."""
+        """Hook a disposable copy, and return the dictionary that its forward pass will fill.
+
+        For each tapped layer it gets the features of the first call, with the channels last.
+        """
         seen: dict[str, Tensor] = {}
 
         def keep(name: str, layer: nn.Module, args: tuple, kwargs: dict, output: Tensor) -> None:
             axis = feature_axis(layer)
-            values = output if axis is None else (*args, *kwargs.values())[0].movedim(axis, -1)
-            seen.setdefault(name, values)
+            if axis is None:  # An embedding.
+                seen.setdefault(name, output)
+            else:
+                layer_input = (*args, *kwargs.values())[0]
+                seen.setdefault(name, layer_input.movedim(axis, -1))
 
         for name in {tap.layer for tap in self.taps if tap.how != "gradient"}:
             module.get_submodule(name).register_forward_hook(partial(keep, name), with_kwargs=True)
@@ -126,40 +202,23 @@ class Readout(NamedTuple):
         jacobian: Jacobian,
         names: Sequence[str],
     ) -> list[Tensor | None]:
-        """Return each part ``(B, ..., width)``; None for a layer that did not run on these rows."""
+        """Return each group of features ``(B, ..., width)``, or None for a layer that did not run.
+
+        ``seen`` comes from ``watch``, and ``jacobian`` is the mean's in the weights ``names``.
+        """
         shape = output.shape[:-1]
-
-        def read(tap: Tap) -> Tensor | None:
+        parts: list[Tensor | None] = []
+        for tap in self.taps:
             if tap.how == "gradient":
-                grads, inputs = jacobian.blocks[names.index(f"{tap.layer}.weight".lstrip("."))]
-                if inputs is None:
-                    return grads.reshape(*shape, -1, tap.width).sum(-2)
-                return (grads.sum((1, 2, 3)).unsqueeze(1) * inputs).reshape(*shape, -1)
-            values = seeds_only(x, seen.get(tap.layer))
-            if values is None or values.ndim < 2 or values.shape[0] != shape[0]:
-                return None
-            if tap.how != "pooled" and values.shape[-1] > tap.width:
-                values = values[..., :: values.shape[-1] // tap.width][..., : tap.width]
-            values = widened(values)
-            if tap.how == "stretched":
-                return interpolate(values.movedim(-1, 1), shape[1:]).movedim(1, -1)
-            if tap.how == "pooled":
-                values = _pooled(values, x)
-            elif values.shape[:-1] == shape:
-                return values
+                parts.append(_gradient_features(tap, jacobian, names, shape))
             else:
-                values = values.reshape(shape[0], -1, tap.width).mean(1)
-            return values.reshape(shape[0], *[1] * (len(shape) - 1), -1).expand(*shape, -1)
-
-        parts = [
-            *map(read, self.taps),
-            output,
-            *(_coordinates(output, a) for a in range(self.axes)),
-        ]
+                parts.append(_layer_features(tap, seen.get(tap.layer), x, shape))
+        parts.append(output)
+        parts.extend(_coordinates(output, axis) for axis in range(self.axes))
         if self.slots:
             place = torch.arange(shape[-1], device=output.device).unsqueeze(1) * (len(shape) == 2)
-            slots = place == torch.arange(self.slots, device=output.device)
-            parts.append(slots.to(output.dtype).expand(*shape, -1))
+            one_hot = place == torch.arange(self.slots, device=output.device)
+            parts.append(one_hot.to(output.dtype).expand(*shape, -1))
         if self.gains:
             parts.append(log_gains(jacobian).reshape(*shape, -1))
         if self.magnitudes:
@@ -167,8 +226,9 @@ class Readout(NamedTuple):
         return parts
 
     def covariates(self, parts: list[Tensor | None]) -> Tensor:
-        """Join the ``features``, and refuse rows that lack some."""
-        if missing := [tap.layer for tap, part in zip(self.taps, parts) if part is None]:
+        """Concatenate the groups that ``features`` gave, or raise if a tapped layer did not run."""
+        missing = [tap.layer for tap, part in zip(self.taps, parts) if part is None]
+        if missing:
             raise ValueError(
                 f"The noise depends on the layer {missing[0]!r}, which does not run on each of "
                 "these rows as it did in `add_error_bars`. Include such rows in its loaders."
@@ -178,33 +238,61 @@ class Readout(NamedTuple):
 
 def log_gains(jacobian: Jacobian) -> Tensor:
     """Return the logarithm of the norm of each target's gradient, ``(N, K)``."""
-    squares = [
-        grads.square().sum((1, 3)) * (1 if inputs is None else inputs.square().sum(1, True))
-        for grads, inputs in jacobian.blocks
-    ]
+    squares = []
+    for grads, inputs in jacobian.blocks:
+        of_grads = grads.square().sum((1, 3))
+        of_inputs = 1 if inputs is None else inputs.square().sum(1, True)
+        squares.append(of_grads * of_inputs)
     return (torch.stack(squares).sum(0) + 1e-37).log() / 2
 
 
 def log_magnitudes(output: Tensor) -> Tensor:
+    """Return the logarithm of each output's absolute value, kept finite at zero."""
     return (output.abs() + 1e-30).log()
 
 
 def summaries(covariates: Tensor, x: Inputs, axes: int) -> Tensor:
-    """Return each row's covariates, or their mean and then their spread over its positions."""
+    """Return one vector for each row, from the covariates ``(B, ..., C)`` of its positions.
+
+    With ``axes`` of positions it is their mean and standard deviation, and else the covariates.
+    """
     by_row = covariates.reshape(len(covariates), -1, covariates.shape[-1])
-    return _pooled(by_row, x) if axes else by_row.mean(1)
+    if axes:
+        return _pooled(by_row, x)
+    return by_row.mean(1)
 
 
 def _coordinates(output: Tensor, axis: int) -> Tensor:
-    """Return the logarithm of each position's distance from both ends of an axis.
+    """Return ``log(1 + distance)`` of each position from both ends of an axis, ``(B, ..., 2)``.
 
-    A sequence's far end moves with its padding, so only an image's counts.
+    A sequence's far end moves with its padding, so the second column is zero except for images.
     """
     if axis + 2 >= output.ndim:
         return output.new_zeros(*output.shape[:-1], 2)
     steps = torch.arange(output.shape[axis + 1], dtype=output.dtype, device=output.device).log1p()
     both = torch.stack([steps, steps.flip(0) * (output.ndim > 3)], -1)
     return both.reshape(-1, *[1] * (output.ndim - axis - 3), 2).expand(*output.shape[:-1], 2)
+
+
+def _candidate_taps(
+    calls: list[Call], x: Inputs, output: Tensor, is_fixed: Callable[[], bool]
+) -> list[Tap]:
+    """Return a tap for each called layer whose features can be brought to the output positions."""
+    shape = output.shape[:-1]
+    taps = {}
+    for call in calls:
+        axis = feature_axis(call.layer)
+        is_embedding = axis is None
+        values = call.output if is_embedding else call.by_position(call.input)
+        if values.ndim < 2 or len(values) != shape[0] or call.name in taps:
+            continue
+        if values.shape[:-1] == shape or values.ndim == 2:
+            taps[call.name] = Tap(call.name, "local", values.shape[-1])
+        elif axis == 1 and values.ndim == output.ndim > 3:
+            taps[call.name] = Tap(call.name, "stretched", values.shape[-1])
+        elif _can_pool(x, values, is_fixed):
+            taps[call.name] = Tap(call.name, "pooled", 2 * values.shape[-1])
+    return list(taps.values())
 
 
 def choose_readout(
@@ -215,31 +303,31 @@ def choose_readout(
     are_series: bool,
     is_fixed: Callable[[], bool],
 ) -> Readout:
-    """Tap the first layer, the last and some between, of those that keep the output's rows.
+    """Return a readout of the first usable layer, the last, and evenly spaced layers between.
 
-    ``is_fixed`` says whether the model takes inputs of one size alone.
+    ``calls`` and ``output`` are from a pass over ``x``. The layers ``by_gradient`` get a
+    ``"gradient"`` tap. ``are_series`` says whether the positions are likely to be different time
+    series, and ``is_fixed()`` whether the model takes inputs of one size only.
     """
     shape = output.shape[:-1]
-    taps = {}
-    for own in calls:
-        axis = feature_axis(own.layer)
-        values = own.output if axis is None else own.by_position(own.input)
-        if values.ndim < 2 or len(values) != shape[0] or own.name in taps:
-            continue
-        if values.shape[:-1] == shape or values.ndim == 2:
-            taps[own.name] = Tap(own.name, "local", values.shape[-1])
-        elif axis == 1 and values.ndim == output.ndim > 3:
-            taps[own.name] = Tap(own.name, "stretched", values.shape[-1])
-        elif _can_pool(x, values, is_fixed):
-            taps[own.name] = Tap(own.name, "pooled", 2 * values.shape[-1])
-    is_image = len(shape) > 2 and any(feature_axis(own.layer) == 1 for own in calls)
-    listed = list(taps.values())
-    count = min(len(taps), _MOST_IMAGE_LAYERS if is_image else _MOST_LAYERS)
-    chosen = [listed[round(i * (len(listed) - 1) / max(1, count - 1))] for i in range(count)]
-    for index, tap in enumerate(chosen if is_image else ()):
-        if tap.how != "pooled":
-            most = _LAST_CHANNELS if index in (0, count - 1) else _CHANNELS
+    candidates = _candidate_taps(calls, x, output, is_fixed)
+    is_image = len(shape) > 2 and any(feature_axis(call.layer) == 1 for call in calls)
+    most_layers = _MOST_IMAGE_LAYERS if is_image else _MOST_LAYERS
+    count = min(len(candidates), most_layers)
+    last = len(candidates) - 1
+    chosen = [candidates[round(i * last / max(1, count - 1))] for i in range(count)]
+    for index, tap in enumerate(chosen):
+        if is_image and tap.how != "pooled":
+            most = _END_CHANNELS if index in (0, count - 1) else _MIDDLE_CHANNELS
             chosen[index] = tap._replace(width=min(tap.width, most))
-    chosen += {Tap(c.name, "gradient", c.layer.weight[0].numel()): 0 for c in by_gradient}  # type: ignore[index]
-    slots = shape[1] if len(shape) == 2 and shape[1] <= _MOST_SLOTS[are_series] else 0
+
+    for call in by_gradient:
+        tap = Tap(call.name, "gradient", call.layer.weight[0].numel())  # type: ignore[index]
+        if tap not in chosen:
+            chosen.append(tap)
+
+    most_slots = _MOST_SERIES_SLOTS if are_series else _MOST_SLOTS
+    slots = 0
+    if len(shape) == 2 and shape[1] <= most_slots:
+        slots = shape[1]
     return Readout(tuple(chosen), len(shape) - 1, gains=True, slots=slots, magnitudes=True)

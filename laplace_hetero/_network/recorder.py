@@ -1,4 +1,4 @@
-"""A forward pass that records its linear layers, and the check of what is built from them.
+"""Per-row gradients from one recorded forward pass, and their check against autograd.
 
 Where a layer acts on each output position alone, its per-row gradient is the outer product of its
 output gradient and its input. Whether that holds depends on the whole model (tied weights, a
@@ -21,30 +21,42 @@ from .inputs import Inputs
 from .layers import feature_axis, has_patches, leaves_behind, patches
 from .network import Network
 
+# The number of random directions of its inputs along which a wide layer's gradient is checked.
 _PROBES = 8
 
 
 def _for_each_unit_vector(function: Callable[[Tensor], Tensor], like: Tensor, cost: int) -> Tensor:
-    """Stack a linear function's values at the unit vectors, many at a time where vmap can."""
+    """Stack a linear function's values at all the unit vectors of the shape of ``like``.
+
+    They go through ``vmap`` in chunks where that works. ``cost`` is the number of elements that one
+    evaluation needs, which sets the size of a chunk.
+    """
     results = []
     index = torch.arange(like.numel(), device=like.device)
     for some in index.split(min(64, rows_per_chunk(cost))):
         vectors = (some.unsqueeze(1) == index).to(like).view(-1, *like.shape)
         values = None
-        with suppress(RuntimeError):
-            values = vmap(function)(vectors) if len(some) > 1 else None
-        results.append(torch.stack(list(map(function, vectors))) if values is None else values)
+        if len(some) > 1:
+            with suppress(RuntimeError):
+                values = vmap(function)(vectors)
+        if values is None:
+            results.append(torch.stack(list(map(function, vectors))))
+        else:
+            results.append(values)
     return torch.cat(results)
 
 
 def _by_position(values: Tensor, axis: int) -> Tensor:
+    """Return ``values`` as a matrix ``(positions, features)``; the features are on ``axis``."""
     return values.movedim(axis, -1).reshape(-1, values.shape[axis])
 
 
 class Recorder:
-    """A differentiable copy of the network, with hooks on the linear layers of its posterior.
+    """A differentiable copy of the network that records the calls of its covered linear layers.
 
-    It also notices when the output comes to depend on one of the ``watched`` parameters.
+    ``layers`` maps the index of a covered parameter to its layer, that layer's feature axis, and
+    whether the parameter is the weight and not the bias. ``watched`` names uncovered parameters, so
+    that a recording can tell when the output comes to depend on one.
     """
 
     def __init__(self, network: Network, watched: list[str]) -> None:
@@ -58,7 +70,8 @@ class Recorder:
         for index, name in enumerate(network.names):
             owner, _, role = name.rpartition(".")
             layer = self.module.get_submodule(owner)
-            if role in ("weight", "bias") and has_patches(layer) and (axis := feature_axis(layer)):
+            axis = feature_axis(layer)
+            if role in ("weight", "bias") and has_patches(layer) and axis:
                 self.layers[index] = layer, axis, role == "weight"
         calls = self.calls
         self.seen = network.readout.watch(self.module)
@@ -72,6 +85,7 @@ class Recorder:
             layer.register_forward_hook(keep, prepend=True)
 
     def __call__(self, x: Inputs) -> "Recording":
+        """Run the copy on ``x`` with gradients on, and return the recorded pass."""
         self.generator.manual_seed(0)
         with torch.enable_grad():
             output = self.network.run(self.module, x)
@@ -82,7 +96,12 @@ class Recorder:
 
 
 class Recording:
-    """One recorded forward pass. ``seen`` has what the network's readout watches."""
+    """One forward pass with its autograd graph, from which per-row gradients are computed.
+
+    ``calls`` has each covered layer's input and output, and ``seen`` the features for the network's
+    readout. Parameters are given by their index in ``network.names``, and ``directions`` in the
+    output have the shape ``(N, R, parts, K)``.
+    """
 
     def __init__(
         self,
@@ -95,10 +114,10 @@ class Recording:
         self.output = output
         self.calls = calls
         self.seen = seen
-        self._found: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+        self._known_origins: dict[nn.Module, tuple[Tensor, Tensor]] = {}
         self.positions = output.shape[:-1].numel()
         self.targets = output.shape[-1] // recorder.network.layout.parts
-        used = [output, *recorder.leaves, *(kept for _, kept in calls.values())]
+        used = [output, *recorder.leaves, *(layer_output for _, layer_output in calls.values())]
         half = [tensor.dtype for tensor in used if tensor.dtype in HALF_PRECISION]
         if half and recorder.network.is_natural:
             raise ValueError(
@@ -112,81 +131,101 @@ class Recording:
         return bool(self.recorder.watched and self.recorder.watched & leaves_behind(self.output))
 
     def _positions_of(self, layer: nn.Module, axis: int) -> int:
-        return self.calls[layer][1].numel() // self.calls[layer][1].shape[axis]
+        """Return the number of positions, over all the rows, in a layer's output."""
+        _, layer_output = self.calls[layer]
+        return layer_output.numel() // layer_output.shape[axis]
 
     def aligned(self) -> list[int]:
-        """Return the parameters whose layer may serve each output position from one of its own."""
+        """Return the parameters whose gradients may be outer products, to judge by shapes alone.
+
+        Their layer has as many positions as the model's output. Or it is a last layer with fewer
+        positions but as many entries as the output, as before a pixel shuffle.
+        """
         network = self.recorder.network
 
-        def serves(layer: nn.Module, axis: int) -> bool:
-            own = self._positions_of(layer, axis)
-            kept = self.calls[layer][1]
-            shuffled = own < self.positions and kept.numel() == self.output.numel()
-            return own == self.positions or (
-                shuffled and network.last_layer and not network.is_natural
-            )
+        def is_aligned(layer: nn.Module, axis: int) -> bool:
+            positions = self._positions_of(layer, axis)
+            if positions == self.positions:
+                return True
+            _, layer_output = self.calls[layer]
+            is_shuffled = positions < self.positions and layer_output.numel() == self.output.numel()
+            return is_shuffled and network.last_layer and not network.is_natural
 
         return [
             index
             for index, (layer, axis, _) in self.recorder.layers.items()
-            if layer in self.calls and self.calls[layer][1].requires_grad and serves(layer, axis)
+            if layer in self.calls
+            and self.calls[layer][1].requires_grad
+            and is_aligned(layer, axis)
         ]
 
     def _origins(self, layer: nn.Module, axis: int) -> tuple[Tensor, Tensor] | None:
-        """Follow units that are dealt out to several positions, as by a pixel shuffle.
+        """Find where each output position comes from, in a layer that a pixel shuffle follows.
 
-        Returns each output position's place in the layer, ``(N,)``, and its own units ``(N, O)``.
+        Return its position in the layer, ``(N,)``, and a mask ``(N, O)`` of the units that feed it.
+        Return None if the layer has the same number of positions as the output.
         """
         if self._positions_of(layer, axis) == self.positions:
             return None
-        if layer not in self._found:
+        if layer not in self._known_origins:
+            # Pass back ones, and then each output position's number. At every unit, the ratio of
+            # the two gradients is the number of the position that it feeds, or -1 stands for none.
+            sources = [self.calls[layer][1]]
             numbers = torch.arange(self.positions, device=self.output.device)
             ones = torch.ones_like(self.output).flatten(0, -2)
-            slope, numbered = (
-                _by_position(self._backward(cotangent, [self.calls[layer][1]], False)[0], axis)
-                for cotangent in (ones, ones * numbers.unsqueeze(1))
-            )
-            ends = (
-                (numbered / slope)
-                .nan_to_num(-1, -1, -1)
-                .round()
-                .long()
-                .clamp(-1, self.positions - 1)
-            )
-            places = numbers.new_zeros(self.positions + 1)
-            places[ends] = numbers[: len(ends)].unsqueeze(1)
-            self._found[layer] = places[:-1], ends[places[:-1]] == numbers.unsqueeze(1)
-        return self._found[layer]
+            numbered = ones * numbers.unsqueeze(1)
+            of_ones = _by_position(self._backward(ones, sources, False)[0], axis)
+            of_numbers = _by_position(self._backward(numbered, sources, False)[0], axis)
+            ratios = (of_numbers / of_ones).nan_to_num(-1, -1, -1)
+            destinations = ratios.round().long().clamp(-1, self.positions - 1)
+
+            places = numbers.new_zeros(self.positions + 1)  # The last entry takes the index -1.
+            places[destinations] = numbers[: len(destinations)].unsqueeze(1)
+            places = places[:-1]
+            self._known_origins[layer] = places, destinations[places] == numbers.unsqueeze(1)
+        return self._known_origins[layer]
 
     def inputs(self, index: int) -> Tensor | None:
         """Return the input ``(N, I)`` that multiplies a weight, or None for a bias."""
         layer, axis, is_weight = self.recorder.layers[index]
         if not is_weight:
             return None
-        values = _by_position(patches(layer, self.calls[layer][0]), axis).to(
-            self.recorder.network.dtype
-        )
-        return values if (origins := self._origins(layer, axis)) is None else values[origins[0]]
+        layer_input, _ = self.calls[layer]
+        values = _by_position(patches(layer, layer_input), axis).to(self.recorder.network.dtype)
+        origins = self._origins(layer, axis)
+        if origins is None:
+            return values
+        places, _ = origins
+        return values[places]
 
-    def _backward(self, cotangent: Tensor, sources: list[Tensor], graph: bool) -> list[Tensor]:
+    def _backward(
+        self, cotangent: Tensor, sources: list[Tensor], create_graph: bool
+    ) -> list[Tensor]:
+        """Return the output's vector-Jacobian product at each source; zeros at an unused one."""
         cotangent = cotangent.reshape(self.output.shape).to(self.output.dtype)
         grads = torch.autograd.grad(
             self.output,
             sources,
             cotangent,
             retain_graph=True,
-            create_graph=graph,
+            create_graph=create_graph,
             allow_unused=True,
         )
-        return [
-            (torch.zeros_like(source) if grad is None else grad).to(self.recorder.network.dtype)
-            for source, grad in zip(sources, grads)
-        ]
+        results = []
+        for source, grad in zip(sources, grads):
+            if grad is None:
+                grad = torch.zeros_like(source)
+            results.append(grad.to(self.recorder.network.dtype))
+        return results
 
     def blocks(
         self, indices: list[int], directions: Tensor, pooled: bool, by_target: bool
     ) -> list[Block]:
-        """Return the parameters' outer-product blocks, from one backward pass per vector."""
+        """Return the gradients of the parameters ``indices`` as outer products.
+
+        This takes one backward pass for each direction and target. One pass serves all the targets
+        if they are ``pooled`` (summed), or if ``by_target`` says that each unit moves one alone.
+        """
         if not indices:
             return []
         axes = dict(self.recorder.layers[index][:2] for index in indices)
@@ -199,11 +238,14 @@ class Recording:
             for cotangent in cotangents
             for mask in masks
         ]
+
         grads = {}
         for (layer, axis), parts in zip(axes.items(), zip(*passes)):
             stacked = torch.stack([_by_position(part, axis) for part in parts], 1)
-            if (origins := self._origins(layer, axis)) is not None:
-                stacked = stacked[origins[0]] * origins[1].unsqueeze(1)
+            origins = self._origins(layer, axis)
+            if origins is not None:
+                places, units = origins
+                stacked = stacked[places] * units.unsqueeze(1)
             if by_target:
                 grads[layer] = stacked.unflatten(-1, (-1, self.targets)).mT
             else:
@@ -211,32 +253,37 @@ class Recording:
         return [Block(grads[self.recorder.layers[i][0]], self.inputs(i)) for i in indices]
 
     def dense(self, indices: list[int], directions: Tensor, pooled: bool) -> list[Tensor]:
-        """Return the parameters' gradients ``(N, R, K, numel)``, from this pass of the whole batch.
+        """Return dense gradients ``(N, R, K, numel)`` of the parameters ``indices``.
 
-        It takes a backward pass for each vector, or for each weight if those are fewer: the
-        gradient is linear in the cotangent, so differentiating it again gives the columns.
+        This takes one backward pass of the whole batch for each row of the Jacobian, or for each
+        column if those are fewer. A gradient is linear in the cotangent, so differentiating it with
+        respect to the cotangent gives the columns (the double-backward trick).
         """
         leaves = [self.recorder.leaves[i] for i in indices]
-        graph = torch.is_grad_enabled()
+        create_graph = torch.is_grad_enabled()
         sizes = [leaf.numel() for leaf in leaves]
-        shares = directions.new_zeros(*directions.shape[:2], 1 if pooled else self.targets)
-        cost = sum(sizes) + sum(kept.numel() for _, kept in self.calls.values()) + shares.numel()
+        targets = 1 if pooled else self.targets
+        coefficients = directions.new_zeros(*directions.shape[:2], targets)
+        activations = sum(layer_output.numel() for _, layer_output in self.calls.values())
+        cost = sum(sizes) + activations + coefficients.numel()
 
-        def pull(shares: Tensor, graph: bool = graph) -> Tensor:
-            cotangent = (directions * shares.unsqueeze(2)).sum(1)
-            return torch.cat([grad.flatten() for grad in self._backward(cotangent, leaves, graph)])
+        def vjp(coefficients: Tensor, create_graph: bool = create_graph) -> Tensor:
+            cotangent = (directions * coefficients.unsqueeze(2)).sum(1)
+            grads = self._backward(cotangent, leaves, create_graph)
+            return torch.cat([grad.flatten() for grad in grads])
 
-        def push(step: Tensor) -> Tensor:
-            return torch.autograd.grad(total, shares, step, True, graph)[0]
+        def jvp(step: Tensor) -> Tensor:
+            return torch.autograd.grad(
+                gradient, coefficients, step, retain_graph=True, create_graph=create_graph
+            )[0]
 
-        if shares.numel() > sum(sizes):
+        if coefficients.numel() > sum(sizes):
             with torch.enable_grad(), suppress(RuntimeError):  # No second derivative.
-                total = pull(shares.requires_grad_(), True)
-                return list(
-                    _for_each_unit_vector(push, total, cost).movedim(0, -1).split(sizes, -1)
-                )
-        rows = _for_each_unit_vector(pull, shares.detach(), cost)
-        return list(rows.unflatten(0, shares.shape).split(sizes, -1))
+                gradient = vjp(coefficients.requires_grad_(), True)
+                columns = _for_each_unit_vector(jvp, gradient, cost)
+                return list(columns.movedim(0, -1).split(sizes, -1))
+        rows = _for_each_unit_vector(vjp, coefficients.detach(), cost)
+        return list(rows.unflatten(0, coefficients.shape).split(sizes, -1))
 
     def random(self, *shape: int) -> Tensor:
         """Return standard normal numbers from the recorder's own generator."""
@@ -246,21 +293,24 @@ class Recording:
 
     @torch.no_grad()
     def disagreements(self, indices: list[int], jacobian: Jacobian, directions: Tensor) -> Tensor:
-        """Compare a random combination of the Jacobian's vectors with autograd's.
+        """Return, for each parameter, whether its block of ``jacobian`` disagrees with autograd.
 
-        Returns, for each parameter, whether the two differ by more than rounding.
+        One random linear combination of the Jacobian's rows is compared, up to rounding.
         """
-        weights = self.random(*jacobian.shape)
-        cotangent = (directions * weights.unsqueeze(2)).sum(1)
-        truths = self._backward(cotangent, [self.recorder.leaves[i] for i in indices], False)
+        coefficients = self.random(*jacobian.shape)
+        cotangent = (directions * coefficients.unsqueeze(2)).sum(1)
+        expected = self._backward(cotangent, [self.recorder.leaves[i] for i in indices], False)
+
         blocks = list(jacobian.blocks)
         for index, (grads, inputs) in enumerate(blocks):
             # A wide layer's gradient is compared along a few random directions of its inputs.
-            if inputs is not None and (width := inputs.shape[1]) > 8 * _PROBES:
+            if inputs is not None and inputs.shape[1] > 8 * _PROBES:
+                width = inputs.shape[1]
                 probes = self.random(width, _PROBES) / _PROBES**0.5
                 blocks[index] = Block(grads, inputs @ probes)
-                truths[index] = truths[index].reshape(-1, width) @ probes
-        claims = Jacobian(blocks, jacobian.by_target).weighted_sum(weights)
-        errors = [(truth.flatten() - claim).norm() for truth, claim in zip(truths, claims)]
+                expected[index] = expected[index].reshape(-1, width) @ probes
+
+        actual = Jacobian(blocks, jacobian.by_target).weighted_sum(coefficients)
+        errors = [(wanted.flatten() - got).norm() for wanted, got in zip(expected, actual)]
         sizes = jacobian.norms()
         return torch.stack(errors) > self.tolerance * (sizes + 1e-3 * sizes.norm())

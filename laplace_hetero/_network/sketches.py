@@ -1,4 +1,8 @@
-"""Gradients in many weights, folded into a few thousand numbers that keep their inner products."""
+"""Random sketches of gradients in all the weights, which roughly keep their inner products.
+
+A gradient is cut into pieces of a few thousand entries, and those are summed with random signs.
+That is a count sketch in which an entry's bucket is its index modulo the sketch's length.
+"""
 
 import math
 from collections.abc import Iterable
@@ -14,7 +18,7 @@ from .inputs import Inputs
 from .network import Network
 from .windows import WindowedBackward
 
-# The length of a sketch. A prime suits any layer's shape.
+# The length of a sketch. It is prime, so that the buckets do not line up with a layer's shape.
 _SIZE = 4093
 # With fewer positions in a row, finding a gradient's window takes longer than it saves.
 _MANY_POSITIONS = 1024
@@ -22,14 +26,15 @@ _MANY_POSITIONS = 1024
 
 def _root_mean_square(weight: Tensor) -> float:
     pieces = weight.detach().flatten().split(rows_per_chunk(1))
-    total = sum(float(own.double().square().sum()) for own in pieces)
+    total = sum(float(piece.double().square().sum()) for piece in pieces)
     return math.sqrt(total / max(1, weight.numel()))
 
 
 def _fold(sketch: Tensor, grad: Tensor, start: int, signs: Tensor, scale: float) -> None:
-    """Add a flat gradient to the sketch, where its entries have the numbers from ``start`` on.
+    """Add ``scale`` times one tensor's flat gradient to the ``sketch``, in place.
 
-    All the entries are laid out in rows as long as the sketch, and those are summed with ``signs``.
+    The gradient of all the weights, in which this one begins at ``start``, is laid out in rows as
+    long as the sketch. Each row is added with its entry of ``signs``.
     """
     row, column = divmod(start, _SIZE)
     first = min(len(grad), _SIZE - column)
@@ -49,48 +54,53 @@ def sketched_gradients(
     blend: Tensor,
     rows: Iterable[tuple[Inputs, Tensor]],
 ) -> tuple[Tensor, Tensor]:
-    """Return the gradients of a ``blend`` ``(K,)`` of the means, in the weights ``names``.
+    """Return a sketch of the gradient in the weights ``names``, at some output positions.
 
-    Each of the ``rows`` is an input and the numbers of its positions. Also return the part of the
-    blend that the last layers give. Each weight tensor is measured in its own root mean square, so
-    that no unit matters. Both results are in float64.
+    The function differentiated is the sum of the targets' means times ``blend`` ``(K,)``. Each of
+    the ``rows`` is an input and the indices of its positions. A weight tensor's gradient is scaled
+    by that tensor's root mean square, so that its units do not matter. It is sketched and freed as
+    soon as the backward pass has made it.
 
-    Each tensor's gradient is folded and freed as soon as the backward pass has made it.
+    Also return, for each position, the part of that function's value which the weights of the
+    ``last_layers`` give: their inner product with their gradient. Both results are in float64.
     """
     module, leaves = differentiable_copy(network.module, names)
     count = math.ceil(sum(leaf.numel() for leaf in leaves) / _SIZE) + 1
     signs = torch.randint(2, (count,), generator=torch.Generator().manual_seed(0), device="cpu")
     signs = (2 * signs - 1).to(network.device, network.dtype)
     sketch = signs.new_zeros(_SIZE)
-    learned = signs.new_zeros(())
+    last_layer_part = signs.new_zeros(())
 
-    def take(start: int, scale: float, is_last: bool, leaf: Tensor) -> None:
+    def add_to_sketch(start: int, scale: float, is_last: bool, leaf: Tensor) -> None:
         grad = leaf.grad
         leaf.grad = None
         assert grad is not None
         _fold(sketch, grad.flatten(), start, signs, scale)
         if is_last:
-            learned.add_((grad.to(learned.dtype) * leaf).sum())
+            last_layer_part.add_((grad.to(last_layer_part.dtype) * leaf).sum())
 
     start = 0
     for name, leaf in zip(names, leaves):
         is_last = name.removesuffix("weight").rstrip(".") in last_layers
-        hook = partial(take, start, _root_mean_square(leaf), is_last)
+        hook = partial(add_to_sketch, start, _root_mean_square(leaf), is_last)
         leaf.register_post_accumulate_grad_hook(hook)
         start += leaf.numel()
 
-    results, size = [], blend.norm()  # The range of float16 needs a blend of size 1.
+    results = []
+    size = blend.norm()  # The narrow range of float16 needs a blend of norm 1.
     for x, positions in rows:
         with torch.enable_grad():
             mean = network.layout.mean(network.run(module, x))
             values = (mean.flatten(0, -2)[positions] * (blend / size)).sum(1).unbind()
         has_many_positions = mean.shape[1:-1].numel() >= _MANY_POSITIONS
+        backward_mode = WindowedBackward if has_many_positions else nullcontext
         for value in values:
-            with WindowedBackward() if has_many_positions else nullcontext():
+            with backward_mode():
                 value.backward(retain_graph=True, inputs=leaves)
-            results.append(torch.cat([sketch, learned[None]]))
+            results.append(torch.cat([sketch, last_layer_part[None]]))
             sketch.zero_()
-            learned.zero_()
+            last_layer_part.zero_()
+
     found = size * torch.stack(results).double()
     if not found.isfinite().all():
         raise RuntimeError("some are NaN or inf")

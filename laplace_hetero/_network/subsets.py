@@ -1,4 +1,13 @@
-"""Which weights a posterior covers: all that train, the last layer, or a subnetwork."""
+"""The choices of ``subset_of_weights``: which weights a posterior covers.
+
+- ``"all"``: every parameter that requires a gradient.
+- ``"last_layer"``: the modules ``last_layer_name``, frozen or not. By default they are every Linear
+  or convolution that reaches the output through no other one (``last_layers.py``).
+- ``"subnetwork"``: the ``subnetwork_indices`` into the vector of all of ``model.parameters()``, as
+  laplace-torch's masks give them.
+
+Each class's ``select`` returns the ``Selection`` for a model.
+"""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -9,14 +18,14 @@ from torch import Tensor, nn
 from .copies import replicate
 from .last_layers import parameters_under
 
-# The names of the covered parameters, or None if it takes rows to tell; and for a subnetwork, the
-# covered entries of their concatenation.
+# The names of the covered parameters, or None if the model must be run to find them; and for a
+# subnetwork, the covered entries of their concatenation.
 Selection = tuple[list[str] | None, Tensor | None]
 
 
 @dataclass(frozen=True)
 class AllWeights:
-    """Every parameter that requires a gradient, or the ``names`` that did so for a stored fit."""
+    """Every parameter that requires a gradient, or else the fixed list ``names``."""
 
     names: tuple[str, ...] | None = None
     name: ClassVar[str] = "all"
@@ -25,7 +34,8 @@ class AllWeights:
         if self.names is not None:
             return list(self.names), None
         named = replicate(model).named_parameters()
-        if not (names := [name for name, weight in named if weight.requires_grad]):
+        names = [name for name, weight in named if weight.requires_grad]
+        if not names:
             raise ValueError(
                 "Every parameter is frozen. Call `requires_grad_()` on those that the posterior "
                 'should cover, or use subset_of_weights="last_layer".'
@@ -35,7 +45,7 @@ class AllWeights:
 
 @dataclass(frozen=True)
 class LastLayer:
-    """The parameters of the modules ``layers``, or of those that the model ends in."""
+    """The parameters of the named ``layers``, or by default those of the model's last layers."""
 
     layers: tuple[str, ...] | None = None
     name: ClassVar[str] = "last_layer"
@@ -43,13 +53,13 @@ class LastLayer:
     def select(self, model: nn.Module) -> Selection:
         if self.layers is None:
             return None, None
-        # A name may count the wrappers that the copy has dropped.
-        twin = replicate(model)
+        # A layer may be named with or without the wrappers that the copy drops.
+        replica = replicate(model)
         wrapped = dict(model.named_modules())
-        names = {id(weight): name for name, weight in twin.named_parameters()}
+        names = {id(weight): name for name, weight in replica.named_parameters()}
         found = set()
         for layer in self.layers:
-            owner = model if layer in wrapped else twin
+            owner = model if layer in wrapped else replica
             found |= {names[id(owner.get_parameter(n))] for n in parameters_under(owner, [layer])}
         return [name for name in names.values() if name in found], None
 
@@ -74,13 +84,13 @@ Subset = AllWeights | LastLayer | Subnetwork
 
 
 def trained_weights(model: nn.Module) -> list[str]:
-    """Return the weights that were trained: those that require a gradient, if any does.
+    """Return the names of the weights that were trained: those that require a gradient, if any do.
 
-    A model that was loaded for inference is wholly frozen. Then they are its adapters, as peft
-    marks them, and without adapters they are all its weights.
+    A model that was loaded for inference is wholly frozen. Then the result is the weights of its
+    peft adapters, or all its weights if it has no adapters.
     """
     model = replicate(model)
-    named = {name: own for name, own in model.named_parameters() if own.is_floating_point()}
+    named = {name: w for name, w in model.named_parameters() if w.is_floating_point()}
     adapters = tuple(
         f"{name}.{part}."
         for name, module in model.named_modules()

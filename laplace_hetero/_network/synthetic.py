@@ -10,29 +10,40 @@ from torch import Tensor
 from .._math.natural import HALF_PRECISION
 from .inputs import Inputs
 
-# Nested lists of plain values: a kind, and then a shape or the parts' own layouts.
+# The description of an input, as nested lists of plain values: ["tensor", dtype, shape],
+# ["mapping", parts], ["list", parts], ["tuple", parts] or ["value", stand-in].
 InputShapes = list[Any]
+# What replaces a Python scalar of each type, so that no value of the data is stored.
 _STAND_INS = {int: 1, float: 0.5, str: ""}
 
 
 def layout_of(x: object) -> InputShapes:
-    """Describe an input's containers, shapes and kinds of number, and none of its values."""
+    """Describe an input's containers, shapes and dtypes, and no value but Python booleans."""
     if isinstance(x, Tensor):
-        kind = "float" if x.is_floating_point() else str(x.dtype).removeprefix("torch.")
-        kind = "half" if x.dtype in HALF_PRECISION else kind
+        if x.dtype in HALF_PRECISION:
+            kind = "half"
+        elif x.is_floating_point():
+            kind = "float"
+        else:
+            kind = str(x.dtype).removeprefix("torch.")
         return ["tensor", kind, list(x.shape)]
     if isinstance(x, Mapping):
         return ["mapping", {str(key): layout_of(value) for key, value in x.items()}]
-    if isinstance(x, list | tuple):
-        return ["list" if isinstance(x, list) else "tuple", [layout_of(item) for item in x]]
-    return ["value", x if isinstance(x, bool) else _STAND_INS.get(type(x))]
+    if isinstance(x, list):
+        return ["list", [layout_of(item) for item in x]]
+    if isinstance(x, tuple):
+        return ["tuple", [layout_of(item) for item in x]]
+    if isinstance(x, bool):
+        return ["value", x]
+    return ["value", _STAND_INS.get(type(x))]
 
 
 def synthetic_input(layout: InputShapes, like: Tensor, half: torch.dtype | None) -> Inputs:
-    """Return an input of this layout, with real numbers in the dtype and device of ``like``.
+    """Return a deterministic, made-up input of the shapes ``layout``, on the device of ``like``.
 
-    Those that came in half precision get the dtype ``half``, if there is one. Checkpoints store the
-    model's outputs for this input, so the formula is part of their format.
+    Floating-point tensors get the dtype of ``like``, or ``half`` if that is given and they came in
+    half precision. Checkpoints store the model's outputs for this input, so the formula is part of
+    their format.
     """
 
     def build(node: InputShapes) -> Any:
@@ -51,8 +62,10 @@ def synthetic_input(layout: InputShapes, like: Tensor, half: torch.dtype | None)
                 return values.reshape(shape).to(like.device, getattr(torch, kind))
             case ["mapping", parts]:
                 return {key: build(part) for key, part in parts.items()}
-            case ["list" | "tuple" as kind, parts]:
-                return (list if kind == "list" else tuple)(map(build, parts))
+            case ["list", parts]:
+                return list(map(build, parts))
+            case ["tuple", parts]:
+                return tuple(map(build, parts))
         return node[1]
 
     return build(layout)

@@ -40,9 +40,9 @@ _ACTIVATIONS_PER_INPUT = 8
 class Chunk(NamedTuple):
     """Some ``rows`` of a batch: their input ``x``, and the ``output`` in the package's layout.
 
-    ``jacobian(directions, pooled)`` gives the weight-space vectors of directions in the output;
-    ``pooled`` sums each position's vectors over the targets. ``head`` is set on the closed route.
-    ``seen`` is for the network's readout.
+    ``jacobian(directions, pooled)`` gives the gradients in the weights of directions in the output;
+    ``pooled`` sums each position's gradients over the targets. ``head`` is set on the closed-form
+    route. ``seen`` has the layers' features for the network's readout.
     """
 
     rows: slice
@@ -53,13 +53,18 @@ class Chunk(NamedTuple):
     seen: Mapping[str, Tensor] = {}
 
     def moments(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """Return the mean and the precision of natural parameters, each ``(N, K)``."""
+        """Return the mean and the precision ``(N, K)`` of an output of natural parameters."""
         mean, precision = mean_and_precision(self.output.flatten(0, -2))
         return mean.to(dtype), precision.to(dtype)
 
 
 class _Routes(NamedTuple):
-    """The parameters with outer-product gradients, and what one row costs per input number."""
+    """How the parameters' gradients are computed, and how much memory a row needs.
+
+    ``outer`` has the indices of the parameters whose gradients are outer products, and
+    ``by_target`` says whether each weight moves one target alone. One row of ``input_size`` numbers
+    needs about ``elements`` numbers for its Jacobian and its activations.
+    """
 
     outer: list[int]
     by_target: bool
@@ -77,7 +82,7 @@ class Tracer:
     backpack : bool
         Whether every per-row gradient is to come from BackPACK.
     outer_products : bool
-        Whether BackPACK's gradients are to be split into outer products where they are such.
+        Whether BackPACK's gradients are to be factored into outer products where that is exact.
     """
 
     def __init__(
@@ -86,8 +91,9 @@ class Tracer:
         self.network = network
         self.backpack = backpack
         self.outer_products = outer_products
-        head = None if backpack else network.sole_head
-        self.head = None if head is None else HeadReader(network.module, head)
+        self.head: HeadReader | None = None
+        if not backpack and network.sole_head is not None:
+            self.head = HeadReader(network.module, network.sole_head)
         self._recorder: Recorder | None = None
         self._routes = _Routes([], False, 0, 1)
         self._vectorize = network.vectorizes
@@ -96,55 +102,59 @@ class Tracer:
     def map(
         self, work: Callable[[Chunk], tuple[T, Sequence[Tensor]]], x: Inputs, index: int
     ) -> Iterator[tuple[T, bool]]:
-        """Apply ``work`` to batch ``index`` in chunks of bounded memory.
+        """Apply ``work`` to the input ``x`` of batch number ``index``, in chunks of bounded memory.
 
-        ``work`` returns a result and the tensors to watch. Each result is yielded with whether
-        those seem finite; bad inputs and outputs raise. That takes one read from the device.
+        ``work`` returns a result, and tensors to check for NaN and inf. Each result is yielded with
+        whether those are known to be finite. Bad inputs and outputs raise. If a Jacobian disagreed
+        with autograd, ``work`` is repeated with new routes. A chunk takes one read from the device.
         """
         x = self.network.moved(x)
         for chunk, recording in self._chunks(x):
-            (result, watched) = work(chunk)
-            part = chunk.x
-            total = self.checksum(part, watched, chunk.head)
+            result, to_check = work(chunk)
+            total = self.checksum(chunk.x, to_check, chunk.head)
             if self._disagreements:
-                value, disagrees = torch.stack(
-                    [total, torch.cat(self._disagreements).any().to(total)]
-                ).tolist()
+                any_disagreement = torch.cat(self._disagreements).any().to(total)
+                value, disagrees = torch.stack([total, any_disagreement]).tolist()
             else:
                 value = float(total)
                 disagrees = False
-            if not (finite := math.isfinite(value)):
-                self.check_inputs_and_outputs(part, index, chunk.output)
+
+            finite = math.isfinite(value)
+            if not finite:
+                self.check_inputs_and_outputs(chunk.x, index, chunk.output)
             if disagrees and recording is not None:
-                self._choose_routes(recording, part, self._routes.outer, verify=True)
+                self._choose_routes(recording, chunk.x, self._routes.outer, verify=True)
                 result = work(chunk)[0]
                 finite = False
             self._disagreements.clear()
             yield result, finite
 
     def checksum(self, x: Inputs, values: Sequence[Tensor], head: HeadPass | None = None) -> Tensor:
-        """Return a scalar that is not finite if one of the inputs or the ``values`` is not."""
+        """Return the sum of the inputs and the ``values``, which is finite only if they all are."""
         # An activation can hide a bad input, but one that goes straight into the head shows.
-        inputs = (
-            [] if head is not None and head.features is x else self.network.batches.real_inputs(x)
-        )
+        if head is not None and head.features is x:
+            inputs = []
+        else:
+            inputs = self.network.batches.real_inputs(x)
         if len(values) > 1 and all(value.shape == values[0].shape for value in values):
             values = [torch.stack(tuple(values))]
         first, *others = (value.sum() for value in (*values, *inputs))
         return sum(others, first).detach()
 
     def check_inputs_and_outputs(self, x: Inputs, index: int, output: Tensor | None = None) -> None:
-        """Raise if they are why a checksum was not finite."""
+        """Raise if the inputs or the model's outputs hold NaN or inf, or an invalid variance.
+
+        This names the cause of a ``checksum`` that was not finite.
+        """
         network = self.network
         network.batches.check_inputs(x, index)
-        output = network.run(replicate(network.module), x) if output is None else output
+        if output is None:
+            output = network.run(replicate(network.module), x)
         remedy = "Check the weights for NaN, and standardize inputs and targets against overflow."
-        natural = network.is_natural
-        check_finite(
-            [output if natural else network.layout.mean(output)], "model's outputs", index, remedy
-        )
+        checked = output if network.is_natural else network.layout.mean(output)
+        check_finite([checked], "model's outputs", index, remedy)
         try:
-            if natural:
+            if network.is_natural:
                 check_sign(output)
             elif not output.isfinite().all():
                 raise ValueError(
@@ -155,8 +165,9 @@ class Tracer:
             raise ValueError(f"In batch {index}: {error}") from None
 
     def check_covered(self, x: Inputs) -> None:
-        """Raise if these rows end in a last layer that the posterior has missed."""
-        if (network := self.network).discovered:
+        """Raise if the rows ``x`` end in a last layer that the posterior does not cover."""
+        network = self.network
+        if network.discovered:
             check_last_layers(network.module, x, network.layout, network.names)
 
     def prepare(self, x: Inputs) -> bool:
@@ -164,9 +175,9 @@ class Tracer:
         network = self.network
         few = network.batches.few_rows(x)
         self.check_covered(few)
-        unused = (
-            unused_parameters(network.module, few, network.layout) if network.discovered else []
-        )
+        unused = []
+        if network.discovered:
+            unused = unused_parameters(network.module, few, network.layout)
         self._recorder = Recorder(network, [n for n in unused if n not in network.names])
         self._choose_routes(self._record(few), few, range(len(network.names)), verify=False)
         return self.is_factored
@@ -182,27 +193,39 @@ class Tracer:
         return self._routes.by_target
 
     def _chunks(self, x: Inputs) -> Iterator[tuple[Chunk, Recording | None]]:
+        """Yield a batch's chunks, each with its recorded pass, or with None in closed form."""
         network = self.network
-        if self.head is not None and (head := self.head(x)) is not None:
-            yield Chunk(slice(None), x, head.eta, head.jacobian, head), None
-            return
+        if self.head is not None:
+            head = self.head(x)
+            if head is not None:
+                yield Chunk(slice(None), x, head.eta, head.jacobian, head), None
+                return
         self.head = None
         if self._recorder is None:
             self.prepare(x)
+
         size = network.batches.rows(x)
+        # These rows may be longer sequences or larger images than those that set the routes.
         growth = math.ceil(_input_size(x) / size / self._routes.input_size)
         step = rows_per_chunk(self._routes.elements * max(1, growth))
         for start in range(0, size, step):
-            rows = slice(None) if step >= size else slice(start, start + step)
-            part = x if step >= size else take(x, size, rows)
+            if step >= size:
+                rows = slice(None)
+                part = x
+            else:
+                rows = slice(start, start + step)
+                part = take(x, size, rows)
             recording = self._record(part)
             if not {*self._routes.outer} <= {*recording.aligned()}:
                 self._choose_routes(recording, part, self._routes.outer, verify=False)
-            output = recording.output if torch.is_grad_enabled() else recording.output.detach()
+            output = recording.output
+            if not torch.is_grad_enabled():
+                output = output.detach()
             jacobian = partial(self._jacobian, recording, part)
             yield Chunk(rows, part, output, jacobian, seen=recording.seen), recording
 
     def _record(self, x: Inputs) -> Recording:
+        """Record a forward pass. Raise unless it keeps the rows and uses the covered weights."""
         network = self.network
         assert self._recorder is not None
         with self._attention():
@@ -219,27 +242,23 @@ class Tracer:
         return recording
 
     def _attention(self) -> AbstractContextManager[None]:
-        second_order = torch.is_grad_enabled() and not self.network.last_layer
-        return twice_differentiable() if second_order else nullcontext()
+        """Return a context with plain attention, if its second derivative may be needed."""
+        if torch.is_grad_enabled() and not self.network.last_layer:
+            return twice_differentiable()
+        return nullcontext()
 
     @torch.no_grad()
     def _choose_routes(
         self, recording: Recording, x: Inputs, candidates: Sequence[int], verify: bool
     ) -> None:
-        """Keep those ``candidates`` on the outer-product route for which these rows confirm it.
+        """Keep on the outer-product route the ``candidates`` that agree with autograd on ``x``.
 
-        With ``verify``, raise unless the whole Jacobian is then right. Random directions are used,
-        because a real one may cancel to rounding noise, as the mean's does for a noise weight.
+        The candidates are indices of parameters. With ``verify``, raise unless the whole Jacobian
+        then agrees with autograd too.
         """
         network = self.network
         targets = recording.targets
-        everything = list(range(len(network.names)))
-        directions = recording.random(
-            recording.positions, 1, parts := network.layout.parts, targets
-        )
-        # Bring all the outputs to one scale, whatever the targets' units.
-        scales = recording.output.reshape(-1, 1, parts, targets).abs().mean(0)
-        directions /= torch.where(scales > 0, scales, 1).to(directions.dtype)
+        directions = _random_directions(recording, network.layout.parts)
 
         def passing(indices: list[int], by_target: bool) -> list[int]:
             blocks = recording.blocks(indices, directions, not by_target, by_target)
@@ -247,33 +266,53 @@ class Tracer:
             return [index for index, bad in zip(indices, failed.tolist()) if not bad]
 
         outer = [index for index in recording.aligned() if index in candidates]
-        outer = outer and passing(outer, by_target=False)
+        if outer:
+            outer = passing(outer, by_target=False)
         by_target = (
             targets > 1
-            and outer == everything
+            and outer == list(range(len(network.names)))
             and network.columns is None
             and not self.backpack
             and all(len(weight) % targets == 0 for weight in network.weights)
             and passing(outer, by_target=True) == outer
         )
+
         size = network.batches.rows(x)
         positions = max(1, recording.positions // size)
         input_size = max(1, _input_size(x) // size)
+        vectors = positions * network.layout.parts
+        if not by_target:
+            vectors *= targets
+        elements = self._elements_per_row(outer, vectors, input_size)
+        rows_at_once = size if verify else 1
+        require(
+            3 * network.dtype.itemsize * elements * rows_at_once,
+            network.device,
+            f"The Jacobian of {rows_at_once} x {positions * targets:,} outputs",
+            'Use subset_of_weights="last_layer", smaller batches, or freeze more layers.',
+        )
+
+        self._routes = _Routes(outer, by_target, elements, input_size)
+        if verify:
+            self._verify(recording, x, directions)
+
+    def _elements_per_row(self, outer: list[int], vectors: int, input_size: int) -> int:
+        """Estimate how many numbers a row needs for its activations and ``vectors`` gradients."""
+        network = self.network
+        everything = list(range(len(network.names)))
         dense = [index for index in everything if self.backpack or index not in outer]
         width = sum(network.sizes[index] for index in dense)
         width += sum(len(network.weights[index]) for index in outer)
-        width += 0 if network.columns is None else len(network.columns)
-        elements = positions * width * parts * (1 if by_target else targets)
+        if network.columns is not None:
+            width += len(network.columns)
+        elements = vectors * width
         if not network.last_layer or outer != everything:
             elements += _ACTIVATIONS_PER_INPUT * input_size
-        require(
-            3 * network.dtype.itemsize * elements * (size if verify else 1),
-            network.device,
-            f"The Jacobian of {size if verify else 1} x {positions * targets:,} outputs",
-            'Use subset_of_weights="last_layer", smaller batches, or freeze more layers.',
-        )
-        self._routes = _Routes(outer, by_target, elements, input_size)
-        while verify:
+        return elements
+
+    def _verify(self, recording: Recording, x: Inputs, directions: Tensor) -> None:
+        """Raise unless the whole Jacobian agrees with autograd, with ``vmap`` or else without."""
+        while True:
             self._jacobian(recording, x, directions, pooled=True)
             if not self._disagreements.pop().any():
                 return
@@ -287,6 +326,7 @@ class Tracer:
     def _jacobian(
         self, recording: Recording, x: Inputs, directions: Tensor, pooled: bool
     ) -> Jacobian:
+        """Return the Jacobian by the present routes, and queue its comparison with autograd."""
         network = self.network
         routes = self._routes
         everything = list(range(len(network.names)))
@@ -294,25 +334,35 @@ class Tracer:
         outer = [] if self.backpack else routes.outer
         blocks = dict(zip(outer, recording.blocks(outer, directions, pooled, by_target)))
         dense = [index for index in everything if index not in blocks]
-        # A last layer's recorded graph is short, so that running each row again would cost more.
-        again = network.is_natural or not (network.last_layer or network.layout.is_gradient)
-        if dense and not (self.backpack or (again and network.batches.slices(x))):
-            blocks.update(zip(dense, map(Block, recording.dense(dense, directions, pooled))))
-        elif dense:
-            source = (
-                backpack_rows
-                if self.backpack
-                else partial(functional_rows, vectorize=self._vectorize)
-            )
-            by_row = directions.unflatten(0, (network.batches.rows(x), -1))
-            with self._attention():
-                rows = source(network, [network.names[i] for i in dense], x, by_row, pooled)
-            blocks.update(zip(dense, (Block(part.to(network.dtype)) for part in rows)))
+        if dense:
+            blocks.update(zip(dense, self._dense_blocks(recording, x, dense, directions, pooled)))
         if self.backpack and self.outer_products:
             blocks.update(_as_outer_products(blocks, routes.outer, recording))
+
         jacobian = Jacobian([blocks[index] for index in everything], by_target)
         self._disagreements.append(recording.disagreements(everything, jacobian, directions))
-        return jacobian if network.columns is None else _select(jacobian, network)
+        if network.columns is None:
+            return jacobian
+        return _select(jacobian, network)
+
+    def _dense_blocks(
+        self, recording: Recording, x: Inputs, indices: list[int], directions: Tensor, pooled: bool
+    ) -> list[Block]:
+        """Return the dense gradients of the parameters ``indices``, which are no outer products."""
+        network = self.network
+        # A last layer's recorded graph is short, so that running each row again would cost more.
+        rerun_rows = network.is_natural or not (network.last_layer or network.layout.is_gradient)
+        if not (self.backpack or (rerun_rows and network.batches.slices(x))):
+            return [Block(part) for part in recording.dense(indices, directions, pooled)]
+
+        names = [network.names[index] for index in indices]
+        by_row = directions.unflatten(0, (network.batches.rows(x), -1))
+        with self._attention():
+            if self.backpack:
+                rows = backpack_rows(network, names, x, by_row, pooled)
+            else:
+                rows = functional_rows(network, names, x, by_row, pooled, self._vectorize)
+        return [Block(part.to(network.dtype)) for part in rows]
 
 
 class TracerPool:
@@ -324,7 +374,7 @@ class TracerPool:
 
     @contextmanager
     def lend(self) -> Iterator[Tracer]:
-        """Yield a tracer. After a failure it is dropped, with whatever state it was left in."""
+        """Yield a tracer for one call. If that call fails, the tracer is dropped and not reused."""
         try:
             tracer = self._idle.pop()
         except IndexError:
@@ -337,16 +387,35 @@ def _input_size(x: Inputs) -> int:
     return sum(value.numel() for value in tensors(x))
 
 
+def _random_directions(recording: Recording, parts: int) -> Tensor:
+    """Return directions ``(N, 1, parts, K)`` in the output along which to test the routes.
+
+    They are random because the gradient along a real direction may cancel to rounding error, as
+    the mean's does in a weight that sets only the noise.
+    """
+    directions = recording.random(recording.positions, 1, parts, recording.targets)
+    # Bring all the outputs to one scale, whatever the targets' units.
+    scales = recording.output.reshape(-1, 1, parts, recording.targets).abs().mean(0)
+    directions /= torch.where(scales > 0, scales, 1).to(directions.dtype)
+    return directions
+
+
 def _as_outer_products(
     blocks: dict[int, Block], indices: list[int], recording: Recording
 ) -> Iterator[tuple[int, Block]]:
-    """Recover each layer's output gradients: they are its bias's, or follow from its weight's."""
+    """Yield the index and the outer-product form of each dense weight block among ``indices``.
+
+    The gradients at a layer's output equal those of its bias. Without a bias, they are recovered by
+    projecting the weight's gradients on the layer's input.
+    """
     layers = recording.recorder.layers
     biases = {layers[index][0]: blocks[index].grads for index in indices if not layers[index][2]}
     for index in indices:
-        if (inputs := recording.inputs(index)) is None:
+        inputs = recording.inputs(index)
+        if inputs is None:
             continue
-        if (grads := biases.get(layers[index][0])) is None:
+        grads = biases.get(layers[index][0])
+        if grads is None:
             dual = (inputs / inputs.square().sum(-1, keepdim=True)).nan_to_num()
             matrices = blocks[index].grads.unflatten(-1, (-1, inputs.shape[-1]))
             grads = torch.einsum("nrkoi,ni->nrko", matrices, dual)
@@ -354,7 +423,8 @@ def _as_outer_products(
 
 
 def _select(jacobian: Jacobian, network: Network) -> Jacobian:
-    """Keep a subnetwork's columns, in its order."""
+    """Return the Jacobian's columns for a subnetwork, in the order of ``network.columns``."""
     assert network.columns is not None
-    parts = [block.columns(index) for block, index in zip(jacobian.blocks, network.picks[0])]
-    return Jacobian([Block(torch.cat(parts, -1)[..., network.picks[1]])])
+    indices, order = network.picks
+    parts = [block.columns(index) for block, index in zip(jacobian.blocks, indices)]
+    return Jacobian([Block(torch.cat(parts, -1)[..., order])])

@@ -15,11 +15,14 @@ _BACKWARD = torch.ops.aten.convolution_backward.default
 
 
 def _window(grad: Tensor) -> list[slice]:
-    """Return a range on each spatial axis of ``(N, C, ...)``, outside of which it is zero."""
+    """Return the bounding box of the nonzero entries of ``grad`` ``(N, C, ...)``, as slices.
+
+    There is one slice for each spatial axis. If all the entries are zero, the box is one pixel.
+    """
     reached = (grad.abs().sum((0, 1)) != 0).nonzero()
     if not len(reached):
         return [slice(0, 1)] * reached.shape[1]
-    return [slice(int(own.min()), int(own.max()) + 1) for own in reached.T]
+    return [slice(int(indices.min()), int(indices.max()) + 1) for indices in reached.T]
 
 
 def _in_window(
@@ -32,28 +35,32 @@ def _in_window(
     dilation: list[int],
     *options: Any,
 ) -> tuple[Tensor | None, ...]:
-    """Return the gradients in the input, the weight and the bias, as ``_BACKWARD`` does."""
+    """Return a convolution's gradients in its input, weight and bias, from the nonzero window.
+
+    The arguments and the results are those of ``aten.convolution_backward``.
+    """
     window = _window(grad)
-    read = []
+    receptive_field = []
     margins: list[int] = []
-    for axis, own in enumerate(window):
+    for axis, span in enumerate(window):
         # One number may stand for all the axes.
         step, margin, gap = (sizes[axis % len(sizes)] for sizes in (stride, padding, dilation))
         reach = gap * (weight.shape[2 + axis] - 1) + 1
-        read.append(slice(own.start * step, (own.stop - 1) * step + reach))
+        receptive_field.append(slice(span.start * step, (span.stop - 1) * step + reach))
         margins = [margin, margin, *margins]
+
     padded = pad(x, margins)
-    arguments = grad[:, :, *window], padded[:, :, *read], weight, bias_shape
+    arguments = grad[:, :, *window], padded[:, :, *receptive_field], weight, bias_shape
     of_window, *of_weights = _BACKWARD(*arguments, stride, [0] * len(window), dilation, *options)
     if of_window is None:
         return None, *of_weights
     of_padded = torch.zeros_like(padded)
-    of_padded[:, :, *read] = of_window
+    of_padded[:, :, *receptive_field] = of_window
     return pad(of_padded, [-margin for margin in margins]), *of_weights
 
 
 class WindowedBackward(TorchDispatchMode):
-    """Inside it, backward passes give the same gradients and skip a convolution's zeros."""
+    """A mode in which a convolution's backward pass skips zeros, and gives the same gradients."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is _BACKWARD and not args[7]:  # That argument marks a transposed convolution.
