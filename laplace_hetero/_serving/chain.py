@@ -1,7 +1,12 @@
-"""A multilayer perceptron's mean, readout and posterior variance, in few operations.
+"""The quick route for a multilayer perceptron: its mean, readout and posterior variance.
 
 Behind a small network, the time goes into the number of operations and not into arithmetic. Here
 the backward pass is written out, so a prediction needs no autograd, no hooks and no checks.
+
+``chain_steps.py`` says which models are such *chains*, and ``chain_module`` what else the route
+needs. Any other model takes the general route, which gives the same kind of result more slowly.
+``FittedModel`` also takes that route after ``refit_mean`` or ``condition`` and, unless it is
+freezing, for a posterior over more than 2,000 weights that is not Kronecker-factored.
 """
 
 from typing import Any
@@ -22,22 +27,24 @@ _MOST_TARGETS = 16
 
 
 class ChainModule(FrozenModule):
-    """Maps a chain's input to its mean, its readout and the mean's variance.
+    """Maps a chain's input to its mean, its readout and the mean's posterior variance.
 
     Parameters
     ----------
     network : Network
-        The model, which gives no natural parameters.
-    steps : list
-        Its steps.
+        The model, whose output is not natural parameters.
+    steps : list of Step
+        The operations of the model's ``forward``, in order.
     shape : torch.Size
         The shape of one row of input.
     covered, tapped : list of int
-        The steps that the posterior covers, and those whose inputs the readout has.
+        The indices of the steps that the posterior covers, and of those whose inputs are features
+        of the readout.
     variance : nn.Module
         Maps the covered layers' inputs and gradients to the variances ``(N, K)``.
     """
 
+    # The gradient of each target's mean at the output, from which the backward pass starts.
     seeds: Tensor
 
     def __init__(
@@ -62,10 +69,12 @@ class ChainModule(FrozenModule):
         identity = torch.eye(layout.width, dtype=network.dtype, device=network.device)
         seeds = identity[: layout.width // layout.parts]
         seeds[list(layout.exact)] = 0
-        self.register_buffer("seeds", seeds if len(seeds) == 1 else seeds.unsqueeze(1))
+        if len(seeds) != 1:
+            seeds = seeds.unsqueeze(1)
+        self.register_buffer("seeds", seeds)
 
     def takes(self, x: Inputs) -> bool:
-        """Return whether the steps hold for this input."""
+        """Return whether ``x`` is a tensor whose rows have the shape that the steps expect."""
         return isinstance(x, Tensor) and x.ndim > 0 and x.shape[1:] == self.shape
 
     def moments_of(self, x: Inputs) -> Moments:
@@ -75,10 +84,12 @@ class ChainModule(FrozenModule):
                 f"inputs like this one, or {USE_THE_FIT}."
             )
         steps: list[Any] = list(self.steps)
-        values = [x.flatten(1) if self.shape else x.unsqueeze(1)]
+        flat = x.flatten(1) if self.shape else x.unsqueeze(1)
+        values = [flat]
         for step in steps:
             values.append(step.forward(values[-1]))
         layers = self._backward(steps, values)
+
         output = self.layout.read(values[-1])
         parts = [*(values[index] for index in self.tapped), output]
         if self.gains:
@@ -87,6 +98,10 @@ class ChainModule(FrozenModule):
         return self.layout.mean(output), covariates, self.variance.forward(layers)
 
     def _backward(self, steps: list[Step], values: list[Tensor]) -> Layers:
+        """Backpropagate the means, and return each covered layer's input and output gradients.
+
+        ``values[i]`` is the input of step ``i``.
+        """
         grads = self.seeds
         layers = []
         for index in range(len(steps) - 1, self.covered[0], -1):
@@ -97,7 +112,12 @@ class ChainModule(FrozenModule):
 
 
 def chain_module(network: Network, posterior: Posterior) -> ChainModule | None:
-    """Return the module, which shares the network's weights, or None unless that is a chain."""
+    """Return a ``ChainModule`` that shares the network's weights, or None if none can serve.
+
+    The model must be a chain on one tensor, in float32 or float64. It must have at most 16 targets
+    and no axes of positions, and return neither natural parameters nor a gradient. The covered
+    parameters must be the weights and biases of whole linear layers.
+    """
     x = network.example()
     layout = network.layout
     readout = network.readout
@@ -112,11 +132,13 @@ def chain_module(network: Network, posterior: Posterior) -> ChainModule | None:
         or not readout.magnitudes
     ):
         return None
+
     steps = steps_of(network, x) or []
     linear = {index: step for index, step in enumerate(steps) if isinstance(step, LinearStep)}
     weights = list(map(id, network.weights))
     covered = {index: step for index, step in linear.items() if id(step.weight) in weights}
-    used = [id(own) for step in covered.values() for own in step.buffers()]
+    used = [id(tensor) for step in covered.values() for tensor in step.buffers()]
+    # The first step that uses each weight.
     places = {id(step.weight): index for index, step in reversed(linear.items())}
     taps = (network.module.get_submodule(tap.layer) for tap in readout.taps if tap.how == "local")
     tapped = [places[id(layer.weight)] for layer in taps if id(layer.weight) in places]

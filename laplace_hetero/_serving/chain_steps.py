@@ -1,7 +1,9 @@
 """Recognizing a multilayer perceptron, and its steps as modules that know their own derivative.
 
-A *chain* is a model whose every step takes the result of the step before, and nothing else that
-depends on the input. Each step is a linear layer or acts on each feature alone.
+A *chain* is a model in whose ``forward`` each operation takes the result of the one before, and
+nothing else that depends on the input. Each is a linear layer, a common activation, dropout, batch
+normalization, a reshape that keeps the rows, or a shift or a scaling by a constant. So a model with
+a skip connection or layer normalization is no chain, nor is one that reads its input's size.
 """
 
 from collections.abc import Callable
@@ -18,10 +20,11 @@ from .._network.network import Network
 from .._pickles import Stored
 
 
-class _Function(NamedTuple):
-    """An elementwise function, the names of its further ``arguments``, and its derivative.
+class _Elementwise(NamedTuple):
+    """An elementwise function ``value``, and its derivative ``slope``.
 
-    The ``slope`` takes the input, the output and those arguments.
+    ``arguments`` names the function's positional arguments after the input. ``slope`` takes the
+    input, the output, and the further arguments by name.
     """
 
     value: Callable[..., Tensor]
@@ -44,35 +47,38 @@ def _softplus_slope(x: Tensor, y: Tensor, beta: float = 1.0, threshold: float = 
 def _batch_norm_slope(
     x: Tensor, y: Tensor, running_var: Tensor, weight: Tensor | None, eps: float, **_: object
 ) -> Tensor:
-    return (running_var + eps).rsqrt() * (1 if weight is None else weight)
+    scale = 1 if weight is None else weight
+    return (running_var + eps).rsqrt() * scale
 
 
 _FUNCTIONS = {
-    "relu": _Function(torch.relu, lambda x, y: y.sign()),
-    "leaky_relu": _Function(functional.leaky_relu, _leaky_relu_slope, ("negative_slope",)),
-    "elu": _Function(functional.elu, lambda x, y, alpha: (y + alpha).masked_fill(x > 0, 1)),
-    "gelu": _Function(functional.gelu, _gelu_slope),
-    "silu": _Function(functional.silu, lambda x, y: y + x.sigmoid() * (1 - y)),
-    "softplus": _Function(functional.softplus, _softplus_slope, ("beta", "threshold")),
-    "tanh": _Function(torch.tanh, lambda x, y: 1 - y * y),
-    "sigmoid": _Function(torch.sigmoid, lambda x, y: y * (1 - y)),
-    "exp": _Function(torch.exp, lambda x, y: y),
-    "add": _Function(torch.add, lambda x, y, other: 1, ("other",)),
-    "sub": _Function(torch.sub, lambda x, y, other: 1, ("other",)),
-    "mul": _Function(torch.mul, lambda x, y, other: other, ("other",)),
-    "div": _Function(torch.div, lambda x, y, other: 1 / other, ("other",)),
-    "batch_norm": _Function(
+    "relu": _Elementwise(torch.relu, lambda x, y: y.sign()),
+    "leaky_relu": _Elementwise(functional.leaky_relu, _leaky_relu_slope, ("negative_slope",)),
+    "elu": _Elementwise(functional.elu, lambda x, y, alpha: (y + alpha).masked_fill(x > 0, 1)),
+    "gelu": _Elementwise(functional.gelu, _gelu_slope),
+    "silu": _Elementwise(functional.silu, lambda x, y: y + x.sigmoid() * (1 - y)),
+    "softplus": _Elementwise(functional.softplus, _softplus_slope, ("beta", "threshold")),
+    "tanh": _Elementwise(torch.tanh, lambda x, y: 1 - y * y),
+    "sigmoid": _Elementwise(torch.sigmoid, lambda x, y: y * (1 - y)),
+    "exp": _Elementwise(torch.exp, lambda x, y: y),
+    "add": _Elementwise(torch.add, lambda x, y, other: 1, ("other",)),
+    "sub": _Elementwise(torch.sub, lambda x, y, other: 1, ("other",)),
+    "mul": _Elementwise(torch.mul, lambda x, y, other: other, ("other",)),
+    "div": _Elementwise(torch.div, lambda x, y, other: 1 / other, ("other",)),
+    "batch_norm": _Elementwise(
         functional.batch_norm, _batch_norm_slope, ("running_mean", "running_var")
     ),
 }
 _RESHAPES = ("view", "reshape", "flatten", "squeeze", "unsqueeze")
+# The indices `[:, 0]` and `[..., 0]`, which only reshape a tensor that has one column.
 _FIRST_COLUMN = ((slice(None), 0), (..., 0))
-# These read an attribute of a tensor. A model that reads a size might branch on the number of rows.
-_QUESTIONS = ("dim", "__get__")
+# Calls that read an attribute of a tensor, such as its dtype. Reading a size is not allowed, since
+# the model might then branch on the number of rows.
+_METADATA_QUERIES = ("dim", "__get__")
 
 
 class LinearStep(Stored, nn.Module):
-    """A linear layer."""
+    """A linear layer of a chain, with its backward pass."""
 
     weight: Tensor
     bias: Tensor | None
@@ -91,7 +97,7 @@ class LinearStep(Stored, nn.Module):
 
 
 class ElementwiseStep(Stored, nn.Module):
-    """The function ``name``, with constant further ``arguments``."""
+    """A step that applies the elementwise function ``name`` with constant ``arguments``."""
 
     def __init__(self, name: str, arguments: dict[str, Any]) -> None:
         super().__init__()
@@ -115,13 +121,14 @@ Step = LinearStep | ElementwiseStep
 
 
 class _NoChainError(Exception):
-    """The model has made a call that no chain has."""
+    """Raised when the model makes a torch call that cannot be a step of a chain."""
 
 
-class _Follower(TorchFunctionMode):
-    """Turns the torch calls of one forward pass into ``steps``.
+class _StepRecorder(TorchFunctionMode):
+    """A mode that turns the torch calls of one forward pass on ``x`` into ``steps``.
 
-    ``values`` holds the input and all that was computed from it, with the latest last.
+    ``values`` holds the input and every result computed from it, in order. ``weights`` are the
+    covered parameters, which only linear layers may use.
     """
 
     def __init__(self, x: Tensor, weights: list[Tensor]) -> None:
@@ -136,8 +143,9 @@ class _Follower(TorchFunctionMode):
         latest = self.values[-1]
         version = latest._version
         result = func(*args, **kwargs)
-        if name in _QUESTIONS and not isinstance(result, Tensor | torch.Size):
+        if name in _METADATA_QUERIES and not isinstance(result, Tensor | torch.Size):
             return result
+
         given = tensors([args, kwargs])
         if name != "linear" and _among(given, self.weights):
             raise _NoChainError
@@ -148,14 +156,16 @@ class _Follower(TorchFunctionMode):
             raise _NoChainError
         if result is latest and result._version == version:  # Dropout returns its input.
             return result
-        is_like = isinstance(result, Tensor) and result.dtype == latest.dtype
-        if not is_like or result.shape[:1] != latest.shape[:1]:
+
+        keeps_dtype = isinstance(result, Tensor) and result.dtype == latest.dtype
+        if not keeps_dtype or result.shape[:1] != latest.shape[:1]:
             raise _NoChainError
         self._add(name.rstrip("_"), latest, args, kwargs)
         self.values.append(result)
         return result
 
     def _add(self, name: str, x: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Append the step for a call of the function ``name`` on ``x``. A reshape needs none."""
         if name in ("add", "mul") and args[-1] is x:
             args = args[::-1]
         first, *rest = args
@@ -167,35 +177,40 @@ class _Follower(TorchFunctionMode):
         if name == "linear" and x.ndim == 2:
             self.steps.append(LinearStep(*rest, **kwargs))
         elif name in _FUNCTIONS and all(_is_per_feature(c, x) for c in tensors([rest, kwargs])):
-            self.steps.append(
-                ElementwiseStep(name, dict(zip(_FUNCTIONS[name].arguments, rest)) | kwargs)
-            )
+            arguments = dict(zip(_FUNCTIONS[name].arguments, rest)) | kwargs
+            self.steps.append(ElementwiseStep(name, arguments))
         else:
             raise _NoChainError
 
 
 def _among(given: list[Tensor], known: list[Tensor]) -> list[Tensor]:
+    """Return the ``given`` tensors that are also in ``known``, by identity."""
     return [tensor for tensor in given if any(tensor is other for other in known)]
 
 
 def _is_per_feature(constant: Tensor, x: Tensor) -> bool:
-    """Return whether a constant broadcasts with flat rows as it does with ``x``."""
+    """Return whether a constant is a scalar, or has one value for each column of a matrix ``x``.
+
+    Only such a constant acts on the steps' flattened rows as it does on ``x``.
+    """
     if constant.ndim == 0:
         return True
     return x.ndim == 2 and constant.shape in ((1,), (1, 1), x.shape[1:], (1, x.shape[1]))
 
 
 def steps_of(network: Network, x: Inputs) -> list[Step] | None:
-    """Return the steps of the model's pass over ``x``, or None unless it is a chain.
+    """Return the steps of the model's pass over ``x``, or None unless the model is a chain.
 
-    They work on flat rows, and share their tensors with the model.
+    The steps work on flattened rows, and share their tensors with the model.
     """
     if not isinstance(x, Tensor):
         return None
-    follower = _Follower(x.clone(), network.weights)
+    recorder = _StepRecorder(x.clone(), network.weights)
     try:
-        with follower:
-            output = replicate(network.module)(follower.values[0])
+        with recorder:
+            output = replicate(network.module)(recorder.values[0])
     except Exception:  # The model's own code meets made-up rows, and may raise anything.
         return None
-    return follower.steps if output is follower.values[-1] else None
+    if output is not recorder.values[-1]:
+        return None
+    return recorder.steps

@@ -15,23 +15,28 @@ from .._structures.widened import WidenedPosterior
 from .chain_steps import LinearStep
 from .variances import variance_module
 
-# Up to so many rows and so many weights in a block-diagonal matrix, saving operations is worth
-# multiplying by its zeros.
+# The most rows, and the most entries of a matrix, for which all the layers are evaluated as one
+# block-diagonal layer. Up to there, the operations saved outweigh the products with zeros.
 _FEW_ROWS = 8
 _MOST_JOINED = 2**15
 
-# Each covered layer's input `(N, I)`, and the gradients `(K, N, O)` at its output. One target has
-# no axis there, and gradients that are the same for all the rows have one row.
+# Each covered layer's input `(N, I)`, and the gradients `(K, N, O)` at its output. For one target
+# they are `(N, O)`. Gradients that are the same for all the rows have 1 in place of `N`.
 Layers = Sequence[tuple[Tensor, Tensor]]
 
 
-def _by_target(terms: Tensor) -> Tensor:
-    """Sum terms that are laid out like the gradients over their units, giving ``(N, K)``."""
-    return terms.sum(-1, keepdim=True) if terms.ndim == 2 else terms.sum(-1).T
+def _sum_over_units(terms: Tensor) -> Tensor:
+    """Sum terms ``(K, N, O)``, or ``(N, O)`` for one target, over the units, giving ``(N, K)``."""
+    if terms.ndim == 2:
+        return terms.sum(-1, keepdim=True)
+    return terms.sum(-1).T
 
 
 def _for_each_row(grads: Tensor, rows: int) -> Tensor:
-    return grads if grads.shape[-2] == rows else grads.expand(*grads.shape[:-2], rows, -1)
+    """Expand gradients that are the same for all the rows to ``rows`` rows."""
+    if grads.shape[-2] == rows:
+        return grads
+    return grads.expand(*grads.shape[:-2], rows, -1)
 
 
 def jacobian_of(layers: Layers, biased: list[bool]) -> Jacobian:
@@ -39,6 +44,7 @@ def jacobian_of(layers: Layers, biased: list[bool]) -> Jacobian:
     blocks = []
     for (inputs, grads), has_bias in zip(layers, biased):
         grads = _for_each_row(grads, inputs.shape[0])
+        # A block's gradients are `(N, 1, K, O)`.
         grads = grads[:, None, None] if grads.ndim == 2 else grads.transpose(0, 1)[:, None]
         blocks.append(Block(grads, inputs))
         if has_bias:
@@ -49,9 +55,10 @@ def jacobian_of(layers: Layers, biased: list[bool]) -> Jacobian:
 class KronLayer(Stored, nn.Module):
     """A linear layer's Kronecker-factored posterior, for its weight and its bias together.
 
-    Along the eigenvectors ``left`` and ``right``, the weight has the ``variance`` ``(O, I)``, and
-    the bias the ``bias_variance``. ``offset`` and ``bias_offset`` lead to the linearized optimum.
-    The mean is not moved there, so their squared effect adds to the variance.
+    ``left`` and ``right`` are the eigenvectors of the output and the input factor. In that basis,
+    the weight has the ``variance`` ``(O, I)``, and the bias the ``bias_variance``. ``offset`` and
+    ``bias_offset`` are the step to the linearized optimum. The mean is not moved by that step, so
+    the square of its effect on the mean is added to the variance.
     """
 
     def __init__(self, **tensors: Tensor) -> None:
@@ -61,51 +68,65 @@ class KronLayer(Stored, nn.Module):
 
     def forward(self, inputs: Tensor, grads: Tensor) -> tuple[Tensor, Tensor]:
         """Return the layer's share of the variance, and of the offset's effect, each ``(N, K)``."""
-        own: dict[str, Tensor] = self._buffers  # type: ignore[assignment]
-        dtype = own["variance"].dtype  # If that spans a wide range, it is float64.
-        along_inputs = inputs.to(dtype) @ own["right"]
-        per_unit = linear(along_inputs * along_inputs, own["variance"], own["bias_variance"])
-        along_grads = grads.to(dtype) @ own["left"]
-        variance = _by_target(along_grads * along_grads * per_unit).to(inputs.dtype)
-        return variance, _by_target(grads * linear(inputs, own["offset"], own["bias_offset"]))
+        buffers: dict[str, Tensor] = self._buffers  # type: ignore[assignment]
+        dtype = buffers["variance"].dtype  # Variances that span a wide range are in float64.
+        along_inputs = inputs.to(dtype) @ buffers["right"]
+        per_unit = linear(
+            along_inputs * along_inputs, buffers["variance"], buffers["bias_variance"]
+        )
+        along_grads = grads.to(dtype) @ buffers["left"]
+        variance = _sum_over_units(along_grads * along_grads * per_unit).to(inputs.dtype)
+        effect = _sum_over_units(grads * linear(inputs, buffers["offset"], buffers["bias_offset"]))
+        return variance, effect
 
 
 def _joined(layers: list[KronLayer]) -> KronLayer:
-    """Return the one layer that does the work of several on their concatenated arguments."""
+    """Return one block-diagonal layer that sums the ``layers``, on their concatenated arguments."""
     tensors = {}
     for name, first in layers[0].named_buffers(remove_duplicate=False):
         parts = [layer.get_buffer(name) for layer in layers]
-        tensors[name] = torch.block_diag(*parts) if first.ndim == 2 else torch.cat(parts)
+        if first.ndim == 2:
+            tensors[name] = torch.block_diag(*parts)
+        else:
+            tensors[name] = torch.cat(parts)
     return KronLayer(**tensors)
 
 
 class KronVariance(nn.Module):
     """The variances ``(N, K)`` under Kronecker factors, plus the squared effect of any offset.
 
-    Narrow layers are also kept as one, for few rows and for an export, which must choose.
+    Narrow layers are also kept as one block-diagonal layer, ``joined``. That serves batches of few
+    rows, and every batch of an exported program, which cannot branch on the number of rows.
     """
 
     def __init__(self, layers: list[KronLayer]) -> None:
         super().__init__()
         self.layers = nn.ModuleList(layers)
-        outputs, inputs = map(sum, zip(*(layer.get_buffer("offset").shape for layer in layers)))
-        self.joined = _joined(layers) if max(outputs, inputs) ** 2 <= _MOST_JOINED else None
+        outputs = sum(layer.get_buffer("offset").shape[0] for layer in layers)
+        inputs = sum(layer.get_buffer("offset").shape[1] for layer in layers)
+        is_narrow = max(outputs, inputs) ** 2 <= _MOST_JOINED
+        self.joined = _joined(layers) if is_narrow else None
 
     def forward(self, layers: Layers) -> Tensor:
         joined = self.joined
         rows = layers[0][0].shape[0]
         if joined is not None and (torch.compiler.is_exporting() or rows <= _FEW_ROWS):
             inputs, grads = zip(*layers)
-            by_row = [_for_each_row(own, rows) for own in grads]
+            by_row = [_for_each_row(part, rows) for part in grads]
             variance, effect = joined.forward(torch.cat(inputs, -1), torch.cat(by_row, -1))
         else:
-            shares = [own.forward(*pair) for own, pair in zip(self.layers, layers)]
-            variance, effect = (sum(parts[1:], parts[0]) for parts in zip(*shares))
+            shares = [layer.forward(*pair) for layer, pair in zip(self.layers, layers)]
+            variances, effects = zip(*shares)
+            variance = sum(variances[1:], variances[0])
+            effect = sum(effects[1:], effects[0])
         return variance + effect * effect
 
 
 class JacobianVariance(nn.Module):
-    """The variances ``(N, K)`` that a module of ``variances.py`` gives for any posterior."""
+    """A chain's variances ``(N, K)`` under any posterior.
+
+    It builds the Jacobian from the ``Layers``, for ``inner``, a module of ``variances.py``.
+    """
 
     def __init__(self, inner: nn.Module, biased: list[bool]) -> None:
         super().__init__()
@@ -117,14 +138,20 @@ class JacobianVariance(nn.Module):
 
 
 def _kron_layers(posterior: Posterior, covered: list[LinearStep]) -> list[KronLayer] | None:
-    """Return None unless each layer has one pair of Kronecker factors, which its bias shares."""
-    base = posterior.base if isinstance(posterior, WidenedPosterior) else posterior
+    """Return a ``KronLayer`` for each covered step, or None if the posterior lacks that form.
+
+    Each layer must have a single pair of Kronecker factors, and its bias the same output factor.
+    """
+    base = posterior
+    if isinstance(posterior, WidenedPosterior):
+        base = posterior.base
     if not isinstance(base, KronPosterior):
         return None
     like = covered[0].weight
     offset = like.new_zeros(sum(base.sizes))
     if isinstance(posterior, WidenedPosterior):
         offset = posterior.offset.to(like)
+
     parts = iter(zip(base.bases, offset.split(base.sizes)))
     layers = []
     for layer in covered:

@@ -1,8 +1,9 @@
-"""Freezing a model whose output comes straight from the one Linear under the posterior.
+"""Freezing a model whose output comes straight from the one Linear that the posterior covers.
 
-That Linear is a natural head's, or it feeds ``ToNatural``. In a copy of the model, these layers
-pass on their features in a wrapper that no torch operation accepts. If the wrapper comes out of
-the model, nothing else used the layer's output, for any input; and no state is written on the way.
+That Linear is a natural head's, or it feeds ``ToNatural``. In a copy of the model, stand-ins
+replace these layers and pass on the Linear's input in a ``CapturedInput``, which no torch operation
+accepts. So if that wrapper comes out of the model, nothing else has used the layer's output. The
+moments then follow from the Linear's input in closed form.
 """
 
 from copy import deepcopy
@@ -23,8 +24,11 @@ from .frozen import USE_THE_FIT, FrozenModule, Inputs, Moments, tensors_of
 from .variances import variance_module
 
 
-class Features:
-    """The last layer's input, and whether it stands for natural parameters yet."""
+class CapturedInput:
+    """A wrapper around the last Linear's input ``values``, which travels in place of its output.
+
+    ``natural`` says whether the original model would have natural parameters at this point.
+    """
 
     def __init__(self, values: Tensor, natural: bool) -> None:
         self.values = values
@@ -32,32 +36,44 @@ class Features:
 
 
 class HeadStandIn(nn.Module):
-    def forward(self, features: Tensor) -> Features:
-        return Features(features, True)
+    """Replaces a natural head, and returns the head's input in a wrapper."""
+
+    def forward(self, features: Tensor) -> CapturedInput:
+        return CapturedInput(features, True)
 
 
 class LinearStandIn(nn.Module):
-    def forward(self, input: Tensor) -> Features:
-        return Features(input, False)
+    """Replaces the Linear before ``ToNatural``, and returns its input in a wrapper."""
+
+    def forward(self, input: Tensor) -> CapturedInput:
+        return CapturedInput(input, False)
 
 
 class ToNaturalStandIn(nn.Module):
-    def forward(self, output: object) -> Features:
-        return Features(_features(output, natural=False), True)
+    """Replaces ``ToNatural``, and marks the wrapper that it gets as natural parameters."""
+
+    def forward(self, output: object) -> CapturedInput:
+        return CapturedInput(_unwrap(output, natural=False), True)
 
 
-def _features(output: object, natural: bool) -> Tensor:
-    features = output if isinstance(output, Features) else unwrap_logits(output)
-    if not isinstance(features, Features) or features.natural != natural:
+def _unwrap(output: object, natural: bool) -> Tensor:
+    """Return the tensor in a ``CapturedInput``, or raise unless it is one with this ``natural``."""
+    if not isinstance(output, CapturedInput):
+        output = unwrap_logits(output)
+    if not isinstance(output, CapturedInput) or output.natural != natural:
         raise ValueError(
             "On this input the model's output does not come straight from its last layer. Fit "
             f"again on such inputs before freezing, or {USE_THE_FIT}."
         )
-    return features.values
+    return output.values
 
 
 class WideHeadVariance(nn.Module):
-    """``Var(f1 - ratio * f2)``, ``(..., K)``, where ``head_variance`` has no compact form."""
+    """The posterior variance ``(..., K)`` of ``f1 - ratio * f2``, through the head's Jacobian.
+
+    ``f1`` and ``f2`` are the two halves of the Linear's output. This module serves the posteriors
+    for which ``head_variance`` has no compact form.
+    """
 
     def __init__(self, network: Network, posterior: Posterior) -> None:
         super().__init__()
@@ -69,12 +85,16 @@ class WideHeadVariance(nn.Module):
         flat = ratio.reshape(-1, 1, ratio.shape[-1])
         grads = torch.stack([torch.ones_like(flat), -flat], -1)
         blocks = [Block(grads, features.reshape(-1, features.shape[-1]))]
-        blocks += [Block(grads)] if self.biased else []
+        if self.biased:
+            blocks.append(Block(grads))
         return self.variance(Jacobian(blocks, by_target=True)).reshape(ratio.shape)
 
 
 class SpreadMoments(nn.Module):
-    """The three moments, each ``(..., K)``, of a Linear that gives a mean and a ``spread``."""
+    """The mean, the noise variance and the epistemic variance of a Linear before ``ToNatural``.
+
+    The Linear's output ``f`` holds the mean and then the ``spread``. Each result is ``(..., K)``.
+    """
 
     zeros: Tensor
 
@@ -94,7 +114,11 @@ class SpreadMoments(nn.Module):
 
 
 class ClosedFormModule(FrozenModule):
-    """Runs the model up to its last layer, and then that layer's ``moments``."""
+    """Runs the model's own code up to its last Linear, and then computes the three moments.
+
+    ``body`` is the model with its stand-ins, and ``weight`` and ``bias`` are the Linear's.
+    ``moments`` maps the Linear's input and output to the mean and the two variances.
+    """
 
     weight: Tensor
     bias: Tensor | None
@@ -106,10 +130,12 @@ class ClosedFormModule(FrozenModule):
         self.body = body
         self.moments = moments
         self.register_buffer("weight", weight.detach().clone())
-        self.register_buffer("bias", None if bias is None else bias.detach().clone())
+        if bias is not None:
+            bias = bias.detach().clone()
+        self.register_buffer("bias", bias)
 
     def moments_of(self, x: Inputs) -> Moments:
-        features = widened(_features(self.body(x), natural=True))
+        features = widened(_unwrap(self.body(x), natural=True))
         return self.moments.forward(features, linear(features, self.weight, self.bias))
 
 
@@ -119,7 +145,7 @@ def _is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
 
 
 def _sole_linear(network: Network) -> nn.Linear | None:
-    """Return the plain Linear whose weights are the posterior's, if no other layer has them."""
+    """Return the plain, untied Linear whose weights are exactly the covered ones, if any."""
     layer = network.module.get_submodule(network.names[0].rpartition(".")[0])
     covered = [id(weight) for weight in network.weights]
     uses = [id(weight) for _, weight in network.module.named_parameters(remove_duplicate=False)]
@@ -136,7 +162,7 @@ def _sole_linear(network: Network) -> nn.Linear | None:
     return None
 
 
-def _replace(module: nn.Module, stand_in: type[nn.Module]) -> None:
+def _turn_into(module: nn.Module, stand_in: type[nn.Module]) -> None:
     """Turn ``module`` into ``stand_in`` in place, so that every reference to it follows."""
     for name, _ in [*module.named_children(), *module.named_parameters(recurse=False)]:
         delattr(module, name)
@@ -145,7 +171,7 @@ def _replace(module: nn.Module, stand_in: type[nn.Module]) -> None:
 
 
 def _runs_without_state(frozen: ClosedFormModule, example: Inputs) -> bool:
-    """Return whether the wrapper gets through the model, which stores no tensor on the way."""
+    """Return whether ``frozen`` runs on the example, and stores no new tensor on its modules."""
     trial = replicate(frozen)
     before = tensors_of(trial)
     try:
@@ -159,30 +185,41 @@ def freeze_closed_form(
     network: Network, posterior: Posterior, example: Inputs | None
 ) -> ClosedFormModule | None:
     """Return the frozen module, or None if the model does not have this form."""
-    if (layer := _sole_linear(network)) is None:
+    layer = _sole_linear(network)
+    if layer is None:
         return None
-    body = replicate(network.module, _own_copy)
+    body = replicate(network.module, _frozen_clone)
     converters = [module for module in body.modules() if isinstance(module, ToNatural)]
-    head = None if network.sole_head is None else body.get_submodule(network.sole_head)
+    head = None
+    if network.sole_head is not None:
+        head = body.get_submodule(network.sole_head)
 
     def variance() -> nn.Module:
         compact = head_variance(posterior, layer.weight, layer.bias)
-        return WideHeadVariance(network, posterior) if compact is None else deepcopy(compact)
+        if compact is None:
+            return WideHeadVariance(network, posterior)
+        return deepcopy(compact)
 
     moments: nn.Module
     if isinstance(head, NaturalHeteroscedasticHead) and _is_plain(head, NaturalHeteroscedasticHead):
         moments = HeadMoments(Link(head.link_fn, head.min_precision), variance())
-        _replace(head, HeadStandIn)
+        _turn_into(head, HeadStandIn)
     elif head is None and len(converters) == 1 and _is_plain(converters[0], ToNatural):
         moments = SpreadMoments(converters[0].spread, variance(), layer.weight)
-        _replace(body.get_submodule(network.names[0].rpartition(".")[0]), LinearStandIn)
-        _replace(converters[0], ToNaturalStandIn)
+        _turn_into(body.get_submodule(network.names[0].rpartition(".")[0]), LinearStandIn)
+        _turn_into(converters[0], ToNaturalStandIn)
     else:
         return None
+
     frozen = ClosedFormModule(body, layer.weight, layer.bias, moments)
-    return frozen if example is None or _runs_without_state(frozen, example) else None
+    if example is not None and not _runs_without_state(frozen, example):
+        return None
+    return frozen
 
 
-def _own_copy(tensor: Tensor) -> Tensor:
+def _frozen_clone(tensor: Tensor) -> Tensor:
+    """Return a clone that requires no gradient. A parameter stays a parameter."""
     data = tensor.detach().clone()
-    return nn.Parameter(data, requires_grad=False) if isinstance(tensor, nn.Parameter) else data
+    if isinstance(tensor, nn.Parameter):
+        return nn.Parameter(data, requires_grad=False)
+    return data

@@ -1,4 +1,4 @@
-"""What the two kinds of frozen module share."""
+"""The base class of the frozen modules, and the remedies that their errors suggest."""
 
 from collections.abc import Mapping
 from typing import Self
@@ -31,6 +31,7 @@ class FrozenModule(Stored, nn.Module):
         self.training = False
 
     def moments_of(self, x: Inputs) -> Moments:
+        """Return the three moments. ``forward`` calls this with autocast off."""
         raise NotImplementedError
 
     def forward(self, x: Inputs) -> Moments:
@@ -38,7 +39,9 @@ class FrozenModule(Stored, nn.Module):
             if torch.is_autocast_enabled(device):  # Its rounding would swamp the variance.
                 with torch.autocast(device, enabled=False):
                     return self.forward(x)
-        return self.moments_of(x if self.takes_half else widened(x))
+        if not self.takes_half:
+            x = widened(x)
+        return self.moments_of(x)
 
     def train(self, mode: bool = True) -> Self:
         """Set this module's flag alone: dropout and batch statistics stay off inside it."""

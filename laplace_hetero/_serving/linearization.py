@@ -19,7 +19,8 @@ from .._network.network import Network
 from .._network.precision import LINEAR_FORWARDS
 from .frozen import USE_THE_LAST_LAYER, Inputs
 
-# Up to this many targets, each gets its own backward pass, which assumes nothing about them.
+# Up to this many targets, each gets its own backward pass. Beyond, one pass serves them all if each
+# unit is found to move one target alone.
 _FEW_TARGETS = 4
 
 
@@ -30,7 +31,7 @@ def _by_position(call: Call, values: Tensor, positions: int) -> Tensor:
 
 
 def _owner(network: Network, name: str) -> str:
-    """Return the name of the layer that has the parameter ``name``, or refuse it."""
+    """Return the name of the layer with the parameter ``name``, or raise if it cannot be frozen."""
     owner, _, role = name.rpartition(".")
     layer = network.module.get_submodule(owner)
     if (
@@ -47,7 +48,7 @@ def _owner(network: Network, name: str) -> str:
 
 
 def _gradients(eta: Tensor, calls: list[Call], cotangent: Tensor) -> list[Tensor]:
-    """Return the gradient ``(N, T, O)`` at each call's output, for a cotangent ``(N, 2, K)``."""
+    """Backpropagate a ``cotangent`` ``(N, parts, K)`` to each call's output, as ``(N, T, O)``."""
     outputs = [call.output for call in calls]
     grads = torch.autograd.grad(
         eta, outputs, cotangent.reshape(eta.shape), retain_graph=True, materialize_grads=True
@@ -55,27 +56,32 @@ def _gradients(eta: Tensor, calls: list[Call], cotangent: Tensor) -> list[Tensor
     return [_by_position(call, grad, cotangent.shape[0]) for call, grad in zip(calls, grads)]
 
 
-def _halves(count: int, device: torch.device) -> Iterator[Tensor]:
-    """Yield masks ``(count,)`` such that any index is in one that lacks any given other."""
+def _separating_masks(count: int, device: torch.device) -> Iterator[Tensor]:
+    """Yield about ``2 log2(count)`` masks ``(count,)``, two for each bit of an index.
+
+    For any two indices ``i`` and ``j``, some mask includes ``i`` and excludes ``j``.
+    """
     index = torch.arange(count, device=device)
     for bit in range((count - 1).bit_length()):
         yield from ((index >> bit) % 2 == side for side in (0, 1))
 
 
 class Linearization:
-    """Differentiates a network's mean, once the structure that this takes is verified.
+    """Computes the Jacobian of a network's mean, in operations that can be traced.
+
+    The constructor raises ``ValueError`` unless the model has the structure that this needs.
 
     Parameters
     ----------
     network : Network
         The model and its covered weights.
     example : Tensor or mapping
-        An input of several rows.
+        An input of several rows, on which the structure is verified.
 
     Attributes
     ----------
     by_target : bool
-        Whether the Jacobians have the sparse form of a head, which takes one backward pass.
+        Whether each unit moves one target alone, so that one backward pass serves all the targets.
     """
 
     def __init__(self, network: Network, example: Inputs) -> None:
@@ -86,16 +92,18 @@ class Linearization:
         positions = eta.shape[:-1].numel()
         targets = eta.shape[-1] // network.layout.parts
         generator = torch.Generator().manual_seed(0)
-        noise = torch.randn(
-            positions, network.layout.parts, targets, generator=generator, device="cpu"
-        )
-        self._check_positions(eta, calls, noise.to(eta))
-        self.by_target = targets > _FEW_TARGETS and self._splits(eta, calls, noise.to(eta))
+        shape = positions, network.layout.parts, targets
+        cotangent = torch.randn(shape, generator=generator, device="cpu").to(eta)
+        self._check_positions(eta, calls, cotangent)
+        self.by_target = targets > _FEW_TARGETS and self._is_by_target(eta, calls, cotangent)
 
     def _record(
         self, module: nn.Module, x: Inputs, layers_of: nn.Module | None = None
     ) -> tuple[Tensor, list[Call]]:
-        """Run a disposable ``module``, with its covered layers replaced by ``layers_of``'s."""
+        """Run a disposable ``module``, and return its output and the calls of its covered layers.
+
+        With ``layers_of``, each covered layer's output is taken from that copy's layer instead.
+        """
         calls: list[Call] = []
 
         def keep(
@@ -121,7 +129,7 @@ class Linearization:
             return self.network.layout.read(module(x)), calls
 
     def _check_uses(self, example: Inputs) -> None:
-        """Refuse a covered weight that reaches the output other than by its own layer's call."""
+        """Raise if a covered weight reaches the output other than through its own layer's call."""
         network = self.network
         leaves = {id(weight): nn.Parameter(weight.detach()) for weight in network.weights}
         module = replicate(network.module, lambda tensor: leaves.get(id(tensor), tensor))
@@ -139,8 +147,11 @@ class Linearization:
                     f"another layer, or read directly, as attention does. {USE_THE_LAST_LAYER}"
                 )
 
-    def _check_positions(self, eta: Tensor, calls: list[Call], noise: Tensor) -> None:
-        """Refuse a layer whose output at one position moves the model's at another."""
+    def _check_positions(self, eta: Tensor, calls: list[Call], cotangent: Tensor) -> None:
+        """Raise if a layer's output at one position moves the model's output at another.
+
+        ``cotangent`` ``(N, parts, K)`` is random. Where it is masked, the gradients must be zero.
+        """
 
         def refuse(call: Call) -> ValueError:
             return ValueError(
@@ -149,76 +160,92 @@ class Linearization:
                 f"the gradient is NaN. {USE_THE_LAST_LAYER}"
             )
 
+        positions = len(cotangent)
         for call in calls:
-            if call.output.numel() % (len(noise) * call.by_position(call.output).shape[-1]):
+            units = call.by_position(call.output).shape[-1]
+            if call.output.numel() % (positions * units):
                 raise refuse(call)
-        for mask in _halves(len(noise), noise.device):
-            for call, grads in zip(calls, _gradients(eta, calls, noise * mask[:, None, None])):
+        for mask in _separating_masks(positions, cotangent.device):
+            for call, grads in zip(calls, _gradients(eta, calls, cotangent * mask[:, None, None])):
                 if grads[~mask].any():
                     raise refuse(call)
 
-    def _splits(self, eta: Tensor, calls: list[Call], noise: Tensor) -> bool:
+    def _is_by_target(self, eta: Tensor, calls: list[Call], cotangent: Tensor) -> bool:
         """Return whether unit ``u K + k`` of each layer moves target ``k`` and no other."""
-        targets = noise.shape[-1]
+        targets = cotangent.shape[-1]
         if sorted(call.name for call in calls) != sorted({*self.owners}):
             return False
-        for grads in _gradients(eta, calls, noise):
+        for grads in _gradients(eta, calls, cotangent):
             # A unit without any gradient on the example could move any target elsewhere.
             if grads.shape[1] > 1 or grads.shape[2] % targets or not grads.any(0).all():
                 return False
         return not any(
             grads.unflatten(-1, (-1, targets))[..., ~mask].any()
-            for mask in _halves(targets, noise.device)
-            for grads in _gradients(eta, calls, noise * mask)
+            for mask in _separating_masks(targets, cotangent.device)
+            for grads in _gradients(eta, calls, cotangent * mask)
         )
 
     def __call__(self, module: nn.Module, x: Inputs) -> tuple[Tensor, Tensor, Jacobian]:
-        """Return the mean, the noise variance or else the readout, and the mean's Jacobian.
+        """Return the mean, the noise variance and the mean's Jacobian.
 
-        ``module`` is a disposable copy of the network's.
+        ``module`` is a disposable copy of the network's. For a model that gives no natural
+        parameters, the readout takes the place of the noise variance.
         """
         network = self.network
-        dtype = self.network.dtype
         seen = network.readout.watch(module)
         eta, calls = self._record(module, x)
-        output = eta.to(dtype)
+        output = eta.to(network.dtype)
         mean = network.layout.mean(output)
         targets = mean.shape[-1]
         direction = network.layout.mean_direction(output.reshape(-1, output.shape[-1]))[:, 0]
-        positions = direction.shape[0]
-        index = torch.arange(targets, device=eta.device)
-        cotangents = (
-            [direction] if self.by_target else [direction * (index == k) for k in range(targets)]
-        )
-        passes = [_gradients(eta, calls, cotangent) for cotangent in cotangents]
-        if self.by_target:
-            stacked = [g.unflatten(-1, (-1, targets)).permute(0, 3, 1, 2) for g in passes[0]]
-        else:
-            stacked = [torch.stack(grads, 1) for grads in zip(*passes)]
-        blocks = []
-        for name, owner, weight in zip(self.network.names, self.owners, self.network.weights):
-            own = [(call, grads) for call, grads in zip(calls, stacked) if call.name == owner]
-            if not own:
-                blocks.append(Block(direction.new_zeros(positions, 1, targets, weight.numel())))
-                continue
-            grads = torch.cat([grads for _, grads in own], 2).to(dtype)
-            if name.endswith("bias"):
-                blocks.append(Block(grads.sum(2).unsqueeze(1)))
-                continue
-            inputs = torch.cat(
-                [_by_position(call, patches(call.layer, call.input), positions) for call, _ in own],
-                1,
-            )
-            blocks.append(_weight_block(grads, inputs.to(dtype)))
-        jacobian = Jacobian(blocks, self.by_target)
+        jacobian = self._jacobian(eta, calls, direction, targets)
         if network.is_natural:
             return mean, mean_and_precision(output)[1].reciprocal(), jacobian
         parts = network.readout.features(seen, x, output, jacobian, network.names)
         return mean, network.readout.covariates(parts), jacobian
 
+    def _jacobian(
+        self, eta: Tensor, calls: list[Call], direction: Tensor, targets: int
+    ) -> Jacobian:
+        """Return each target's gradient along its ``direction`` ``(N, parts, K)`` in ``eta``."""
+        network = self.network
+        positions = direction.shape[0]
+        index = torch.arange(targets, device=eta.device)
+        # For each call, the gradients `(N, K, T, O)` at its output.
+        if self.by_target:
+            of_all = _gradients(eta, calls, direction)
+            stacked = [grads.unflatten(-1, (-1, targets)).permute(0, 3, 1, 2) for grads in of_all]
+        else:
+            cotangents = [direction * (index == k) for k in range(targets)]
+            passes = [_gradients(eta, calls, cotangent) for cotangent in cotangents]
+            stacked = [torch.stack(grads, 1) for grads in zip(*passes)]
+
+        blocks = []
+        for name, owner, weight in zip(network.names, self.owners, network.weights):
+            uses = [(call, grads) for call, grads in zip(calls, stacked) if call.name == owner]
+            if not uses:
+                blocks.append(Block(direction.new_zeros(positions, 1, targets, weight.numel())))
+                continue
+            grads = torch.cat([grads for _, grads in uses], 2).to(network.dtype)
+            if name.endswith("bias"):
+                blocks.append(Block(grads.sum(2).unsqueeze(1)))
+                continue
+            inputs = torch.cat(
+                [
+                    _by_position(call, patches(call.layer, call.input), positions)
+                    for call, _ in uses
+                ],
+                1,
+            )
+            blocks.append(_weight_block(grads, inputs.to(network.dtype)))
+        return Jacobian(blocks, self.by_target)
+
 
 def _weight_block(grads: Tensor, inputs: Tensor) -> Block:
-    """Return the sum over ``T`` of the products of ``(N, K, T, O)`` and ``(N, T, I)``."""
+    """Return a weight's block: the outer products of ``grads`` and ``inputs``, summed over ``T``.
+
+    They have the shapes ``(N, K, T, O)`` and ``(N, T, I)``. For ``T = 1`` the block stays factored.
+    """
     if inputs.shape[1] == 1:
         return Block(grads.transpose(1, 2), inputs[:, 0])
     return Block((grads.mT @ inputs.unsqueeze(1)).flatten(2).unsqueeze(1))

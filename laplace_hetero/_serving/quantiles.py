@@ -8,14 +8,18 @@ from torch import Tensor, nn
 
 from .._math.split import Components, Points
 
-# So many bisections resolve any distribution in float32 and in float64.
+# The number of bisections that resolve any distribution, by the bytes of the dtype.
 _MOST_BISECTIONS = {4: 36, 8: 56}
-# From within half a component's width, so many steps of Newton's method do.
+# The number of Newton steps that suffice from within half a component's width, by the same key.
 _NEWTON_STEPS = {4: 3, 8: 5}
 
 
 class SymmetricQuantiles(nn.Module):
-    """Maps the three moments ``(..., K)`` of a network's own noise to quantiles ``(Q, ..., K)``."""
+    """Maps a mean and two variances ``(..., K)`` to quantiles ``(Q, ..., K)``.
+
+    It serves a network that predicts its own noise. ``standard`` ``(Q,)`` has the quantiles of that
+    noise family at unit variance, which are scaled by the predictive standard deviation.
+    """
 
     noise: Tensor
 
@@ -27,8 +31,11 @@ class SymmetricQuantiles(nn.Module):
         return mean + (noise + epistemic).sqrt() * self.noise.reshape(-1, *[1] * mean.ndim)
 
 
-class _Equation:
-    """``2 cdf(y) - 2 level`` at ``y`` ``(Q, ..., K)``, for a mixture beside point masses."""
+class _QuantileEquation:
+    """The function ``2 cdf(y) - 2 level``, whose roots ``y`` ``(Q, ..., K)`` are the quantiles.
+
+    The distribution is a mixture of the Gaussian ``components`` and any point masses ``points``.
+    """
 
     def __init__(self, components: Components, points: Points | None, levels: Tensor) -> None:
         self.weights = components.weights.unsqueeze(1)
@@ -40,14 +47,16 @@ class _Equation:
             self.weights = self.weights * (1 - points.chances.sum(0))
 
     def value(self, y: Tensor) -> Tensor:
+        """Return the function at ``y``, which is negative below the quantile."""
         excess = (self.weights * ((y - self.locs) * self.slopes).erf()).sum(0) + self.constant
         if self.points is None:
             return excess
         values = self.points.values.unsqueeze(1)
-        chances = self.points.chances.unsqueeze(1)
-        return excess + chances.where(values <= y, -chances).sum(0)
+        masses = self.points.chances.unsqueeze(1)
+        return excess + masses.where(values <= y, -masses).sum(0)
 
     def newton_step(self, y: Tensor) -> Tensor:
+        """Return ``y`` after one step of Newton's method, for a mixture without point masses."""
         z = (y - self.locs) * self.slopes
         excess = (self.weights * z.erf()).sum(0) + self.constant
         slope = (self.weights * self.slopes * (-z * z).exp()).sum(0)
@@ -57,8 +66,9 @@ class _Equation:
 class Quantiles(nn.Module):
     """Finds a ``NoiseModel``'s quantiles ``(Q, ..., K)`` in a fixed number of steps.
 
-    The components' own quantiles bracket each one, and bisections narrow that bracket. If it starts
-    at most ``span`` times as wide as the narrowest component, Newton's method soon takes over.
+    The components' quantiles bracket the mixture's, and bisection narrows that bracket. ``span``
+    bounds its first width, in units of the narrowest component's. If that is small enough, Newton's
+    method takes over after a few bisections.
     """
 
     levels: Tensor
@@ -76,7 +86,7 @@ class Quantiles(nn.Module):
     def forward(self, mean: Tensor, parameters: Tensor, posterior: Tensor, model: Any) -> Tensor:
         components, points = model.parts(mean, parameters, posterior)
         shape = (-1, *[1] * mean.ndim)
-        equation = _Equation(components, points, self.levels.view(shape))
+        equation = _QuantileEquation(components, points, self.levels.view(shape))
         if points is None:
             ends = equation.locs + self.scores.view(shape) / equation.slopes
         else:
@@ -87,16 +97,18 @@ class Quantiles(nn.Module):
         high = ends.amax(0)
 
         most = _MOST_BISECTIONS[mean.element_size()]
-        is_smooth = len(self.bisections) < most
+        uses_newton = len(self.bisections) < most
         for _ in range(min(most, len(self.bisections))):
             middle = low.lerp(high, 0.5)
             is_low = equation.value(middle) < 0
             low = middle.where(is_low, low)
             high = high.where(is_low, middle)
+
         y = high
-        for _ in range(_NEWTON_STEPS[mean.element_size()] if is_smooth else 0):
-            y = equation.newton_step(y).clamp(low, high)
-        if points is not None:
+        if uses_newton:
+            for _ in range(_NEWTON_STEPS[mean.element_size()]):
+                y = equation.newton_step(y).clamp(low, high)
+        if points is not None:  # A point mass within the bracket is the quantile.
             values = points.values.unsqueeze(1)
             y = values.where((low <= values) & (values <= high), y).amin(0)
         return model.clipped(y)

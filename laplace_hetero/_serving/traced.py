@@ -1,4 +1,4 @@
-"""Freezing any other model: its forward and backward passes are recorded once, as a graph."""
+"""Freezing a model by recording its forward and backward passes once, as an fx graph."""
 
 from collections.abc import Mapping
 
@@ -9,7 +9,7 @@ from .._network.copies import replicate
 from .._network.network import Network
 from .._structures import Posterior
 from .frozen import USE_THE_FIT, USE_THE_LAST_LAYER, FrozenModule, Inputs, Moments, tensors_of
-from .graphs import Bounds, record
+from .fx_recording import Bounds, record
 from .linearization import Linearization
 from .variances import AlongDirections, variance_module
 
@@ -18,19 +18,21 @@ Path = tuple[str, ...]
 
 
 def _entries(x: object, path: Path = ()) -> dict[Path, object]:
+    """Return the leaves of a nested mapping by their paths."""
     if not isinstance(x, Mapping):
         return {path: x}
     return {p: entry for key in x for p, entry in _entries(x[key], (*path, key)).items()}
 
 
 def _rebuild(x: object, tensors: dict[Path, Tensor], path: Path = ()) -> object:
+    """Return the nested mapping ``x`` with the leaves at the paths of ``tensors`` replaced."""
     if not isinstance(x, Mapping):
         return tensors.get(path, x)
     return {key: _rebuild(value, tensors, (*path, key)) for key, value in x.items()}
 
 
 class TracedModule(FrozenModule):
-    """Runs a recorded graph for the mean, the noise and the Jacobian, and then ``variance``.
+    """Runs a recorded fx graph for the mean, the noise and the Jacobian, and then ``variance``.
 
     Parameters
     ----------
@@ -45,11 +47,11 @@ class TracedModule(FrozenModule):
     factored : list of bool
         Whether each block of the Jacobian is an outer product.
     by_target : bool
-        Whether the Jacobian has the sparse form of a head.
+        Whether the Jacobian has the sparse form in which each unit moves one target alone.
     variance : nn.Module
         Maps the Jacobian to the variances ``(N, K)``.
     shift : nn.Module or None
-        Maps it to what is added to the mean.
+        Maps the Jacobian to a correction that is added to the mean.
     """
 
     def __init__(
@@ -76,7 +78,7 @@ class TracedModule(FrozenModule):
             self.register_buffer(name, weight.detach().clone())
 
     def _arguments(self, x: Inputs) -> list[Tensor]:
-        """Return the graph's inputs, and refuse those on which the model may act differently."""
+        """Return the tensors of ``x`` that the graph takes, or raise if the trace may not hold."""
         entries = _entries(x)
         values = []
         for path, bounds in self.inputs.items():
@@ -99,18 +101,25 @@ class TracedModule(FrozenModule):
         return values
 
     def takes(self, x: Inputs) -> bool:
-        """Return whether the graph holds for inputs of these shapes."""
+        """Return whether the trace holds for an input with the entries and the shapes of ``x``."""
         entries = _entries(x)
-        return all(path in self.inputs or path in self.ignored for path in entries) and all(
-            isinstance(value := entries.get(path), Tensor) and _within(value, bounds)
-            for path, bounds in self.inputs.items()
-        )
+        if not all(path in self.inputs or path in self.ignored for path in entries):
+            return False
+        for path, bounds in self.inputs.items():
+            value = entries.get(path)
+            if not isinstance(value, Tensor) or not _within(value, bounds):
+                return False
+        return True
 
     def moments_of(self, x: Inputs) -> Moments:
         weights = [getattr(self, name) for name in self.weight_names]
         mean, noise, *rest = self.recorded(*weights, *self._arguments(x))
         parts = iter(rest)
-        blocks = [Block(next(parts), next(parts) if outer else None) for outer in self.factored]
+        blocks = []
+        for is_outer_product in self.factored:
+            grads = next(parts)
+            inputs = next(parts) if is_outer_product else None
+            blocks.append(Block(grads, inputs))
         jacobian = Jacobian(blocks, self.by_target)
         if self.shift is not None:
             mean = mean + self.shift(jacobian).reshape(mean.shape).to(mean.dtype)
@@ -118,6 +127,7 @@ class TracedModule(FrozenModule):
 
 
 def _within(value: Tensor, bounds: list[Bounds]) -> bool:
+    """Return whether a tensor has one axis for each of the ``bounds``, with a size within them."""
     return value.ndim == len(bounds) and all(
         size >= low and (high is None or size <= high)
         for size, (low, high) in zip(value.shape, bounds)
@@ -125,9 +135,12 @@ def _within(value: Tensor, bounds: list[Bounds]) -> bool:
 
 
 def _describe(low: int, high: int | None) -> str:
+    """Describe the bounds on an axis for an error message."""
     if high is None:
         return f"at least {low}" if low else "any"
-    return str(low) if low == high else f"{low} to {high}"
+    if low == high:
+        return str(low)
+    return f"{low} to {high}"
 
 
 def freeze_traced(
@@ -142,11 +155,12 @@ def freeze_traced(
     factored: list[bool] = []
 
     def flat(*tensors: Tensor) -> tuple[Tensor, ...]:
+        """Map the weights and the inputs to the mean, the noise and the Jacobian's tensors."""
         stand_ins = {id(weight): tensor for weight, tensor in zip(weights, tensors)}
         module = replicate(network.module, lambda tensor: stand_ins[id(tensor)])
         given = tensors[len(weights) :]
         if network.half_dtype:  # The graph records this cast, and so takes inputs of any precision.
-            given = tuple(own.to(own.dtype, copy=own.is_floating_point()) for own in given)
+            given = tuple(part.to(part.dtype, copy=part.is_floating_point()) for part in given)
         x = _rebuild(example, dict(zip(inputs, given)))
         assert isinstance(x, Tensor | Mapping)
         mean, noise, jacobian = linearize(module, x)
@@ -160,15 +174,20 @@ def freeze_traced(
             f"The model cannot be traced ({type(error).__name__}; its cause is above). Its "
             f"`forward` must not branch on the values of tensors. {USE_THE_LAST_LAYER}"
         ) from error
+
+    # Drop the inputs that the graph does not read.
     nodes = [node for node in graph.graph.nodes if node.op == "placeholder"][len(weights) :]
     used = {path: sizes for path, sizes, node in zip(inputs, bounds, nodes) if node.users}
     for node in nodes:
         if not node.users:
             graph.graph.erase_node(node)
     graph.recompile()
+
     variance = variance_module(network, posterior)
     ignored = {*entries} - {*used}
-    along = None if shift is None else AlongDirections(network, shift[:, None])
+    along = None
+    if shift is not None:
+        along = AlongDirections(network, shift[:, None])
     return TracedModule(
         graph, weights, used, ignored, factored, linearize.by_target, variance, along
     )

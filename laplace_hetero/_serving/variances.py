@@ -22,11 +22,16 @@ from .._structures.reduced import ConditionedPosterior
 from .._structures.widened import WidenedPosterior
 
 
-class ParameterVariance(Stored, nn.Module):
-    """One parameter's share of the variances, ``(N, K)``.
+def _contiguous_clone(value: Tensor | None) -> Tensor | None:
+    return None if value is None else value.contiguous().clone()
 
-    ``variance`` ``(O, I)`` is that of its independent coordinates, which are its entries or lie
-    along the eigenvectors ``left`` ``(O, O)`` and ``right`` ``(I, I)`` or ``(K, I, I)``.
+
+class ParameterVariance(Stored, nn.Module):
+    """One parameter tensor's share of the variances ``(N, K)``, for a diagonal or Kronecker fit.
+
+    ``variance`` ``(O, I)`` is the posterior variance of each entry. With the Kronecker factors'
+    eigenvectors ``left`` ``(O, O)`` and ``right`` ``(I, I)`` or ``(K, I, I)``, it is that of each
+    coordinate in their basis.
     """
 
     variance: Tensor
@@ -38,7 +43,7 @@ class ParameterVariance(Stored, nn.Module):
     ) -> None:
         super().__init__()
         for name, value in ("variance", variance), ("left", left), ("right", right):
-            self.register_buffer(name, None if value is None else value.contiguous().clone())
+            self.register_buffer(name, _contiguous_clone(value))
 
     def forward(self, block: Block, by_target: bool) -> Tensor:
         variance = self.variance  # If it spans a wide range, it stays in float64.
@@ -47,17 +52,21 @@ class ParameterVariance(Stored, nn.Module):
         left = self.left
         right = self.right
         targets = grads.shape[1]
-        if inputs is None and variance.shape[1] > 1:
+
+        if inputs is None and variance.shape[1] > 1:  # A weight's dense gradients.
             matrices = torch.unflatten(grads, -1, (-1, variance.shape[1]))
             if left is not None and right is not None:
                 matrices = rotated(left.T @ matrices, right)
             return (matrices.square() * variance).sum((-2, -1))
+
+        # The variance of each of the layer's output units.
         if inputs is None:
             per_unit = variance.T
         elif right is None:
             per_unit = inputs.square() @ variance.T
         else:
             per_unit = unit_variances(inputs, right, variance)
+
         if by_target and left is None:
             return (grads.square() * torch.unflatten(per_unit, 1, (-1, targets)).mT).sum(-1)
         if left is not None and by_target:
@@ -69,7 +78,7 @@ class ParameterVariance(Stored, nn.Module):
 
 
 class BlockVariance(nn.Module):
-    """The variances ``(N, K)`` under a posterior with independent parameters: diag or kron."""
+    """The variances ``(N, K)`` under a diagonal or Kronecker posterior: a sum over parameters."""
 
     def __init__(self, parts: list[ParameterVariance]) -> None:
         super().__init__()
@@ -82,7 +91,11 @@ class BlockVariance(nn.Module):
 
 
 class FullVariance(nn.Module):
-    """The variances ``(N, K)`` from the inverse of each group's Cholesky factor."""
+    """The variances ``(N, K)`` under a full posterior, by its precision's inverse Cholesky factor.
+
+    ``root`` has one factor for each group of weights that are independent of the others, and
+    ``order`` has the indices of each group's weights.
+    """
 
     root: Tensor
     order: Tensor
@@ -106,7 +119,10 @@ class FullVariance(nn.Module):
 
 
 class LowRankVariance(nn.Module):
-    """The variances ``(N, K)`` under a low-rank posterior, whose root stays in float64."""
+    """The variances ``(N, K)`` under a low-rank posterior, computed in float64.
+
+    The covariance's root is ``diag(std) (I + basis diag(shrink) basis^T)``.
+    """
 
     std: Tensor
     basis: Tensor
@@ -126,7 +142,10 @@ class LowRankVariance(nn.Module):
 
 
 class SubnetworkVariance(nn.Module):
-    """The variances ``(N, K)`` that ``inner`` gives for some ``columns`` of the Jacobian."""
+    """The variances ``(N, K)`` of a subnetwork: ``inner`` applied to the Jacobian's ``columns``.
+
+    ``sizes`` has the number of entries of each parameter that the columns run over.
+    """
 
     picks: Tensor
     order: Tensor
@@ -148,7 +167,11 @@ class SubnetworkVariance(nn.Module):
 
 
 class KernelVariance(nn.Module):
-    """The variances ``(N, K)`` under a posterior in function space, computed in float64."""
+    """The variances ``(N, K)`` under a posterior in function space, computed in float64.
+
+    By the Woodbury identity they are the prior variance, less the part that the stored training
+    gradients (the anchors) explain.
+    """
 
     root: Tensor
     prior: Tensor
@@ -161,7 +184,9 @@ class KernelVariance(nn.Module):
         self.register_buffer("prior", posterior.prior.clone())
         for index, (grads, inputs) in enumerate(anchors.blocks):
             self.register_buffer(f"grads_{index}", grads.clone())
-            self.register_buffer(f"inputs_{index}", None if inputs is None else inputs.clone())
+            if inputs is not None:
+                inputs = inputs.clone()
+            self.register_buffer(f"inputs_{index}", inputs)
 
     def forward(self, jacobian: Jacobian) -> Tensor:
         dtype = jacobian.blocks[0].grads.dtype
@@ -202,7 +227,10 @@ class AlongDirections(nn.Module):
 
 
 class UpdatedVariance(nn.Module):
-    """The variances of ``inner``, plus ``sign`` times the squared products ``along`` directions."""
+    """The variances ``(N, K)`` after a low-rank update of the covariance that ``inner`` stands for.
+
+    The update is ``sign * D D^T``, where ``D`` has the directions of ``along``.
+    """
 
     def __init__(self, inner: nn.Module, along: AlongDirections, sign: int) -> None:
         super().__init__()
@@ -228,7 +256,8 @@ def variance_module(network: Network, posterior: Posterior) -> nn.Module:
     if isinstance(posterior, KernelPosterior):
         module = KernelVariance(posterior)
     elif isinstance(posterior, DiagPosterior):
-        pairs = zip(posterior.variances, network.weights if columns is None else [columns])
+        parameters = network.weights if columns is None else [columns]
+        pairs = zip(posterior.variances, parameters)
         module = BlockVariance([ParameterVariance(v.reshape(len(w), -1)) for v, w in pairs])
     elif isinstance(posterior, KronPosterior):
         bases = posterior.bases
@@ -238,4 +267,6 @@ def variance_module(network: Network, posterior: Posterior) -> nn.Module:
     else:
         assert isinstance(posterior, LowRankPosterior)
         module = LowRankVariance(posterior)
-    return module if columns is None else SubnetworkVariance(module, columns, network.sizes)
+    if columns is None:
+        return module
+    return SubnetworkVariance(module, columns, network.sizes)

@@ -222,7 +222,8 @@ def test_a_full_posterior_too_wide_for_the_compact_form(natural):
 
 @pytest.mark.parametrize("subset", ["last_layer", "all"])
 def test_a_loaded_fit(subset):
-    la, x = fit(model := linear_head(targets=1), subset=subset)
+    model = linear_head(targets=1)
+    la, x = fit(model, subset=subset)
     loaded = build(model, subset, "kron")
     loaded.load_state_dict(la.state_dict())
     check(loaded, x)

@@ -1,7 +1,8 @@
-"""Recording a function, with the backward passes inside it, as a graph of plain operations."""
+"""Recording a function, with the backward passes inside it, as an fx graph of plain operations."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,18 +17,20 @@ from torch.overrides import TorchFunctionMode
 
 from .._math.natural import HALF_PRECISION
 
-# The sizes at which the recorded branches are tested, and a bound that counts as none.
+# The sizes of an axis at which the trace's guards, its assumptions about shapes, are tested.
 _TRIAL_SIZES = (*range(2, 34), 63, 64, 65, 127, 128, 129, 1000, 4097)
+# An upper bound on a size that is at least this large counts as no bound.
 _UNBOUNDED = 2**24
 
+# The least and the greatest size of an axis; None if there is no greatest.
 Bounds = tuple[int, int | None]
 
 
-class Graph(NamedTuple):
-    """A recorded function, and for each axis of each input the sizes that it holds for.
+class RecordedFunction(NamedTuple):
+    """A function as an fx ``module``, with the ``bounds`` on each axis of each of its inputs.
 
-    ``module`` takes the weights and then the inputs, and follows the weights' dtype and
-    device.
+    The module takes the weights and then the inputs, and follows the weights' dtype and device. It
+    computes the function only for sizes within the bounds.
     """
 
     module: fx.GraphModule
@@ -35,14 +38,18 @@ class Graph(NamedTuple):
 
 
 class _WholeUpsampling(TorchFunctionMode):
-    """Keeps the usual upsampling of images as one operation. Tracing would index pixel by pixel."""
+    """A mode that keeps nearest and bilinear upsampling of images as one operation in a trace.
+
+    Tracing would otherwise decompose them into indexing, pixel by pixel.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if func is not interpolate or result.ndim != 4 or kwargs["antialias"]:
             return result
-        factor = None if kwargs["recompute_scale_factor"] else kwargs["scale_factor"]
-        factors = factor if isinstance(factor, Sequence) else (factor, factor)
+        factors: Any = None if kwargs["recompute_scale_factor"] else kwargs["scale_factor"]
+        if not isinstance(factors, Sequence):
+            factors = factors, factors
         size = result.shape[2:]
         corners = bool(kwargs["align_corners"])
         with no_python_dispatcher():
@@ -55,10 +62,10 @@ class _WholeUpsampling(TorchFunctionMode):
 
 def record(
     function: Callable[..., tuple[Tensor, ...]], weights: Sequence[Tensor], inputs: Sequence[Tensor]
-) -> Graph:
+) -> RecordedFunction:
     """Record ``function(*weights, *inputs)``, with symbols for the sizes of the inputs."""
-    sizes = ShapeEnv(duck_shape=False)
-    mode = FakeTensorMode(shape_env=sizes, allow_non_fake_inputs=True)
+    shape_env = ShapeEnv(duck_shape=False)
+    mode = FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True)
     fake_weights = [mode.from_tensor(weight.detach(), static_shapes=True) for weight in weights]
     fake_inputs = [
         mode.from_tensor(value.detach().contiguous().clone(), static_shapes=False)
@@ -80,39 +87,56 @@ def record(
     module.graph.eliminate_dead_code()
     for node in module.graph.nodes:
         node.meta.clear()
-    examples = {
-        symbol: size
-        for fake, value in zip(fake_inputs, inputs)
-        for symbolic, size in zip(fake.shape, value.shape)
-        if (symbol := _symbol(symbolic)) is not None
-    }
 
-    def bounds(symbolic: int | torch.SymInt, size: int) -> Bounds:
-        if (symbol := _symbol(symbolic)) is None:
-            return size, size
-        known = sizes.var_to_range[symbol]
-        low = int(known.lower)
-        high = int(known.upper) if known.upper < _UNBOUNDED else None
-        guards = [sizes.replace(guard.expr) for guard in sizes.guards]
-        for trial in _TRIAL_SIZES:
-            values = examples | {symbol: trial}
-            if low <= trial <= (high or trial) and not all(
-                guard.xreplace(values) for guard in guards if symbol in guard.free_symbols
-            ):
-                if trial > size:
-                    return size, size
-                low = trial + 1
-        return (low if low > 2 else 0), high
-
-    return Graph(
+    example_sizes = {}
+    for fake, value in zip(fake_inputs, inputs):
+        for symbolic, size in zip(fake.shape, value.shape):
+            symbol = _symbol(symbolic)
+            if symbol is not None:
+                example_sizes[symbol] = size
+    bounds = partial(_bounds, shape_env, example_sizes)
+    return RecordedFunction(
         fx.GraphModule(module, module.graph),
         [list(map(bounds, fake.shape, value.shape)) for fake, value in zip(fake_inputs, inputs)],
     )
 
 
+def _bounds(
+    shape_env: ShapeEnv, example_sizes: dict[Hashable, int], symbolic: int | torch.SymInt, size: int
+) -> Bounds:
+    """Return the sizes of one axis for which a trace holds; the example had ``size`` there.
+
+    The guards are tested at trial sizes, with the other axes at their ``example_sizes``. A failure
+    below ``size`` raises the lower bound, and a failure above it fixes the axis at ``size``.
+    """
+    symbol = _symbol(symbolic)
+    if symbol is None:
+        return size, size
+    known = shape_env.var_to_range[symbol]
+    low = int(known.lower)
+    high = None
+    if known.upper < _UNBOUNDED:
+        high = int(known.upper)
+
+    guards = [shape_env.replace(guard.expr) for guard in shape_env.guards]
+    for trial in _TRIAL_SIZES:
+        if not low <= trial <= (high or trial):
+            continue
+        sizes = example_sizes | {symbol: trial}
+        if not all(guard.xreplace(sizes) for guard in guards if symbol in guard.free_symbols):
+            if trial > size:
+                return size, size
+            low = trial + 1
+    if low <= 2:  # Tracing assumes of every symbolic size that it is at least 2.
+        low = 0
+    return low, high
+
+
 def _symbol(size: int | torch.SymInt) -> Hashable | None:
     """Return the symbol that stands for a size, or None if the trace has fixed it."""
-    return size.node.expr if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol else None
+    if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
+        return size.node.expr
+    return None
 
 
 @contextmanager
