@@ -98,7 +98,7 @@ def contributions(bars, task, network, loaders):
         return mean_of(law.log_prob(task.test[1].nan_to_num()), task.test[1])
 
     # A peak on a repeated label raises the density there by any amount, and no peer has one.
-    with patch("laplace_hetero._calibration.exact.LEAST_PILE", math.inf):
+    with patch("laplace_hetero._calibration.exact.LEAST_EXACT_LABELS", math.inf):
         smooth = add_error_bars(network, *loaders).predict_distribution(task.test[0])
     return {
         "epistemic alone": parts(lambda noise, epistemic: epistemic),

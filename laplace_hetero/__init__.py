@@ -35,7 +35,7 @@ from ._training.evidence import train_by_evidence
 from ._training.regressor import HeteroscedasticLaplaceRegressor
 from ._warnings import CalibrationWarning, ConvergenceWarning, DataWarning
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Batch",

@@ -43,7 +43,7 @@ _MODULES = {
     "._serving.variances": """AlongDirections BlockVariance FullVariance KernelVariance
         LowRankVariance ParameterVariance SubnetworkVariance UpdatedVariance""",
     "._calibration.distillation": "DistilledMixture",
-    "._calibration.exact": "ChanceModel",
+    "._calibration.exact": "ExactValueModel",
     "._calibration.folded_noise": "FoldedNoise",
     "._calibration.frozen": "FrozenErrorBars",
     "._calibration.mixture": "MixtureModel",
@@ -53,7 +53,7 @@ _MODULES = {
     "._evaluation.predictors": "Preprocessed",
     "._tables.columns": "Columns",
     "._tables.column_types": "Column",
-    "._tables.exact_values": "ExactValues",
+    "._tables.exact_values": "PointMassModel",
     "._tables.features": "Features",
     "._tables.members": "Networks Members",
     "._tables.model": "TableModel",

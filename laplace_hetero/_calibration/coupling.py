@@ -20,8 +20,8 @@ from torch import Tensor
 from .._math.clipped import ClippedMixture
 from .._math.correlation import (
     MOST_TARGETS,
+    copula_correlation,
     correlation_factors,
-    of_normal_scores,
     shrunk_correlation,
 )
 from .._math.coupling import Coupling, bands_of, hartley, weighted_level
@@ -29,7 +29,7 @@ from .._math.hermite import hermite as hermite_of
 from .._math.layout import Layout
 from .._math.noise import GAUSSIAN
 from .._math.subsample import subsample
-from .._network.batches import observed
+from .._network.batches import aligned_targets
 from .networks import NetworkAverage
 from .noise_model import NoiseModel
 from .sample import Sample, Source
@@ -58,7 +58,7 @@ def _labelled(
 ) -> LabelledPrediction:
     """Pair labels with the prediction for ``parts``, which ``NetworkAverage.marginals`` gives."""
     center, parameters, variance = parts
-    distribution = noise.law(center, parameters, variance, Layout())
+    distribution = noise.distribution_of(center, parameters, variance, Layout())
     mean, aleatoric, epistemic, *_ = noise.split(center, parameters, variance)
     std = (aleatoric + epistemic).sqrt()
     # A certain prediction, whose error is rounding, says nothing of how errors move.
@@ -108,7 +108,7 @@ def fit_coupling(
     if targets > MOST_TARGETS:
         factors = correlation_factors(z, weight * rows.known) / attenuation.sqrt().unsqueeze(1)
         return Coupling(factors=factors / factors.norm(dim=1, keepdim=True).clamp(min=1))
-    correlation = of_normal_scores(shrunk_correlation(z, weight * rows.known), hermite)
+    correlation = copula_correlation(shrunk_correlation(z, weight * rows.known), hermite)
     coupling = Coupling(correlation if targets > 1 else None)
     if not axes:
         return coupling
@@ -129,7 +129,7 @@ def _whole_rows(
     values = 0
     for _, batch in network.batches.trimmed(source.batches(source.val_loader)):
         parts = networks.marginals([batch.x], False)
-        y, weight = observed(batch.y, batch.weight, parts[0], network.layout)
+        y, weight = aligned_targets(batch.y, batch.weight, parts[0], network.layout)
         if weight is None:
             weight = torch.ones_like(y)
         if source.overlap is not None:
@@ -227,7 +227,7 @@ def _band_covariances(
     for values, observed_std, std in zip(coefficients, observed_stds, stds):
         z = (values / observed_std).nan_to_num()
         correlation = shrunk_correlation(z, values.isfinite().double())
-        bands.append(std[:, None] * of_normal_scores(correlation, hermite) * std)
+        bands.append(std[:, None] * copula_correlation(correlation, hermite) * std)
     return torch.stack(bands).unflatten(0, counts)
 
 

@@ -16,14 +16,14 @@ from .._inference.choices import ONLY_FOR, check_pair, options_for, subset_for
 from .._inference.fit import Approximation
 from .._math.layout import Layout
 from .._network.axes import find_layout
-from .._network.checks import Opened, check_model, takes_one_size
+from .._network.checks import ExaminedLoader, check_model, takes_one_size
 from .._network.inputs import Inputs
 from .._network.last_layers import last_layers, parameters_under
-from .._network.layers import Survey, feature_axis, survey
+from .._network.layers import LayerTrace, feature_axis, trace_layers
 from .._network.network import Network
 from .._network.readout import choose_readout
 from .._network.subsets import AllWeights, LastLayer, Subset, trained_weights
-from .._network.synthetic import layout_of
+from .._network.synthetic import shapes_of
 from .._network.tracer import Tracer
 from .._serving.chain_steps import steps_of
 
@@ -112,7 +112,9 @@ class Choice(NamedTuple):
     last_layers: list[str]
 
 
-def _dense_layers(module: nn.Module, trained: list[str], seen: Survey, layout: Layout) -> list[str]:
+def _dense_layers(
+    module: nn.Module, trained: list[str], seen: LayerTrace, layout: Layout
+) -> list[str]:
     """Return the parameter names of the Linear layers if all are cheap to cover, and else no names.
 
     They are cheap if they are few and training moved no other matrix. The scales of normalization
@@ -134,7 +136,11 @@ def _dense_layers(module: nn.Module, trained: list[str], seen: Survey, layout: L
 
 
 def choose_network(
-    model: nn.Module, module: nn.Module, opened: Opened, request: Request, with_readout: bool
+    model: nn.Module,
+    module: nn.Module,
+    opened: ExaminedLoader,
+    request: Request,
+    with_readout: bool,
 ) -> Choice:
     """Choose the weights to cover in ``module``, which is the private copy of the user's ``model``.
 
@@ -143,7 +149,7 @@ def choose_network(
     """
     x = opened.few
     layout = Layout(request.spread, is_gradient=opened.is_gradient, key=request.output_key)
-    seen = survey(module, x, layout)
+    seen = trace_layers(module, x, layout)
     layout = find_layout(seen, layout, request.target_axis)
     check_model(module, x, opened.form, layout)
     last_calls = seen.last(layout)
@@ -157,7 +163,7 @@ def choose_network(
             or parameters_under(module, last_layers(module, seen, layout))
         )
         network = Approximation(subset, "diag", batches=opened.form).network(
-            module, names, layout_of(x), layout
+            module, names, shapes_of(x), layout
         )
         if with_readout:
             network = _with_readout(network, x, seen, output, request.refit_mean)
@@ -183,7 +189,7 @@ def choose_network(
 
 
 def _with_readout(
-    network: Network, x: Inputs, seen: Survey, output: Tensor, refit: bool
+    network: Network, x: Inputs, seen: LayerTrace, output: Tensor, refit: bool
 ) -> Network:
     """Return the network with its readout: the features that the noise model will depend on.
 

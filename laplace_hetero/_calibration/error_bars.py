@@ -11,7 +11,7 @@ from .._inference.fitted_model import FittedModel
 from .._math.coupling import Coupling
 from .._math.predictive import HeteroscedasticPredictive
 from .._network.batches import Batch, progress
-from .._network.calling import own_modes, refuse_tracing
+from .._network.calling import refuse_tracing, standard_modes
 from .._network.inputs import Inputs, map_inputs
 from .._pickles import Stored, opened
 from .._storage import error_bars as storage
@@ -182,7 +182,7 @@ class ErrorBars(Stored):
                 "or from an earlier release. Call `add_error_bars`."
             )
         (rows,) = self.fitted_model.over(network.batches.read_inputs(x), "summaries", False)
-        with own_modes(network.device):
+        with standard_modes(network.device):
             return self._novelty.p_values(rows, noise.average_log_variance(rows))
 
     def condition(self, x: Inputs, y: Tensor, weight: Tensor | None = None) -> "ErrorBars":
@@ -202,7 +202,7 @@ class ErrorBars(Stored):
         """
         network = self._networks.network
         (batch,) = network.batches.read_checked([Batch(x, y, weight)])
-        with own_modes(network.device):
+        with standard_modes(network.device):
             networks = conditioned(self.networks, batch)
         return type(self)(networks, self._novelty, self._sampled, self.enable_backprop)
 

@@ -24,7 +24,7 @@ from .regressor import Regressor
 from .scale import Errors
 
 # An exact value has at least this many labels.
-LEAST_PILE = 8
+LEAST_EXACT_LABELS = 8
 # It has this many times as many labels as all the values close to it, which excludes round prices.
 _PEAK_RATIO = 4
 # The most exact values of one target.
@@ -36,7 +36,7 @@ def _piles_up(count: Tensor, beside: Tensor, total: Tensor) -> Tensor:
 
     ``beside`` is the number of labels on the values close to it.
     """
-    is_common = count >= (total / 100).clamp(min=LEAST_PILE)
+    is_common = count >= (total / 100).clamp(min=LEAST_EXACT_LABELS)
     return is_common & (count >= _PEAK_RATIO * beside) | (count == total)
 
 
@@ -91,7 +91,7 @@ def predicted_exactly(
     return exact & _piles_up(exact.sum(0), beside.sum(0), known.sum(0))
 
 
-class ChanceModel(Regressor):
+class ExactValueModel(Regressor):
     """Maps covariates to ``A`` outcomes' probabilities and their variances, ``(..., K, 2 A)``.
 
     A probability is the average over the five fold networks, and its variance is their jackknife
@@ -141,7 +141,7 @@ def _logit_factor(rows: Examples, logits: Tensor) -> Tensor:
     return factors[torch.stack(losses).where(allowed, math.inf).argmin(0)].float()
 
 
-def fit_chances(errors: Errors, outcomes: Tensor) -> ChanceModel:
+def fit_probabilities(errors: Errors, outcomes: Tensor) -> ExactValueModel:
     """Learn the probabilities of the ``outcomes`` ``(N, K, A)``, of which a label has at most one.
 
     ``errors`` gives the covariates, weights and folds. Its residuals are not used.
@@ -168,4 +168,4 @@ def fit_chances(errors: Errors, outcomes: Tensor) -> ChanceModel:
     bias = (factors * networks.bias).masked_fill(counts == 0, -1e6)
     bias = bias.T.to(projection.center)
     variance = (1 / (1 + information)).T.to(projection.center)
-    return ChanceModel(**regressor.state(), bias=bias.unsqueeze(-1), bias_variance=variance)
+    return ExactValueModel(**regressor.state(), bias=bias.unsqueeze(-1), bias_variance=variance)

@@ -12,7 +12,7 @@ from .._inference.predictor import NOISE_POSITIONS, join
 from .._math.layout import Layout
 from .._math.natural import HALF_PRECISION
 from .._math.student_t import family_with
-from .._network.calling import own_modes
+from .._network.calling import standard_modes
 from .._network.copies import replicate
 from .._network.inputs import Inputs, map_inputs, tensors
 from .._network.network import Network
@@ -182,7 +182,7 @@ def freeze(bars: Live, levels: Any) -> nn.Module:
     """
     networks = bars.networks
     network = bars.networks.network
-    with own_modes(network.device):
+    with standard_modes(network.device):
         quantiles = None
         if levels is not None:
             quantiles = _quantiles(networks, levels)

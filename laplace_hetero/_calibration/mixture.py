@@ -233,7 +233,7 @@ def fit_mixture(
 
     networks = scale_networks(rows)
     level = networks.bias[0].double()
-    usual = shape.usual(level, shape.kept_tails(bend * unit * level.exp()))
+    usual = shape.default_parameters(level, shape.kept_tails(bend * unit * level.exp()))
     networks = networks.widened(usual, shape.RATES, linear=2)
     if len(rows.fold):
         some = rows.some(rows.weight.any(1), 2**12)

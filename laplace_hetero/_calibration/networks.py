@@ -12,15 +12,15 @@ from torch import Tensor
 
 from .._inference.fitted_model import FittedModel
 from .._inference.linearized import Linearized, Method
-from .._inference.predictor import Kept, Parts, join
-from .._math.builders import arranged, with_error, with_later_law
+from .._inference.predictor import PredictedRows, TensorTuple, join
+from .._math.builders import in_layout, with_error, with_lazy_marginal
 from .._math.coupling import Coupling
 from .._math.error_parts import ErrorParts, LocalError, error_parts
 from .._math.mean_error import FEATURES, AveragedDraws, MeanError, row_coordinates, row_features
 from .._math.natural import HALF_PRECISION
 from .._math.predictive import HeteroscedasticPredictive
 from .._math.warp import Clip
-from .._network.calling import own_modes
+from .._network.calling import standard_modes
 from .._network.inputs import Inputs
 from .._network.network import Network
 from .._storage.error_bars_3 import StudentTNoise
@@ -124,10 +124,14 @@ class NetworkAverage(Linearized):
         return replace(self, members=members, noise=noise, coupling=coupling)
 
     def _modes(self, differentiable: bool) -> AbstractContextManager[object]:
-        return own_modes(self.network.device, differentiable and torch.is_grad_enabled())
+        return standard_modes(self.network.device, differentiable and torch.is_grad_enabled())
 
     def _averaged(
-        self, x: Inputs, method: Method, differentiable: bool, kept: list[Kept] | None = None
+        self,
+        x: Inputs,
+        method: Method,
+        differentiable: bool,
+        kept: list[PredictedRows] | None = None,
     ) -> _Average:
         """Return the members' average on one batch. ``kept`` collects what their draws need."""
         each = []
@@ -150,14 +154,18 @@ class NetworkAverage(Linearized):
         return _Average(mean, parameters[0], torch.cat(spreads, -1) / count**0.5, disagreement_root)
 
     def _average_over(
-        self, batches: Iterable[Inputs], method: Method, grad: bool, kept: list[Kept] | None = None
+        self,
+        batches: Iterable[Inputs],
+        method: Method,
+        grad: bool,
+        kept: list[PredictedRows] | None = None,
     ) -> _Average:
         """Return ``_averaged`` for all the batches, joined along the rows."""
         # Each batch goes through all the networks before the next, since a loader may shuffle.
         inputs = filter(self.network.batches.rows, batches)
         return _Average._make(join(self._averaged(x, method, grad, kept) for x in inputs))
 
-    def _parts(self, average: _Average, variance: Tensor) -> tuple[Parts, ErrorParts]:
+    def _parts(self, average: _Average, variance: Tensor) -> tuple[TensorTuple, ErrorParts]:
         """Return ``(mean, aleatoric, epistemic)``, and the parts of the mean's error for draws.
 
         ``variance`` is the posteriors' marginal variance, without the disagreement.
@@ -170,7 +178,7 @@ class NetworkAverage(Linearized):
             parts = parts.with_bounded_totals(moments.aleatoric + moments.epistemic)
         return moments[:3], parts
 
-    def _with_root(self, x: Inputs, method: Method, differentiable: bool) -> Parts:
+    def _with_root(self, x: Inputs, method: Method, differentiable: bool) -> TensorTuple:
         """Return a batch's mean and noise variance, and three tensors for its epistemic covariance.
 
         Those are a root without the local error, and that error's standard deviation and random
@@ -197,7 +205,7 @@ class NetworkAverage(Linearized):
         mean, noise, root, std, features = join(each)
         return mean, noise, root, LocalError(std, features, self.coupling)
 
-    def over(self, batches: Iterable[Inputs], method: Method, differentiable: bool) -> Parts:
+    def over(self, batches: Iterable[Inputs], method: Method, differentiable: bool) -> TensorTuple:
         """Return the mean, the noise variance, and the epistemic variance, covariance or root.
 
         ``method`` says which. A root includes the local error only for outputs without positions.
@@ -217,7 +225,7 @@ class NetworkAverage(Linearized):
                 root = torch.cat([root, local.root()], -1)
             return mean, noise, root
 
-    def _joint(self, batches: Iterable[Inputs], differentiable: bool) -> Parts:
+    def _joint(self, batches: Iterable[Inputs], differentiable: bool) -> TensorTuple:
         """Return the flat mean and noise variance, and the joint epistemic covariance."""
         if not self._has_local:
             return super()._joint(batches, differentiable)
@@ -226,7 +234,7 @@ class NetworkAverage(Linearized):
             mean, noise, covariance = self._flat(*spanned)
             return mean, noise, covariance + local.joint(self.network.layout)
 
-    def along_last_positions(self, batches: Iterable[Inputs], differentiable: bool) -> Parts:
+    def along_last_positions(self, batches: Iterable[Inputs], differentiable: bool) -> TensorTuple:
         """Return one target's moments, with its covariance along the last axis of positions."""
         with self._modes(differentiable):
             mean, noise, root, local = self._roots(batches, "whitened", differentiable)
@@ -241,17 +249,17 @@ class NetworkAverage(Linearized):
 
     def moments_and_error(
         self, batches: Iterable[Inputs], differentiable: bool
-    ) -> tuple[Parts, MeanError]:
+    ) -> tuple[TensorTuple, MeanError]:
         return self._predicted(batches, differentiable)[:2]
 
     def _predicted(
         self, batches: Iterable[Inputs], differentiable: bool
-    ) -> tuple[Parts, MeanError, _Average | None]:
+    ) -> tuple[TensorTuple, MeanError, _Average | None]:
         """Return the three moments, the mean's error for draws, and the average behind them."""
         if self.noise is None:
             return *self.members[0].moments_and_error(batches, differentiable), None
         with self._modes(differentiable):
-            kept = [Kept() for _ in self.members]
+            kept = [PredictedRows() for _ in self.members]
             average = self._average_over(batches, "marginals", differentiable, kept)
             moments, parts = self._parts(average, average.spread)
             pairs = zip(self.members, kept)
@@ -266,16 +274,18 @@ class NetworkAverage(Linearized):
         """Return the predictive distribution, in the model's own layout."""
         layout = self.network.layout
         moments, error, average = self._predicted(batches, differentiable)
-        result = with_error(arranged(moments, None, self.df, layout, self.coupling), error)
+        result = with_error(in_layout(moments, None, self.df, layout, self.coupling), error)
         if self.noise is None or average is None:
             return result
         with self._modes(differentiable):
             mean, parameters, variance = _pooled(average)
             # The caller may write to the mean before the distribution is built.
-            build_distribution = partial(self.noise.law, mean.clone(), parameters, variance, layout)
-        return with_later_law(result, build_distribution)
+            build_distribution = partial(
+                self.noise.distribution_of, mean.clone(), parameters, variance, layout
+            )
+        return with_lazy_marginal(result, build_distribution)
 
-    def marginals(self, batches: Iterable[Inputs], differentiable: bool) -> Parts:
+    def marginals(self, batches: Iterable[Inputs], differentiable: bool) -> TensorTuple:
         """Return the mean, the noise parameters and the mean's variance, for the noise model."""
         with self._modes(differentiable):
             return _pooled(self._average_over(batches, "marginals", differentiable))

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .._math.linalg import nanmedian
 from .distillation import distilled
-from .exact import exact_values, fit_chances
+from .exact import exact_values, fit_probabilities
 from .mixture import Epistemic, fit_mixture
 from .noise_model import NoiseModel
 from .sample import Sample
@@ -34,7 +34,7 @@ def fit_noise(
     outcomes = torch.cat([on_output.unsqueeze(-1), on_value], -1) & known.unsqueeze(-1)
     chances = None
     if outcomes.any():
-        chances = fit_chances(sample.errors._replace(weight=weight), outcomes)
+        chances = fit_probabilities(sample.errors._replace(weight=weight), outcomes)
 
     errors = sample.errors._replace(residuals=residuals, weight=weight * ~outcomes.any(-1))
     mixture, factors = fit_mixture(errors, epistemic, y)

@@ -22,11 +22,11 @@ from .._math.clipped import ClippedMixture
 from .._math.layout import Layout
 from .._math.mixture_shape import span_of_quantiles
 from .._math.noise import GAUSSIAN
-from .._math.split import Components, Points, Split, distribution, split
+from .._math.split import Components, PointMasses, Split, distribution, split
 from .._math.warp import Clip
 from .._serving.quantiles import Quantiles
 from .distillation import DistilledMixture
-from .exact import ChanceModel
+from .exact import ExactValueModel
 from .mixture import MixtureModel
 
 
@@ -82,7 +82,7 @@ class NoiseModel(nn.Module):
     def __init__(
         self,
         mixture: MixtureModel,
-        chances: ChanceModel | None,
+        chances: ExactValueModel | None,
         values: Tensor,
         bounds: Tensor | None,
         least: Tensor,
@@ -128,7 +128,7 @@ class NoiseModel(nn.Module):
         mixture = kind(**state["mixture"])
         chances = None
         if state["chances"] is not None:
-            chances = ChanceModel(**state["chances"])
+            chances = ExactValueModel(**state["chances"])
         rest = (state[key] for key in ("values", "bounds", "least", "noise_share", "keeps_mean"))
         return cls(mixture, chances, *rest)
 
@@ -164,7 +164,7 @@ class NoiseModel(nn.Module):
 
     def _errors(
         self, mean: Tensor, parameters: Tensor, posterior: Tensor
-    ) -> tuple[Components, Points | None]:
+    ) -> tuple[Components, PointMasses | None]:
         """Return the components of ``label - mean``, and any point masses (in label units)."""
         if self.chances is None:
             components = self.mixture.components(parameters, posterior)
@@ -179,7 +179,7 @@ class NoiseModel(nn.Module):
         values = self.values.view(len(self.values), *[1] * (mean.ndim - 1), len(self.least))
         rest = (1 - chances.sum(0)).clamp(min=1e-30)
         rounding = self.rounding(mean)
-        exact = Points(values, chances[1:], variances[1:])
+        exact = PointMasses(values, chances[1:], variances[1:])
 
         if self.keeps_mean:  # A mass that is moved off its value becomes a narrow component.
             components = _centred(
@@ -243,12 +243,12 @@ class NoiseModel(nn.Module):
 
     def parts(
         self, mean: Tensor, parameters: Tensor, posterior: Tensor
-    ) -> tuple[Components, Points | None]:
+    ) -> tuple[Components, PointMasses | None]:
         """Return the labels' components and point masses, before the clipping."""
         components, exact = self._errors(mean, parameters, posterior)
         return components._replace(locs=mean + components.locs), exact
 
-    def law(
+    def distribution_of(
         self, mean: Tensor, parameters: Tensor, posterior: Tensor, layout: Layout
     ) -> ClippedMixture:
         """Return the labels' distribution in a ``layout``, for arguments as in ``split``."""

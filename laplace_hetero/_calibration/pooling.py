@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 
-class Opinion(NamedTuple):
+class MemberPrediction(NamedTuple):
     """A member's or an ensemble's prediction of the standardized targets.
 
     Each field is ``(N, K)``, or ``(M, N, K)`` for ``M`` stacked members.
@@ -19,7 +19,7 @@ class Opinion(NamedTuple):
     ----------
     location, log_noise : Tensor
         The predicted centre, and the logarithm of the noise variance.
-    lean : Tensor
+    raw_skew : Tensor
         The skew of the noise, before its link function.
     laplace, disagreement : Tensor
         Epistemic variances: of the Laplace posterior, and between the members that were pooled.
@@ -27,12 +27,12 @@ class Opinion(NamedTuple):
 
     location: Tensor
     log_noise: Tensor
-    lean: Tensor
+    raw_skew: Tensor
     laplace: Tensor
     disagreement: Tensor
 
-    def take(self, index: int | slice | Tensor) -> "Opinion":
-        return Opinion(*(part[index] for part in self))
+    def take(self, index: int | slice | Tensor) -> "MemberPrediction":
+        return MemberPrediction(*(part[index] for part in self))
 
     @property
     def parts(self) -> Tensor:
@@ -40,14 +40,14 @@ class Opinion(NamedTuple):
         return torch.stack([self.laplace, self.disagreement], -1)
 
 
-def stacked(opinions: Sequence[Opinion]) -> Opinion:
+def stacked(opinions: Sequence[MemberPrediction]) -> MemberPrediction:
     """Stack several members' predictions of the same rows on a new first axis."""
-    return Opinion(*map(torch.stack, zip(*opinions)))
+    return MemberPrediction(*map(torch.stack, zip(*opinions)))
 
 
-def joined(opinions: Sequence[Opinion]) -> Opinion:
+def joined(opinions: Sequence[MemberPrediction]) -> MemberPrediction:
     """Concatenate predictions of different rows."""
-    return Opinion(*map(torch.cat, zip(*opinions)))
+    return MemberPrediction(*map(torch.cat, zip(*opinions)))
 
 
 def _average(weights: Tensor, values: Tensor) -> Tensor:
@@ -55,7 +55,9 @@ def _average(weights: Tensor, values: Tensor) -> Tensor:
     return (weights @ values.flatten(1)).view(*weights.shape[:-1], *values.shape[1:])
 
 
-def pooled(each: Opinion, weights: Tensor, noise_weights: Tensor, factor: float = 1.0) -> Opinion:
+def pooled(
+    each: MemberPrediction, weights: Tensor, noise_weights: Tensor, factor: float = 1.0
+) -> MemberPrediction:
     """Return the weighted average of the stacked predictions ``each``.
 
     ``noise_weights`` average the log noise and the skew, and ``weights`` the rest. The variance
@@ -63,16 +65,16 @@ def pooled(each: Opinion, weights: Tensor, noise_weights: Tensor, factor: float 
     """
     location = _average(weights, each.location)
     spread = each.disagreement + factor * (each.location - location).square()
-    return Opinion(
+    return MemberPrediction(
         location,
         _average(noise_weights, each.log_noise),
-        _average(noise_weights, each.lean),
+        _average(noise_weights, each.raw_skew),
         _average(weights, each.laplace),
         _average(weights, spread),
     )
 
 
-def pooled_alike(each: Opinion, weights: Tensor) -> Opinion:
+def pooled_alike(each: MemberPrediction, weights: Tensor) -> MemberPrediction:
     """Pool networks of one kind, with a disagreement that means the same for two as for many.
 
     It estimates the squared distance of a further such network from their average. For ``M`` equal

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._math.jacobian import Jacobian, concatenate
 from .._math.reservoir import Reservoir
-from .._network.batches import Batch, check_targets, labels_of, observed
+from .._network.batches import Batch, aligned_targets, check_targets, labels_of
 from .._network.readout import Readout, summaries
 from .._network.tracer import Chunk, Tracer
 from .kept_rows import KeptRows
@@ -140,7 +140,7 @@ class Reader:
         """Return the labels and weights of some of a batch's ``rows``, in the shape of ``mean``."""
         layout = self.network.layout
         try:
-            y, weight = observed(*labels_of(batch, rows), mean, layout)
+            y, weight = aligned_targets(*labels_of(batch, rows), mean, layout)
         except ValueError as error:
             hint = f" With spread={layout.spread!r} the model has {mean.shape[-1]} means per row."
             raise ValueError(f"{error}{hint} If that is wrong, set `spread`.") from None

@@ -12,7 +12,7 @@ from .._math.layout import Layout
 from .._math.reservoir import Reservoir
 from .._network.batches import EMPTY_LOADER, Batch, BatchFormat, Loader, progress, repeatable
 from .._network.calling import accept_mappings
-from .._network.checks import Opened, open_loader
+from .._network.checks import ExaminedLoader, open_loader
 from .._network.copies import snapshot
 from .._network.kept_batches import forget_batches
 from .._network.network import Network
@@ -172,7 +172,7 @@ def _stacked(train: Positions, valid: Positions) -> tuple[Positions, Tensor]:
 
 def _open_and_choose(
     models: list[nn.Module], loader: Loader, request: Request
-) -> tuple[Opened, list[Choice]]:
+) -> tuple[ExaminedLoader, list[Choice]]:
     """Start to read a loader, and choose from its first batch what to cover in each model."""
     modules = list(map(snapshot, models))
     form = BatchFormat.of(request.options)

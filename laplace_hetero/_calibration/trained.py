@@ -32,7 +32,7 @@ from .._inference.fitted_model import FittedModel
 from .._math.coupling import Coupling
 from .._math.layout import SPREADS
 from .._network.batches import Loader
-from .._network.calling import own_modes
+from .._network.calling import standard_modes
 from .correction import Correction
 from .coupling import fit_coupling
 from .defaults import Request
@@ -130,7 +130,7 @@ def add_error_bars(
         noise_variance=noise_variance,
         progress_bar=progress_bar,
     ).checked()
-    with own_modes(next(models[0].parameters()).device):
+    with standard_modes(next(models[0].parameters()).device):
         source, sample = draw_sample(models, train_loader, val_loader, request)
         scale = fit_scale(sample.errors)
         sample = screened(sample, scale)

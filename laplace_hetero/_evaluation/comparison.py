@@ -23,7 +23,7 @@ from .._math.arguments import check_level
 from .._math.natural import check_sign, mean_and_precision, widened
 from .._math.predictive import HeteroscedasticPredictive
 from .._network.batches import BatchFormat, Loader, progress, repeatable
-from .._network.calling import accept_mappings, own_modes, run
+from .._network.calling import accept_mappings, run, standard_modes
 from .._network.copies import snapshot
 from .._network.inputs import Inputs, to_device
 from .._network.precision import half_dtype
@@ -148,12 +148,12 @@ class _MapPredictor:
         self.device = next(model.parameters()).device
         self.df = df
         self.batches = batches
-        with own_modes(self.device):
+        with standard_modes(self.device):
             self.module = snapshot(model)
         self.half_dtype = half_dtype(self.module)
 
     def predict_distribution(self, x: Inputs) -> HeteroscedasticPredictive:
-        with own_modes(self.device):
+        with standard_modes(self.device):
             x = to_device(x, self.device, self.half_dtype)
             accept_mappings(self.module, self.batches, self.batches.few_rows(x))
             eta = widened(run(self.module, x))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._math.memory import rows_per_chunk
 from .._math.predictive import HeteroscedasticPredictive
-from .._math.scores import is_exact, level_of
+from .._math.scores import is_exact, probability_integral_transform
 from .._network.batches import Loader
 from .._pickles import Stored
 from .groups import By, groups_of
@@ -171,7 +171,7 @@ def _label_statistics(
     """Return the statistics of one batch's labels; ``start`` is the index of its first row."""
     indices = torch.arange(start, start + len(y), device=y.device)
     values = _LabelStatistics(
-        level=level_of(prediction, y),
+        level=probability_integral_transform(prediction, y),
         noise=prediction.aleatoric_variance,
         error=y - prediction.mean,
         log_likelihood=prediction.log_prob(y),

@@ -14,7 +14,7 @@ from .._inference.fit import Approximation, Totals
 from .._inference.fitted_model import FittedModel
 from .._inference.prior import Prior
 from .._network.batches import BatchFormat
-from .._network.calling import own_modes, refuse_tracing
+from .._network.calling import refuse_tracing, standard_modes
 from .._network.copies import replicate
 from .._network.network import working_dtype
 from .._network.subsets import AllWeights, Subset
@@ -343,7 +343,7 @@ class LaplaceAttributes(ParametricLaplace):
 
     def functional_variance(self, Js: Tensor) -> Tensor:
         """Return ``J Sigma J^T`` for each row's Jacobian: ``(..., C, P)`` to ``(..., C, C)``."""
-        with own_modes(self._device, torch.is_grad_enabled()):
+        with standard_modes(self._device, torch.is_grad_enabled()):
             vectors = self.fitted_model.posterior.whiten(Js)
             return vectors @ vectors.mT
 

@@ -13,7 +13,7 @@ from .._calibration.error_bars import ErrorBars
 from .._calibration.networks import NetworkAverage
 from .._inference import distributed, prior_search
 from .._inference.fitted_model import FittedModel, check_draws
-from .._inference.fitting import continued, fit_curvature, warn_of_residuals
+from .._inference.fitting import fit_curvature, merge_fits, warn_of_residuals
 from .._inference.linearized import Covariance
 from .._inference.prior import Prior
 from .._math.predictive import HeteroscedasticPredictive
@@ -117,7 +117,7 @@ class HeteroLaplace(Stored, LaplaceAttributes):
         warn_of_residuals(fit)
 
         if not override and self._fitted is not None:
-            fit = continued(fit, self._fitted.fit)
+            fit = merge_fits(fit, self._fitted.fit)
         prior = self._prior.to(fit.network.dtype, fit.network.device)
         prior.check_values()
         self._fitted = FittedModel(fit, prior.frozen())

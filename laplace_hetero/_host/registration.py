@@ -75,7 +75,8 @@ def _with_builders(all_subclasses: Callable[[type], set[Any]]) -> Callable[[type
             for subset in SubsetOfWeights
             for structure in HessianStructure
         }
-        stock.update({subclass._key: subclass for subclass in found if hasattr(subclass, "_key")})
+        # A subclass that only inherits its key must not take the place of its parent.
+        stock.update({subclass._key: subclass for subclass in found if "_key" in vars(subclass)})
         return [_Builder(key, subclass) for key, subclass in stock.items()]
 
     return wrapper

@@ -11,7 +11,7 @@ from .._network.inputs import Inputs
 from .._network.network import Network
 from .._serving.chain import ChainModule, chain_module
 from .._serving.chain_variance import KronVariance
-from .predictor import NOISE_POSITIONS, Kept, Noise, Parts, Predictor, join
+from .predictor import NOISE_POSITIONS, Noise, PredictedRows, Predictor, TensorTuple, join
 
 
 class ChainRoute(NamedTuple):
@@ -25,7 +25,7 @@ class ChainRoute(NamedTuple):
     module: ChainModule
     rows: int
 
-    def marginals(self, x: Inputs, noise: Noise, kept: Kept | None) -> Parts | None:
+    def marginals(self, x: Inputs, noise: Noise, kept: PredictedRows | None) -> TensorTuple | None:
         """Return the mean, the noise and the epistemic variance, as ``Predictor.marginals`` does.
 
         Return None if the module cannot take ``x`` or a result is not finite. The caller then falls
@@ -37,7 +37,7 @@ class ChainRoute(NamedTuple):
         if x.dtype != self.network.dtype:
             return None
 
-        def predict(chunk: Tensor) -> Parts:
+        def predict(chunk: Tensor) -> TensorTuple:
             mean, covariates, variance = self.module.moments_of(chunk)
             if noise is None:
                 return mean, torch.zeros_like(mean), variance

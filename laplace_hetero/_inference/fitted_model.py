@@ -12,7 +12,7 @@ from .._math.builders import from_draws, with_error
 from .._math.mean_error import PILOTS, MeanError, fixed_normal
 from .._math.predictive import HeteroscedasticPredictive
 from .._network.batches import progress
-from .._network.calling import own_modes
+from .._network.calling import standard_modes
 from .._network.copies import replicate
 from .._network.inputs import Inputs
 from .._network.network import Network
@@ -24,7 +24,7 @@ from .._structures.widened import WidenedPosterior
 from .chain_route import ChainRoute, confirmed_route
 from .fit import Fit
 from .linearized import Linearized, Method, check_draws
-from .predictor import Kept, Noise, Parts, Predictor, TooWideError
+from .predictor import Noise, PredictedRows, Predictor, TensorTuple, TooWideError
 from .prior import Prior
 from .weight_draws import WeightDraws
 
@@ -79,7 +79,7 @@ class FittedModel(Linearized):
     def converted(self, convert: Callable[[Tensor], Tensor]) -> "FittedModel":
         """Return the model on another device or dtype; ``convert`` is as in ``Module.to``."""
         fit = self.fit
-        with own_modes(fit.network.device):
+        with standard_modes(fit.network.device):
             network = fit.network.converted(convert)
             curvature = fit.approximation.empty_curvature(network, fit.curvature.groups)
             curvature.load(fit.curvature.sums, fit.curvature.basis)
@@ -104,7 +104,7 @@ class FittedModel(Linearized):
     def unconditioned(self) -> Posterior:
         """The posterior before any ``observations``."""
         network = self.fit.network
-        with own_modes(network.device):
+        with standard_modes(network.device):
             curvature_scale = 1 / (self.prior.temperature * self.scale)
             posterior = self.fit.curvature.posterior(
                 self.precision / self.scale, curvature_scale, network.dtype
@@ -120,7 +120,7 @@ class FittedModel(Linearized):
             return self.unconditioned
         network = self.fit.network
         base = self.unconditioned
-        with own_modes(network.device):
+        with standard_modes(network.device):
             vectors = base.whiten(self.observations[:, :-1].to(network.dtype)).double()
             return ConditionedPosterior(base, vectors, self.observations[:, -1], network.dtype)
 
@@ -134,9 +134,9 @@ class FittedModel(Linearized):
             return posterior.shift
         return self.shift + posterior.shift
 
-    def gradients(self, x: Inputs, noise: Noise) -> Parts:
+    def gradients(self, x: Inputs, noise: Noise) -> TensorTuple:
         """Return the mean before any conditioning, the noise, and the mean's gradients."""
-        with own_modes(self.network.device), self.fit.tracers.lend() as tracer:
+        with standard_modes(self.network.device), self.fit.tracers.lend() as tracer:
             predictor = Predictor(tracer, self.unconditioned, self.shift, lambda: None, noise)
             return predictor.over_chunks([x], predictor.gradients)
 
@@ -162,7 +162,7 @@ class FittedModel(Linearized):
 
     def log_det(self) -> Tensor:
         """Return the log-determinant of the posterior precision, in float64."""
-        with own_modes(self.fit.network.device, torch.is_grad_enabled()):
+        with standard_modes(self.fit.network.device, torch.is_grad_enabled()):
             return self.fit.curvature.logdet(self.precision, 1 / self.prior.temperature)
 
     def prior_offset(self) -> Tensor:
@@ -182,7 +182,7 @@ class FittedModel(Linearized):
         It sums ``1 - prior precision * posterior variance`` over the weights that share the entry.
         The variances are the gradient of the log-determinant in the prior precision.
         """
-        with own_modes(self.fit.network.device, grad=True):
+        with standard_modes(self.fit.network.device, grad=True):
             precision = self.prior.precision.detach().double().clone().requires_grad_()
             (variances,) = torch.autograd.grad(self.with_prior(precision).log_det(), precision)
             counts = self.prior.group_sums(torch.ones_like(self.prior_offset()), self.sizes)
@@ -200,7 +200,7 @@ class FittedModel(Linearized):
         if network.sole_head is None or self.total_shift is not None or self.bias is not None:
             return None
         head = network.head(network.sole_head)
-        with own_modes(network.device):
+        with standard_modes(network.device):
             return head_moments(self.posterior, head.link, head.linear.weight, head.linear.bias)
 
     def _new_chain_route(self) -> ChainRoute | None:
@@ -220,11 +220,11 @@ class FittedModel(Linearized):
 
     @contextmanager
     def predictor(
-        self, differentiable: bool = False, noise: Noise = None, kept: Kept | None = None
+        self, differentiable: bool = False, noise: Noise = None, kept: PredictedRows | None = None
     ) -> Iterator[Predictor]:
         """Yield a ``Predictor`` for this thread alone, with torch's modes set for running it."""
         grad = differentiable and torch.is_grad_enabled()
-        with own_modes(self.fit.network.device, grad), self.fit.tracers.lend() as tracer:
+        with standard_modes(self.fit.network.device, grad), self.fit.tracers.lend() as tracer:
             yield Predictor(
                 tracer, self.posterior, self.total_shift, lambda: self._head_moments, noise, kept
             )
@@ -244,7 +244,7 @@ class FittedModel(Linearized):
         noise = fixed_normal((PILOTS, sum(self.sizes)), like)
         return torch.nn.functional.pad(noise, (0, self.root_size - noise.shape[1]))
 
-    def weight_draws(self, kept: Kept, mean: Tensor, differentiable: bool) -> WeightDraws:
+    def weight_draws(self, kept: PredictedRows, mean: Tensor, differentiable: bool) -> WeightDraws:
         """Return a sampler of the mean's error for the ``kept`` rows, whose mean is ``mean``."""
         separates = kept.by_target and self.bias is None
         lend = partial(self.predictor, differentiable)
@@ -252,8 +252,8 @@ class FittedModel(Linearized):
 
     def moments_and_error(
         self, batches: Iterable[Inputs], differentiable: bool
-    ) -> tuple[Parts, MeanError]:
-        kept = Kept()
+    ) -> tuple[TensorTuple, MeanError]:
+        kept = PredictedRows()
         mean, noise, variance = self.over(batches, "marginals", differentiable, None, kept)
         error = MeanError(self.weight_draws(kept, mean, differentiable), variance)
         return (mean, noise, variance), error
@@ -280,7 +280,7 @@ class FittedModel(Linearized):
             parts, error = self.moments_and_error(shown, differentiable)
             return with_error(HeteroscedasticPredictive(*parts, df=family.df), error)
 
-        kept = Kept()
+        kept = PredictedRows()
         with self.predictor(differentiable, kept=kept) as predictor:
             if method == "exact":
                 outputs = predictor.exact(shown)
@@ -305,14 +305,19 @@ class FittedModel(Linearized):
         method: Method,
         differentiable: bool,
         noise: Noise = None,
-        kept: Kept | None = None,
-    ) -> Parts:
+        kept: PredictedRows | None = None,
+    ) -> TensorTuple:
         with self.predictor(differentiable, noise, kept) as predictor:
             return predictor.over_chunks(batches, getattr(predictor, method))
 
     def of_batch(
-        self, x: Inputs, method: Method, differentiable: bool, noise: Noise, kept: Kept | None
-    ) -> Parts:
+        self,
+        x: Inputs,
+        method: Method,
+        differentiable: bool,
+        noise: Noise,
+        kept: PredictedRows | None,
+    ) -> TensorTuple:
         """Apply a ``Predictor`` method to one batch, through the ``chain_route`` where possible."""
         is_single = method == "covariances" and self.fit.n_targets == 1
         if (method == "marginals" or is_single) and self.chain_route is not None:
@@ -325,12 +330,12 @@ class FittedModel(Linearized):
 
     def weight_offsets(self, n_samples: int, generator: torch.Generator | None) -> Tensor:
         """Return centred draws of the covered weights, ``(S, P)``."""
-        with own_modes(self.fit.network.device):
+        with standard_modes(self.fit.network.device):
             return self.posterior.colour(self.normal((n_samples, sum(self.sizes)), generator))
 
     def network_draws(
         self, x: object, n_samples: int, generator: torch.Generator | None, differentiable: bool
-    ) -> Parts:
+    ) -> TensorTuple:
         """Return the mean and the noise variance of drawn networks, each ``(S, ..., K)``."""
         with self.predictor(differentiable) as predictor:
             offsets = self.weight_offsets(n_samples, generator)

@@ -19,18 +19,18 @@ from .._network.batches import (
     EMPTY_LOADER,
     Batch,
     Loader,
+    aligned_targets,
     check_targets,
     labels_of,
-    observed,
     repeatable,
 )
-from .._network.calling import own_modes
+from .._network.calling import standard_modes
 from .._network.checks import check_model, open_loader
 from .._network.inputs import Inputs
 from .._network.last_layers import last_layers, parameters_under
-from .._network.layers import survey
+from .._network.layers import trace_layers
 from .._network.network import Network
-from .._network.synthetic import layout_of
+from .._network.synthetic import shapes_of
 from .._network.tracer import Chunk, Tracer
 from .._structures import Curvature
 from .._warnings import DataWarning
@@ -96,7 +96,7 @@ def fit_curvature(
             )
         return Fit(settled, network, curvature, n_targets, totals)
 
-    with own_modes(next(model.parameters()).device):
+    with standard_modes(next(model.parameters()).device):
         if group is not None:
             return distributed.fit_on_all_ranks(group, model, approximation, fit_shard)
         fit = fit_shard(approximation.snapshot(model))
@@ -112,13 +112,13 @@ def _checked_network(
 
     If the subset names no parameters, the last layers are found from this forward pass.
     """
-    seen = survey(module, x)
+    seen = trace_layers(module, x)
     refuse_channels_first(seen)
     check_model(module, x, approximation.batches)
     names = approximation.subset.select(model)[0]
     if names is None:
         names = parameters_under(module, last_layers(module, seen, NATURAL))
-    return approximation.network(module, names, layout_of(x))
+    return approximation.network(module, names, shapes_of(x))
 
 
 class _ChunkTerms(NamedTuple):
@@ -148,7 +148,7 @@ def _chunk_terms(
     family = approximation.family
     shape = (*chunk.output.shape[:-1], count_targets(chunk.output))
     mean, precision = chunk.moments(dtype)
-    y, weight = observed(*labels_of(batch, chunk.rows), mean.view(shape))
+    y, weight = aligned_targets(*labels_of(batch, chunk.rows), mean.view(shape))
     y = y.reshape(mean.shape)
     if approximation.empirical:
         directions = gradient_direction(mean, precision, y, family)
@@ -242,7 +242,7 @@ def _check_equal_weights(approximation: Approximation, weight: Tensor) -> None:
         )
 
 
-def continued(new: Fit, old: Fit) -> Fit:
+def merge_fits(new: Fit, old: Fit) -> Fit:
     """Return the sum of two fits, as ``fit(override=False)`` needs it.
 
     ``new``'s curvature is changed in place and reused, and ``old`` stays as it is.
@@ -266,6 +266,6 @@ def continued(new: Fit, old: Fit) -> Fit:
             "fit all the rows with `override=True`.",
             stacklevel=3,
         )
-    with own_modes(new.network.device):
+    with standard_modes(new.network.device):
         new.curvature.merge(old.curvature)
     return replace(new, totals=new.totals.plus(old.totals))

@@ -12,10 +12,10 @@ from torch import Tensor
 from .._math.linalg import cholesky
 from .._math.mean_error import MeanError
 from .._network.batches import repeatable
-from .._network.calling import own_modes
+from .._network.calling import standard_modes
 from .._network.inputs import Inputs
 from .._network.network import Network
-from .predictor import Parts, require_result
+from .predictor import TensorTuple, require_result
 
 # Which epistemic covariances are wanted: none, those between a row's targets, or all.
 Covariance = Literal["none", "targets", "joint"]
@@ -42,7 +42,7 @@ class Linearized(ABC):
         """The network that says how inputs and outputs are read."""
 
     @abstractmethod
-    def over(self, batches: Iterable[Inputs], method: Method, differentiable: bool) -> Parts:
+    def over(self, batches: Iterable[Inputs], method: Method, differentiable: bool) -> TensorTuple:
         """Apply the ``Predictor`` method named ``method`` to all batches, and join the results.
 
         These are the mean, the noise variance and a third tensor that depends on the method.
@@ -52,13 +52,15 @@ class Linearized(ABC):
     @abstractmethod
     def moments_and_error(
         self, batches: Iterable[Inputs], differentiable: bool
-    ) -> tuple[Parts, MeanError]:
+    ) -> tuple[TensorTuple, MeanError]:
         """Return ``(mean, noise variance, epistemic variance)``, and a sampler of the mean's error.
 
         The sampler draws the epistemic error jointly over all the rows.
         """
 
-    def moments(self, x: object, covariance: Covariance, differentiable: bool = False) -> Parts:
+    def moments(
+        self, x: object, covariance: Covariance, differentiable: bool = False
+    ) -> TensorTuple:
         """Return the linearized mean, the noise variance, and the epistemic (co)variance.
 
         The last is ``(..., K)`` for ``"none"`` and ``(..., K, K)`` for ``"targets"``. With
@@ -76,11 +78,11 @@ class Linearized(ABC):
         require_result(network, rows * max(rows, network.size), "The joint covariance")
         return self._joint(listed, differentiable)
 
-    def _joint(self, batches: Iterable[Inputs], differentiable: bool) -> Parts:
+    def _joint(self, batches: Iterable[Inputs], differentiable: bool) -> TensorTuple:
         """Return the flat mean and noise variance, and the covariance between all the outputs."""
         return self._flat(*self.over(batches, "whitened", differentiable))
 
-    def _flat(self, mean: Tensor, variance: Tensor, vectors: Tensor) -> Parts:
+    def _flat(self, mean: Tensor, variance: Tensor, vectors: Tensor) -> TensorTuple:
         """Flatten the moments in the model's output order, and form the covariance of all outputs.
 
         ``vectors`` ``(..., K, P)`` is a root of that covariance.
@@ -88,7 +90,7 @@ class Linearized(ABC):
         network = self.network
         outward = self.network.layout.outward
         require_result(network, mean.numel() ** 2, "The joint covariance")
-        with own_modes(network.device, mean.requires_grad or vectors.requires_grad):
+        with standard_modes(network.device, mean.requires_grad or vectors.requires_grad):
             vectors = outward(vectors.movedim(-1, 0)).flatten(1)
             return outward(mean).flatten(), outward(variance).flatten(), vectors.T @ vectors
 
@@ -108,13 +110,13 @@ class Linearized(ABC):
         differentiable: bool,
         across_rows: bool,
         across_targets: bool,
-    ) -> Parts:
+    ) -> TensorTuple:
         """Return draws ``(S, ..., K)`` of the linearized mean, and the noise variance.
 
         The draws are correlated ``across_rows`` and ``across_targets`` only where asked.
         """
         network = self.network
-        with own_modes(network.device, differentiable and torch.is_grad_enabled()):
+        with standard_modes(network.device, differentiable and torch.is_grad_enabled()):
             if across_rows:
                 batches = network.batches.read_inputs(x)
                 check_draws(n_samples)

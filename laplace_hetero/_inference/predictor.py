@@ -39,14 +39,14 @@ _NO_HEAD = (
     'Use method="linearized" or "sampling".'
 )
 # The tensors of one result, most often the mean, the noise variance and the epistemic variance.
-Parts = tuple[Tensor, ...]
+TensorTuple = tuple[Tensor, ...]
 # The noise model of a network that predicts only a mean. It maps the network's readout features to
 # the noise's parameters, which a result then holds in place of the noise variance.
 Noise = Callable[[Tensor], Tensor] | None
 
 
 @dataclass
-class Kept:
+class PredictedRows:
     """The rows of a prediction, kept for later joint draws: each chunk's inputs or its Jacobian.
 
     ``by_target`` says whether, in every chunk, each weight affected only one target.
@@ -66,7 +66,7 @@ class TooWideError(ValueError):
         )
 
 
-def join(pieces: Iterable[Parts], axis: int = 0) -> Parts:
+def join(pieces: Iterable[TensorTuple], axis: int = 0) -> TensorTuple:
     """Concatenate tuples of tensors, position by position."""
     listed = list(pieces)
     if not listed:
@@ -82,12 +82,12 @@ def require_result(network: Network, elements: int, what: str) -> None:
     require(2 * elements * network.dtype.itemsize, network.device, what, remedy)
 
 
-def _variance(root: Root) -> Parts:
+def _variance(root: Root) -> TensorTuple:
     """Return the variances ``(n, K)`` that a covariance root gives."""
     return (root.values.square().sum(-1).squeeze(1),)
 
 
-def _covariance(root: Root) -> Parts:
+def _covariance(root: Root) -> TensorTuple:
     """Return the covariances ``(n, K, K)`` between the targets that a covariance root gives."""
     if root.by_target or root.values.shape[2] == 1:  # A batch of 1 x 1 products would be slow.
         return (torch.diag_embed(_variance(root)[0]),)
@@ -95,13 +95,13 @@ def _covariance(root: Root) -> Parts:
     return (values @ values.mT,)
 
 
-def _pair_moments(root: Root) -> Parts:
+def _pair_moments(root: Root) -> TensorTuple:
     """Return the variances of the head's outputs ``f1`` and ``f2``, and their covariance."""
     first, second = root.values.unbind(1)
     return first.square().sum(-1), second.square().sum(-1), (first * second).sum(-1)
 
 
-def _check_result(parts: Parts, index: int) -> None:
+def _check_result(parts: TensorTuple, index: int) -> None:
     """Raise unless the results for the batch numbered ``index`` are finite."""
     if not all(part.isfinite().all() for part in parts):
         raise TooWideError(f"The prediction for batch {index}")
@@ -123,7 +123,7 @@ class Predictor:
         linearized moments. That takes fewer operations than the Jacobian, and more memory.
     noise : callable, optional
         The noise model, for a network that predicts only a mean.
-    kept : Kept, optional
+    kept : PredictedRows, optional
         Is filled with the rows' inputs or Jacobians, for later draws.
     """
 
@@ -134,7 +134,7 @@ class Predictor:
         shift: Tensor | None,
         head_moments: Callable[[], HeadMoments | None],
         noise: Noise = None,
-        kept: Kept | None = None,
+        kept: PredictedRows | None = None,
     ) -> None:
         self.tracer = tracer
         self.network = tracer.network
@@ -151,15 +151,15 @@ class Predictor:
     def over_chunks(
         self,
         batches: Iterable[Inputs],
-        method: Callable[[Chunk], Parts],
+        method: Callable[[Chunk], TensorTuple],
         tracer: Tracer | None = None,
-    ) -> Parts:
+    ) -> TensorTuple:
         """Apply ``method`` to each chunk of rows, and join the results, which must be finite."""
         results = []
         tracer = tracer or self.tracer
         kept = self.kept
 
-        def work(chunk: Chunk) -> tuple[tuple[Parts, object], Parts]:
+        def work(chunk: Chunk) -> tuple[tuple[TensorTuple, object], TensorTuple]:
             parts = method(chunk)
             rows = None
             if kept is not None:
@@ -189,17 +189,17 @@ class Predictor:
         output = chunk.output.flatten(0, -2).to(self.network.dtype)
         return chunk.jacobian(self.network.layout.mean_direction(output), False)
 
-    def over_kept(self, kept: Kept, reduce: Callable[[Jacobian], Parts]) -> Tensor:
+    def over_kept(self, kept: PredictedRows, reduce: Callable[[Jacobian], TensorTuple]) -> Tensor:
         """Apply ``reduce`` to the mean's Jacobian of each kept chunk, and join the results."""
 
-        def reduced(rows: Inputs | Jacobian) -> Parts:
+        def reduced(rows: Inputs | Jacobian) -> TensorTuple:
             if isinstance(rows, Jacobian):
                 return reduce(rows)
             return self.over_chunks([rows], lambda chunk: reduce(self._jacobian(chunk)))
 
         return join(map(reduced, kept.chunks))[0]
 
-    def linearize(self, chunk: Chunk, reduce: Callable[[Jacobian], Parts]) -> Parts:
+    def linearize(self, chunk: Chunk, reduce: Callable[[Jacobian], TensorTuple]) -> TensorTuple:
         """Return a chunk's mean, its noise, and the tensors ``reduce(Jacobian of the mean)``."""
         network = self.network
         output = chunk.output.flatten(0, -2).to(network.dtype)
@@ -234,16 +234,16 @@ class Predictor:
             readout.features(chunk.seen, chunk.x, chunk.output, jacobian, names)
         )
 
-    def summaries(self, chunk: Chunk) -> Parts:
+    def summaries(self, chunk: Chunk) -> TensorTuple:
         """Return one vector for each row, which summarizes its positions' readout features."""
         covariates = self._covariates(chunk, self._jacobian(chunk))
         return (summaries(covariates, chunk.x, self.network.readout.axes),)
 
-    def _reduce(self, reduce: Callable[[Root], Parts], jacobian: Jacobian) -> Parts:
+    def _reduce(self, reduce: Callable[[Root], TensorTuple], jacobian: Jacobian) -> TensorTuple:
         """Apply ``reduce`` to each block's root of ``J Sigma J^T``, and join the results."""
         return join(map(reduce, self.posterior.roots(jacobian)))
 
-    def marginals(self, chunk: Chunk) -> Parts:
+    def marginals(self, chunk: Chunk) -> TensorTuple:
         """Return the linearized mean, noise and epistemic variance, each ``(..., K)``."""
         head = chunk.head
         if head is not None:
@@ -256,7 +256,7 @@ class Predictor:
                     return moments.forward(head.features, head.f)
         return self.linearize(chunk, partial(self._reduce, _variance))
 
-    def covariances(self, chunk: Chunk) -> Parts:
+    def covariances(self, chunk: Chunk) -> TensorTuple:
         """Return the mean, the noise, and the targets' epistemic covariance ``(..., K, K)``."""
         mean = self.network.layout.mean(chunk.output)
         if mean.shape[-1] == 1:
@@ -267,7 +267,7 @@ class Predictor:
         )
         return self.linearize(chunk, partial(self._reduce, _covariance))
 
-    def _dense(self, change: Callable[[Tensor], Tensor], jacobian: Jacobian) -> Parts:
+    def _dense(self, change: Callable[[Tensor], Tensor], jacobian: Jacobian) -> TensorTuple:
         """Return the Jacobian as a dense ``(N, K, P)``, after the linear map ``change``."""
         size = jacobian.shape.numel()
         require_result(
@@ -275,15 +275,15 @@ class Predictor:
         )
         return join((change(vectors).squeeze(1),) for vectors in jacobian.dense_chunks())
 
-    def gradients(self, chunk: Chunk) -> Parts:
+    def gradients(self, chunk: Chunk) -> TensorTuple:
         """Return the mean, the noise, and the mean's gradients ``(..., K, P)`` in the weights."""
         return self.linearize(chunk, partial(self._dense, lambda vectors: vectors))
 
-    def whitened(self, chunk: Chunk) -> Parts:
+    def whitened(self, chunk: Chunk) -> TensorTuple:
         """Return the mean, the noise, and a root ``(..., K, P)`` of the epistemic covariance."""
         return self.linearize(chunk, self.whitened_vectors)
 
-    def whitened_vectors(self, jacobian: Jacobian) -> Parts:
+    def whitened_vectors(self, jacobian: Jacobian) -> TensorTuple:
         """Return ``J C``, where ``C C^T`` is the posterior covariance of the weights."""
         return self._dense(self.posterior.whiten, jacobian)
 
@@ -302,7 +302,7 @@ class Predictor:
                     raise ValueError(_NO_HEAD)
             return x
 
-        def moments(chunk: Chunk) -> Parts:
+        def moments(chunk: Chunk) -> TensorTuple:
             if chunk.head is not None:
                 f = chunk.head.f
                 jacobian = chunk.head.from_units(_selectors(f).mT)
@@ -321,7 +321,9 @@ class Predictor:
         m1, m2, v1, v2, c = self.over_chunks(map(checked, batches), moments, tracer)
         return GaussianOutputs(m1, m2, v1, v2, c, reader.link)
 
-    def sampled(self, batches: Iterable[Inputs], offsets: Tensor, show_progress: bool) -> Parts:
+    def sampled(
+        self, batches: Iterable[Inputs], offsets: Tensor, show_progress: bool
+    ) -> TensorTuple:
         """Return the mean and the noise variance under each weight draw, ``(S, ..., K)``."""
         results = []
         for index, x in self._numbered(batches):

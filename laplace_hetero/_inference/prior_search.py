@@ -10,8 +10,8 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.metric import CompositionalMetric
 
-from .._network.batches import Batch, observed, progress
-from .._network.calling import own_modes
+from .._network.batches import Batch, aligned_targets, progress
+from .._network.calling import standard_modes
 from .._structures.base import InaccurateError
 from .._warnings import ConvergenceWarning
 from .fitted_model import FittedModel
@@ -53,7 +53,7 @@ def starting_at(
 
 def adam_steps(fitted: FittedModel, n_steps: int, lr: float, show: bool) -> FittedModel:
     """Raise the evidence by Adam steps in the log prior precision, as laplace-torch does."""
-    with own_modes(fitted.fit.network.device, grad=True):
+    with standard_modes(fitted.fit.network.device, grad=True):
         log_precision = fitted.prior.precision.detach().double().log().requires_grad_()
         optimizer = torch.optim.Adam([log_precision], lr=lr)
         for _ in progress(range(n_steps), show, "Optimizing the evidence"):
@@ -74,7 +74,7 @@ def maximize_evidence(fitted: FittedModel, together: bool = False) -> FittedMode
     """
     network = fitted.fit.network
     limits = torch.finfo(fitted.fit.network.dtype)
-    with own_modes(network.device):
+    with standard_modes(network.device):
         squares = fitted.prior.group_sums(fitted.prior_offset().square(), fitted.sizes)
         precision = fitted.prior.precision.detach().double()
         for _ in range(_MOST_STEPS):
@@ -123,7 +123,7 @@ def grid_search(
         columns = []
         for x, y, weight in batches():
             result = candidate.predict(x, method, n_samples)
-            y, weight = observed(y, weight, result.mean)
+            y, weight = aligned_targets(y, weight, result.mean)
             if weight is None:
                 weight = torch.ones_like(y)
             parts = result.mean, result.variance, y, weight
@@ -137,7 +137,7 @@ def grid_search(
         return _evaluate(loss, mean, variance, y)
 
     scores = []
-    with own_modes(network.device):
+    with standard_modes(network.device):
         grid = grid.to(network.device, network.dtype).unsqueeze(1)
         for precision in progress(grid, show, "Grid search"):
             try:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from .._math.jacobian import Jacobian
-from .._math.mean_error import mixed, narrowed, row_coordinates
-from .predictor import Kept, Parts, Predictor
+from .._math.mean_error import draws_from_root, narrowed, row_coordinates
+from .predictor import PredictedRows, Predictor, TensorTuple
 
 # Bounds the memory: the most elements in a dense covariance root, or in one block of weight draws.
 _MOST_ELEMENTS = 2**25
@@ -24,7 +24,7 @@ class WeightDraws(NamedTuple):
     ----------
     predictor : callable
         Returns a context manager that yields the network's ``Predictor``.
-    kept : Kept
+    kept : PredictedRows
         The rows' inputs or Jacobians.
     shape : torch.Size
         The shape of the rows' mean, ``(N, ..., K)``.
@@ -37,7 +37,7 @@ class WeightDraws(NamedTuple):
     """
 
     predictor: Callable[[], AbstractContextManager[Predictor]]
-    kept: Kept
+    kept: PredictedRows
     shape: torch.Size
     size: int
     separates_targets: bool
@@ -52,7 +52,7 @@ class WeightDraws(NamedTuple):
         offsets = predictor.posterior.colour(noise.flatten(0, 1))
         steps = offsets.unflatten(0, noise.shape[:2]).mT
 
-        def times(jacobian: Jacobian) -> Parts:
+        def times(jacobian: Jacobian) -> TensorTuple:
             pieces = []
             for chunk in jacobian.chunks(min(jacobian.width, jacobian.units * noise.shape[1])):
                 blocks: Iterable[Jacobian] = [chunk]
@@ -74,7 +74,9 @@ class WeightDraws(NamedTuple):
             # For few outputs, a dense root of their covariance is cheaper than drawing weights.
             if values <= count and values * self.size <= _MOST_ELEMENTS:
                 root = predictor.over_kept(self.kept, predictor.whitened_vectors)
-                return mixed(narrowed(root).reshape(*self.shape, -1), count, generator, apart)
+                return draws_from_root(
+                    narrowed(root).reshape(*self.shape, -1), count, generator, apart
+                )
 
             groups = targets if apart else 1
             pieces = []

@@ -26,7 +26,7 @@ def with_error(
     return prediction
 
 
-def with_later_law(
+def with_lazy_marginal(
     prediction: HeteroscedasticPredictive, build: Callable[[], Marginal]
 ) -> HeteroscedasticPredictive:
     """Attach a function that builds the marginal distribution on first use, in place.
@@ -37,7 +37,7 @@ def with_later_law(
     return prediction
 
 
-def arranged(
+def in_layout(
     moments: Sequence[Tensor],
     marginal: Marginal | None,
     df: float,
@@ -57,9 +57,9 @@ def arranged(
     return result
 
 
-def from_law(moments: Sequence[Tensor], marginal: Marginal) -> HeteroscedasticPredictive:
+def from_marginal(moments: Sequence[Tensor], marginal: Marginal) -> HeteroscedasticPredictive:
     """Return a predictive ``(..., K)`` from its mean, two variances and marginal distribution."""
-    return arranged(moments, marginal, math.inf, NATURAL, Coupling())
+    return in_layout(moments, marginal, math.inf, NATURAL, Coupling())
 
 
 def from_components(
@@ -79,7 +79,7 @@ def from_components(
         The components' standardized distribution.
     """
     result = HeteroscedasticPredictive(*moments, df=family.df)
-    return with_later_law(result, partial(components, family))
+    return with_lazy_marginal(result, partial(components, family))
 
 
 def from_draws(

@@ -73,7 +73,7 @@ def correlation_factors(z: Tensor, weight: Tensor) -> Tensor:
     return factors / observed_share.sqrt().unsqueeze(1)
 
 
-def of_normal_scores(correlation: Tensor, hermite: Tensor) -> Tensor:
+def copula_correlation(correlation: Tensor, hermite: Tensor) -> Tensor:
     """Return the Gaussian copula's correlation ``(K, K)`` that gives draws this ``correlation``.
 
     ``hermite`` ``(H, K)`` has the Hermite coefficients of each target's quantile function, scaled

@@ -22,7 +22,7 @@ def _as_normal(distribution: Distribution) -> Distribution:
     """Return a Gaussian predictive as a ``Normal``, and raise for any other predictive."""
     if not isinstance(distribution, HeteroscedasticPredictive):
         return distribution
-    if distribution.df != math.inf or not distribution._law.is_single:
+    if distribution.df != math.inf or not distribution._marginal.is_single:
         raise NotImplementedError(
             "The KL divergence has a closed form only between Gaussians, not for a Student-t or a "
             "mixture. Estimate it: `y = p.rsample((1000,)); (p.log_prob(y) - q.log_prob(y))"

@@ -74,7 +74,9 @@ def narrowed(root: Tensor) -> Tensor:
     return factor.to(root.dtype).reshape(*root.shape[:-1], -1)
 
 
-def mixed(root: Tensor, count: int, generator: torch.Generator | None, apart: bool) -> Tensor:
+def draws_from_root(
+    root: Tensor, count: int, generator: torch.Generator | None, apart: bool
+) -> Tensor:
     """Return Gaussian draws ``(S, ..., K)`` whose covariance has the ``root`` ``(..., K, P)``.
 
     If ``apart``, each target gets noise of its own, so that the targets are independent.
@@ -123,7 +125,9 @@ class StoredDraws:
         self._coordinates = coordinates
 
     def draws(self, count: int, generator: torch.Generator | None, apart: bool) -> Tensor:
-        return self.std * mixed(_normalized(self.root.to(self.std)), count, generator, apart)
+        return self.std * draws_from_root(
+            _normalized(self.root.to(self.std)), count, generator, apart
+        )
 
     def coordinates(self) -> Tensor:
         return _normalized(self._coordinates.to(self.std))
@@ -195,7 +199,7 @@ class MeanError:
         draws = self.gain * self.posterior.draws(count, generator, apart)
         if self.columns is None:
             return draws
-        return draws + mixed(self.columns, count, generator, apart)
+        return draws + draws_from_root(self.columns, count, generator, apart)
 
     def local_scores(self, count: int, generator: torch.Generator | None) -> Tensor:
         """Return draws ``(S, N, ..., K)`` of the local error, divided by its standard deviation."""

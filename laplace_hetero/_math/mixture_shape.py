@@ -41,7 +41,7 @@ def _parameters(level: Tensor, weights: Tensor, offsets: Tensor, widths: Tensor)
     return torch.cat([torch.stack([level, zeros, zeros]), *parts])
 
 
-def usual(level: Tensor, tails: Tensor | float = 1.0) -> Tensor:
+def default_parameters(level: Tensor, tails: Tensor | float = 1.0) -> Tensor:
     """Return the default parameters ``(Q, K)`` for the log scales ``level`` ``(K,)``.
 
     The widths are raised to the power ``tails``, so 0 gives nearly a Gaussian.

@@ -89,7 +89,7 @@ class HeteroscedasticPredictive(Stored, Distribution):
         super().__init__(shape, validate_args=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        marginal = self._mixture if self._components is None else self._law
+        marginal = self._mixture if self._components is None else self._marginal
         return vars(self) | {"_mixture": marginal, "_components": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -103,7 +103,7 @@ class HeteroscedasticPredictive(Stored, Distribution):
         return self._coupling.along_last_axis(self._layout)
 
     @property
-    def _law(self) -> Marginal:
+    def _marginal(self) -> Marginal:
         """The marginal distribution of each element, which is built on first use."""
         if self._mixture is None and self._components is not None:
             # The first use may come under `no_grad`, and a later one may need gradients.
@@ -143,7 +143,7 @@ class HeteroscedasticPredictive(Stored, Distribution):
         if correlation is None:
             return layout.along_last_axis(torch.diag_embed(layout.inward(self.variance)))
 
-        marginal = self._law
+        marginal = self._marginal
         if isinstance(marginal, ClippedMixture | Transformed):
             coefficients = hermite(marginal.from_normal, self.variance)
         else:
@@ -153,9 +153,9 @@ class HeteroscedasticPredictive(Stored, Distribution):
     @property
     def mode(self) -> Tensor:
         """The most probable value, ``(..., K)``; unknown after sampling or quadrature."""
-        if not isinstance(self._law, Mixture):
-            return self._law.mode()
-        if not self._law.is_single:
+        if not isinstance(self._marginal, Mixture):
+            return self._marginal.mode()
+        if not self._marginal.is_single:
             raise NotImplementedError(
                 "This predictive is a mixture, so its mode is unknown. Use `mean` or "
                 'the median `icdf(0.5)`, or predict with method="linearized".'
@@ -184,7 +184,7 @@ class HeteroscedasticPredictive(Stored, Distribution):
         value : Tensor
             The targets.
         """
-        return self._law.log_prob(self._align(value))
+        return self._marginal.log_prob(self._align(value))
 
     def cdf(self, value: Tensor) -> Tensor:
         """Return the probability of a target at or below ``value``, ``(..., K)``.
@@ -194,7 +194,7 @@ class HeteroscedasticPredictive(Stored, Distribution):
         value : Tensor
             The thresholds.
         """
-        return self._law.cdf(self._align(value))
+        return self._marginal.cdf(self._align(value))
 
     def icdf(self, value: Tensor | float) -> Tensor:
         """Return the quantile of each target, ``(..., K)``.
@@ -207,7 +207,7 @@ class HeteroscedasticPredictive(Stored, Distribution):
         level = self._align(value, torch.float64)  # In float32, 1 - 1e-9 is 1.
         if not ((level >= 0) & (level <= 1)).all():
             raise ValueError("`icdf` takes probabilities between 0 and 1.")
-        return self._law.icdf(level).to(self.mean.dtype)
+        return self._marginal.icdf(level).to(self.mean.dtype)
 
     def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
         """Return the central interval ``(lower, upper)``, each ``(..., K)``.
@@ -218,7 +218,7 @@ class HeteroscedasticPredictive(Stored, Distribution):
             The probability within the interval, strictly between 0 and 1.
         """
         check_level(level)
-        return self._law.interval(self._align((1 - level) / 2))
+        return self._marginal.interval(self._align((1 - level) / 2))
 
     def crps(self, y: Tensor) -> Tensor:
         """Return the continuous ranked probability score, ``(..., K)``; lower is better.
@@ -228,11 +228,11 @@ class HeteroscedasticPredictive(Stored, Distribution):
         y : Tensor
             The observed targets.
         """
-        return self._law.crps(self._align(y))
+        return self._marginal.crps(self._align(y))
 
     def entropy(self) -> Tensor:
         """Return the differential entropy of each target in nats, ``(..., K)``."""
-        return self._law.entropy()
+        return self._marginal.entropy()
 
     def sample(
         self,
@@ -273,7 +273,7 @@ class HeteroscedasticPredictive(Stored, Distribution):
         sample_shape, generator, joint
             As in ``sample``.
         """
-        marginal = self._law
+        marginal = self._marginal
         count = torch.Size(sample_shape).numel()
         if isinstance(marginal, Transformed):
             return marginal(marginal.base.rsample(sample_shape, generator, joint=joint))
@@ -331,7 +331,7 @@ class HeteroscedasticPredictive(Stored, Distribution):
         if new.batch_shape[-len(self.batch_shape) :] == self.batch_shape:
             new._error = self._error
         if self._mixture is not None or self._components is not None:
-            new._mixture = self._law.expand(new.batch_shape)
+            new._mixture = self._marginal.expand(new.batch_shape)
         return new
 
     def __repr__(self) -> str:

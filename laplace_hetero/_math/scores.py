@@ -21,13 +21,13 @@ def _fitted_marginal(prediction: HeteroscedasticPredictive) -> Any:
 
     The other kinds were fitted to held-out errors or transformed, and may be asymmetric.
     """
-    marginal = prediction._law
+    marginal = prediction._marginal
     return None if isinstance(marginal, Mixture) else marginal
 
 
 def is_fitted_mixture(prediction: HeteroscedasticPredictive) -> bool:
     """Return whether the prediction is the mixture of ``add_error_bars`` or the estimator."""
-    return isinstance(prediction._law, ClippedMixture)
+    return isinstance(prediction._marginal, ClippedMixture)
 
 
 def at_score(prediction: HeteroscedasticPredictive, score: Tensor) -> Tensor:
@@ -106,7 +106,7 @@ def own_multiplier(prediction: HeteroscedasticPredictive, level: float) -> float
     return float(family.icdf(prediction.mean.new_tensor((1 + level) / 2)))
 
 
-def level_of(prediction: HeteroscedasticPredictive, y: Tensor) -> Tensor:
+def probability_integral_transform(prediction: HeteroscedasticPredictive, y: Tensor) -> Tensor:
     """Return the probability integral transform (PIT) of ``y``, which is uniform if calibrated.
 
     It is randomized, with a fixed seed, for a target that lies on a point mass.
@@ -129,4 +129,4 @@ def level_of(prediction: HeteroscedasticPredictive, y: Tensor) -> Tensor:
 
 def smallest_level(prediction: HeteroscedasticPredictive, y: Tensor) -> Tensor:
     """Return the level of the central interval that ends on each target."""
-    return (2 * level_of(prediction, y) - 1).abs()
+    return (2 * probability_integral_transform(prediction, y) - 1).abs()

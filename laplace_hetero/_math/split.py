@@ -51,7 +51,7 @@ class Components(NamedTuple):
         return self.noise + self.shares * self.posterior + self.mean_errors**2
 
 
-class Points(NamedTuple):
+class PointMasses(NamedTuple):
     """Point masses on the first axis, ``(A, ..., K)``.
 
     ``chances`` are the estimated probabilities of the ``values``, and ``variances`` are the
@@ -65,7 +65,7 @@ class Points(NamedTuple):
 
 def split(
     components: Components,
-    points: Points | None,
+    points: PointMasses | None,
     warp: Warp | Clip | None,
     noise_share: Tensor | None = None,
 ) -> Split:
@@ -119,7 +119,7 @@ def split(
 
 
 def distribution(
-    components: Components, points: Points | None, warp: Warp | Clip
+    components: Components, points: PointMasses | None, warp: Warp | Clip
 ) -> ClippedMixture:
     """Return the ``ClippedMixture`` of these components, point masses and warp."""
     parts = torch.broadcast_tensors(components.weights, components.locs, components.variances)

@@ -72,7 +72,7 @@ def straightened(transform: Transform, base: Any) -> Straightened:
             "`ComposeTransform([AffineTransform(mean, std), ExpTransform()])`."
         )
 
-    marginal = base._law
+    marginal = base._marginal
     mean = base.mean.double()
     step = 1e-3 * base.stddev.double()
     ends = torch.stack(marginal.interval(mean.new_tensor(_TRUSTED_TAIL))).double()
@@ -115,7 +115,7 @@ def straightened(transform: Transform, base: Any) -> Straightened:
 def _nodes(marginal: Any) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield the quadrature nodes ``(M, ...)`` of a marginal and their weights, piece by piece."""
     if isinstance(marginal, Transformed):
-        yield from ((marginal.change(y), mass) for y, mass in _nodes(marginal.base._law))
+        yield from ((marginal.change(y), mass) for y, mass in _nodes(marginal.base._marginal))
         return
     if isinstance(marginal, ClippedMixture):
         yield marginal.values.movedim(-1, 0), marginal.chances.movedim(-1, 0)
@@ -174,7 +174,7 @@ class Transformed(NamedTuple):
         center = self.base.mean.double()
         origin = self.change(center)
         old = new = old_square = new_square = product = torch.zeros_like(center)
-        for y, mass in _nodes(self.base._law):
+        for y, mass in _nodes(self.base._marginal):
             before = y - center
             after = self.change(y) - origin
             old = old + (mass * before).sum(0)
@@ -193,7 +193,7 @@ class Transformed(NamedTuple):
         """Return the transform's expected slope, taking it to be ``on_bounds`` on a bound."""
         floor, ceiling = self._support
         total = on_bounds
-        for y, mass in _nodes(self.base._law):
+        for y, mass in _nodes(self.base._marginal):
             inside = (floor < y.to(floor)) & (y.to(floor) < ceiling)
             slope = self.change.log_slope(y.where(inside, self.base.mean)).exp()
             total = total + (mass * (slope - on_bounds)).where(inside, 0).sum(0)
@@ -228,7 +228,7 @@ class Transformed(NamedTuple):
 
     def _to_base(self, value: Tensor) -> Tensor:
         """Return ``value`` in the base's units; a bound or a point mass maps back exactly."""
-        marginal = self.base._law
+        marginal = self.base._marginal
         floor, ceiling = self._support
         y = self.change.inverse(value)
         points = [floor, ceiling]
@@ -241,7 +241,7 @@ class Transformed(NamedTuple):
 
     def masses(self, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return the probabilities below, at and above ``value``."""
-        marginal = self.base._law
+        marginal = self.base._marginal
         y = self._to_base(value)
         if not isinstance(marginal, Mixture):
             return marginal.masses(y.to(value.dtype))
@@ -261,14 +261,14 @@ class Transformed(NamedTuple):
         return result.masked_fill(~is_possible, -math.inf).masked_fill(value.isnan(), math.nan)
 
     def icdf(self, level: Tensor) -> Tensor:
-        return self(self.base._law.icdf(level))
+        return self(self.base._marginal.icdf(level))
 
     def interval(self, tail: Tensor) -> tuple[Tensor, Tensor]:
-        lower, upper = self.base._law.interval(tail)
+        lower, upper = self.base._marginal.interval(tail)
         return self(lower), self(upper)
 
     def from_normal(self, scores: Tensor) -> Tensor:
-        marginal = self.base._law
+        marginal = self.base._marginal
         if hasattr(marginal, "from_normal"):
             return self(marginal.from_normal(scores))
         return self(marginal.at_score(scores))
@@ -292,7 +292,7 @@ class Transformed(NamedTuple):
         return total
 
     def entropy(self) -> Tensor:
-        marginal = self.base._law
+        marginal = self.base._marginal
         total = self.base.entropy()
         for y, mass in _nodes(marginal):
             log_slope = self.change.log_slope(y)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._math.layout import Layout
 from .._math.natural import unwrap_logits
-from .layers import Call, Survey, feature_axis
+from .layers import Call, LayerTrace, feature_axis
 
 
 def _units_behind(values: Tensor, calls: list[Call]) -> Tensor:
@@ -82,7 +82,7 @@ def _default_axis(output: Tensor, calls: list[Call]) -> tuple[int | None, bool]:
     return choice, False
 
 
-def find_layout(seen: Survey, layout: Layout, target_axis: int | None) -> Layout:
+def find_layout(seen: LayerTrace, layout: Layout, target_axis: int | None) -> Layout:
     """Return ``layout`` with the axis and the shape of the targets filled in.
 
     The axis is the user's ``target_axis``, or else is inferred from the forward pass ``seen``.
@@ -101,7 +101,7 @@ def find_layout(seen: Survey, layout: Layout, target_axis: int | None) -> Layout
     if axis is None and layout.is_gradient:  # A gradient's axes do not come from the last layers.
         axis = -1
     elif axis is None:
-        calls = Survey(output, seen.calls).last(Layout())
+        calls = LayerTrace(output, seen.calls).last(Layout())
         axis, has_several_axes = _default_axis(output, calls)
         if is_joined and output.ndim == 3 and all(feature_axis(call.layer) == -1 for call in calls):
             axis = -1  # A forecaster concatenates its mean and its spread on this axis.
@@ -121,7 +121,7 @@ def find_layout(seen: Survey, layout: Layout, target_axis: int | None) -> Layout
     return layout._replace(target_axis=axis, targets=(*leading, count))
 
 
-def refuse_channels_first(seen: Survey) -> None:
+def refuse_channels_first(seen: LayerTrace) -> None:
     """Raise if natural parameters, which belong on the last axis, are on the channels' axis."""
     output = unwrap_logits(seen.output)
     if not isinstance(output, Tensor) or output.ndim <= 2:

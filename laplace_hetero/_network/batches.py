@@ -103,7 +103,7 @@ def _collate(rows: Sequence[Batch], *, collate_fn_map: dict | None = None) -> Ba
 default_collate_fn_map[Batch] = _collate
 
 
-def observed(
+def aligned_targets(
     y: Tensor, weight: Tensor | None, mean: Tensor, layout: Layout = NATURAL
 ) -> tuple[Tensor, Tensor | None]:
     """Convert targets and weights from the model's ``layout`` to the shape and dtype of ``mean``.
@@ -208,18 +208,9 @@ class BatchFormat(NamedTuple):
             case [x, Tensor() as y] if _is_input(x):
                 return Batch(x, y)
             case object(y=Tensor() as y) if is_record(batch):
-                if self.key_weight:
-                    return Batch(batch, y, getattr(batch, self.key_weight))
-                return Batch(batch, y)
+                return Batch(batch, y, self._weight_of(batch, index))
             case Mapping() if isinstance(batch.get(self.key_y), Tensor):
-                if self.key_weight is None:
-                    return Batch(batch, batch[self.key_y])
-                if isinstance(batch.get(self.key_weight), Tensor):
-                    return Batch(batch, batch[self.key_y], batch[self.key_weight])
-                raise ValueError(
-                    f"Batch {index} has no tensor under `dict_key_weight` = {self.key_weight!r}. "
-                    f"It is {_describe(batch)}."
-                )
+                return Batch(batch, batch[self.key_y], self._weight_of(batch, index))
         raise ValueError(
             f"Batch {index} is {_describe(batch)}. A batch must be a pair `(x, y)` of tensors, a "
             "`Batch(x, y, weight)`, an object with a `.y`, or a mapping that the model takes "
@@ -327,6 +318,21 @@ class BatchFormat(NamedTuple):
         if self.slices(x) and splits_by_row(x, rows):
             x = take(x, rows, [row % rows for row in range(_PROBE_ROWS)])
         return detached(x)
+
+    def _weight_of(self, batch: object, index: int) -> Tensor | None:
+        """Return the entry or the attribute that ``dict_key_weight`` names, if that was given."""
+        if self.key_weight is None:
+            return None
+        if isinstance(batch, Mapping):
+            weight = batch.get(self.key_weight)
+        else:
+            weight = getattr(batch, self.key_weight, None)
+        if not isinstance(weight, Tensor):
+            raise ValueError(
+                f"Batch {index} has no tensor under `dict_key_weight` = {self.key_weight!r}. "
+                f"It is {_describe(batch)}."
+            )
+        return weight
 
     def without_labels(self, x: Mapping[str, T]) -> dict[str, T]:
         """Return a mapping's entries other than the targets and their weights."""

@@ -37,7 +37,7 @@ def refuse_tracing() -> None:
         )
 
 
-def own_modes(device: torch.device, grad: bool = False) -> AbstractContextManager[object]:
+def standard_modes(device: torch.device, grad: bool = False) -> AbstractContextManager[object]:
     """Return a context without inference mode or autocast, and with gradients on if ``grad``."""
     if torch.is_inference_mode_enabled() or torch.is_autocast_enabled(device.type):
         return _outside_special_modes(device, grad)

@@ -38,7 +38,7 @@ ROW_REMEDY = (
 _REPEATS_IF_RANDOM = 16
 
 
-class Opened(NamedTuple):
+class ExaminedLoader(NamedTuple):
     """A loader whose first batch has been examined.
 
     ``batches`` yields all the numbered batches, the first included. ``form`` reads them, and knows
@@ -54,7 +54,7 @@ class Opened(NamedTuple):
 
 def open_loader(
     module: nn.Module, loader: Loader, form: BatchFormat, output_key: str | None = None
-) -> Opened | None:
+) -> ExaminedLoader | None:
     """Examine a loader's first batch, and adapt the snapshot ``module`` to it in place.
 
     If the model fails on some of the batch's rows alone, or returns another number of rows, its
@@ -99,7 +99,7 @@ def open_loader(
         if given is not None:
             _check_edge_values(replicate(module), few, given, layout)
             vars(module)[FILLED] = [name for name in given if "edge" in name or "weight" in name]
-    return Opened(chain([first], parsed), form, few, mode.used)
+    return ExaminedLoader(chain([first], parsed), form, few, mode.used)
 
 
 def _check_edge_values(module: nn.Module, x: Inputs, given: Container[str], layout: Layout) -> None:

@@ -12,7 +12,7 @@ from .._math.layout import Layout
 from .calling import run
 from .copies import differentiable_copy
 from .inputs import Inputs
-from .layers import Survey, feature_axis, leaves_behind, survey
+from .layers import LayerTrace, feature_axis, leaves_behind, trace_layers
 
 
 def parameters_under(module: nn.Module, layers: list[str]) -> list[str]:
@@ -29,7 +29,7 @@ def parameters_under(module: nn.Module, layers: list[str]) -> list[str]:
     return [name for name, weight in module.named_parameters() if id(weight) in inside]
 
 
-def last_layers(module: nn.Module, seen: Survey, layout: Layout) -> list[str]:
+def last_layers(module: nn.Module, seen: LayerTrace, layout: Layout) -> list[str]:
     """Return the names of the last layers in the forward pass ``seen``, or raise if it has none."""
     calls = seen.last(layout)
     if not calls:
@@ -61,7 +61,7 @@ def unused_parameters(module: nn.Module, x: Inputs, layout: Layout) -> list[str]
 
 def check_last_layers(module: nn.Module, x: Inputs, layout: Layout, covered: list[str]) -> None:
     """Raise if the rows ``x`` end in a layer whose parameters are not among the ``covered``."""
-    for layer in last_layers(module, survey(module, x, layout), layout):
+    for layer in last_layers(module, trace_layers(module, x, layout), layout):
         if not {*parameters_under(module, [layer])} <= {*covered}:
             known = sorted({name.rpartition(".")[0] for name in covered} | {layer})
             raise ValueError(

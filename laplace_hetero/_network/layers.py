@@ -88,7 +88,7 @@ class Call(NamedTuple):
         return values.movedim(feature_axis(self.layer) or -1, -1)
 
 
-class Survey(NamedTuple):
+class LayerTrace(NamedTuple):
     """A forward pass: the raw ``output``, and the ``calls`` of linear layers and embeddings.
 
     The calls include convolutions, and are in order. The autograd graph is cut at each call's
@@ -108,7 +108,7 @@ class Survey(NamedTuple):
         return [entry for entry in calls if id(entry.output) in reached]
 
 
-def survey(module: nn.Module, x: Inputs, layout: Layout = NATURAL) -> Survey:
+def trace_layers(module: nn.Module, x: Inputs, layout: Layout = NATURAL) -> LayerTrace:
     """Run a copy of the module on ``x``, and record the calls of linear layers and embeddings."""
     copy = replicate(module)
     calls = []
@@ -130,4 +130,4 @@ def survey(module: nn.Module, x: Inputs, layout: Layout = NATURAL) -> Survey:
     for layer in names:
         layer.register_forward_hook(cut, with_kwargs=True)
     with torch.enable_grad():
-        return Survey(call(copy, detached(x), layout=layout), calls)
+        return LayerTrace(call(copy, detached(x), layout=layout), calls)

@@ -32,7 +32,7 @@ _MOST_SLOTS = 32
 _MOST_SERIES_SLOTS = 1024
 
 
-class Tap(NamedTuple):
+class FeatureSource(NamedTuple):
     """A source of ``width`` features: the input of the named ``layer``, or an embedding's output.
 
     ``how`` says how the features are brought to the output's positions:
@@ -90,7 +90,7 @@ def _can_pool(x: Inputs, values: Tensor, is_fixed: Callable[[], bool]) -> bool:
 
 
 def _gradient_features(
-    tap: Tap, jacobian: Jacobian, names: Sequence[str], shape: torch.Size
+    tap: FeatureSource, jacobian: Jacobian, names: Sequence[str], shape: torch.Size
 ) -> Tensor:
     """Return the mean's gradient in a tap's weight, summed over output units and targets.
 
@@ -103,7 +103,9 @@ def _gradient_features(
     return (grads.sum((1, 2, 3)).unsqueeze(1) * inputs).reshape(*shape, -1)
 
 
-def _layer_features(tap: Tap, values: Tensor | None, x: Inputs, shape: torch.Size) -> Tensor | None:
+def _layer_features(
+    tap: FeatureSource, values: Tensor | None, x: Inputs, shape: torch.Size
+) -> Tensor | None:
     """Bring the ``values`` recorded at a tap to the output's positions, ``(*shape, width)``.
 
     Return None if the layer did not run, or ran on another number of rows.
@@ -136,7 +138,7 @@ class Readout(NamedTuple):
 
     Attributes
     ----------
-    taps : tuple of Tap
+    taps : tuple of FeatureSource
         The layers whose features are read.
     axes : int
         The number of axes of positions. Each gives two coordinates.
@@ -148,7 +150,7 @@ class Readout(NamedTuple):
         Whether to add the logarithm of each output's absolute value.
     """
 
-    taps: tuple[Tap, ...] = ()
+    taps: tuple[FeatureSource, ...] = ()
     axes: int = 0
     gains: bool = False
     slots: int = 0
@@ -276,7 +278,7 @@ def _coordinates(output: Tensor, axis: int) -> Tensor:
 
 def _candidate_taps(
     calls: list[Call], x: Inputs, output: Tensor, is_fixed: Callable[[], bool]
-) -> list[Tap]:
+) -> list[FeatureSource]:
     """Return a tap for each called layer whose features can be brought to the output positions."""
     shape = output.shape[:-1]
     taps = {}
@@ -287,11 +289,11 @@ def _candidate_taps(
         if values.ndim < 2 or len(values) != shape[0] or call.name in taps:
             continue
         if values.shape[:-1] == shape or values.ndim == 2:
-            taps[call.name] = Tap(call.name, "local", values.shape[-1])
+            taps[call.name] = FeatureSource(call.name, "local", values.shape[-1])
         elif axis == 1 and values.ndim == output.ndim > 3:
-            taps[call.name] = Tap(call.name, "stretched", values.shape[-1])
+            taps[call.name] = FeatureSource(call.name, "stretched", values.shape[-1])
         elif _can_pool(x, values, is_fixed):
-            taps[call.name] = Tap(call.name, "pooled", 2 * values.shape[-1])
+            taps[call.name] = FeatureSource(call.name, "pooled", 2 * values.shape[-1])
     return list(taps.values())
 
 
@@ -322,7 +324,7 @@ def choose_readout(
             chosen[index] = tap._replace(width=min(tap.width, most))
 
     for call in by_gradient:
-        tap = Tap(call.name, "gradient", call.layer.weight[0].numel())  # type: ignore[index]
+        tap = FeatureSource(call.name, "gradient", call.layer.weight[0].numel())  # type: ignore[index]
         if tap not in chosen:
             chosen.append(tap)
 

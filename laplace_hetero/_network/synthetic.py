@@ -17,7 +17,7 @@ InputShapes = list[Any]
 _STAND_INS = {int: 1, float: 0.5, str: ""}
 
 
-def layout_of(x: object) -> InputShapes:
+def shapes_of(x: object) -> InputShapes:
     """Describe an input's containers, shapes and dtypes, and no value but Python booleans."""
     if isinstance(x, Tensor):
         if x.dtype in HALF_PRECISION:
@@ -28,11 +28,11 @@ def layout_of(x: object) -> InputShapes:
             kind = str(x.dtype).removeprefix("torch.")
         return ["tensor", kind, list(x.shape)]
     if isinstance(x, Mapping):
-        return ["mapping", {str(key): layout_of(value) for key, value in x.items()}]
+        return ["mapping", {str(key): shapes_of(value) for key, value in x.items()}]
     if isinstance(x, list):
-        return ["list", [layout_of(item) for item in x]]
+        return ["list", [shapes_of(item) for item in x]]
     if isinstance(x, tuple):
-        return ["tuple", [layout_of(item) for item in x]]
+        return ["tuple", [shapes_of(item) for item in x]]
     if isinstance(x, bool):
         return ["value", x]
     return ["value", _STAND_INS.get(type(x))]

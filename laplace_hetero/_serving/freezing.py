@@ -24,7 +24,7 @@ import torch
 from torch import Tensor, nn
 
 from .._math.natural import mean_and_precision
-from .._network.calling import own_modes
+from .._network.calling import standard_modes
 from .._network.copies import differentiable_copy, replicate
 from .._network.network import Network
 from .._structures import Posterior
@@ -46,7 +46,7 @@ def freeze(network: Network, posterior: Posterior, shift: Tensor | None) -> nn.M
     ``shift`` is a step in the weights that moves the linearized mean. For a network that gives no
     natural parameters, the module returns the readout in place of the noise variance.
     """
-    with own_modes(network.device):
+    with standard_modes(network.device):
         example = network.example()
         if network.input_layout is None:
             example = _guess_example(network)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._math.split import Components, Points
+from .._math.split import Components, PointMasses
 
 # The number of bisections that resolve any distribution, by the bytes of the dtype.
 _MOST_BISECTIONS = {4: 36, 8: 56}
@@ -37,7 +37,7 @@ class _QuantileEquation:
     The distribution is a mixture of the Gaussian ``components`` and any point masses ``points``.
     """
 
-    def __init__(self, components: Components, points: Points | None, levels: Tensor) -> None:
+    def __init__(self, components: Components, points: PointMasses | None, levels: Tensor) -> None:
         self.weights = components.weights.unsqueeze(1)
         self.locs = components.locs.unsqueeze(1)
         self.slopes = (2 * components.variances).rsqrt().unsqueeze(1)

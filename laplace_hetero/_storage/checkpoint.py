@@ -19,12 +19,12 @@ from .._math.layout import NATURAL, Layout
 from .._math.linalg import mirror_
 from .._math.student_t import family_with
 from .._network.batches import BatchFormat
-from .._network.calling import accept_mappings, own_modes
+from .._network.calling import accept_mappings, standard_modes
 from .._network.copies import snapshot
 from .._network.graphs import FILLED
 from .._network.kept_batches import ERASED, erase
 from .._network.network import Network
-from .._network.readout import Readout, Tap
+from .._network.readout import FeatureSource, Readout
 from .._network.subsets import AllWeights, LastLayer, Subnetwork, Subset
 from .._pickles import FORMAT_VERSION, check_version
 from . import identity
@@ -81,7 +81,7 @@ def _network(
         approximation.network(module, names, state["input_layout"], layout),
         batches=approximation.batches._replace(whole=state["whole"]),
         readout=Readout(
-            **state["readout"] | {"taps": tuple(map(Tap._make, state["readout"]["taps"]))}
+            **state["readout"] | {"taps": tuple(map(FeatureSource._make, state["readout"]["taps"]))}
         ),
     )
 
@@ -98,7 +98,7 @@ def save(fitted: FittedModel) -> dict[str, Any]:
     """Return a fitted model's checkpoint, with what a model must match to load it."""
     fit = fitted.fit
     prior = fitted.prior.frozen()
-    with own_modes(fit.network.device):
+    with standard_modes(fit.network.device):
         return _sums(fit) | {
             "identity": identity.of_choices(fit.approximation) | identity.of_network(fit.network),
             "outputs": identity.synthetic_outputs(fit.network),
@@ -116,7 +116,7 @@ def load(state: State, model: nn.Module, approximation: Approximation) -> Fitted
         state = migrated(state)
         stored = state["identity"]
         identity.check_same(stored, identity.of_choices(approximation))
-        with own_modes(next(model.parameters()).device):
+        with standard_modes(next(model.parameters()).device):
             module = snapshot(model, state["widened"])
             names = approximation.subset.select(model)[0] or stored["parameters"]
             known = dict(module.named_parameters())
@@ -196,7 +196,7 @@ def unpack(packed: tuple[nn.Module, list[str], State], approximation: Approximat
     """Rebuild a fit from the result of ``pack``, in this or an earlier release."""
     module, names, state = packed
     state = migrated(state)
-    with own_modes(next(module.parameters()).device):
+    with standard_modes(next(module.parameters()).device):
         if approximation.structure == "full" and state["curvature"][0].ndim == 2:
             state = {**state, "curvature": [_from_triangles(state["curvature"][0])]}
         network = _network(state, snapshot(module), names, approximation)

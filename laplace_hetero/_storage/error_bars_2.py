@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from .._inference.fitted_model import FittedModel
 from .._math.layout import Layout
 from .._network.calling import accept_mappings
-from .._network.readout import Readout, Tap
+from .._network.readout import FeatureSource, Readout
 from .._network.subsets import AllWeights, LastLayer
 from . import checkpoint, identity
 from .checkpoint import State
@@ -39,7 +39,9 @@ class WithLearnedNoise(nn.Module):
         return Layout(self.spread, targets=(len(self.noise.get_buffer("level")),))
 
     def _readout(self) -> Readout:
-        return Readout(tuple(Tap(name, "local", width) for name, width in self.layers.items()))
+        return Readout(
+            tuple(FeatureSource(name, "local", width) for name, width in self.layers.items())
+        )
 
 
 def load(state: State, model: nn.Module) -> FittedModel:

@@ -103,7 +103,9 @@ class StudentTNoise(nn.Module):
     def split(self, mean: Tensor, noise: Tensor, posterior: Tensor) -> Split:
         return Split(mean, noise, posterior)
 
-    def law(self, mean: Tensor, noise: Tensor, posterior: Tensor, layout: Layout) -> Any:
+    def distribution_of(
+        self, mean: Tensor, noise: Tensor, posterior: Tensor, layout: Layout
+    ) -> Any:
         if self.skew is None and self.bounds is None:
             return None
         skew = None if self.skew is None else layout.per_target(self.skew)
@@ -112,10 +114,10 @@ class StudentTNoise(nn.Module):
         return skewed_law(moments, skew, bounds, _stretch(self.df), family_with(self.df))
 
     def quantiles(self, levels: Tensor, dtype: torch.dtype) -> nn.Module:
-        return Quantiles(self, levels, dtype)
+        return StudentTQuantiles(self, levels, dtype)
 
 
-class Quantiles(nn.Module):
+class StudentTQuantiles(nn.Module):
     """Maps the mean and the two variances ``(..., K)`` to skewed-t quantiles ``(Q, ..., K)``."""
 
     noise: Tensor

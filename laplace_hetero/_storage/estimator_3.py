@@ -62,7 +62,7 @@ class Calibrated(NamedTuple):
         if len(asymmetry):
             shift, offset, factor = asymmetry
             median = median + shift * noise.sqrt()
-            skew = MOST_SKEW * ((1 + factor) * prediction.lean + offset).tanh()
+            skew = MOST_SKEW * ((1 + factor) * prediction.raw_skew + offset).tanh()
         return torch.stack([median, skew * noise / (noise + epistemic), noise, epistemic], -1)
 
 
@@ -71,7 +71,7 @@ def _average(features: Any, function: Any, table: np.ndarray) -> np.ndarray:
     return features.over_imputations(lambda x: torch.from_numpy(function(x)), table)[0].numpy()
 
 
-class Rule(NamedTuple):
+class DecisionTree(NamedTuple):
     """A decision tree that maps features, and their product with ``slopes``, to a probability.
 
     The other arrays are indexed by node. A leaf has a negative entry in ``columns``.
@@ -95,7 +95,7 @@ class Rule(NamedTuple):
             nodes[rows] = self.children[above.astype(int), current]
 
 
-class Gate(NamedTuple):
+class ExactValueClassifier(NamedTuple):
     """The classifier of one exact ``value`` of one ``target``.
 
     Its ``rule`` gives that value's probability, given that the target has no earlier gate's value.
@@ -104,10 +104,10 @@ class Gate(NamedTuple):
     target: int
     value: float
     features: Any
-    rule: Rule
+    rule: DecisionTree
 
 
-def _spikes(gates: tuple[Gate, ...], table: np.ndarray, targets: int) -> Spikes:
+def _spikes(gates: tuple[ExactValueClassifier, ...], table: np.ndarray, targets: int) -> Spikes:
     """Return the point masses of each row and target, from the gates' conditional probabilities."""
     depth = np.bincount([gate.target for gate in gates]).max()
     values, probabilities = np.zeros((2, len(table), targets, depth))
@@ -124,7 +124,7 @@ def _spikes(gates: tuple[Gate, ...], table: np.ndarray, targets: int) -> Spikes:
     return Spikes.of(ordered, torch.from_numpy(probabilities).gather(-1, order))
 
 
-class Rate(NamedTuple):
+class CountModel(NamedTuple):
     """A log-linear model of the mean of a count ``target``.
 
     The log mean is linear in the features, their ramps, and the logarithm of the members' mean. The
@@ -176,8 +176,8 @@ class Ensemble(NamedTuple):
     weights: Tensor
     noise_weights: Tensor
     calibrated: Calibrated | None
-    rates: tuple[Rate, ...] = ()
-    gates: tuple[Gate, ...] = ()
+    rates: tuple[CountModel, ...] = ()
+    gates: tuple[ExactValueClassifier, ...] = ()
 
     def _distribution(self, latent: Tensor) -> tuple[Warped, Tensor, Tensor]:
         """Return the distribution in the targets' units, and the two variances before the warp.
@@ -197,7 +197,7 @@ class Ensemble(NamedTuple):
         return Warped(signs * median, scales, signs * skew, warp, family), noise, epistemic
 
     def _at_rates(self, warped: Warped, table: np.ndarray) -> Warped:
-        """Shift the distribution of each count until it has the mean that its ``Rate`` gives."""
+        """Shift the distribution of each count until it has the mean of its ``CountModel``."""
         locs = warped.locs.clone()
         for rate in self.rates:
             median, scales, skews = (part[:, rate.target] for part in warped[:3])

@@ -41,13 +41,20 @@ MOVED = [
     ("_workflows.tabular", "_storage.estimator_1", "Units"),
     ("_workflows.tabular", "_tables.network", "TableNetwork"),
 ]
+# The released names that have changed too, and the present ones.
+RENAMED = {
+    "Gate": "ExactValueClassifier",
+    "Quantiles": "StudentTQuantiles",
+    "Rate": "CountModel",
+    "Rule": "DecisionTree",
+}
 
 
 def _find(released: str, name: str) -> object:
     """Return the object that the module ``released`` had as ``name``, from its present module."""
     for old, new, names in MOVED:
         if old == released and name in names.split():
-            return getattr(import_module(f"{_PACKAGE}.{new}"), name)
+            return getattr(import_module(f"{_PACKAGE}.{new}"), RENAMED.get(name, name))
     raise AttributeError(f"module '{_PACKAGE}.{released}' has no attribute {name!r}")
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._math.jacobian import Jacobian
 
 # Identifies the form in which a curvature stores its sums; see `Curvature.layout`.
-Layout = tuple[int, ...]
+SumsForm = tuple[int, ...]
 DAMAGED = "The stored curvature is damaged. Fit again, or use another copy."
 
 
@@ -115,11 +115,11 @@ class Curvature(ABC):
             if target is not None and source is not None:
                 target.copy_(source)
 
-    def layout(self) -> Layout:
+    def layout(self) -> SumsForm:
         """Return a key for the form of ``sums``. Sums with equal keys add elementwise."""
         return ()
 
-    def conform(self, layouts: Iterable[Layout]) -> None:  # noqa: B027
+    def conform(self, layouts: Iterable[SumsForm]) -> None:  # noqa: B027
         """Convert ``sums`` to a form common to this curvature and those with the ``layouts``.
 
         The matrix that the sums represent stays the same.

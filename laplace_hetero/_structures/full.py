@@ -17,7 +17,7 @@ from .._math.linalg import (
     shifted_cholesky,
 )
 from .._math.memory import require, rows_per_chunk
-from .base import Curvature, Layout, Posterior, Root
+from .base import Curvature, Posterior, Root, SumsForm
 
 _REMEDY = (
     'Use hessian_structure="kron", "diag" or "lowrank", or fewer weights: the last layer or a '
@@ -123,10 +123,10 @@ class FullCurvature(Curvature):
         matrix[order.unsqueeze(2), order.unsqueeze(1)] = self.sums[0]
         return matrix
 
-    def layout(self) -> Layout:
+    def layout(self) -> SumsForm:
         return (self.groups,)
 
-    def conform(self, layouts: Iterable[Layout]) -> None:
+    def conform(self, layouts: Iterable[SumsForm]) -> None:
         if self.groups > 1 and any(layout != self.layout() for layout in layouts):
             self._sums = [self.matrix().unsqueeze(0)]
             self.groups = 1

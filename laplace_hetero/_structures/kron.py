@@ -22,7 +22,7 @@ from torch import Tensor
 from .._math.jacobian import Block, Jacobian
 from .._math.linalg import graded_eigh
 from .._math.memory import require
-from .base import Curvature, Layout, Posterior, Root, product_dtype
+from .base import Curvature, Posterior, Root, SumsForm, product_dtype
 from .kron_sums import Factors, OuterSums, TraceSums, layer_counts
 
 # A rotation's rounding error grows with the root of the posterior's condition number. Above this
@@ -219,7 +219,7 @@ class KronCurvature(Curvature):
     def _parameters(self) -> list[Factors]:
         return list(map(Factors, self.sums[0::3], self.sums[1::3], self.sums[2::3]))
 
-    def layout(self) -> Layout:
+    def layout(self) -> SumsForm:
         """Return each parameter's number of input factors, or 0 for the partial-trace form."""
         forms = []
         for index, factors in enumerate(self._parameters()):
@@ -229,7 +229,7 @@ class KronCurvature(Curvature):
                 forms.append(factors.targets)
         return tuple(forms)
 
-    def conform(self, layouts: Iterable[Layout]) -> None:
+    def conform(self, layouts: Iterable[SumsForm]) -> None:
         sums: list[Tensor] = []
         for factors, targets, *others in zip(self._parameters(), self.layout(), *layouts):
             if targets and 0 in others:

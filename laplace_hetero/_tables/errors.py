@@ -14,7 +14,7 @@ from torch import Tensor
 from .._calibration.folds import folds_of
 from .._calibration.kept_rows import COUNTS
 from .._calibration.mixture import Epistemic, MixtureModel, fit_mixture, recentred
-from .._calibration.pooling import Opinion, joined
+from .._calibration.pooling import MemberPrediction, joined
 from .._calibration.scale import Errors
 from .._math.label_noise import noise_share, share_weights
 from .._math.split import split
@@ -50,7 +50,7 @@ def _noise_share(
     return share.of((weight * moments.aleatoric).sum(0) / total)
 
 
-def with_errors(model: TableModel, held_out: Opinion, rows: Rows) -> TableModel:
+def with_errors(model: TableModel, held_out: MemberPrediction, rows: Rows) -> TableModel:
     """Return the model with its ``mixture``, ``factors`` and ``noise_share`` fitted.
 
     ``held_out`` is the pooled prediction of the first rows, by members that did not train on them.

@@ -11,17 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._calibration.exact import ChanceModel, exact_values, fit_chances
+from .._calibration.exact import ExactValueModel, exact_values, fit_probabilities
 from .._calibration.features import Covariates
 from .._calibration.folds import folds_of
 from .._calibration.scale import Errors
-from .._math.split import Points
+from .._math.split import PointMasses
 from .features import Features
 from .preparation import canonical_order
 from .rows import MOST_HELD_OUT, merge_duplicates
 
 
-class ExactValues(NamedTuple):
+class PointMassModel(NamedTuple):
     """The exact values of the targets, and the classifier that gives their probabilities.
 
     Attributes
@@ -30,13 +30,13 @@ class ExactValues(NamedTuple):
         ``(A, K)``: up to ``A`` values for each target.
     features : Features
         The classifier's encoding of the table, which is fitted apart from that of the members.
-    chances : ChanceModel
+    chances : ExactValueModel
         Maps those features to the probabilities and their variances.
     """
 
     values: Tensor
     features: Features
-    chances: ChanceModel
+    chances: ExactValueModel
 
     def _probabilities(self, table: np.ndarray) -> tuple[Tensor, Tensor]:
         """Return the probabilities and their variances, each ``(A, N, K)``.
@@ -47,7 +47,7 @@ class ExactValues(NamedTuple):
         probabilities, variances = outcomes.movedim(-1, 0).chunk(2)
         return probabilities, variances + spread.movedim(-1, 0)[: len(probabilities)]
 
-    def __call__(self, table: np.ndarray) -> Points:
+    def __call__(self, table: np.ndarray) -> PointMasses:
         """Return the point masses of each row.
 
         What held at the end of a number's range need not hold beyond it. So there the probability
@@ -63,7 +63,7 @@ class ExactValues(NamedTuple):
             excess = (probabilities[:, far] - if_missing).clamp(min=0)
             probabilities[:, far] -= share * excess
             variances[:, far] += share * (1 - share) * excess.square()
-        return Points(self.values.unsqueeze(1), probabilities, variances)
+        return PointMasses(self.values.unsqueeze(1), probabilities, variances)
 
 
 def with_true_zeros(y: np.ndarray) -> np.ndarray:
@@ -79,7 +79,7 @@ def with_true_zeros(y: np.ndarray) -> np.ndarray:
 
 def fit_exact_values(
     table: np.ndarray, categorical: np.ndarray, y: np.ndarray, weight: np.ndarray, ends: np.ndarray
-) -> tuple[ExactValues | None, np.ndarray]:
+) -> tuple[PointMassModel | None, np.ndarray]:
     """Find the exact values of the targets ``y`` ``(N, K)``, and fit their classifier.
 
     Return the fit, or None if there are no exact values, and ``y`` with NaN in their place.
@@ -111,5 +111,5 @@ def fit_exact_values(
         fold=folds_of(x, torch.arange(len(x))),
         held_out=torch.ones(len(x), dtype=torch.bool),
     )
-    classifier = fit_chances(errors, outcomes)
-    return ExactValues(values.nan_to_num(), features, classifier), others
+    classifier = fit_probabilities(errors, outcomes)
+    return PointMassModel(values.nan_to_num(), features, classifier), others

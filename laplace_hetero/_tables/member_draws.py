@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._inference.predictor import Kept
+from .._inference.predictor import PredictedRows
 from .._inference.weight_draws import WeightDraws
-from .._math.mean_error import mixed
+from .._math.mean_error import draws_from_root
 from .features import Features
 from .members import Members, member_prediction
 from .modes import estimator_settings
@@ -53,7 +53,7 @@ class MemberDraws(NamedTuple):
         la = kind.members[index]
         inputs = kind.inputs(x, index)
         prediction = member_prediction(la, inputs)
-        source = la.fitted_model.weight_draws(Kept([inputs]), prediction.location, False)
+        source = la.fitted_model.weight_draws(PredictedRows([inputs]), prediction.location, False)
         return source, prediction.location, prediction.laplace
 
     def _of_members(self, count: int, generator: torch.Generator | None, apart: bool) -> Tensor:
@@ -72,7 +72,7 @@ class MemberDraws(NamedTuple):
         stack = torch.stack(locations, -1)
         deviations = stack - (stack @ weights).unsqueeze(-1)
         root = deviations * (self.factors[1] * weights).sqrt()
-        total = total + mixed(root, count, generator, apart)
+        total = total + draws_from_root(root, count, generator, apart)
         return total / (variance + root.square().sum(-1)).sqrt().clamp(min=1e-150)
 
     def draws(self, count: int, generator: torch.Generator | None, apart: bool) -> Tensor:

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from .._calibration.pooling import Opinion, joined, pooled, pooled_alike, stacked
+from .._calibration.pooling import MemberPrediction, joined, pooled, pooled_alike, stacked
 from .._host.base import HeteroLaplace
 from .._host.registration import our_class
 from .._inference.fitted_model import FittedModel
@@ -39,7 +39,7 @@ class Kind(Protocol):
     @property
     def weights(self) -> Tensor: ...
 
-    def __call__(self, x: Tensor, /) -> Opinion:
+    def __call__(self, x: Tensor, /) -> MemberPrediction:
         """Return the members' stacked predictions ``(M, N, K)`` for float64 features ``(N, D)``."""
 
     def inputs(self, x: Tensor, member: int) -> Tensor:
@@ -53,7 +53,7 @@ class TrainedKind(NamedTuple):
     """A trained kind, with a prediction of each of the first folds by members that never saw it."""
 
     kind: Kind
-    held_out: list[Opinion]
+    held_out: list[MemberPrediction]
 
 
 class Members(NamedTuple):
@@ -77,7 +77,7 @@ class Members(NamedTuple):
         parts = (weight * kind.weights for weight, kind in zip(self.weights, self.kinds))
         return torch.cat([self.weights[:0], *parts])
 
-    def pooled_prediction(self, x: Tensor) -> Opinion:
+    def pooled_prediction(self, x: Tensor) -> MemberPrediction:
         """Return the ensemble's prediction, pooled within each kind and then over the kinds."""
         kinds = stacked([pooled_alike(kind(x), kind.weights) for kind in self.kinds])
         return pooled(kinds, self.weights, self.noise_weights)
@@ -86,19 +86,19 @@ class Members(NamedTuple):
         """Return the weighted average ``(N, N)`` of the kinds' gradient kernels."""
         return _average_kernel((kind.kernel(x) for kind in self.kinds), self.weights)
 
-    def member_predictions(self, x: Tensor) -> list[Opinion]:
+    def member_predictions(self, x: Tensor) -> list[MemberPrediction]:
         """Return one prediction for each member."""
         each = joined([kind(x) for kind in self.kinds])
         return [each.take(index) for index in range(len(each.location))]
 
-    def predictions(self, x: Tensor, per_member: bool) -> list[Opinion]:
+    def predictions(self, x: Tensor, per_member: bool) -> list[MemberPrediction]:
         """Return each member's prediction, or a list of the pooled prediction alone."""
         if per_member:
             return self.member_predictions(x)
         return [self.pooled_prediction(x)]
 
 
-def member_prediction(la: HeteroLaplace, x: Tensor) -> Opinion:
+def member_prediction(la: HeteroLaplace, x: Tensor) -> MemberPrediction:
     """Return a member's linearized Laplace prediction, which has no skew and no disagreement."""
     network = la.model
     assert isinstance(network, TableNetwork)
@@ -108,7 +108,7 @@ def member_prediction(la: HeteroLaplace, x: Tensor) -> Opinion:
     if len(x):
         roots = la.fitted_model.posterior.roots(jacobian)
         variance = torch.cat([root.values.square().sum(-1).squeeze(1) for root in roots])
-    return Opinion(mean, -precision.log(), zeros, variance, zeros)
+    return MemberPrediction(mean, -precision.log(), zeros, variance, zeros)
 
 
 class Networks(NamedTuple):
@@ -121,7 +121,7 @@ class Networks(NamedTuple):
     weights: Tensor
     projection: Tensor | None = None
 
-    def __call__(self, x: Tensor) -> Opinion:
+    def __call__(self, x: Tensor) -> MemberPrediction:
         x = self.inputs(x, 0)
         return stacked([member_prediction(la, x) for la in self.members])
 

@@ -19,14 +19,14 @@ from torch import Tensor
 
 from .._calibration.features import Covariates
 from .._calibration.mixture import MixtureModel
-from .._calibration.pooling import Opinion
-from .._math.builders import from_law, with_error
+from .._calibration.pooling import MemberPrediction
+from .._math.builders import from_marginal, with_error
 from .._math.mean_error import MeanError
 from .._math.mixture_shape import kept_tails
 from .._math.predictive import HeteroscedasticPredictive
 from .._math.split import Components, Split, distribution, split
 from .._math.subsample import subsample
-from .exact_values import ExactValues
+from .exact_values import PointMassModel
 from .features import Features
 from .member_draws import MemberDraws
 from .members import Members
@@ -34,10 +34,10 @@ from .rows import MOST_HELD_OUT
 from .targets import Targets
 
 
-def covariates_of(x: Tensor, prediction: Opinion) -> Covariates:
+def covariates_of(x: Tensor, prediction: MemberPrediction) -> Covariates:
     """Return the error mixture's covariates: features, locations, skews and log noise scales."""
     targets = prediction.location.shape[1]
-    values = torch.cat([x, prediction.location, prediction.lean, prediction.log_noise / 2], 1)
+    values = torch.cat([x, prediction.location, prediction.raw_skew, prediction.log_noise / 2], 1)
     log_scales = torch.arange(values.shape[1] - targets, values.shape[1]).unsqueeze(1)
     return Covariates(values, [x.shape[1], targets, targets, targets], log_scales)
 
@@ -51,7 +51,7 @@ class TableModel(NamedTuple):
         The encodings of the table and of the targets.
     members : Members
         The ensemble.
-    exact : ExactValues or None
+    exact : PointMassModel or None
         The point masses, if the targets have exact values.
     mixture : MixtureModel or None
         The distribution of the members' errors, in their units. If every target is constant, there
@@ -65,7 +65,7 @@ class TableModel(NamedTuple):
     features: Features
     targets: Targets
     members: Members
-    exact: ExactValues | None
+    exact: PointMassModel | None
     mixture: MixtureModel | None = None
     factors: Tensor | None = None
     noise_share: Tensor | None = None
@@ -162,7 +162,7 @@ class TableModel(NamedTuple):
             mean = warp.center.where(is_constant, mean)  # Without the quadrature's rounding.
             # A prediction that is certain keeps a positive variance.
             moments = mean, aleatoric.maximum(1e-16 * warp.slope.square()), epistemic
-            predictive = from_law(moments, distribution(components, points, warp))
+            predictive = from_marginal(moments, distribution(components, points, warp))
 
             if self.factors is not None:
                 draws = MemberDraws(

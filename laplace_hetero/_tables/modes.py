@@ -6,7 +6,7 @@ from contextlib import contextmanager, nullcontext
 import torch
 from sklearn import config_context
 
-from .._network.calling import own_modes
+from .._network.calling import standard_modes
 
 
 @contextmanager
@@ -15,5 +15,5 @@ def estimator_settings() -> Iterator[None]:
     cpu = torch.device("cpu")
     # A device context slows every operation, so it is entered only where it changes something.
     device = nullcontext() if torch.empty(0).device == cpu else cpu
-    with device, own_modes(cpu), config_context(transform_output="default"):
+    with device, standard_modes(cpu), config_context(transform_output="default"):
         yield

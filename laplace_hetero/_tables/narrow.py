@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from .._calibration.mixture import rounding_variance
-from .._calibration.pooling import Opinion, pooled_alike, stacked
+from .._calibration.pooling import MemberPrediction, pooled_alike, stacked
 from .._host.base import HeteroLaplace
 from .._host.likelihood import StudentTLikelihood
 from .._training.evidence import choose_structure, continue_training, train_by_evidence
@@ -44,7 +44,7 @@ class FoldNetwork(NamedTuple):
     """A network that was trained without one fold, with its prediction of that fold."""
 
     la: HeteroLaplace
-    prediction: Opinion
+    prediction: MemberPrediction
     seed: int
 
 
@@ -164,7 +164,7 @@ class NarrowTrainer:
         continue_training(network.la, loader, min(self.max_rounds, _LATER_ROUNDS))
         return network.la
 
-    def held_out(self, networks: Sequence[FoldNetwork]) -> list[Opinion]:
+    def held_out(self, networks: Sequence[FoldNetwork]) -> list[MemberPrediction]:
         """Return one prediction for each fold, pooled over the networks that left it out."""
         by_fold = []
         for start in range(0, min(len(networks), 2 * PARTS), 2):
@@ -174,6 +174,8 @@ class NarrowTrainer:
             by_fold.append(pooled_alike(each, weights))
         return by_fold
 
-    def trained(self, members: list[HeteroLaplace], held_out: list[Opinion]) -> TrainedKind:
+    def trained(
+        self, members: list[HeteroLaplace], held_out: list[MemberPrediction]
+    ) -> TrainedKind:
         """Return the finished networks as one kind, weighted by their evidence."""
         return TrainedKind(Networks(members, _weights(members), self.projection), held_out)

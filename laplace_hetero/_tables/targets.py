@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._calibration.exact import LEAST_PILE
+from .._calibration.exact import LEAST_EXACT_LABELS
 from .._math.ridge import ridge
 from .._math.warp import Warp
 from .scaling import Scaling, snapped
@@ -39,7 +39,7 @@ def _inferred_support(column: np.ndarray) -> tuple[float, float]:
     values, counts = np.unique(column[~np.isnan(column)], return_counts=True)
     if len(values) == 1:
         return -math.inf, math.inf
-    least = max(LEAST_PILE, _PILE_SHARE * counts.sum())
+    least = max(LEAST_EXACT_LABELS, _PILE_SHARE * counts.sum())
     # The last value of a rounded tail is repeated too, but far less than its neighbour.
     low = -math.inf
     if counts[0] >= max(least, counts[1] // 2 + 1):

@@ -9,7 +9,7 @@ import numpy as np
 from joblib import Parallel, delayed
 from tqdm import tqdm
 
-from .._calibration.pooling import Opinion, joined, pooled, stacked
+from .._calibration.pooling import MemberPrediction, joined, pooled, stacked
 from .._warnings import DataWarning
 from .linear import train_linear
 from .members import Members, TrainedKind
@@ -52,7 +52,7 @@ def _run(plan: Plan, title: str, tasks: Iterable[Callable[[], T]]) -> list[T]:
     return list(tqdm(results, title, len(listed), disable=not (plan.progress_bar and listed)))
 
 
-def _common_folds(held_out: Sequence[list[Opinion]]) -> Opinion:
+def _common_folds(held_out: Sequence[list[MemberPrediction]]) -> MemberPrediction:
     """Return the kinds' stacked predictions ``(J, N, K)`` of the folds that all held out."""
     folds = min(map(len, held_out))
     return stacked([joined(predictions[:folds]) for predictions in held_out])
@@ -105,7 +105,7 @@ def _train_kinds(
 
 def train_members(
     plan: Plan, rows: Rows, n_numbers: int, random: np.random.Generator
-) -> tuple[Members, Opinion | None, str]:
+) -> tuple[Members, MemberPrediction | None, str]:
     """Train and weigh the members, and drop the kinds that get no weight.
 
     Return the ensemble, its prediction of the held-out rows (None if every target is constant), and

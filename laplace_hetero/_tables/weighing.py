@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .._calibration.folds import SHARPNESS
-from .._calibration.pooling import Opinion, pooled
+from .._calibration.pooling import MemberPrediction, pooled
 from .._calibration.scale import typical_square
 from .._math.student_t import StudentT
 from .rows import Rows
@@ -37,7 +37,7 @@ def _posterior_mean(count: int, score: Callable[[Tensor], Tensor]) -> Tensor:
     return weights / weights.sum()
 
 
-def weigh(kinds: Opinion, rows: Rows) -> tuple[Tensor, Tensor]:
+def weigh(kinds: MemberPrediction, rows: Rows) -> tuple[Tensor, Tensor]:
     """Return each kind's weight in the location and its weight in the noise, each ``(J,)``.
 
     ``kinds`` has their stacked held-out predictions ``(J, N, K)`` of the first ``N`` of the rows.
@@ -49,7 +49,7 @@ def weigh(kinds: Opinion, rows: Rows) -> tuple[Tensor, Tensor]:
         return weights, noise_weights
 
     some = slice(1 + PILOT_ROWS // rows.y.shape[1])  # The rows are in a random order.
-    kinds = Opinion._make(part[:, some] for part in kinds)
+    kinds = MemberPrediction._make(part[:, some] for part in kinds)
     rows = rows.take(some)
     family = StudentT(5.0)
     factors = torch.logspace(0, 1.5, 16, base=2, dtype=rows.y.dtype).view(-1, 1, 1)

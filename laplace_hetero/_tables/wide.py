@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, pad
 
-from .._calibration.pooling import Opinion, pooled_alike
+from .._calibration.pooling import MemberPrediction, pooled_alike
 from .._host.base import HeteroLaplace
 from .._math.student_t import StudentT
 from .._network.batches import progress
@@ -239,7 +239,7 @@ class Wide:
             layer.bias.data.copy_(bias[0, : len(layer.weight)])
         return network.kernel(x)
 
-    def __call__(self, x: Tensor, some: slice = slice(None)) -> Opinion:
+    def __call__(self, x: Tensor, some: slice = slice(None)) -> MemberPrediction:
         """Return the stacked predictions of the networks in the slice ``some``."""
         stack = self.stack.map(itemgetter(some))
         features = stack.features(self.ramps(x))
@@ -251,7 +251,7 @@ class Wide:
         # Beyond its training range, each number's slope takes a random walk.
         drift = self.ramps.beyond(x).pow(3) @ self.relevance / 3
         epistemic = torch.stack(laplace, -1) + drift.unsqueeze(1)
-        return Opinion(median, log_noise, skew, epistemic, torch.zeros_like(median))
+        return MemberPrediction(median, log_noise, skew, epistemic, torch.zeros_like(median))
 
 
 def train_wide(rows: Rows, n_numbers: int, rounds: int, seed: int, show: bool) -> TrainedKind:

@@ -21,7 +21,7 @@ from .._inference.fitting import fit_curvature
 from .._inference.prior import Prior
 from .._math.memory import advising
 from .._network.batches import Loader, progress
-from .._network.calling import own_modes
+from .._network.calling import standard_modes
 from .._warnings import ConvergenceWarning
 from .loop import restored_on_failure, training_copy
 from .steps import AdamEpochs, GaussNewton, Objective, Problem
@@ -193,7 +193,7 @@ def _train(
     model = la.model
     approximation = la.approximation
     refit = partial(fit_curvature, model, loader, approximation)
-    with own_modes(la.params[0].device, grad=True), restored_on_failure(model):
+    with standard_modes(la.params[0].device, grad=True), restored_on_failure(model):
         # Bad data is refused here, before any step.
         first = FittedModel(refit(), prior or Prior(la.prior_precision, la.prior_mean))
         twin = training_copy(model, approximation.batches, first.fit.network.example())

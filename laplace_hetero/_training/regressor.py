@@ -17,7 +17,7 @@ from .._math.heads import NaturalHeteroscedasticHead, ToNatural
 from .._math.natural import NaturalNLLLoss
 from .._math.predictive import HeteroscedasticPredictive
 from .._network.batches import Batch, Loader, check_finite, progress, repeatable
-from .._network.calling import own_modes, run
+from .._network.calling import run, standard_modes
 from .._network.copies import replicate
 from .._network.inputs import to_device
 from .._network.kept_batches import ERASED, erase
@@ -199,7 +199,7 @@ class HeteroscedasticLaplaceRegressor(Stored, nn.Module):
             raise ValueError(f"`epochs` must not be negative, not {epochs}.")
         la = self._new_laplace()
         device = next(self.parameters()).device
-        with own_modes(device, grad=True), restored_on_failure(self):
+        with standard_modes(device, grad=True), restored_on_failure(self):
             if epochs and any(weight.requires_grad for weight in self.parameters()):
                 train_loader = repeatable(train_loader)
                 self._train(train_loader, la.approximation, lr, epochs, progress_bar)

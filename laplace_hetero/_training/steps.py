@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .._inference.fit import Fit
 from .._math.natural import mean_and_precision
 from .._math.noise import GAUSSIAN, NoiseFamily
-from .._network.batches import BatchFormat, Loader, observed
+from .._network.batches import BatchFormat, Loader, aligned_targets
 from .._network.calling import run
 from .._network.inputs import to_device
 from .loop import start_training
@@ -75,7 +75,7 @@ class Problem:
         for _, batch in self.form.read(self.loader):
             eta = run(self.model, to_device(batch.x, device, dtype))
             mean, precision = mean_and_precision(eta.double())
-            y, weight = observed(batch.y, batch.weight, mean)
+            y, weight = aligned_targets(batch.y, batch.weight, mean)
             losses = self.family.loss(mean, precision, y) + 0.5 * (1 - share) * precision.log()
             if weight is not None:
                 losses = weight * losses

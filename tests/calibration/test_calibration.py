@@ -12,11 +12,11 @@ from laplace_hetero._calibration.features import Covariates
 from laplace_hetero._calibration.fold_networks import Examples, untrained
 from laplace_hetero._calibration.mixture import Epistemic, calibrate, fit_mixture
 from laplace_hetero._calibration.novelty import novelty_of
-from laplace_hetero._calibration.pooling import Opinion, pooled_alike
+from laplace_hetero._calibration.pooling import MemberPrediction, pooled_alike
 from laplace_hetero._calibration.scale import Errors
 from laplace_hetero._math.correlation import shrunk_correlation
 from laplace_hetero._math.jacobian import Block, Jacobian
-from laplace_hetero._math.mixture_shape import usual
+from laplace_hetero._math.mixture_shape import default_parameters
 from laplace_hetero._math.split import split
 from laplace_hetero._math.student_t import StudentT
 from laplace_hetero._math.subsample import subsample
@@ -39,7 +39,7 @@ def test_the_calibration_has_the_highest_posterior_density():
     parts = positive(80, 1, 2) ** 3 / 8
     labels = torch.cat([torch.stack([residuals, 0.05 + 0 * residuals], -1), parts], -1)
     rows = Examples(None, None, labels, positive(80, 1), None, None)
-    center = usual(torch.zeros(1).double())
+    center = default_parameters(torch.zeros(1).double())
     result = calibrate(rows, variation, center, center, is_free=True, steps=200)
     data = labels[:, 0], rows.weight[:, 0], variation[..., 0], center[:, 0]
     for own, other in zip(result, reference.calibration(*arrays(*data))):
@@ -186,7 +186,7 @@ def test_the_disagreement_of_several_networks_is_their_unbiased_variance():
 
 def test_members_of_one_kind_disagree_by_the_predictive_variance_of_another():
     locations, zeros = normal(5, 3, 1), torch.zeros(5, 3, 1).double()
-    found = pooled_alike(Opinion(locations, *[zeros] * 4), torch.ones(5).double() / 5)
+    found = pooled_alike(MemberPrediction(locations, *[zeros] * 4), torch.ones(5).double() / 5)
     close(found.disagreement, (1 + 1 / 5) * locations.var(0))
 
 

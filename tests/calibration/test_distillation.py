@@ -73,7 +73,7 @@ def test_the_direct_variances_are_those_of_the_distribution(targets, noise_varia
     bars = add_error_bars(*arguments, noise_variance=noise_variance).to(torch.float64)
     assert bars.networks.noise.is_direct
     prediction = bars.predict_distribution(x := 2 * x.double())
-    law = prediction._law
+    law = prediction._marginal
     squares = law.scales**2 + (law.locs - prediction.mean.unsqueeze(-1)) ** 2
     close((law.weights * law.locs).sum(-1), prediction.mean)
     close((law.weights * squares).sum(-1), prediction.variance)

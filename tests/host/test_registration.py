@@ -9,6 +9,7 @@ import laplace
 import pytest
 from helpers import build, problem
 from laplace.baselaplace import BaseLaplace
+from torch import nn
 
 from laplace_hetero._host.registration import register
 
@@ -92,3 +93,11 @@ def test_the_order_of_the_hosts_arguments():
     )
     found = " ".join(inspect.signature(BaseLaplace.__init__).parameters)
     assert found.startswith(expected), "BaseLaplace.__init__ changed: update _host/base.py."
+
+
+def test_a_subclass_that_inherits_its_key_takes_over_no_other_likelihood():
+    # Subclasses are found in arbitrary order, so one of many would come last.
+    subclasses = [type(f"Mine{i}", (laplace.FullLaplace,), {}) for i in range(50)]
+    built = laplace.Laplace(nn.Linear(2, 1), "regression", "all", "full")
+    assert subclasses[0]._key == ("all", "full")
+    assert type(built) is laplace.FullLaplace

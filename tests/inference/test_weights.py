@@ -1,6 +1,7 @@
 """Weights, missing labels and Student-t noise, through every structure and workflow."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -164,6 +165,8 @@ def test_bad_weights_and_unmarked_gaps():
             fit(model, loader)
     with pytest.raises(ValueError, match="dict_key_weight"):
         fit(TakesMappings(*model), [{"x": x, "labels": y}], dict_key_weight="w")
+    with pytest.raises(ValueError, match="dict_key_weight"):
+        fit(model, [SimpleNamespace(x=x, y=y)], dict_key_weight="w")
 
 
 @pytest.mark.filterwarnings("ignore:The evidence had not settled")

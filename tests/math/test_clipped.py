@@ -10,11 +10,11 @@ from helpers import close
 from scipy import stats
 
 from laplace_hetero._math import mixture_shape
-from laplace_hetero._math.builders import from_law
-from laplace_hetero._math.correlation import of_normal_scores
+from laplace_hetero._math.builders import from_marginal
+from laplace_hetero._math.correlation import copula_correlation
 from laplace_hetero._math.hermite import hermite as hermite_of
 from laplace_hetero._math.scores import at_score, side_scores
-from laplace_hetero._math.split import Components, Points, distribution, split
+from laplace_hetero._math.split import Components, PointMasses, distribution, split
 from laplace_hetero._math.warp import Clip, Warp
 
 WEIGHTS, LOCS, SCALES = [0.6, 0.37, 0.03], [-0.5, 1.2, 4.0], [0.5, 0.3, 2.0]
@@ -34,8 +34,10 @@ def both(bend, ends, points):
     warp = Clip(*map(tensor, ends)) if bend is None else Warp(*map(tensor, (*curve, *ends)))
     noise = column(SCALES).square() - 0.05
     components = Components(column(WEIGHTS), column(LOCS), noise, noise**0, tensor(0.05))
-    masses = Points(column(points), column(points.values()), 0 * column(points)) if points else None
-    prediction = from_law(
+    masses = (
+        PointMasses(column(points), column(points.values()), 0 * column(points)) if points else None
+    )
+    prediction = from_marginal(
         split(components, masses, warp)[:3], distribution(components, masses, warp)
     )
     return prediction, reference.MixtureReference(WEIGHTS, LOCS, SCALES, points, *curve, ends)
@@ -77,11 +79,11 @@ def test_every_quantity(bend, ends, points):
 @pytest.mark.parametrize("correlation", [-0.5, 0.3, 0.9])
 def test_the_covariance_of_coupled_draws_and_its_inverse(correlation):
     prediction, truth = both(None, (0.0, math.inf), {})
-    hermite = hermite_of(prediction._law.from_normal, prediction.variance)
+    hermite = hermite_of(prediction._marginal.from_normal, prediction.variance)
     covariance = hermite[:, 0].square() @ correlation ** torch.arange(1, 18).double()
     assert float(covariance) == pytest.approx(truth.covariance(correlation), rel=0.02)
     seen = torch.full((2, 2), float(covariance / prediction.variance), dtype=torch.float64)
-    found = of_normal_scores(seen, (hermite / prediction.stddev).expand(-1, 2))
+    found = copula_correlation(seen, (hermite / prediction.stddev).expand(-1, 2))
     assert float(found[0, 1]) == pytest.approx(correlation, abs=1e-3)
 
 
@@ -96,7 +98,7 @@ def test_the_split_of_a_mixture_with_a_point_mass():
     """With the chance p the value is 0, and otherwise it is Gaussian around 10."""
     one = torch.ones(1, 1).double()
     components = Components(one, 10 * one, 4 * one, one, tensor(0.5))
-    found = split(components, Points(0 * one, 0.3 * one, 0.002 * one), None)
+    found = split(components, PointMasses(0 * one, 0.3 * one, 0.002 * one), None)
     # To first order, the mean 10 (1 - p) varies with the Gaussian's mean and with the chance.
     assert float(found.epistemic) == pytest.approx(0.7**2 * 0.5 + 10**2 * 0.002)
     assert float(found.aleatoric + found.epistemic) == pytest.approx(0.7 * 4.5 + 0.21 * 100)
@@ -107,7 +109,7 @@ def test_quantiles_and_draws_have_gradients(ends):
     def quantities(locs, noise):
         components = Components(column(WEIGHTS), locs, noise, noise**0, tensor(0.05))
         parts = components, None, Clip(*map(tensor, ends))
-        prediction = from_law(split(*parts)[:3], distribution(*parts))
+        prediction = from_marginal(split(*parts)[:3], distribution(*parts))
         draws = prediction.rsample((3,), torch.Generator().manual_seed(0))
         return prediction.mean, prediction.variance, prediction.icdf(0.7), draws
 

@@ -9,7 +9,7 @@ from helpers import close
 from scipy import stats
 
 from laplace_hetero._calibration.mixture import rounding_variance
-from laplace_hetero._calibration.pooling import Opinion
+from laplace_hetero._calibration.pooling import MemberPrediction
 from laplace_hetero._tables.linear import train_linear
 from laplace_hetero._tables.ramps import ramps_of
 from laplace_hetero._tables.rows import Rows
@@ -66,7 +66,9 @@ def test_members_are_weighed_apart_for_their_locations_and_their_noise():
     locations = errors * torch.tensor([0.3, 0.6]).view(2, 1, 1) * (log_noise / 2).exp()
     zeros = torch.zeros_like(locations)
     noises = torch.stack([0 * log_noise, log_noise / 0.7 - 2])
-    weights, noise_weights = weigh(Opinion(locations, noises, zeros, zeros, zeros), rows_of(y))
+    weights, noise_weights = weigh(
+        MemberPrediction(locations, noises, zeros, zeros, zeros), rows_of(y)
+    )
     assert weights.tolist() == pytest.approx([0.8, 0.2], abs=0.06)
     assert noise_weights.tolist() == pytest.approx([0.3, 0.7], abs=0.06)
 
