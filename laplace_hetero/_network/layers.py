@@ -1,5 +1,6 @@
 """Linear layers and convolutions: recognizing them, and recording their calls in one pass."""
 
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
@@ -127,7 +128,8 @@ def trace_layers(module: nn.Module, x: Inputs, layout: Layout = NATURAL) -> Laye
         calls.append(Call(names[layer], layer, first_argument, output))
         return output.clone()
 
-    for layer in names:
-        layer.register_forward_hook(cut, with_kwargs=True)
-    with torch.enable_grad():
+    # A hook that stayed would form a cycle with `calls`, and keep all the activations alive.
+    with ExitStack() as hooks, torch.enable_grad():
+        for layer in names:
+            hooks.enter_context(layer.register_forward_hook(cut, with_kwargs=True))
         return LayerTrace(call(copy, detached(x), layout=layout), calls)

@@ -1,7 +1,9 @@
 """The private copy computes the user's function, whatever the caller's modes and the wrappers."""
 
 import copy
+import gc
 import pickle
+import weakref
 from collections import UserDict
 from functools import partial
 
@@ -25,6 +27,7 @@ from laplace_hetero import (
     ToNatural,
     train_by_evidence,
 )
+from laplace_hetero._network.layers import trace_layers
 from laplace_hetero.estimator import HeteroscedasticMLPRegressor
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop", "ignore:The evidence")
@@ -369,3 +372,15 @@ def test_a_checkpoint_of_another_function_is_refused(change):
     change(model)
     with pytest.raises(ValueError, match="computes other outputs"):
         build(model).load_state_dict(state)
+
+
+def test_tracing_the_layers_frees_their_activations_without_the_garbage_collector():
+    model = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2))
+    gc.disable()
+    try:
+        trace = trace_layers(model, torch.randn(5, 3))
+        activation = weakref.ref(trace.calls[0].output)
+        del trace
+        assert activation() is None
+    finally:
+        gc.enable()
