@@ -5,26 +5,18 @@ theme:
   features: [content.code.copy]
 nav:
   - index.md
+  - plugin.md
   - trained.md
-  - sums.md
-  - images.md
-  - graphs.md
-  - sequences.md
-  - text.md
-  - deployment.md
-  - choosing.md
   - models.md
   - tables.md
+  - calibration.md
   - decisions.md
-  - optimization.md
-  - keeping.md
   - serving.md
-  - pitfalls.md
+  - limits.md
   - mathematics.md
   - benchmarks.md
-  - migrating.md
   - api.md
-  - upstream.md
+  - migrating.md
 validation:
   anchors: warn
   omitted_files: warn

@@ -15,7 +15,8 @@ import pytest
 import laplace_hetero
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+UPSTREAM = ROOT / "contrib" / "upstream" / "README.md"
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), UPSTREAM]
 WITH_CODE = [page for page in PAGES if "```" in page.read_text("utf-8")]
 
 
@@ -34,9 +35,9 @@ def assert_same_text(printed, shown):
         assert abs(int(found.replace(".", "")) - int(expected.replace(".", ""))) <= 2, printed
 
 
-@pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.relative_to(ROOT).as_posix())
 def test_every_code_block_runs_and_prints_what_is_shown(page, capsys):
-    if page.name == "upstream.md" and version("laplace-torch") != "0.5.1":
+    if page == UPSTREAM and version("laplace-torch") != "0.5.1":
         pytest.skip("the page shows faults of laplace-torch 0.5.1, which later releases may fix")
     blocks, names = re.findall(r"```(\w*)\n(.*?)```", page.read_text("utf-8"), re.S), {}
     for language, code in blocks:

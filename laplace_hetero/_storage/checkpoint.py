@@ -1,6 +1,6 @@
 """The stored form of a fit: tensors and plain values, and no training rows.
 
-``docs/keeping.md`` describes the format. A change to it needs a new version number and a step in
+``CONTRIBUTING.md`` describes the format. A change to it needs a new version number and a step in
 ``migrated``, since every stored format must keep opening.
 """
 

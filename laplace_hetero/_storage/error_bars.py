@@ -1,7 +1,7 @@
 """The stored form of ``ErrorBars``: a fit for each network, and the other parts as plain values.
 
 Here ``members`` are those fits, and ``parts`` is the dictionary of all the rest, such as the noise
-model and the coupling. ``docs/keeping.md`` describes the format.
+model and the coupling. ``CONTRIBUTING.md`` describes the format.
 """
 
 from collections.abc import Sequence

@@ -82,7 +82,7 @@ def test_a_host_without_the_hooks_is_named(monkeypatch):
 def test_the_host_internals_we_rely_on(function, text):
     assert text in inspect.getsource(function), (
         f"laplace-torch's {function.__qualname__} no longer contains `{text}`, which "
-        "laplace_hetero/_host relies on. See docs/upstream.md."
+        "laplace_hetero/_host relies on. See contrib/upstream/README.md."
     )
 
 
