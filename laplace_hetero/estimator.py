@@ -268,7 +268,8 @@ class HeteroscedasticMLPRegressor(Stored, MultiOutputMixin, RegressorMixin, Base
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Check the data, learn its column types, and drop the rows without a weight or a label.
 
-        Return the numeric table, the targets ``(N, K)`` with NaN for wild labels, and the weights.
+        Return the numeric table, the targets ``(N, K)`` with NaN for plainly wrong labels, and the
+        weights.
         """
         table = as_table(X)
         validate_data(self, X, y, skip_check_array=True)

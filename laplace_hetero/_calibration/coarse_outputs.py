@@ -17,10 +17,12 @@ _ROWS = 4096
 
 
 def hide_rounding(positions: Positions, network: Network) -> None:
-    """Jitter the covariates that hold the outputs, in place, by twice the spacing of their grid.
+    """Jitter half-precision outputs among the covariates, in place, by twice their spacing.
 
-    The spacing is estimated from rows that have different features and the same output. It is
-    capped at the relative spacing of bfloat16. Only the fit sees the jitter; predictions do not.
+    Otherwise the noise model could learn each output's rounding error. The spacing between the
+    outputs' possible values is estimated from rows that have different features and the same
+    output. It is capped at the relative spacing of bfloat16. Only the fit sees the jitter;
+    predictions do not.
     """
     means = positions.means[..., 0]
     rows = subsample(torch.arange(len(means), device=means.device), _ROWS)

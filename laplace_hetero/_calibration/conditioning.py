@@ -12,7 +12,7 @@ from .screening import warn_of_far_labels
 
 
 def conditioned(networks: NetworkAverage, batch: Batch) -> NetworkAverage:
-    """Return the networks with their posteriors conditioned on a batch, without its wild labels.
+    """Return the networks with their posteriors conditioned on a batch, less its gross errors.
 
     Epistemic variance that the posterior does not span (the remainder, and any known error of the
     mean) counts as noise of the new rows, and conditioning does not shrink it. If the calibrated

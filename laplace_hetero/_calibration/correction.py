@@ -3,6 +3,8 @@
 The training residuals are regressed on the mean's Jacobian, with weights, within the span of a
 sample of the Jacobian's rows. Ridge penalties over twelve decades are averaged by how well they
 predict the validation rows. The step either refits the mean or estimates the mean's error.
+
+``L`` counts the penalties.
 """
 
 from collections.abc import Callable

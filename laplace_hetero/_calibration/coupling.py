@@ -145,11 +145,11 @@ def _whole_rows(
 def _coefficients(
     errors: Tensor, std: Tensor, known: Tensor, counts: torch.Size
 ) -> Iterable[tuple[int, Tensor]]:
-    """Yield each band's number and its Hartley coefficients ``(n, K)`` of the standardized errors.
+    """Yield each frequency band's index, and the standardized errors' Hartley coefficients in it.
 
-    ``counts`` has the number of bands along each axis of positions. The constant coefficient stands
-    for the row's total, and the others are of the deviations from it. A target for which a row has
-    no label gets NaN.
+    The coefficients are ``(n, K)``. ``counts`` has the number of bands along each axis of
+    positions. The constant coefficient stands for the row's sum, and the others are of the
+    deviations from it. A target for which a row has no label gets NaN.
     """
     axes = len(counts)
     sizes = errors.shape[1:-1]
@@ -167,7 +167,10 @@ def _coefficients(
 
 
 def _by_band(fields: Iterable[tuple[Tensor, Tensor, Tensor]], counts: torch.Size) -> list[Tensor]:
-    """Return each band's coefficients ``(n, K)``, over batches of ``(errors, std, known)``."""
+    """Return the errors' Hartley coefficients ``(n, K)`` in each band of frequencies.
+
+    ``fields`` has batches of ``(errors, std, known)``.
+    """
     found: list[list[Tensor]] = [[] for _ in range(counts.numel())]
     for errors, std, known in fields:
         for band, values in _coefficients(errors, std, known, counts):
@@ -210,7 +213,7 @@ def _neighbour_probability(batches: list[LabelledPrediction]) -> Tensor:
 def _band_covariances(
     batches: list[LabelledPrediction], hermite: Tensor, attenuation: Tensor
 ) -> Tensor:
-    """Return each band's covariance between the targets' normal scores, ``(..., K, K)``."""
+    """Return the covariance ``(..., K, K)`` of the targets' normal scores, by frequency band."""
     shapes = [batch.y.shape[1:-1] for batch in batches]
     counts = torch.Size(max(2, 1 + int(math.log2(max(lengths)))) for lengths in zip(*shapes))
     fields = ((batch.y - batch.mean, batch.std, batch.known) for batch in batches)
@@ -232,7 +235,7 @@ def _band_covariances(
 
 
 def _damping(batches: list[LabelledPrediction], coupling: Coupling) -> Tensor | None:
-    """Return factors ``(..., K)`` that shrink the bands in which draws vary more than the errors.
+    """Return factors ``(..., K)`` that shrink the frequency bands in which draws vary too much.
 
     A factor is the ratio of the observed errors' size to that of the copula's draws, or 1 if the
     ratio is at least ``_MOST_DAMPING``. The result is None if no band is damped.

@@ -67,7 +67,7 @@ class Request:
 
     @property
     def level_from_kernel(self) -> bool:
-        """Whether the gradient kernel sets the level of the posterior's variance (``level.py``).
+        """Whether the gradient kernel sets the overall size of the posterior's variance.
 
         It does if there are training rows, and the user chose no subset of the weights or prior
         precision.

@@ -38,7 +38,7 @@ class DistilledMixture(MixtureModel):
     """
 
     def std_and_mean(self, variation: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the mixture's standard deviation and mean ``(..., K)``, without any rounding."""
+        """Return the mixture's std and mean ``(..., K)``, without the labels' rounding noise."""
         return shape.std_and_mean(variation.movedim(-1, 0), self.bias_like(variation))
 
     def components(self, variation: Tensor, posterior: Tensor) -> Components:

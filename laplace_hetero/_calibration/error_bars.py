@@ -188,8 +188,8 @@ class ErrorBars(Stored):
     def condition(self, x: Inputs, y: Tensor, weight: Tensor | None = None) -> "ErrorBars":
         """Return a predictor whose posterior is conditioned on new rows, without any training.
 
-        The linearized mean and its epistemic variance are updated, and the noise model stays. Wild
-        labels are left out, with a warning.
+        The linearized mean and its epistemic variance are updated, and the noise model stays.
+        Labels that are plainly errors are left out, with a warning.
 
         Parameters
         ----------
@@ -246,7 +246,7 @@ class ErrorBars(Stored):
 
     @classmethod
     def _from_parts(cls, members: list[FittedModel], parts: Mapping[str, Any]) -> Self:
-        """Return the predictor for the members' fits and the result of ``_parts``."""
+        """Rebuild the predictor from each network's fit and the rest of its state, ``parts``."""
         noise = parts["noise"]
         novelty = parts["novelty"]
         if noise is not None:

@@ -32,7 +32,7 @@ _MOST_VALUES = 4
 
 
 def _piles_up(count: Tensor, beside: Tensor, total: Tensor) -> Tensor:
-    """Return whether a value is exact, if it has ``count`` of the ``total`` labels.
+    """Return whether a value with ``count`` of the ``total`` labels deserves a point mass.
 
     ``beside`` is the number of labels on the values close to it.
     """
@@ -41,7 +41,7 @@ def _piles_up(count: Tensor, beside: Tensor, total: Tensor) -> Tensor:
 
 
 def _peaks(column: Tensor, ends: Tensor) -> Tensor:
-    """Return the exact values among one target's labels, the most frequent first.
+    """Return the values on which one target's labels pile up, the most frequent first.
 
     ``ends`` holds the bounds of the target's support, if it has any.
     """
@@ -92,7 +92,7 @@ def predicted_exactly(
 
 
 class ExactValueModel(Regressor):
-    """Maps covariates to ``A`` outcomes' probabilities and their variances, ``(..., K, 2 A)``.
+    """Maps features to ``A`` exact values' probabilities and their variances, ``(..., K, 2 A)``.
 
     A probability is the average over the five fold networks, and its variance is their jackknife
     estimate. The networks share the ``bias`` of the logits, which the jackknife cannot see. So that
@@ -142,9 +142,10 @@ def _logit_factor(rows: Examples, logits: Tensor) -> Tensor:
 
 
 def fit_probabilities(errors: Errors, outcomes: Tensor) -> ExactValueModel:
-    """Learn the probabilities of the ``outcomes`` ``(N, K, A)``, of which a label has at most one.
+    """Learn the probability that a label equals each of ``A`` exact values, such as 0.
 
-    ``errors`` gives the covariates, weights and folds. Its residuals are not used.
+    ``outcomes`` ``(N, K, A)`` marks the value that each label equals, if any. ``errors`` gives the
+    covariates, weights and folds. Its residuals are not used.
     """
     errors = errors._replace(residuals=outcomes.any(-1).double())
     projection, rows = errors.examples(outcomes.float())

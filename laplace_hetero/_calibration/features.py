@@ -68,16 +68,16 @@ class Projection(NamedTuple):
         return torch.cat([(p.clamp(*self.ends) - self.center) @ self.basis for p in pieces]).float()
 
     def sizes(self, covariates: Tensor) -> Tensor:
-        """Return each target's centred log sizes ``(N, K, H)`` in float32."""
+        """Return the centred log sizes ``(N, K, H)`` of each target's output and gradient."""
         sizes = covariates[:, self.size_columns].clamp(min=self.least_sizes)
         return (sizes - self.size_center).float()
 
 
 def _basis(raw: Tensor, z: Tensor, generator: torch.Generator) -> Tensor:
-    """Return a basis of the approximate leading principal components of one part of the readout.
+    """Return a basis of the approximate leading principal components of a group of features.
 
-    ``raw`` holds the part's columns and ``z`` the same, standardized. The basis is scaled so that
-    the components' total variance is 2, or 1 for a single column.
+    ``raw`` holds the group's columns, such as one layer's, and ``z`` the same, standardized. The
+    basis is scaled so that the components' total variance is 2, or 1 for a single column.
     """
     width = z.shape[1]
     # One-hot indicators have no leading components, so all their directions are kept.

@@ -1,10 +1,12 @@
-"""Small networks that learn the noise from a readout, by five-fold cross-validation.
+"""Small networks that learn the noise from a network's features, by five-fold cross-validation.
 
 Each of the five networks has one layer of 16 GELU units and is trained without one fold, so every
 row can be scored by a network that has not seen it. Their outputs are averaged for prediction. The
 user's network has too small residuals on its own training rows, so those rows get an offset and a
 gain of their own. The weights are averaged over the steps of training, by the likelihood of
 validation rows that each network has not seen.
+
+``L`` counts the numbers that the loss needs of each label.
 """
 
 import math
@@ -58,7 +60,7 @@ class Examples(NamedTuple):
         return Examples._make(part[index] for part in self)
 
     def some(self, among: Tensor, values: int) -> "Examples":
-        """Return a subsample with about so many ``values``, of the labelled rows in a mask."""
+        """Return a subsample of about ``values`` labels, from the labelled rows in ``among``."""
         rows = (among & self.weight.any(1)).nonzero().squeeze(1)
         return self.take(subsample(rows, max(_BATCH // 2, values // self.weight.shape[1])))
 
@@ -79,14 +81,16 @@ def _padded(values: Tensor, length: int) -> Tensor:
 class FoldNetworks(NamedTuple):
     """The weights of one network for each fold, with ``P`` outputs for each target.
 
-    The outputs are the *variation* of the first ``P`` parameters around the ``bias``.
+    The outputs are added to the first ``P`` of the constants ``bias``, which gives the parameters
+    of a label's distribution. The code calls these input-dependent terms the *variation*.
 
     Attributes
     ----------
     hidden, hidden_bias, outer : Tensor
         The layer of GELU units, and the weights that read it.
     slopes, size_slopes : Tensor
-        Linear terms in the components and in the log sizes, for the first few outputs.
+        The first few outputs' linear terms: in the features' principal components, and in the
+        logarithms of the sizes of the user's network's output and gradient.
     gain, offset : Tensor
         On the training rows of the user's network, all the outputs are multiplied by ``1 + gain``,
         and the first few get the ``offset``.
@@ -119,7 +123,8 @@ class FoldNetworks(NamedTuple):
     def widened(self, bias: Tensor, rates: list[float], linear: int) -> "FoldNetworks":
         """Return networks with a new ``bias`` and one output for each of the ``rates``.
 
-        Added outputs start at 0. The first ``linear`` outputs have linear terms.
+        ``rates`` are fixed factors on the outputs. Added outputs start at 0. The first ``linear``
+        outputs have linear terms.
         """
         return self._replace(
             outer=_padded(self.outer, len(rates)),
@@ -132,7 +137,7 @@ class FoldNetworks(NamedTuple):
         )
 
     def unseen(self, rows: Examples) -> Tensor:
-        """Return the out-of-fold variation ``(P, N, K)``, by the network that left each row out."""
+        """Return each row's outputs ``(P, N, K)`` from the network that was trained without it."""
         index = torch.arange(len(rows.fold), device=rows.fold.device)
         pieces = []
         for some in index.split(rows_per_chunk(self.outer[:, :, 0].numel() + FOLDS * _UNITS)):
@@ -143,7 +148,8 @@ class FoldNetworks(NamedTuple):
     def regressor(self, projection: Projection, shares: Tensor, factors: Tensor) -> Regressor:
         """Return a module for averages of the networks' outputs, times ``factors`` ``(P, K)``.
 
-        Each row of ``shares`` ``(G, FOLDS)`` holds the weights of one average over the folds.
+        Each of the ``G`` rows of ``shares`` ``(G, FOLDS)`` holds the weights of one average over
+        the folds.
         """
         factors = factors.to(self.rates) * self.rates.view(-1, 1)
         first = factors[: len(self.slopes)]
@@ -160,7 +166,7 @@ class FoldNetworks(NamedTuple):
 
 
 def untrained(rows: Examples, bias: Tensor) -> FoldNetworks:
-    """Return initial networks whose variation is 0, with an output for each row of ``bias``."""
+    """Return initial networks that output 0, with an output for each row of ``bias``."""
     inputs = rows.components
     generator = torch.Generator().manual_seed(0)
     width = inputs.shape[1]
@@ -191,7 +197,7 @@ def train(
     most_checks: int = 40,
     penalty: Callable[[Tensor], Tensor] | None = None,
 ) -> FoldNetworks:
-    """Train the networks by Adam, and return their weights averaged over the checks of training.
+    """Train the networks by Adam, and return their weights averaged over periodic checks.
 
     Each check's weights count by their out-of-fold likelihood on the held-out rows. Those rows make
     up at least 30% of each batch.

@@ -54,7 +54,7 @@ class FoldedNoise(nn.Module):
             self.register_buffer(name, value.clone(memory_format=torch.contiguous_format))
 
     def forward(self, covariates: Tensor, posterior: Tensor) -> tuple[Tensor, Tensor]:
-        """Map a readout ``(..., F)`` and the mean's variance ``(..., K)`` to the two variances."""
+        """Map features ``(..., F)`` and the mean's variance ``(..., K)`` to the two variances."""
         buffers: dict[str, Tensor] = self._buffers  # type: ignore[assignment]
         inputs = covariates.clamp(buffers["low"], buffers["high"]).sub_(buffers["center"])
         sizes = covariates.index_select(-1, buffers["size_columns"]).maximum(buffers["least_sizes"])

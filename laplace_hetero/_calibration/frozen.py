@@ -64,7 +64,7 @@ class FrozenErrorBars(FrozenModule):
         self.live = live
 
     def _recorded(self, x: Inputs) -> tuple[Tensor, ...]:
-        """Return the members' average mean, the first one's readout, and the mean's variance."""
+        """Return the average mean, the noise model's input features, and the mean's variance."""
         each = [member.moments_of(x) for member in self.members]  # type: ignore[operator]
         mean, readout, variance = each[0]
         if len(each) > 1:
@@ -93,7 +93,7 @@ class FrozenErrorBars(FrozenModule):
         return noise.split(*parts)[:3]
 
     def _in_pieces(self, *parts: Tensor) -> tuple[Tensor, ...]:
-        """Return ``_results``, in chunks of positions unless on a GPU or while compiling."""
+        """Apply the noise model in chunks of positions, unless on a GPU or while compiling."""
         mean = parts[0]
         is_whole = torch.compiler.is_compiling() or mean.shape[:-1].numel() <= NOISE_POSITIONS
         if is_whole or mean.is_cuda:

@@ -6,7 +6,7 @@ positions (``kept_rows.py`` has the exceptions). At each, the gradient of one ra
 targets is sketched. Each weight tensor's prior variance is its own mean square, so that no unit
 matters.
 
-``level.py`` uses the kernel for the level of the posterior's variance, and ``noise_level.py`` to
+``level.py`` uses the kernel to scale the posterior's variance, and ``noise_level.py`` to
 tell the labels' noise from the mean's error.
 """
 

@@ -44,7 +44,7 @@ class KeptRows:
         self.n_rows = self.n_positions = 0.0
 
     def offer(self, x: Inputs, positions: Positions, rows: int) -> None:
-        """Count a batch of so many ``rows``, and keep any that belong in the sample.
+        """Count a batch, which has ``rows`` rows, and keep those that belong in the sample.
 
         ``positions`` must hold all the batch's positions, with or without a label.
         """
@@ -101,7 +101,10 @@ def _shuffled(index: Tensor, seed: int) -> Tensor:
 
 
 def kept_rows(network: Network, names: list[str], has_training_rows: bool) -> list[KeptRows]:
-    """Return an empty ``KeptRows`` for each loader, sized for the trained parameters ``names``."""
+    """Return an empty ``KeptRows`` for each loader, sized for the trained parameters ``names``.
+
+    Together they keep 900 positions, or a quarter of that beyond four million trained weights.
+    """
     large = sum(network.module.get_parameter(name).numel() for name in names) > _MANY_WEIGHTS
     counts = COUNTS if has_training_rows else [sum(COUNTS)]
     divisor = 4 if large else 1

@@ -1,4 +1,4 @@
-"""The level of the posterior's variance, before the held-out errors calibrate the noise.
+"""The overall size (the *level*) of the posterior's variance, before the noise is calibrated.
 
 The gradient kernel gives the linearized network's posterior variance at the kept validation
 positions, once after all the kept training positions and once after a quarter of them. A power law
@@ -70,12 +70,12 @@ def fit_level(
     mean_square: Tensor,
     known_noise: Tensor | None,
 ) -> tuple[Tensor, bool]:
-    """Return a factor ``(C,)`` on each part of the mean's variance, and whether the level is free.
+    """Return a factor ``(C,)`` on each part of the mean's variance, and whether it is only a guess.
 
     The first of the ``parts`` ``(N, K, C)`` is the posteriors' variance. Any second is the
     networks' disagreement, or the square of one network's correction. ``mean_square`` ``(K,)`` is
-    the held-out squared error. The level is free, for the calibration to fit, unless the kernel has
-    set it.
+    the held-out squared error. Unless the gradient kernel has set the factors, they are a guess,
+    which the later calibration is free to change.
     """
 
     def share_of(variance: Tensor) -> Tensor:

@@ -52,16 +52,17 @@ class Epistemic(NamedTuple):
 
 
 class MixtureModel(Regressor):
-    """Maps covariates to the variation of the mixture's parameters around ``bias`` ``(Q, K)``.
+    """Maps a network's features to the input-dependent part of the mixture's parameters.
 
-    ``rounding`` ``(K,)`` is the variance of the labels' rounding, which each component includes.
+    That part, the *variation*, is added to the constants ``bias`` ``(Q, K)``. ``rounding`` ``(K,)``
+    is the variance of the labels' rounding, which each component includes.
     """
 
     bias: Tensor
     rounding: Tensor
 
     def bias_like(self, variation: Tensor) -> Tensor:
-        """Return the bias as ``(Q, ..., K)``, for a variation ``(..., K, P)``."""
+        """Return the constant parameters as ``(Q, ..., K)``, given a variation ``(..., K, P)``."""
         return self.bias.view(len(self.bias), *[1] * (variation.ndim - 2), -1).to(variation)
 
     def components(self, variation: Tensor, posterior: Tensor) -> Components:

@@ -35,7 +35,7 @@ class _Average(NamedTuple):
     mean : Tensor
         ``(..., K)``.
     parameters : Tensor
-        The noise model's parameters, from the first network's readout.
+        The noise model's parameters, from the first network's features.
     spread : Tensor
         The posteriors' average variance or covariance, or a root of that, as the ``Method`` asks.
     disagreement_root : Tensor
@@ -83,21 +83,26 @@ class NetworkAverage(Linearized):
 
     @property
     def _has_local(self) -> bool:
-        """Whether covariances include the local error. Fits stored in formats 2 and 3 have none."""
+        """Whether covariances include error beyond the posteriors; not in formats 2 and 3."""
         return isinstance(self.noise, NoiseModel)
 
     @property
     def root_sizes(self) -> list[int]:
-        """The number of the root's columns for each member's posterior, and then for the rest."""
+        """The widths of the blocks of columns in a root of the epistemic covariance.
+
+        There is a block for each network's posterior, and a last one for their disagreement, the
+        mean's known error and the local error.
+        """
         count = len(self.members)
         targets = self.members[0].fit.n_targets
         others = (count if count > 1 else 0) + self._has_local * (1 + targets * FEATURES)
         return [*(fitted.root_size for fitted in self.members), others]
 
     def colour(self, noise: Tensor) -> Tensor:
-        """Map standard normal draws for the root's columns to coefficients of the ``"gradients"``.
+        """Map standard normal draws to coefficients of the linearized mean's gradients.
 
-        Each member's part becomes a centred draw from its posterior. The rest is unchanged.
+        The ``noise`` has one entry for each column of the epistemic covariance's root. Each
+        network's part becomes a centred draw from its posterior. The other entries are unchanged.
         """
         *parts, rest = noise.split(self.root_sizes, -1)
         return torch.cat([*(m.posterior.colour(p) for m, p in zip(self.members, parts)), rest], -1)
@@ -160,7 +165,7 @@ class NetworkAverage(Linearized):
         grad: bool,
         kept: list[PredictedRows] | None = None,
     ) -> _Average:
-        """Return ``_averaged`` for all the batches, joined along the rows."""
+        """Return the networks' average prediction for all the batches, joined along the rows."""
         # Each batch goes through all the networks before the next, since a loader may shuffle.
         inputs = filter(self.network.batches.rows, batches)
         return _Average._make(join(self._averaged(x, method, grad, kept) for x in inputs))
@@ -199,7 +204,11 @@ class NetworkAverage(Linearized):
     def _roots(
         self, batches: Iterable[Inputs], method: Method, differentiable: bool
     ) -> tuple[Tensor, Tensor, Tensor, LocalError]:
-        """Return the mean, the noise variance, a root without the local error, and that error."""
+        """Return the mean, the noise variance, and the epistemic covariance in two parts.
+
+        One is a root of its low-rank and posterior terms, and the other a ``LocalError`` for the
+        rest.
+        """
         inputs = filter(self.network.batches.rows, batches)
         each = (self._with_root(x, method, differentiable) for x in inputs)
         mean, noise, root, std, features = join(each)
@@ -208,7 +217,8 @@ class NetworkAverage(Linearized):
     def over(self, batches: Iterable[Inputs], method: Method, differentiable: bool) -> TensorTuple:
         """Return the mean, the noise variance, and the epistemic variance, covariance or root.
 
-        ``method`` says which. A root includes the local error only for outputs without positions.
+        ``method`` says which. For outputs with positions, a root leaves out the local error: the
+        epistemic error that neither the posteriors nor the networks' disagreement give.
         """
         if self.noise is None:
             return self.members[0].over(batches, method, differentiable)

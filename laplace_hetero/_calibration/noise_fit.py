@@ -16,9 +16,10 @@ def fit_noise(
 ) -> tuple[NoiseModel, Tensor]:
     """Return the noise model, and a factor ``(C,)`` on each part of the mean's variance.
 
-    Exact values get their probabilities first. The mixture is then fitted to the other labels, and
-    distilled. The ``residuals`` ``(N, K)`` are those of the mean that the predictor will have. The
-    model counts all of its spread as noise, until ``with_share`` changes that.
+    Values that many labels equal exactly get their probabilities first. The mixture is then fitted
+    to the other labels, and distilled. The ``residuals`` ``(N, K)`` are those of the mean that the
+    predictor will have. The model counts all of its spread as noise, until ``with_share`` changes
+    that.
     """
     y = sample.positions.y
     weight = sample.positions.weight

@@ -1,13 +1,16 @@
 """The distribution of the labels around a trained network's output.
 
-It is the fitted Gaussian mixture, beside the probabilities of any exact values. If the network's
-mean is kept, the whole distribution is moved until it has that mean, and the square of the move is
-added to each component's variance, as epistemic. An exact value then becomes a narrow Gaussian,
-whose standard deviation is the size of the move.
+It is the fitted Gaussian mixture, beside the probabilities of any *exact values*: values that many
+labels equal, such as 0 or the network's own output.
 
-With ``bounds`` or ``refit_mean`` nothing is moved. A fixed value is then a point mass, and the mean
-is that of the distribution. With bounds the mixture is clipped, and each component's clipped
-variance is split into aleatoric and epistemic in the ratio that it had before.
+By default the predictive mean must be the network's output. So the whole distribution is moved
+until it has that mean, and the square of the move is added to each component's variance, as
+epistemic. An exact value then becomes a narrow Gaussian, whose standard deviation is the size of
+the move.
+
+With ``bounds`` or ``refit_mean`` nothing is moved. An exact value such as 0 is then a point mass,
+and the mean is that of the distribution. With bounds the mixture is clipped, and each component's
+clipped variance is split into aleatoric and epistemic in the ratio that it had before.
 """
 
 import math
@@ -105,7 +108,7 @@ class NoiseModel(nn.Module):
 
     @property
     def is_direct(self) -> bool:
-        """Whether the aleatoric and epistemic variances need only a distilled mixture's moments."""
+        """Whether both variances follow from a distilled mixture's mean and std alone."""
         is_plain = self.keeps_mean and self.chances is None
         return is_plain and isinstance(self.mixture, DistilledMixture)
 
@@ -133,7 +136,10 @@ class NoiseModel(nn.Module):
         return cls(mixture, chances, *rest)
 
     def with_share(self, share: Tensor) -> Self:
-        """Return a copy with this ``noise_share``. A share above 1 widens the mixture instead."""
+        """Return a copy in which this share of the mixture's variance is aleatoric.
+
+        A share above 1 widens the mixture instead.
+        """
         state = self.state()
         bias = state["mixture"]["bias"].clone()
         bias[0] += share.clamp(min=1).log().to(bias) / 2
@@ -141,10 +147,10 @@ class NoiseModel(nn.Module):
         return self.from_state(state | {"noise_share": share.clamp(max=1)})
 
     def read(self, covariates: Tensor) -> Tensor:
-        """Map a readout ``(..., F)`` to the ``parameters`` ``(..., K, P)`` of the other methods.
+        """Map features ``(..., F)`` to the ``parameters`` ``(..., K, P)`` of the other methods.
 
-        Those are the mixture's variation, and then the probabilities of any exact outcomes and
-        their variances.
+        Those are the input-dependent part of the mixture's parameters, and then the probabilities
+        of any exact values and their variances.
         """
         variation = self.mixture(covariates)
         if self.chances is None:

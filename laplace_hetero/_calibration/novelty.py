@@ -3,7 +3,7 @@
 A Gaussian is fitted to each layer's features on the training rows. A row's *signals* are its log
 Mahalanobis distance in each layer and its predicted log noise. Its score is a soft maximum of the
 standardized signals, and its conformal p-value is that score's rank among the validation rows'. A
-row's *summary* is its readout, or the readout's mean and spread over its positions.
+row's *summary* is its vector of features, or their mean and spread over its positions.
 """
 
 from collections.abc import Callable
@@ -67,7 +67,7 @@ def _signals(layers: list[dict[str, Tensor]], summaries: Tensor, log_noise: Tens
 
 
 def _score(z: Tensor) -> Tensor:
-    """Return a soft maximum of the signals, so that an ordinary one hides no unusual one."""
+    """Return a soft maximum of standardized anomaly signals, so that any high one shows."""
     layers = z.shape[1] - 1
     shares = z.new_tensor([(1 - _NOISE_SHARE) / layers] * layers + [_NOISE_SHARE])
     return (z + shares.log()).logsumexp(1)
@@ -94,9 +94,10 @@ def _gaussian(columns: Tensor, summaries: Tensor, generator: torch.Generator) ->
 def novelty_of(
     train: Tensor, valid: Tensor, columns: list[Tensor], log_noise: Callable[[Tensor], Tensor]
 ) -> Novelty:
-    """Fit the layers' Gaussians on the summaries ``train``, and score the summaries ``valid``.
+    """Fit a Gaussian to each layer's features in ``train``, and score the rows of ``valid``.
 
-    ``columns`` lists each layer's columns, and ``log_noise`` maps summaries to their log noise.
+    Both have one vector for each row. ``columns`` lists each layer's columns, and ``log_noise``
+    maps such vectors to their log noise variance.
     """
     generator = torch.Generator().manual_seed(0)
     layers = [_gaussian(of_layer, train, generator) for of_layer in columns]

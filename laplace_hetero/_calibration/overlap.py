@@ -37,7 +37,7 @@ def row_keys(y: Tensor, weight: Tensor, mean: Tensor) -> Tensor:
 
 
 class KeyCollector:
-    """Records the keys and weights of a loader's labelled rows.
+    """Records the hash keys and the weights of a loader's labelled rows, to find copies.
 
     It serves as the ``reweigh`` of ``Reader.stream``, and returns the weights unchanged.
     """

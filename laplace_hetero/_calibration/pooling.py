@@ -75,7 +75,7 @@ def pooled(
 
 
 def pooled_alike(each: MemberPrediction, weights: Tensor) -> MemberPrediction:
-    """Pool networks of one kind, with a disagreement that means the same for two as for many.
+    """Pool similar networks, with a disagreement that means the same for two as for many.
 
     It estimates the squared distance of a further such network from their average. For ``M`` equal
     weights, that is ``1 + 1 / M`` times their unbiased variance.

@@ -23,7 +23,7 @@ class Positions(NamedTuple):
     Attributes
     ----------
     covariates : Tensor
-        The first network's readout, ``(N, F)``.
+        The first network's features, from which the noise is predicted, ``(N, F)``.
     y, weight : Tensor
         ``(N, K)`` in float64. A missing label is replaced by the networks' mean, with weight 0.
     means : Tensor

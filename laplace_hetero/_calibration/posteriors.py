@@ -38,7 +38,7 @@ def _units(source: Source) -> list[WeightUnits]:
 
 
 def _precision(scale: Scale, positions: Positions) -> Tensor:
-    """Return the noise's inverse variance ``(N, K)`` at these positions, by the rough scale."""
+    """Return the noise's inverse variance ``(N, K)``, by the preliminary noise model ``scale``."""
     return scale(positions.covariates) ** -2
 
 
@@ -188,7 +188,7 @@ def posterior_variance(
         return total / len(members)
 
     def with_variance(positions: Positions) -> Positions:
-        """Put the variance in the Jacobians' place, so that the reservoir carries it along."""
+        """Store the variance in the Jacobians' field, so that it is subsampled with the rows."""
         return positions._replace(jacobians=[Jacobian([Block(average(positions).unsqueeze(1))])])
 
     if sample.positions.jacobians:

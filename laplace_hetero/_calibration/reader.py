@@ -43,7 +43,7 @@ class Reader:
         return network.readout.covariates(parts)
 
     def reliable(self) -> tuple[Readout, Tensor]:
-        """Return the readout without the layers that failed, and a mask of the columns it keeps."""
+        """Return the choice of features without the failed layers, and a mask of its columns."""
         readout = self.network.readout
         layout = self.network.layout
         widths = readout.widths(layout)

@@ -51,7 +51,11 @@ class Regressor(nn.Module):
         return dict(self._buffers)
 
     def reduced(self, covariates: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the clipped, projected covariates, and the centred log sizes ``(..., K, H)``."""
+        """Return the clipped, projected covariates, and the centred log sizes ``(..., K, H)``.
+
+        The sizes are those of each target's output and gradient, to which the noise may be
+        proportional.
+        """
         inputs = covariates.clamp(*self.ends.unbind()).sub_(self.center)
         if self.basis is not None:
             inputs = inputs @ self.basis
@@ -59,7 +63,7 @@ class Regressor(nn.Module):
         return inputs, sizes - self.size_center
 
     def of_reduced(self, inputs: Tensor, sizes: Tensor) -> Tensor:
-        """Return the outputs for the results of ``reduced``."""
+        """Return the outputs for covariates that ``reduced`` has already clipped and projected."""
         targets, n_linear, _ = self.size_slopes.shape
         widths = [len(self.hidden_bias), targets * n_linear]
         units, direct = linear(inputs, self.weight).split(widths, -1)

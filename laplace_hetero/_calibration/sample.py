@@ -194,7 +194,7 @@ def _open_and_choose(
 
 
 class _Pass(NamedTuple):
-    """The sample of one loader. The fields are as in ``Sample``."""
+    """What one pass keeps of one loader. The fields are as in ``Sample``."""
 
     positions: Positions
     share: float

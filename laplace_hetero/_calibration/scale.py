@@ -38,7 +38,10 @@ class Errors(NamedTuple):
 
     @property
     def unit(self) -> Tensor:
-        """The root of each target's median squared residual, ``(K,)``; 1 if it has no errors."""
+        """Each target's typical absolute residual ``(K,)``, or 1 if it has no errors.
+
+        That is the root of its median squared residual.
+        """
         return typical_square(self.residuals, self.weight).nan_to_num(1.0).sqrt()
 
     def examples(self, labels: Tensor) -> tuple[Projection, Examples]:
@@ -63,7 +66,7 @@ class Errors(NamedTuple):
 
 
 def typical_square(residuals: Tensor, weight: Tensor) -> Tensor:
-    """Return each target's median squared residual ``(K,)``, without those of 0; NaN for none."""
+    """Return each target's median nonzero squared residual ``(K,)``, or NaN if all are 0."""
     squares = residuals.square().where((weight > 0) & (residuals != 0), torch.nan)
     return nanmedian(squares)
 

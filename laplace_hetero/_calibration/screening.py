@@ -30,7 +30,7 @@ _HOPELESS = 30.0
 
 
 def screened(sample: Sample, scale: Scale) -> Sample:
-    """Return the sample with a weight of 0 for each wild label.
+    """Return the sample with a weight of 0 for each wild label: one that is plainly an error.
 
     A ``DataWarning`` names the loader, row and value of the first few. Another names labels that
     would be wild but have up to ten different values; those are kept as rare events.

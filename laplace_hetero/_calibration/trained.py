@@ -1,11 +1,13 @@
 """``add_error_bars``: error bars for a network that was trained without them in mind.
 
 1. Run the network over both loaders, and keep residuals and features (``sample.py``).
-2. Learn the errors' scale roughly, and leave out wild labels (``scale.py``, ``screening.py``).
+2. Learn the errors' scale roughly, and leave out labels that are plainly errors (``scale.py``,
+   ``screening.py``).
 3. Estimate the mean's remaining error by a ridge regression in the linearized network, unless only
    a last layer is covered or there are several networks (``correction.py``).
 4. Build the Laplace posterior of the mean, with its prior by evidence (``posteriors.py``), and
-   scale it to the level that all the weights give (``gradients.py``, ``level.py``).
+   scale its variance to that of a Gaussian process on the gradients in all the weights
+   (``gradients.py``, ``level.py``).
 5. Learn a mixture of the errors and the probabilities of any exact values from the features, and
    calibrate them on the validation rows (``noise_fit.py``).
 6. Estimate the labels' noise, and count the rest of the mixture's spread as epistemic
@@ -14,11 +16,11 @@
    (``novelty.py``).
 
 For the posterior covariance ``Sigma``, the mean's gradient ``g`` and the step ``delta`` of the
-ridge regression, the variance of the mean is ``c g^T Sigma g + d (g^T delta)^2``. The second term
+ridge regression, the variance of the mean is ``c g^T Sigma g + k (g^T delta)^2``. The second term
 is absent without that step. With ``refit_mean`` the step is always fitted and is taken, so the term
-is absent too. For several networks their disagreement takes its place. The factors ``c`` and ``d``
-are calibrated in step 5, under a tight prior if the gradient kernel has set the level, and
-otherwise under a weak one.
+is absent too. For several networks their disagreement takes its place. The factors ``c`` and ``k``
+are calibrated in step 5, under a tight prior if step 4 has scaled the posterior, and otherwise
+under a weak one.
 """
 
 from collections.abc import Sequence
@@ -73,6 +75,10 @@ def add_error_bars(
     calibrated on the validation rows. Its aleatoric variance is the labels' noise, which is
     estimated from the gradients in all the weights. The rest is epistemic, and grows away from the
     data as a Laplace posterior's does. Print the result to see what was chosen.
+
+    A structure's own arguments, such as ``n_subset``, need its name in ``hessian_structure``. With
+    a last layer or a subnetwork as ``subset_of_weights``, the validation rows decide how much of
+    the epistemic variance follows the posterior.
 
     Parameters
     ----------

@@ -132,7 +132,10 @@ def compare_structures(
 
 
 def _default_structures(model: nn.Module, with_gp: bool) -> list[tuple[str, str]]:
-    """Return the pairs ``(subset, structure)`` to compare; the last layer's if all is frozen."""
+    """Return the ``(subset, structure)`` pairs to compare.
+
+    A model without trainable weights gets only those of the last layer.
+    """
     pairs = list(_DEFAULT)
     if with_gp:
         pairs += [("last_layer", "gp"), ("all", "gp")]

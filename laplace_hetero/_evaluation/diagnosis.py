@@ -107,7 +107,7 @@ def _verdict_without_fault(rows: list[Row], n_rows: int) -> str:
 
 
 def _verdict(rows: list[Row], n_rows: int, was_calibrated: bool) -> str:
-    """Name the gravest fault, and a remedy that the predictor has not had yet."""
+    """Name the gravest fault, and a remedy that was not already applied to the predictor."""
     order = ["group", "target", "side", "level", "noise fifth", "total"]
     flagged = sorted((row for row in rows if row["flagged"]), key=lambda r: order.index(r["group"]))
     if not flagged:

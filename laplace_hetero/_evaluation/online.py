@@ -46,9 +46,11 @@ class Intervals(Protocol):
 class _State(NamedTuple):
     """What a tracker has learned. The first four fields have one entry for each of a row's outputs.
 
-    The log multiplier is ``log_scale + correction``. ``seen`` counts the labels, and ``covered``
-    those inside their intervals. ``keys`` and ``issued`` hold the fingerprints of recent rows and
-    the log multipliers that they got, newest first.
+    The intervals are stretched by ``exp(log_scale + correction)``, where the first term follows the
+    errors' recent size, and the second rises at each miss. ``seen`` counts the labels, and
+    ``covered`` those inside their intervals. For recent rows, newest first, ``keys`` holds the
+    predicted mean and standard deviation that identify each, and ``issued`` the log stretch that it
+    got.
     """
 
     log_scale: Tensor

@@ -342,7 +342,10 @@ class LaplaceAttributes(ParametricLaplace):
         return log_prob + 0.5 * (log_det - sum(self.covered_sizes) * math.log(2 * math.pi))
 
     def functional_variance(self, Js: Tensor) -> Tensor:
-        """Return ``J Sigma J^T`` for each row's Jacobian: ``(..., C, P)`` to ``(..., C, C)``."""
+        """Return ``J Sigma J^T`` for each row's Jacobian: ``(..., C, P)`` to ``(..., C, C)``.
+
+        ``C`` is the number of outputs, as in laplace-torch.
+        """
         with standard_modes(self._device, torch.is_grad_enabled()):
             vectors = self.fitted_model.posterior.whiten(Js)
             return vectors @ vectors.mT

@@ -80,6 +80,9 @@ class HeteroLaplace(Stored, LaplaceAttributes):
 
         If it fails or is interrupted, the earlier posterior stays as it was.
 
+        With ``override=False``, two fits at the same weights equal one fit of all their rows, and a
+        warning says if the weights have changed in between.
+
         Parameters
         ----------
         train_loader : iterable
@@ -238,6 +241,9 @@ class HeteroLaplace(Stored, LaplaceAttributes):
     ) -> HeteroscedasticPredictive:
         """Predict each target's distribution, split into aleatoric and epistemic variance.
 
+        Moments that overflow raise an error. With ``method="sampling"``, all the rows of a later
+        draw come from one of the ``n_samples`` networks.
+
         Parameters
         ----------
         x : Tensor, mapping or DataLoader
@@ -390,7 +396,11 @@ class HeteroLaplace(Stored, LaplaceAttributes):
     # Storing a fit.
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the fit as tensors and plain values, without the model or any training row."""
+        """Return the fit as tensors and plain values, without the model.
+
+        It holds no training row, except under ``"gp"``, which stores its subset's inputs to each
+        covered layer.
+        """
         return checkpoint.save(self.fitted_model) | {"enable_backprop": bool(self.enable_backprop)}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:

@@ -88,7 +88,7 @@ class HeteroLowRankLaplace(HeteroLaplace, laplace.LowRankLaplace):
 
     @contextmanager
     def _with_stored(self, settings: dict[str, Any]) -> Iterator[None]:
-        """Assign ``_stored_settings``, and restore the earlier ones if the block raises."""
+        """Adopt a checkpoint's settings, and restore the earlier ones if the block raises."""
         earlier = self._stored_settings
         self._stored_settings = settings
         try:

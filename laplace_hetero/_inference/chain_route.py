@@ -63,10 +63,10 @@ def _agree(found: Tensor, expected: Tensor) -> bool:
 
 
 def confirmed_route(predictor: Predictor) -> ChainRoute | None:
-    """Return a ``ChainRoute`` if it matches the ``predictor`` on synthetic rows, or else None.
+    """Return the autograd-free predictor if it matches ``predictor`` on made-up rows, or else None.
 
-    The ``predictor``'s noise function must be the identity, so that the noise model's input
-    features are compared too.
+    The ``predictor`` must return the noise model's input features in place of a noise variance, so
+    that those are compared too.
     """
     network = predictor.network
     module = chain_module(network, predictor.posterior)

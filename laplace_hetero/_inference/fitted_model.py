@@ -204,7 +204,7 @@ class FittedModel(Linearized):
             return head_moments(self.posterior, head.link, head.linear.weight, head.linear.bias)
 
     def _new_chain_route(self) -> ChainRoute | None:
-        """Build the ``ChainRoute``, or return None if the model cannot have one."""
+        """Build the autograd-free predictor, or return None if the model cannot have one."""
         if self.network.is_natural or self.total_shift is not None:
             return None
         with self.predictor(noise=torch.clone) as predictor:
@@ -212,7 +212,7 @@ class FittedModel(Linearized):
 
     @cached_property
     def chain_route(self) -> ChainRoute | None:
-        """The autograd-free predictor, or None unless a multilayer perceptron gains by it."""
+        """The autograd-free predictor for a multilayer perceptron, or None if it does not apply."""
         is_light = self.fit.approximation.structure == "kron" or self.network.size <= _FEW_WEIGHTS
         if not is_light:
             return None
@@ -231,7 +231,7 @@ class FittedModel(Linearized):
 
     @property
     def root_size(self) -> int:
-        """The number of columns in the root of the posterior covariance; a ``bias`` adds one."""
+        """The number of columns in a root of the weights' covariance, plus one for a ``bias``."""
         return sum(self.sizes) + (self.bias is not None)
 
     def pilots(self) -> Tensor:
@@ -318,7 +318,7 @@ class FittedModel(Linearized):
         noise: Noise,
         kept: PredictedRows | None,
     ) -> TensorTuple:
-        """Apply a ``Predictor`` method to one batch, through the ``chain_route`` where possible."""
+        """Apply a ``Predictor`` method to one batch, without autograd where that is possible."""
         is_single = method == "covariances" and self.fit.n_targets == 1
         if (method == "marginals" or is_single) and self.chain_route is not None:
             parts = self.chain_route.marginals(x, noise, kept)

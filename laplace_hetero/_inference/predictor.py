@@ -235,7 +235,7 @@ class Predictor:
         )
 
     def summaries(self, chunk: Chunk) -> TensorTuple:
-        """Return one vector for each row, which summarizes its positions' readout features."""
+        """Return one vector for each row, which summarizes the noise model's input features."""
         covariates = self._covariates(chunk, self._jacobian(chunk))
         return (summaries(covariates, chunk.x, self.network.readout.axes),)
 

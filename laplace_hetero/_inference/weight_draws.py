@@ -64,7 +64,11 @@ class WeightDraws(NamedTuple):
         return predictor.over_kept(self.kept, times).reshape(*self.shape, -1)
 
     def draws(self, count: int, generator: torch.Generator | None, apart: bool) -> Tensor:
-        """Return centred draws ``(S, N, ..., K)``, with independent targets if ``apart``."""
+        """Return centred draws ``(S, N, ..., K)``, with independent targets if ``apart``.
+
+        With at least as many draws as values, a root of the values' covariance replaces drawn
+        weights, if that root is small enough.
+        """
         values = self.shape.numel()
         targets = self.shape[-1]
         apart = apart and targets > 1 and not self.separates_targets

@@ -188,12 +188,12 @@ class ClippedMixture(NamedTuple):
         return torch.cat(results, 1).view(shape)
 
     def _knots(self) -> Tensor:
-        """Return the knots of all the components, sorted, ``(n, G)``, before the warp."""
+        """Return a sorted grid ``(n, G)`` of points across all the components, before the warp."""
         knots = self.locs.unsqueeze(-1) + self.scales.unsqueeze(-1) * self.locs.new_tensor(_KNOTS)
         return knots.flatten(1).sort().values
 
     def _interpolated_quantiles(self, scores: Tensor) -> Tensor:
-        """Return the quantiles at normal ``scores`` ``(S, n)``, interpolated between the knots."""
+        """Return the quantiles at normal ``scores`` ``(S, n)``, interpolated on a grid."""
         knots = self._knots()
         levels = self._mixture_cdf(knots.T).T.contiguous()
         least = 4 * torch.finfo(knots.dtype).eps
@@ -232,8 +232,8 @@ class ClippedMixture(NamedTuple):
     def _quadrature_rule(self, *cuts: Tensor) -> tuple[Tensor, Tensor]:
         """Return Gauss-Legendre nodes and weights ``(G, n)`` for integrals over the target.
 
-        Panels end at the knots, the point masses and the ``cuts``, each ``(n,)``, so the integrand
-        may jump there.
+        Panels end at fixed quantiles of each component, at the point masses and at the ``cuts``,
+        each ``(n,)``, so the integrand may jump there.
         """
         edges = torch.cat([self.warp(self._knots().T), self.values.T, *(cut[None] for cut in cuts)])
         edges = edges.sort(0).values

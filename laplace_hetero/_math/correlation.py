@@ -1,4 +1,7 @@
-"""The correlation of a row's targets, from standardized held-out errors."""
+"""The correlation of a row's targets, from standardized held-out errors.
+
+``H`` counts the orders of a Hermite expansion.
+"""
 
 import torch
 from torch import Tensor

@@ -28,7 +28,7 @@ def hartley(values: Tensor, axes: int) -> Tensor:
 
 
 def bands_of(sizes: torch.Size, counts: torch.Size, device: torch.device) -> Tensor:
-    """Return the flat index of the band of each Hartley coefficient, for positions of ``sizes``.
+    """Return the flat index of each Hartley coefficient's frequency band, for axes of ``sizes``.
 
     ``counts`` has the number of bands along each axis. There, band 0 is frequency 0, band 1 is the
     highest octave, and the last band also takes all the lower octaves.
@@ -126,7 +126,7 @@ class Coupling(NamedTuple):
         return factor.sqrt() * level + rest.sqrt() * (scores - level)
 
     def damped(self, errors: Tensor, std: Tensor) -> Tensor:
-        """Return drawn ``errors`` with each band multiplied by its ``damping``.
+        """Return drawn ``errors`` with each band of frequencies multiplied by its ``damping``.
 
         Positions whose ``std`` is under a thousandth of the row's mean ``std`` are left unchanged.
         """
@@ -153,7 +153,7 @@ class Coupling(NamedTuple):
         return blocks if blocks.ndim == 2 else blocks.flatten(0, -3).mean(0)
 
     def suited_to(self, std: Tensor) -> "Coupling":
-        """Return the copula, without its bands if ``std`` has too few position axes for them."""
+        """Return the copula, over the targets alone if ``std`` has too few axes of positions."""
         if std.ndim < self.axes + 2:
             return self._replace(bands=None, damping=None)
         return self
@@ -180,7 +180,7 @@ class Coupling(NamedTuple):
         return white @ root.T.to(white)
 
     def _band_roots(self, sizes: torch.Size, device: torch.device) -> tuple[Tensor, Tensor]:
-        """Return each coefficient's band, and a Cholesky factor of each band's covariance."""
+        """Return each Hartley coefficient's frequency band, and each band's covariance root."""
         assert self.bands is not None
         band = bands_of(sizes, self.bands.shape[:-2], device)
         covariances = self.bands.to(device).flatten(0, -3)

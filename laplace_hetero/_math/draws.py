@@ -39,8 +39,11 @@ class Sampler(NamedTuple):
     def joint_rows(self, error: MeanError, count: int, generator: torch.Generator | None) -> Tensor:
         """Return draws ``(S, ...)`` whose rows are correlated through the ``error`` of the mean.
 
-        A value's normal score is the sum of fresh noise, the local error and the spanned error,
-        each weighted by the root of its share of the variance.
+        A value's normal score is the sum of fresh noise and the parts of the mean's error
+        (``mean_error.py``), each weighted by the root of its share of the variance. Each value
+        keeps its own distribution, apart from any damping over positions. The shares are relative
+        to the squared slope of its quantile function, so that two rows' draws have the covariance
+        of their means.
         """
         coupling = self.coupling
         std = self.layout.inward(self.std).detach()

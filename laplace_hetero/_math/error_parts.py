@@ -1,4 +1,7 @@
-"""Covariances of the three parts of a predicted mean's error, which ``mean_error.py`` defines."""
+"""Covariances of the three parts of a predicted mean's error, which ``mean_error.py`` defines.
+
+``C`` counts the columns of the low-rank part, and ``L`` the positions along the last axis.
+"""
 
 from typing import NamedTuple
 
@@ -12,10 +15,11 @@ from .split import Split
 
 
 class ErrorParts(NamedTuple):
-    """The arguments of ``MeanError`` that follow from a prediction's variance decomposition.
+    """The parameters of the three independent parts of a predicted mean's error.
 
-    ``gain`` ``(..., K)`` multiplies the posterior's draws, ``columns`` ``(..., K, C)`` is a root of
-    the second part's covariance, and ``local`` ``(..., K)`` is the variance of the local error.
+    ``gain`` ``(..., K)`` multiplies the first, the posterior's draws. ``columns`` ``(..., K, C)``
+    is a root of the covariance of the second, low-rank part: known errors and the disagreement of
+    several networks. ``local`` ``(..., K)`` is the variance of the rest, the local error.
     """
 
     gain: Tensor
@@ -28,10 +32,11 @@ class ErrorParts(NamedTuple):
         return (self.local + torch.finfo(self.local.dtype).tiny).sqrt()
 
     def with_bounded_totals(self, variance: Tensor) -> "ErrorParts":
-        """Shrink the ``columns`` until they fit the variance of a row's total over its positions.
+        """Limit the low-rank error, whose root is ``columns``, in a row's sum over its positions.
 
-        The bound is the total's variance under the copula, for errors with this elementwise
-        ``variance``. The variance that the columns lose is added to the local error.
+        That sum's variance may not exceed the one that the copula gives errors with this
+        elementwise ``variance``. The variance that is taken from the low-rank error goes to the
+        local error, the part that is neither low-rank nor drawn from the weights.
         """
         coupling = self.coupling.suited_to(variance)
         if not coupling.axes:
@@ -50,7 +55,7 @@ class ErrorParts(NamedTuple):
         return spanned + std * self.coupling.target_correlation(self.gain) * std.mT
 
     def spanned_root(self, posterior: Tensor) -> Tensor:
-        """Return a covariance root ``(..., K, R)`` of the error without its local part.
+        """Return a covariance root ``(..., K, R)`` of the posterior's and the low-rank error.
 
         ``posterior`` is a root of the posterior covariance of the means.
         """
@@ -60,7 +65,7 @@ class ErrorParts(NamedTuple):
 def error_parts(
     found: Split, variance: Tensor, columns: Tensor, inflation: float, coupling: Coupling
 ) -> ErrorParts:
-    """Divide the epistemic variance of ``found`` among the three parts of the mean's error.
+    """Divide the epistemic variance of ``found`` into a posterior, a low-rank and a local part.
 
     ``variance`` ``(..., K)`` is the posterior variance of the mean, and ``columns`` ``(..., K, C)``
     a root of the networks' disagreement. The posterior is right for one row, but its variance is
@@ -76,7 +81,7 @@ def error_parts(
 
 
 class LocalError(NamedTuple):
-    """The covariance of the local error, in factored form.
+    """The factored covariance of the local error: what neither weights nor low-rank terms give.
 
     ``std`` ``(N, ..., K)`` is its standard deviation, ``features`` ``(N, D)`` is a root of the
     correlation between rows, and ``coupling`` gives the correlation within a row.

@@ -1,4 +1,7 @@
-"""Hermite expansions of quantile functions, and the covariance of a Gaussian copula's draws."""
+"""Hermite expansions of quantile functions, and the covariance of a Gaussian copula's draws.
+
+``H`` counts the orders of an expansion.
+"""
 
 import math
 from collections.abc import Callable

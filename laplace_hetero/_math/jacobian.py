@@ -61,7 +61,7 @@ class Jacobian(NamedTuple):
 
     @property
     def groups(self) -> int:
-        """The number of diagonal blocks in the curvature: ``K`` in the sparse form, else 1."""
+        """The curvature's diagonal blocks: ``K`` if each weight moves one target, and else 1."""
         return self.shape[2] if self.by_target else 1
 
     @property
@@ -71,7 +71,7 @@ class Jacobian(NamedTuple):
 
     @property
     def units(self) -> int:
-        """The size of the last axis of ``grads``, summed over the blocks."""
+        """The length of the gradients at each parameter's layer output, summed over parameters."""
         return sum(block.grads.shape[-1] for block in self.blocks)
 
     def layers(self) -> list[tuple[int, ...]]:
@@ -111,7 +111,7 @@ class Jacobian(NamedTuple):
         return self._map_tensors(lambda g: g * factors.to(g.dtype)[:, None, :, None], lambda a: a)
 
     def expanded(self) -> "Jacobian":
-        """Return the same vectors with the zeros of the sparse form written out."""
+        """Return the same vectors, with explicit zeros for the units of the other targets."""
         if not self.by_target:
             return self
         wide = self._map_tensors(
@@ -135,7 +135,11 @@ class Jacobian(NamedTuple):
             yield chunk.expanded().dense()
 
     def per_unit(self, values: Tensor) -> Tensor:
-        """Sum ``values``, shaped like ``grads``, over directions and targets, giving ``(N, O)``."""
+        """Return the total of ``values`` for each of a layer's ``O`` output units, ``(N, O)``.
+
+        ``values`` has the shape of the gradients at that layer's output, and is summed over their
+        axes of directions (backward passes) and targets.
+        """
         # `R` is 1 or 2, and torch adds two slices faster than it reduces so short an axis.
         total = reduce(torch.add, values.unbind(1))
         if self.by_target or self.shape[2] == 1:
@@ -257,7 +261,7 @@ def in_common_form(jacobians: Sequence[Jacobian]) -> list[Jacobian]:
 
 
 def _shared_layers(jacobians: Sequence[Jacobian]) -> list[tuple[int, ...]]:
-    """Return the runs of blocks that share their ``grads`` in every one of the Jacobians."""
+    """Return the runs of blocks that have the same output gradients in every Jacobian."""
     identities = [[id(block.grads) for block in jacobian.blocks] for jacobian in jacobians]
     runs = groupby(range(len(identities[0])), lambda index: [ids[index] for ids in identities])
     return [tuple(run) for _, run in runs]

@@ -1,4 +1,9 @@
-"""Estimating the labels' noise, by a Gaussian process on the kernel of a network's gradients."""
+"""Estimating the labels' noise, by a Gaussian process on the kernel of a network's gradients.
+
+Each target's labels are modelled with a multiple of that kernel, plus noise in proportion to a
+given scale, and the evidence chooses both sizes. Three kernels are averaged by the held-out labels'
+leave-one-out likelihood, since the evidence favours gradients that were trained on the labels.
+"""
 
 from typing import NamedTuple
 

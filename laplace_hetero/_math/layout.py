@@ -50,11 +50,11 @@ class Layout(NamedTuple):
 
     @property
     def width(self) -> int:
-        """The size of the last axis in the package's layout."""
+        """The number of outputs at each position: ``K`` means, and any ``K`` spreads."""
         return self.parts * math.prod(self.targets)
 
     def inward(self, values: Tensor) -> Tensor:
-        """Convert values from the model's layout to the package's, ``(B, ..., K)``."""
+        """Rearrange values shaped like the model's output to targets last, ``(B, ..., K)``."""
         if values.ndim < 2:  # One target, or a closing `squeeze()` has taken the only row's axis.
             single = self.target_axis is None or self.targets != (1,)
             shape = (1, -1) if single else (-1, 1)
@@ -68,7 +68,7 @@ class Layout(NamedTuple):
         return values.movedim(self.target_axis, -1)
 
     def outward(self, values: Tensor) -> Tensor:
-        """Convert values ``(..., K)`` from the package's layout to the model's."""
+        """Rearrange values ``(..., K)``, with targets last, to the shape of the model's output."""
         if self.target_axis is None:
             return values.squeeze(-1)
         if len(self.targets) > 1:
@@ -94,7 +94,11 @@ class Layout(NamedTuple):
         return blocks.movedim(-1, -3).unflatten(-3, self.targets[:-1])
 
     def picked(self, output: object) -> object:
-        """Return the entry ``key`` of a model's output; with no key, any logits or the output."""
+        """Return the entry ``key`` of a model's output.
+
+        Without a ``key``, return the entry ``"logits"`` of a mapping, and any other output as it
+        is.
+        """
         if self.key is None:
             return natural.unwrap_logits(output)
         if not (isinstance(output, Mapping) and self.key in output):
@@ -103,7 +107,7 @@ class Layout(NamedTuple):
         return output[self.key]
 
     def read(self, output: object) -> Tensor:
-        """Convert a model's raw output to the package's layout, in at least float32.
+        """Rearrange a model's raw output so that the targets are last, in at least float32.
 
         The last axis has the means, followed by the log-precisions if there is a spread.
         """
@@ -140,7 +144,7 @@ class Layout(NamedTuple):
         return output if self.spread is None else output.chunk(2, -1)[0]
 
     def mean_direction(self, output: Tensor) -> Tensor:
-        """Return the direction ``(N, 1, parts, K)`` along which to differentiate for the mean.
+        """Return the output's cotangent ``(N, 1, parts, K)`` that gives the mean's gradient.
 
         ``output`` ``(N, parts K)`` is a result of ``read``. ``natural.py`` defines directions.
         """

@@ -4,6 +4,12 @@ It has three independent parts. The first comes from the posterior over the weig
 a low rank, with ``columns`` for known errors and for the disagreement of several networks. These
 two are the *spanned* error. The third is the *local* error, which the posterior does not span. It
 is correlated between two rows as far as the posterior correlates their means.
+
+For the posterior correlation ``r``, that correlation is ``exp(-8 (1 - r))``. It is approximated by
+512 random Fourier features of 32 fixed posterior draws. Within a row, the local error follows the
+copula.
+
+``C`` counts the columns of the low-rank part.
 """
 
 import math
@@ -55,7 +61,7 @@ def row_coordinates(pilots: Tensor) -> Tensor:
 
 
 def row_features(coordinates: Tensor) -> Tensor:
-    """Return random Fourier features ``(N, D)`` of the ``row_coordinates``.
+    """Return random Fourier features ``(N, D)`` of unit vectors that stand for the rows.
 
     Their inner products are the correlations between the rows' local errors.
     """
@@ -96,7 +102,7 @@ class PosteriorDraws(Protocol):
         """Return centred draws ``(S, N, ..., K)``, with independent targets if ``apart``."""
 
     def coordinates(self) -> Tensor:
-        """Return the unit vector of each row, ``(N, PILOTS)``; see ``row_coordinates``."""
+        """Return unit vectors ``(N, PILOTS)`` whose inner products are about the correlations."""
 
 
 class AveragedDraws(NamedTuple):
@@ -134,18 +140,18 @@ class StoredDraws:
 
 
 class MeanError:
-    """Draws the error of the mean for ``N`` rows. All tensors are in the package's layout.
+    """Draws the error of the mean for ``N`` rows. All tensors have the targets after the positions.
 
     Attributes
     ----------
     posterior : PosteriorDraws
-        The source of the first part.
+        Draws the part of the error that comes from the posterior over the weights.
     variance, gain : Tensor
         ``(N, ..., K)``. The posterior's draws have that variance, and are multiplied by the gain.
     columns : Tensor or None
-        ``(N, ..., K, C)``, a root of the second part's covariance.
+        ``(N, ..., K, C)``, a covariance root of the known errors and the networks' disagreement.
     local : Tensor or None
-        ``(N, ..., K)``, the variance of the local error.
+        ``(N, ..., K)``, the variance of the rest of the error, the local error.
     coupling : Coupling
         The correlation of the local error within a row.
     """
@@ -188,14 +194,14 @@ class MeanError:
 
     @property
     def spanned_variance(self) -> Tensor:
-        """The variance of the error without its local part."""
+        """The variance of the posterior's and the low-rank error, without the local error."""
         variance = self.gain**2 * self.variance
         if self.columns is None:
             return variance
         return variance + self.columns.square().sum(-1)
 
     def spanned(self, count: int, generator: torch.Generator | None, apart: bool) -> Tensor:
-        """Return draws ``(S, N, ..., K)`` of the error without its local part."""
+        """Return draws ``(S, N, ..., K)`` of the sum of the posterior's and the low-rank error."""
         draws = self.gain * self.posterior.draws(count, generator, apart)
         if self.columns is None:
             return draws

@@ -123,7 +123,10 @@ def _mean_and_std(weights: Tensor, locs: Tensor, variances: Tensor) -> tuple[Ten
 
 
 def change_to_moments(variation: Tensor, bias: Tensor) -> Tensor:
-    """Return the term that converts ``variation`` to the same mixture's form by moments."""
+    """Return the term that makes the first two entries of ``variation`` encode std and mean.
+
+    Before, they are the components' log scale and shift. The mixture itself stays the same.
+    """
     _, log_weights, locs, variances, _ = _standardized(variation, bias)
     mean, std = _mean_and_std(log_weights.exp(), locs, variances)
     change = torch.zeros_like(variation)
@@ -133,7 +136,11 @@ def change_to_moments(variation: Tensor, bias: Tensor) -> Tensor:
 
 
 def std_and_mean(variation: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the standard deviation and the mean of a mixture that is given by moments."""
+    """Return the mixture's standard deviation and mean, from parameters that encode them directly.
+
+    The parameters are an input-dependent ``variation`` plus a constant ``bias``. The first two are
+    the log standard deviation, and the inverse ``sinh`` of the mean over the standard deviation.
+    """
     log_std, shift = (variation[:2] + bias[:2]).unbind()
     return log_std.exp(), ((log_std + shift).exp() - (log_std - shift).exp()) / 2
 
@@ -141,7 +148,7 @@ def std_and_mean(variation: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
 def components_by_moments(
     variation: Tensor, bias: Tensor, posterior: Tensor, rounding: Tensor
 ) -> Components:
-    """Return the components of the errors as ``components`` does, for the form by moments."""
+    """Return the errors' ``components``, for parameters that encode the mixture's std and mean."""
     _, log_weights, locs, variances, shares = _standardized(variation, bias)
     weights = log_weights.exp()
     center, unit = _mean_and_std(weights, locs, variances)
@@ -152,11 +159,13 @@ def components_by_moments(
 
 
 def span_of_quantiles(bias: Tensor, score: float) -> float:
-    """Return a bound on the range of the components' quantiles, in units of the narrowest width.
+    """Bound how far apart the components' quantiles lie, in units of the narrowest one's std.
 
-    The quantiles are those at the normal ``score``, and the bound allows for ``1 + spread`` up to
-    10. Adding the mean's error cannot raise the ratio of the widths beyond the larger of the fitted
-    and the default ratio.
+    The bound sets the number of bisection steps for the mixture's quantile. The quantiles are those
+    at the level ``Phi(score)``, and ``bias`` has the mixture's constant parameters. It allows for
+    inputs that spread the components' means by a factor of up to 10. The mean's error widens the
+    components, but cannot raise the ratio of their widths beyond the larger of the fitted ratio and
+    that of the default shape.
     """
     offsets, log_widths = bias[3 + M :].split(M)
     locs = _sinh(offsets)

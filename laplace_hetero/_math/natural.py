@@ -108,7 +108,7 @@ def mean_and_precision(eta: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def mean_direction(mean: Tensor, precision: Tensor) -> Tensor:
-    """Return the direction ``(N, 1, 2, K)`` that gives the gradient of the mean, ``dmean``."""
+    """Return the mean's gradient in ``eta``, ``(N, 1, 2, K)``, as a cotangent to backpropagate."""
     variance = precision.reciprocal()
     return torch.stack([variance, (mean + mean) * variance], 1).unsqueeze(1)
 
@@ -129,7 +129,7 @@ def fisher_directions(mean: Tensor, precision: Tensor, family: NoiseFamily = GAU
 def gradient_direction(
     mean: Tensor, precision: Tensor, y: Tensor, family: NoiseFamily = GAUSSIAN
 ) -> Tensor:
-    """Return the direction of the loss's gradient, ``(N, 1, 2, K)``, for tensors ``(N, K)``."""
+    """Return the loss's gradient in ``eta``, as ``(N, 1, 2, K)``, for tensors ``(N, K)``."""
     score = family.score(mean - y, precision)
     return torch.stack([score, score * (mean + y) + precision.reciprocal()], 1).unsqueeze(1)
 

@@ -1,4 +1,4 @@
-"""Families of symmetric noise with mean 0 and variance 1, and the Gaussian one.
+"""The interface of symmetric noise with mean 0 and variance 1, and its Gaussian case.
 
 A target is ``mean + z / sqrt(tau)``, where ``z`` is the noise and ``tau`` the precision. Every
 method acts elementwise and keeps its argument's dtype and device.

@@ -101,7 +101,7 @@ def is_exact(prediction: HeteroscedasticPredictive, y: Tensor) -> Tensor:
 
 
 def own_multiplier(prediction: HeteroscedasticPredictive, level: float) -> float:
-    """Return about the score at which the prediction's own interval of this ``level`` ends."""
+    """Return the approximate score at the end of the prediction's own interval at ``level``."""
     family = prediction._family if _fitted_marginal(prediction) is None else GAUSSIAN
     return float(family.icdf(prediction.mean.new_tensor((1 + level) / 2)))
 

@@ -24,7 +24,7 @@ class Split(NamedTuple):
     remainder: Tensor | float = 0.0
 
     def with_remainder(self, remainder: Tensor) -> "Split":
-        """Return the moments with ``remainder`` moved from the aleatoric to the epistemic part."""
+        """Return the moments with the variance ``remainder`` moved from aleatoric to epistemic."""
         aleatoric = self.aleatoric - remainder
         epistemic = self.epistemic + remainder
         return self._replace(aleatoric=aleatoric, epistemic=epistemic, remainder=remainder)

@@ -50,7 +50,10 @@ def find_quantile(
 
 
 def _halfway(low: Tensor, high: Tensor) -> Tensor:
-    """Return the midpoint on the ``asinh`` axis, or the plain one if rounding puts it outside."""
+    """Return the midpoint of an interval on the ``asinh`` axis.
+
+    If rounding puts that outside the interval, return the plain midpoint.
+    """
     middle = (0.5 * (low.asinh() + high.asinh())).sinh()
     return torch.where((low < middle) & (middle < high), middle, 0.5 * (low + high))
 

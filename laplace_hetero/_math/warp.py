@@ -104,7 +104,7 @@ class Warp(NamedTuple):
         return (self.center + self.slope * curve).clamp(self.floor, self.ceiling)
 
     def inverse(self, y: Tensor) -> Tensor:
-        """Return the ``z`` that gives ``y`` before the clipping."""
+        """Return the value ``z`` that the warp, without its clipping, maps to ``y``."""
         curve = (y - self.center) / self.slope
         inside = curve.clamp(self._curve(self.low), self._curve(self.high))
         z = torch.where(self.bend == 0, inside, (self.bend * inside).log1p() / self.bend)

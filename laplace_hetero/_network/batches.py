@@ -108,7 +108,7 @@ def aligned_targets(
 ) -> tuple[Tensor, Tensor | None]:
     """Convert targets and weights from the model's ``layout`` to the shape and dtype of ``mean``.
 
-    ``mean`` is in the package's layout. A target of weight 0, which may be NaN, is replaced by the
+    ``mean`` has the targets last. A target of weight 0, which may be NaN, is replaced by the
     mean, so that its residual is zero.
     """
     mean = layout.outward(mean)
@@ -258,7 +258,7 @@ class BatchFormat(NamedTuple):
                 yield index, Batch(x, y, weight)
 
     def read(self, loader: Loader) -> Iterator[tuple[int, Batch]]:
-        """Yield each of a loader's batches with its number, ``parsed`` and then ``trimmed``."""
+        """Yield each batch with its number, as a ``Batch`` without its rows of weight 0."""
         return self.trimmed(self.parsed(loader))
 
     def read_checked(self, loader: Loader) -> Iterator[Batch]:
@@ -297,7 +297,7 @@ class BatchFormat(NamedTuple):
         return not (self.whole or is_record(x))
 
     def rows(self, x: Inputs) -> int:
-        """Return the batch size; 1 for an input that stays whole."""
+        """Return the batch size, or 1 for an input that cannot be sliced, such as one graph."""
         if not self.slices(x):
             return 1
         if isinstance(x, Tensor) and x.ndim:

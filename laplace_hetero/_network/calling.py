@@ -123,7 +123,7 @@ def call(
 def run(
     module: nn.Module, x: Inputs, weights: dict[str, Tensor] | None = None, layout: Layout = NATURAL
 ) -> Tensor:
-    """Return a module's output for ``x`` in the package's layout; by default natural parameters."""
+    """Return a module's output for ``x`` with the targets last; by default natural parameters."""
     return layout.read(call(module, x, weights, layout))
 
 

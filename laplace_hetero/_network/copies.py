@@ -247,7 +247,7 @@ def snapshot(model: nn.Module, widen: bool = False) -> nn.Module:
 
 
 def keep_weights_in_place() -> None:
-    """Do nothing, in place of an RNN's ``flatten_parameters``, which would move shared weights."""
+    """Do nothing. It replaces an RNN's ``flatten_parameters``, which would move shared weights."""
 
 
 def disable_shortcuts(replica: nn.Module) -> None:

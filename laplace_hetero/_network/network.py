@@ -103,11 +103,11 @@ class Network:
 
     @property
     def is_natural(self) -> bool:
-        """Whether the model's output is natural parameters, which include the noise variance."""
+        """Whether the model outputs natural parameters, and so predicts its own noise variance."""
         return isinstance(self.layout, NaturalLayout)
 
     def run(self, module: nn.Module, x: Inputs, weights: dict[str, Tensor] | None = None) -> Tensor:
-        """Run ``module``, a copy of the snapshot, and return its output in the package's layout."""
+        """Run ``module``, a copy of the snapshot, and return its output with the targets last."""
         return run(module, x, weights, self.layout)
 
     def empty(self) -> Tensor:
@@ -178,9 +178,10 @@ class Network:
 
     @cached_property
     def picks(self) -> tuple[list[Tensor], Tensor]:
-        """A subnetwork's sorted indices within each parameter, and a permutation.
+        """The indices of a subnetwork's weights within each parameter tensor, and a permutation.
 
-        The permutation takes the entries so picked, concatenated, into the order of ``columns``.
+        Each tensor's indices are sorted. The permutation takes the weights so selected,
+        concatenated, back into the order of the user's ``subnetwork_indices``.
         """
         assert self.columns is not None
         ordered, source = self.columns.sort()

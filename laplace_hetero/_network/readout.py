@@ -2,6 +2,8 @@
 
 They come from the same pass as the mean: the inputs of several layers, the model's output, the
 position's coordinates, and the sizes of the output and of its gradient.
+
+``C`` counts channels, ``T`` the steps of a sequence, and ``H`` the sizes of each target.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -92,7 +94,7 @@ def _can_pool(x: Inputs, values: Tensor, is_fixed: Callable[[], bool]) -> bool:
 def _gradient_features(
     tap: FeatureSource, jacobian: Jacobian, names: Sequence[str], shape: torch.Size
 ) -> Tensor:
-    """Return the mean's gradient in a tap's weight, summed over output units and targets.
+    """Return the mean's gradient in the ``tap`` layer's weight, summed over units and targets.
 
     ``names`` are those of the Jacobian's blocks, and ``shape`` is that of the output positions.
     """
@@ -106,7 +108,7 @@ def _gradient_features(
 def _layer_features(
     tap: FeatureSource, values: Tensor | None, x: Inputs, shape: torch.Size
 ) -> Tensor | None:
-    """Bring the ``values`` recorded at a tap to the output's positions, ``(*shape, width)``.
+    """Bring the ``values`` recorded at the ``tap`` layer to the positions, ``(*shape, width)``.
 
     Return None if the layer did not run, or ran on another number of rows.
     """
@@ -157,9 +159,10 @@ class Readout(NamedTuple):
     magnitudes: bool = False
 
     def widths(self, layout: Layout) -> list[int]:
-        """Return the number of columns of each tap, and then those of four more groups.
+        """Return the number of columns from each layer, and then those of four more groups.
 
-        The groups are the output, the coordinates, the slots, and the gains with the magnitudes.
+        The groups are the output, the coordinates, the one-hot position, and the logarithms of the
+        gradient's norm and of the output's size.
         """
         taps = [tap.width for tap in self.taps]
         sizes = self.gains * layout.width // layout.parts + self.magnitudes * layout.width
@@ -168,7 +171,8 @@ class Readout(NamedTuple):
     def size_columns(self, layout: Layout) -> Tensor:
         """Return the indices ``(K, H)`` of the columns that may set the scale of a target's noise.
 
-        They are the target's gain, its magnitude, and the log-precision of a model that gives one.
+        They are the logarithms of its gradient's norm and of its output's absolute value, and the
+        log-precision of a model that gives one.
         """
         *taps, outputs, coordinates, slots, _ = self.widths(layout)
         targets = layout.width // layout.parts
@@ -279,7 +283,7 @@ def _coordinates(output: Tensor, axis: int) -> Tensor:
 def _candidate_taps(
     calls: list[Call], x: Inputs, output: Tensor, is_fixed: Callable[[], bool]
 ) -> list[FeatureSource]:
-    """Return a tap for each called layer whose features can be brought to the output positions."""
+    """Return a ``FeatureSource`` for each called layer whose features fit the output positions."""
     shape = output.shape[:-1]
     taps = {}
     for call in calls:

@@ -18,7 +18,7 @@ _STAND_INS = {int: 1, float: 0.5, str: ""}
 
 
 def shapes_of(x: object) -> InputShapes:
-    """Describe an input's containers, shapes and dtypes, and no value but Python booleans."""
+    """Describe an input's containers, shapes and dtypes, keeping no values but Python booleans."""
     if isinstance(x, Tensor):
         if x.dtype in HALF_PRECISION:
             kind = "half"

@@ -38,7 +38,7 @@ _ACTIVATIONS_PER_INPUT = 8
 
 
 class Chunk(NamedTuple):
-    """Some ``rows`` of a batch: their input ``x``, and the ``output`` in the package's layout.
+    """Some ``rows`` of a batch: their input ``x``, and the ``output`` with the targets last.
 
     ``jacobian(directions, pooled)`` gives the gradients in the weights of directions in the output;
     ``pooled`` sums each position's gradients over the targets. ``head`` is set on the closed-form
@@ -106,7 +106,8 @@ class Tracer:
 
         ``work`` returns a result, and tensors to check for NaN and inf. Each result is yielded with
         whether those are known to be finite. Bad inputs and outputs raise. If a Jacobian disagreed
-        with autograd, ``work`` is repeated with new routes. A chunk takes one read from the device.
+        with autograd, the way to compute each gradient is chosen again and ``work`` is repeated. A
+        chunk synchronizes with the device once.
         """
         x = self.network.moved(x)
         for chunk, recording in self._chunks(x):
@@ -171,7 +172,7 @@ class Tracer:
             check_last_layers(network.module, x, network.layout, network.names)
 
     def prepare(self, x: Inputs) -> bool:
-        """Choose the routes on a few rows; return whether all gradients are outer products."""
+        """Choose how to compute each gradient, on a few rows; return if all are outer products."""
         network = self.network
         few = network.batches.few_rows(x)
         self.check_covered(few)
@@ -251,10 +252,10 @@ class Tracer:
     def _choose_routes(
         self, recording: Recording, x: Inputs, candidates: Sequence[int], verify: bool
     ) -> None:
-        """Keep on the outer-product route the ``candidates`` that agree with autograd on ``x``.
+        """Decide which of the ``candidates`` have per-row gradients that are outer products.
 
-        The candidates are indices of parameters. With ``verify``, raise unless the whole Jacobian
-        then agrees with autograd too.
+        The candidates are indices of parameters, and qualify if that form agrees with autograd on
+        ``x``. With ``verify``, raise unless the whole Jacobian then agrees with autograd too.
         """
         network = self.network
         targets = recording.targets
@@ -326,7 +327,7 @@ class Tracer:
     def _jacobian(
         self, recording: Recording, x: Inputs, directions: Tensor, pooled: bool
     ) -> Jacobian:
-        """Return the Jacobian by the present routes, and queue its comparison with autograd."""
+        """Return the Jacobian, factored where it can be, and queue its check against autograd."""
         network = self.network
         routes = self._routes
         everything = list(range(len(network.names)))
@@ -388,10 +389,10 @@ def _input_size(x: Inputs) -> int:
 
 
 def _random_directions(recording: Recording, parts: int) -> Tensor:
-    """Return directions ``(N, 1, parts, K)`` in the output along which to test the routes.
+    """Return random cotangents ``(N, 1, parts, K)``, to test the Jacobian against autograd.
 
-    They are random because the gradient along a real direction may cancel to rounding error, as
-    the mean's does in a weight that sets only the noise.
+    They are random because the gradient of a real quantity may cancel to rounding error, as the
+    mean's does in a weight that sets only the noise.
     """
     directions = recording.random(recording.positions, 1, parts, recording.targets)
     # Bring all the outputs to one scale, whatever the targets' units.

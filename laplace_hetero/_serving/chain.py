@@ -1,4 +1,4 @@
-"""The quick route for a multilayer perceptron: its mean, readout and posterior variance.
+"""The quick route for a multilayer perceptron: its mean, features and posterior variance.
 
 Behind a small network, the time goes into the number of operations and not into arithmetic. Here
 the backward pass is written out, so a prediction needs no autograd, no hooks and no checks.
@@ -27,7 +27,7 @@ _MOST_TARGETS = 16
 
 
 class ChainModule(FrozenModule):
-    """Maps a chain's input to its mean, its readout and the mean's posterior variance.
+    """Maps an MLP's input to its mean, its features for the noise, and its posterior variance.
 
     Parameters
     ----------

@@ -78,7 +78,7 @@ _METADATA_QUERIES = ("dim", "__get__")
 
 
 class LinearStep(Stored, nn.Module):
-    """A linear layer of a chain, with its backward pass."""
+    """A linear layer of a multilayer perceptron, with its backward pass."""
 
     weight: Tensor
     bias: Tensor | None
@@ -121,7 +121,7 @@ Step = LinearStep | ElementwiseStep
 
 
 class _NoChainError(Exception):
-    """Raised when the model makes a torch call that cannot be a step of a chain."""
+    """Raised when the model makes a torch call that a plain multilayer perceptron would not."""
 
 
 class _StepRecorder(TorchFunctionMode):
@@ -199,7 +199,7 @@ def _is_per_feature(constant: Tensor, x: Tensor) -> bool:
 
 
 def steps_of(network: Network, x: Inputs) -> list[Step] | None:
-    """Return the steps of the model's pass over ``x``, or None unless the model is a chain.
+    """Return the steps of the model's pass over ``x``, or None unless it is a plain MLP.
 
     The steps work on flattened rows, and share their tensors with the model.
     """

@@ -1,4 +1,4 @@
-"""A chain's posterior variance, from the inputs and the gradients of its covered layers."""
+"""An MLP's posterior variance, from the inputs and the gradients of its covered layers."""
 
 from collections.abc import Sequence
 
@@ -123,9 +123,10 @@ class KronVariance(nn.Module):
 
 
 class JacobianVariance(nn.Module):
-    """A chain's variances ``(N, K)`` under any posterior.
+    """An MLP's epistemic variances ``(N, K)`` under any posterior.
 
-    It builds the Jacobian from the ``Layers``, for ``inner``, a module of ``variances.py``.
+    It builds the Jacobian from the layers' inputs and gradients, and ``inner``, a module of
+    ``variances.py``, maps that to the variances.
     """
 
     def __init__(self, inner: nn.Module, biased: list[bool]) -> None:

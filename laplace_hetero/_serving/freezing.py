@@ -4,7 +4,8 @@ Every Hessian structure can be frozen. The route depends on the weights that the
 
 - One natural head, or one Linear before ``ToNatural``, that gives the model's output: in closed
   form, behind the model's own code (``closed_form.py``). This is the fastest, and takes any input
-  that the model takes. It does not serve a shifted mean, or a model that stores activations.
+  that the model takes. It does not serve after ``refit_mean`` or ``condition``, or for a model that
+  stores activations.
 - Any other Linear layers and convolutions: the forward and backward passes are traced into one fx
   graph (``traced.py``). That takes inputs with the axes and keys seen in ``fit``: any number of
   rows, and other lengths or image sizes unless the trace depends on them.

@@ -21,7 +21,10 @@ USE_THE_LAST_LAYER = (
 
 
 class FrozenModule(Stored, nn.Module):
-    """Maps ``x`` to the mean, aleatoric variance and epistemic variance, each ``(..., K)``."""
+    """Maps ``x`` to the mean, aleatoric variance and epistemic variance, each ``(..., K)``.
+
+    It takes what the model takes, a mapping included, and ``train()`` does not change its results.
+    """
 
     # Whether the model has weights in half precision. If not, such an input becomes float32.
     takes_half = False

@@ -25,7 +25,10 @@ _FEW_TARGETS = 4
 
 
 def _by_position(call: Call, values: Tensor, positions: int) -> Tensor:
-    """Return values laid out like a call's output, with ``C`` channels, as ``(N, T, C)``."""
+    """Reshape values that are laid out like a layer's output to ``(N, T, C)``.
+
+    The layer has ``C`` channels, and ``T`` vectors of them for each of the ``N`` output positions.
+    """
     values = call.by_position(values)
     return values.reshape(positions, -1, values.shape[-1])
 
@@ -48,7 +51,11 @@ def _owner(network: Network, name: str) -> str:
 
 
 def _gradients(eta: Tensor, calls: list[Call], cotangent: Tensor) -> list[Tensor]:
-    """Backpropagate a ``cotangent`` ``(N, parts, K)`` to each call's output, as ``(N, T, O)``."""
+    """Backpropagate a ``cotangent`` ``(N, parts, K)`` to each call's output, as ``(N, T, O)``.
+
+    Each of the ``N`` output positions has ``T`` vectors of the layer's ``O`` output units behind
+    it.
+    """
     outputs = [call.output for call in calls]
     grads = torch.autograd.grad(
         eta, outputs, cotangent.reshape(eta.shape), retain_graph=True, materialize_grads=True

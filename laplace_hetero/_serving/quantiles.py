@@ -1,4 +1,7 @@
-"""The quantiles of frozen error bars, in operations that can be exported."""
+"""The quantiles of frozen error bars, in operations that can be exported.
+
+``Q`` counts the quantiles' levels.
+"""
 
 import math
 from typing import Any

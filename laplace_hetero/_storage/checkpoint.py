@@ -1,4 +1,4 @@
-"""The stored form of a fit: tensors and plain values, and no training rows.
+"""The stored form of a fit: tensors and plain values, and no training rows except under "gp".
 
 ``CONTRIBUTING.md`` describes the format. A change to it needs a new version number and a step in
 ``migrated``, since every stored format must keep opening.
@@ -87,7 +87,7 @@ def _network(
 
 
 def _restore(state: State, network: Network, approximation: Approximation) -> Fit:
-    """Return the ``Fit`` of ``network`` that has the curvature and the totals of ``_sums``."""
+    """Return the ``Fit`` of ``network`` that has a checkpoint's curvature and totals."""
     curvature = approximation.empty_curvature(network, state["groups"])
     curvature.load(state["curvature"], state["basis"])
     totals = Totals(**{key: float(state[key]) for key in ("loss", "n_data", "n_obs", "n_values")})

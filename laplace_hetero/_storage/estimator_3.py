@@ -98,7 +98,8 @@ class DecisionTree(NamedTuple):
 class ExactValueClassifier(NamedTuple):
     """The classifier of one exact ``value`` of one ``target``.
 
-    Its ``rule`` gives that value's probability, given that the target has no earlier gate's value.
+    Its ``rule`` gives that value's probability, given that the target takes none of the earlier
+    classifiers' values.
     """
 
     target: int
@@ -108,7 +109,7 @@ class ExactValueClassifier(NamedTuple):
 
 
 def _spikes(gates: tuple[ExactValueClassifier, ...], table: np.ndarray, targets: int) -> Spikes:
-    """Return the point masses of each row and target, from the gates' conditional probabilities."""
+    """Return the point masses of each row and target, from the classifiers ``gates``."""
     depth = np.bincount([gate.target for gate in gates]).max()
     values, probabilities = np.zeros((2, len(table), targets, depth))
     rest = np.ones((len(table), targets))

@@ -136,7 +136,7 @@ class Warped(NamedTuple):
         return self.at(self.family.sample(self.locs.new_empty(count, *self.locs.shape), generator))
 
     def _nodes(self, like: Tensor) -> list[tuple[Tensor, ...]]:
-        """Return the ``_quadrature`` in chunks of bounded size, on a new axis before ``like``'s."""
+        """Return the quadrature rule in chunks of bounded size, on a new axis before ``like``'s."""
         parts = (p.to(like).view(-1, *[1] * like.ndim) for p in _quadrature(self.family))
         return list(zip(*(part.split(rows_per_chunk(8 * like.numel())) for part in parts)))
 

@@ -3,6 +3,8 @@
 With ``mean = f1 / tau(f2)``, ``dmean = (df1 - ratio * df2) / tau`` for ``ratio = mean * tau'``.
 Each form below gives ``Var(f1 - ratio * f2)`` as a sum of squares. Expanding the square instead
 would cancel where the noise is low, since ``f1`` and ``f2`` are then almost collinear.
+
+``Q`` counts the columns of a covariance root.
 """
 
 import torch
@@ -22,7 +24,10 @@ _DENSE_ELEMENTS = 2**22
 
 
 class DiagHeadVariance(nn.Module):
-    """Computes ``Var(f1 - ratio * f2)``, ``(..., K)``, under a diagonal posterior."""
+    """A natural head's epistemic variance times its squared precision, for a diagonal posterior.
+
+    That is ``Var(f1 - ratio * f2)``, ``(..., K)``.
+    """
 
     weight: Tensor
     bias: Tensor | None
@@ -40,11 +45,11 @@ class DiagHeadVariance(nn.Module):
 
 
 class KronHeadVariance(nn.Module):
-    """Computes ``Var(f1 - ratio * f2)``, ``(..., K)``, under a Kronecker-factored posterior.
+    """A natural head's epistemic variance times its squared precision, under Kronecker factors.
 
-    Along each eigenvector of the input factor, and for the bias, the weights are independent of
-    all others. There a target's term is ``residual + (offset - ratio * scale)^2``, times the
-    squared coordinate of the features.
+    That is ``Var(f1 - ratio * f2)``, ``(..., K)``. Along each eigenvector of the input factor, and
+    for the bias, the weights are independent of all others. There a target's term is
+    ``residual + (offset - ratio * scale)^2``, times the squared coordinate of the features.
     """
 
     rotation: Tensor
@@ -94,9 +99,10 @@ def _pair_factors(left: Tensor, variance: Tensor) -> tuple[Tensor, Tensor, Tenso
 
 
 class DenseHeadVariance(nn.Module):
-    """Computes ``Var(f1 - ratio * f2)``, ``(..., K)``, from a dense root of the covariance.
+    """A natural head's epistemic variance times its squared precision, from a covariance root.
 
-    The root's rows are ``(2, K, I, Q)`` for the ``weight`` and ``(2, K, Q)`` for the ``bias``.
+    That is ``Var(f1 - ratio * f2)``, ``(..., K)``. The root is dense, and its rows are
+    ``(2, K, I, Q)`` for the ``weight`` and ``(2, K, Q)`` for the ``bias``.
     """
 
     weight: Tensor
@@ -150,6 +156,8 @@ def head_variance(posterior: Posterior, weight: Tensor, bias: Tensor | None) -> 
     and may share memory with the module. The result is None if a full or low-rank root is too large
     to write out, if diag or kron needs more precision than the weights have, if each target has its
     own Kronecker factors, or for any other kind of posterior.
+
+    ``f1`` and ``f2`` are the head's linear outputs, and ``ratio`` is the mean times ``dtau / df2``.
     """
     if isinstance(posterior, DiagPosterior):
         fits = posterior.std.dtype == weight.dtype

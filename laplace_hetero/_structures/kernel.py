@@ -31,7 +31,7 @@ def _spectrum(matrix: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _gram(anchors: Jacobian) -> Tensor:
-    """Return the Gram matrix of all the anchors' vectors, computed in chunks."""
+    """Return the Gram matrix of the stored gradients ``anchors``, computed in chunks."""
     size = anchors.shape.numel()
     return torch.cat([chunk.gram(anchors).flatten(0, 2) for chunk in anchors.chunks(size)])
 
@@ -64,7 +64,8 @@ class KernelCurvature(Curvature):
     def check_size(n_subset: int, device: torch.device, vectors: int = 2, width: int = 0) -> None:
         """Raise unless the Gram matrix, its factors and the anchors fit in memory.
 
-        Each anchor has so many ``vectors``, and each vector is stored in ``width`` numbers.
+        An anchor is a stored training position. It has ``vectors`` gradients, of ``width`` numbers
+        each.
         """
         size = n_subset * vectors
         require(
@@ -152,7 +153,7 @@ class KernelCurvature(Curvature):
             raise ValueError(DAMAGED)
 
     def _mixing_matrix(self) -> Tensor:
-        """Return ``B``, written out even if it is the identity."""
+        """Return ``B`` of the curvature ``A^T B B^T A``, written out even if it is the identity."""
         if self.basis is not None:
             return self.basis
         size = self.anchors.shape.numel()

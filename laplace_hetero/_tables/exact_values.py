@@ -22,7 +22,7 @@ from .rows import MOST_HELD_OUT, merge_duplicates
 
 
 class PointMassModel(NamedTuple):
-    """The exact values of the targets, and the classifier that gives their probabilities.
+    """The values on which labels pile up, and the classifier that gives their probabilities.
 
     Attributes
     ----------
@@ -39,9 +39,9 @@ class PointMassModel(NamedTuple):
     chances: ExactValueModel
 
     def _probabilities(self, table: np.ndarray) -> tuple[Tensor, Tensor]:
-        """Return the probabilities and their variances, each ``(A, N, K)``.
+        """Return the exact values' probabilities and their variances, each ``(A, N, K)``.
 
-        The variances include that over the imputations of unfamiliar values.
+        The variances include that from imputing new categories and unexpected gaps.
         """
         outcomes, spread = self.features.over_imputations(self.chances, table)
         probabilities, variances = outcomes.movedim(-1, 0).chunk(2)
@@ -50,8 +50,9 @@ class PointMassModel(NamedTuple):
     def __call__(self, table: np.ndarray) -> PointMasses:
         """Return the point masses of each row.
 
-        What held at the end of a number's range need not hold beyond it. So there the probability
-        shrinks towards any lower one that a gap in that number gives, and its variance grows.
+        What held at the end of a numeric feature's range need not hold beyond it. So there the
+        probability shrinks towards the one for a missing value of that feature, if that is lower,
+        and its variance grows.
         """
         probabilities, variances = self._probabilities(table)
         beyond = self.features.beyond(table)
@@ -80,7 +81,7 @@ def with_true_zeros(y: np.ndarray) -> np.ndarray:
 def fit_exact_values(
     table: np.ndarray, categorical: np.ndarray, y: np.ndarray, weight: np.ndarray, ends: np.ndarray
 ) -> tuple[PointMassModel | None, np.ndarray]:
-    """Find the exact values of the targets ``y`` ``(N, K)``, and fit their classifier.
+    """Find the values on which the labels ``y`` ``(N, K)`` pile up, and fit their classifier.
 
     Return the fit, or None if there are no exact values, and ``y`` with NaN in their place.
     ``ends`` ``(2, K)`` is the support.

@@ -3,6 +3,8 @@
 A value is *unfamiliar* if training said little about it: a new or very rare category, or a gap in a
 column that had few. A row with such a value is predicted by multiple imputation, as the average
 over ``IMPUTATIONS`` copies that hold values from training in its place.
+
+``C`` counts the categorical columns.
 """
 
 from collections.abc import Callable
@@ -91,7 +93,7 @@ class Features:
         return self._assemble(z, codes.astype(int), means, np.float32)
 
     def _fit_ranges(self, z: np.ndarray) -> None:
-        """Record the range of each standardized number, without its wild values."""
+        """Record the range of each standardized numeric feature, without its outliers."""
         self.low, self.high = np.zeros((2, z.shape[1]))
         for index in np.flatnonzero(self.scaling.varies):
             usual = z[~wild(z[:, index], WILD_RATIO), index]
@@ -170,7 +172,7 @@ class Features:
         return self._assemble(self.scaling(table[:, ~self.categorical]), codes, means, np.float64)
 
     def beyond(self, table: np.ndarray) -> np.ndarray:
-        """Return how far each number lies outside its training range, in standard deviations."""
+        """Return how far each numeric feature is outside its range, in standard deviations."""
         z = snapped(self.scaling(table[:, ~self.categorical]))
         result = np.zeros(table.shape)
         result[:, ~self.categorical] = np.nan_to_num(np.abs(z - z.clip(self.low, self.high)))
@@ -191,7 +193,7 @@ class Features:
         return self._copies_kept(table).min(1) < IMPUTATIONS
 
     def groups(self, table: np.ndarray, codes: np.ndarray) -> np.ndarray:
-        """Return a group index ``(N,)`` that is equal for rows with the same unfamiliar categories.
+        """Return an index ``(N,)`` that is equal for rows with the same new or rare categories.
 
         ``codes`` come from ``Columns.category_codes``. A row with an imputed number is alone.
         """
@@ -201,7 +203,10 @@ class Features:
         return np.unique(keys, axis=0, return_inverse=True)[1].ravel()
 
     def imputed(self, table: np.ndarray) -> np.ndarray:
-        """Return ``IMPUTATIONS`` consecutive copies of each row, with unfamiliar values imputed."""
+        """Return ``IMPUTATIONS`` consecutive copies of each row, with imputed values.
+
+        They replace new or very rare categories, and gaps in columns that had few in training.
+        """
         is_kept = np.arange(IMPUTATIONS)[:, None] < self._copies_kept(table)[:, None]
         return np.where(is_kept, table[:, None], self.fillings).reshape(-1, table.shape[1])
 
@@ -210,7 +215,7 @@ class Features:
     ) -> tuple[Tensor, Tensor]:
         """Return the mean and the variance of ``function(features)`` over each row's imputations.
 
-        A row without unfamiliar values is evaluated once, and has a variance of 0.
+        A row with nothing to impute is evaluated once, and has a variance of 0.
         """
         table = self.recoded(table)
         means = []

@@ -89,7 +89,10 @@ class MemberDraws(NamedTuple):
         )
 
     def coordinates(self) -> Tensor:
-        """Return the rows' ``row_coordinates`` under the member with the largest weight."""
+        """Return a unit vector for each row, whose inner products approximate their correlations.
+
+        The correlations are those under the posterior of the member with the largest weight.
+        """
         with estimator_settings():
             source, _, _ = self._member(self._encoded(), int(self.weights.argmax()))
             return source.coordinates()

@@ -50,14 +50,14 @@ class Kind(Protocol):
 
 
 class TrainedKind(NamedTuple):
-    """A trained kind, with a prediction of each of the first folds by members that never saw it."""
+    """A trained group of like members, with their out-of-fold predictions of the first folds."""
 
     kind: Kind
     held_out: list[MemberPrediction]
 
 
 class Members(NamedTuple):
-    """The ensemble: ``J`` kinds of members, with their weights.
+    """The ensemble: ``J`` groups of members (narrow, wide or linear), with their weights.
 
     ``weights`` ``(J,)`` average the locations and the epistemic variances, and ``noise_weights``
     ``(J,)`` the log-variances and the skews.
@@ -78,12 +78,12 @@ class Members(NamedTuple):
         return torch.cat([self.weights[:0], *parts])
 
     def pooled_prediction(self, x: Tensor) -> MemberPrediction:
-        """Return the ensemble's prediction, pooled within each kind and then over the kinds."""
+        """Return the ensemble's prediction, pooled within each group and then over the groups."""
         kinds = stacked([pooled_alike(kind(x), kind.weights) for kind in self.kinds])
         return pooled(kinds, self.weights, self.noise_weights)
 
     def kernel(self, x: Tensor) -> Tensor:
-        """Return the weighted average ``(N, N)`` of the kinds' gradient kernels."""
+        """Return the weighted average ``(N, N)`` of the member groups' gradient kernels."""
         return _average_kernel((kind.kernel(x) for kind in self.kinds), self.weights)
 
     def member_predictions(self, x: Tensor) -> list[MemberPrediction]:

@@ -85,8 +85,8 @@ class TableModel(NamedTuple):
     def _components(self, table: np.ndarray, per_member: bool) -> list[tuple[Components, Tensor]]:
         """Return the Gaussian components before the warp, for each member or for the ensemble.
 
-        Each comes with the location's variance ``(N, K)`` over imputations of unfamiliar values.
-        A constant target's components are standard normal.
+        Each comes with the location's variance ``(N, K)`` from imputing new categories and
+        unexpected gaps. A constant target's components are standard normal.
         """
         warp, varies, signs = self.targets
         ones = signs.new_ones(1, len(table), len(varies))
@@ -128,6 +128,10 @@ class TableModel(NamedTuple):
 
         The location's variance ``(N, K)`` comes in two parts: ``of_members`` from their posteriors
         and disagreement, and ``imputation`` from unfamiliar values.
+
+        If the calibrated factor on the posteriors exceeds 1, they overstate the variance of an
+        average over many rows. So only ``of_members`` over that factor is drawn from the members,
+        and the rest is local error.
         """
         assert moments.slope is not None and moments.error is not None
         # A factor over 1 on the posteriors is right for one row, but not for an average of many.

@@ -1,9 +1,10 @@
 """The narrow members: small networks that are trained by evidence.
 
-They use Student-t noise with 8 degrees of freedom. Each of the first folds is held out from two of
-them, and after that held-out prediction they train four more rounds on all the rows. Each has a
-Laplace posterior over all its weights, which is full, or Kronecker-factored for large networks.
-Among themselves they have weights that rise with their evidence.
+They use Student-t noise with 8 degrees of freedom. The first two networks are trained without the
+first fold of the rows, the next two without the second, and so on. After predicting its fold, each
+trains four more rounds on all the rows. Each has a Laplace posterior over all its weights, which is
+full, or Kronecker-factored for large networks. In their average, those with a higher evidence count
+more.
 """
 
 import math
@@ -72,7 +73,7 @@ def _projection(x: Tensor) -> Tensor | None:
 
 
 class NarrowTrainer:
-    """Trains each network without a fold, two to a fold, and then briefly on all the rows.
+    """Trains two networks without each fold, and then briefly on all the rows.
 
     ``alone`` says that the ensemble has no other kinds, so the networks see every feature.
 
@@ -131,7 +132,7 @@ class NarrowTrainer:
             self.rows = rows._replace(x=rows.x.double() @ self.projection)
 
     def _loader(self, rows: Rows, generator: torch.Generator) -> Batches:
-        """Return batches of the rows, which are shuffled only on the Kronecker route."""
+        """Return batches of the rows, shuffled only for Adam under Kronecker factors."""
         shuffling = generator if self.route == "kron" else None
         return Batches(rows.batch(), _ROWS_PER_BATCH[self.route], shuffling)
 
@@ -140,7 +141,7 @@ class NarrowTrainer:
         return self._train(self.architectures[index], index // 2 % PARTS, seed)
 
     def train_spare_fold(self, fold: int, seed: int) -> list[FoldNetwork]:
-        """Train the first two architectures again, without one of the ``spare_folds``."""
+        """Train the first two architectures again without another fold, to hold out more rows."""
         pair = enumerate(self.architectures[:2])
         return [self._train(widths, fold, seed + i) for i, widths in pair]
 
@@ -177,5 +178,5 @@ class NarrowTrainer:
     def trained(
         self, members: list[HeteroLaplace], held_out: list[MemberPrediction]
     ) -> TrainedKind:
-        """Return the finished networks as one kind, weighted by their evidence."""
+        """Return the finished networks as one group of members, weighted by their evidence."""
         return TrainedKind(Networks(members, _weights(members), self.projection), held_out)

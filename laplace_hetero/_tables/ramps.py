@@ -37,12 +37,12 @@ class Ramps(NamedTuple):
         return torch.cat([x, ramps.sub_(self.means).mul_(_HEIGHT)], 1)
 
     def beyond(self, x: Tensor) -> Tensor:
-        """Return how far each number lies outside its training range."""
+        """Return how far each numeric feature lies outside its training range."""
         numbers = x[:, : len(self.low)]
         return torch.maximum(self.low - numbers, numbers - self.high).clamp(min=0)
 
     def by_number(self, values: Tensor) -> Tensor:
-        """Add up ``values``, one for each encoded column, over each number and its ramps."""
+        """Sum ``values``, one for each encoded column, over each numeric feature and its ramps."""
         ramps = values[len(values) - len(self.columns) :]
         return values[: len(self.low)].index_add(0, self.columns, ramps)
 

@@ -18,9 +18,11 @@ _ROWS_FOR_LEAST = 50
 
 
 def _limits(column: np.ndarray) -> tuple[float, ...]:
-    """Return a column's minimum and maximum, and its least, a small and its largest magnitude.
+    """Return a column's minimum and maximum, and three statistics of its nonzero magnitudes.
 
-    The least is 0 unless the nonzero values stay clear of zero. A constant column gets NaN.
+    They are the least magnitude, a small one and the largest. The least is 0 unless the values stay
+    clear of zero. The small one is the 5% quantile, or a tenth of the median if that is less. A
+    constant column gets NaN.
     """
     values = column[~np.isnan(column)]
     if not len(values) or np.ptp(values) <= _ROUNDING * np.abs(values).max():
@@ -51,7 +53,7 @@ class Ranges:
         self.whole = ~(table[:, self.watched] % 1 > 0).any(0)
 
     def sizes(self, column: int) -> tuple[float, float]:
-        """Return a small and the largest magnitude of a column, or zeros if it is not watched."""
+        """Return a column's small and largest magnitudes, or zeros if it is not checked."""
         small, largest = np.nansum(self.limits[-2:, self.watched == column], 1)
         return small, largest
 

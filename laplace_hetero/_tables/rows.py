@@ -1,7 +1,8 @@
 """The training rows: merging their duplicates, and cutting them into folds.
 
-The folds are consecutive eighths of the shuffled rows, of at most 5,000 rows each. Each of the
-first folds is held out from two networks of a kind.
+The folds are consecutive eighths of the shuffled rows, of at most 5,000 rows each. Two narrow and
+two wide networks are trained without the first fold, the next two of each without the second, and
+so on.
 """
 
 import math
@@ -85,7 +86,7 @@ class Rows(NamedTuple):
         return Rows(self.x[index], self.y[index], self.weight[index])
 
     def span(self, fold: int) -> slice:
-        """Return the slice of rows that make up a fold. It is empty under eight rows."""
+        """Return the slice of rows that make up a fold; empty if the table has under eight rows."""
         size = min(len(self.x) // PARTS, MOST_HELD_OUT)
         return slice(fold * size, (fold + 1) * size)
 

@@ -32,7 +32,7 @@ def wild(column: np.ndarray, ratio: float) -> np.ndarray:
 
 
 def _statistics(column: np.ndarray, ratio: float, span: float) -> tuple[float, float]:
-    """Return a column's median and standard deviation, without its wild values.
+    """Return a column's median and standard deviation, without its gross outliers.
 
     The latter is at least ``1 / span`` of the range, or 0 if that range is only rounding.
     """

@@ -1,4 +1,4 @@
-"""Choosing which kinds of members a table gets, training them, and weighing them."""
+"""Choosing among narrow, wide and linear members for a table, and training and weighing them."""
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -53,7 +53,7 @@ def _run(plan: Plan, title: str, tasks: Iterable[Callable[[], T]]) -> list[T]:
 
 
 def _common_folds(held_out: Sequence[list[MemberPrediction]]) -> MemberPrediction:
-    """Return the kinds' stacked predictions ``(J, N, K)`` of the folds that all held out."""
+    """Return the ``J`` member groups' predictions ``(J, N, K)`` of the folds that all held out."""
     folds = min(map(len, held_out))
     return stacked([joined(predictions[:folds]) for predictions in held_out])
 
@@ -61,9 +61,10 @@ def _common_folds(held_out: Sequence[list[MemberPrediction]]) -> MemberPredictio
 def _train_kinds(
     plan: Plan, narrow: NarrowTrainer, rows: Rows, n_numbers: int, seeds: list[int]
 ) -> list[TrainedKind]:
-    """Train each kind of member. Beside others, the narrow networks are finished only if useful.
+    """Train the narrow, wide and linear members.
 
-    ``seeds`` has one seed for the wide networks, and then one for each narrow architecture.
+    If there are other members, the narrow networks are finished only if they help. ``seeds`` has
+    one seed for the wide networks, and then one for each narrow architecture.
     """
     narrow_tasks = [partial(narrow.train, index, seed) for index, seed in enumerate(seeds[1:])]
     tasks: list[Callable[[], TrainedKind | FoldNetwork]] = []
@@ -106,7 +107,7 @@ def _train_kinds(
 def train_members(
     plan: Plan, rows: Rows, n_numbers: int, random: np.random.Generator
 ) -> tuple[Members, MemberPrediction | None, str]:
-    """Train and weigh the members, and drop the kinds that get no weight.
+    """Train and weigh the members, and drop each group of them that gets no weight.
 
     Return the ensemble, its prediction of the held-out rows (None if every target is constant), and
     the narrow networks' ``hessian_structure``. The first ``n_numbers`` features are numbers.

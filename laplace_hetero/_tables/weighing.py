@@ -1,4 +1,4 @@
-"""The weights of the kinds of members, from their held-out predictions.
+"""The ensemble weights of the narrow, wide and linear members, from held-out predictions.
 
 One set of weights averages the locations, and another the log-variances and skews. To find a set,
 a grid of candidates is scored on the held-out rows, and the candidates are averaged in proportion
@@ -38,7 +38,7 @@ def _posterior_mean(count: int, score: Callable[[Tensor], Tensor]) -> Tensor:
 
 
 def weigh(kinds: MemberPrediction, rows: Rows) -> tuple[Tensor, Tensor]:
-    """Return each kind's weight in the location and its weight in the noise, each ``(J,)``.
+    """Return the ensemble weights ``(J,)`` of ``J`` member groups, in the location and the noise.
 
     ``kinds`` has their stacked held-out predictions ``(J, N, K)`` of the first ``N`` of the rows.
     """

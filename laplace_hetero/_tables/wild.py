@@ -1,4 +1,8 @@
-"""Finding "wild" labels: those that are plainly errors, such as a code of 9999 among prices."""
+"""Finding "wild" labels: those that are plainly errors, such as a code of 9999 among prices.
+
+They are judged by the residuals of a linear model. A rare group that the inputs mark is kept,
+however far out it lies. The warning names a row by the index of ``y``, if it has one.
+"""
 
 import math
 from collections.abc import Sequence
@@ -46,7 +50,7 @@ def _errors(table: np.ndarray, y: Tensor, inputs: Tensor) -> tuple[Tensor, float
 
 
 def wild_targets(table: np.ndarray, column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the indices of a target's wild labels, and of far labels that are only warned of."""
+    """Return the indices of a target's plainly wrong labels, and of those only to warn of."""
     y = torch.tensor(column).unsqueeze(1)
     inputs = torch.tensor(table).nan_to_num(-1e300)
     errors, spread = _errors(table, y, inputs)
@@ -58,7 +62,7 @@ def wild_targets(table: np.ndarray, column: np.ndarray) -> tuple[np.ndarray, np.
 def without_wild(
     table: np.ndarray, y: np.ndarray, names: Sequence[object], rows: pd.Index
 ) -> np.ndarray:
-    """Return targets ``(N, K)`` with NaN for wild values, and name their rows in a warning."""
+    """Return targets ``(N, K)`` with NaN for plainly wrong labels, and warn of their rows."""
     y = y.copy()
     for name, column in zip(names, y.T):
         known = np.flatnonzero(~np.isnan(column))

@@ -70,7 +70,7 @@ def _mackay_step(fitted: FittedModel) -> tuple[FittedModel, float]:
 
 
 def _share(fitted: FittedModel, effective: float) -> float:
-    """Return the degrees-of-freedom factor ``1 - effective parameters / values``, floored."""
+    """Return the degrees-of-freedom factor ``1 - effective parameters / labels``, at least 0.2."""
     return max(_LEAST_SHARE, 1 - effective / fitted.fit.totals.n_values)
 
 
