@@ -39,7 +39,7 @@ from ._tables.model import TableModel, with_zero_as_end
 from ._tables.modes import estimator_settings
 from ._tables.preparation import prepare
 from ._tables.rows import merge_duplicates
-from ._tables.targets import support_of
+from ._tables.targets import target_bounds
 from ._tables.training import Plan, train_members
 from ._tables.wild import without_wild
 
@@ -306,7 +306,7 @@ class HeteroscedasticMLPRegressor(Stored, MultiOutputMixin, RegressorMixin, Base
         x, targets, weight = self._read_training_data(X, y, sample_weight)
         categorical = self._columns.categorical
         distinct = merge_duplicates(x, targets, weight, warn=False)[0]
-        ends = support_of(targets[distinct], self.support)
+        ends = target_bounds(targets[distinct], self.support)
         exact, others = fit_exact_values(x, categorical, targets, weight, ends)
 
         if self.random_state is None:

@@ -35,7 +35,8 @@ NOISE_POSITIONS = 2048
 # From this many feature values on, a triangular solve beats the head's dense root.
 _LEAST_FOR_A_SOLVE = 2**16
 _NO_HEAD = (
-    'method="exact" needs a model whose output is that of one NaturalHeteroscedasticHead. '
+    'method="exact" needs a model whose output is that of one '
+    "laplace_hetero.NaturalHeteroscedasticHead. "
     'Use method="linearized" or "sampling".'
 )
 # The tensors of one result, most often the mean, the noise variance and the epistemic variance.

@@ -17,10 +17,10 @@ from .spellings import (
     CURRENCY,
     DATE_FORMATS,
     has_digits,
-    label_keys,
     parse_dates,
     parse_durations,
     parse_numbers,
+    spelling_keys,
 )
 
 # A text column is parsed if this share of its rows can be, and is an identifier if over this share
@@ -102,7 +102,7 @@ def zone_of(values: pd.Series) -> tzinfo | None:
     return timezone(first.utcoffset())
 
 
-def labels_of(values: pd.Series) -> np.ndarray:
+def categories_of(values: pd.Series) -> np.ndarray:
     """Return each row's category label, with ``MISSING`` for every kind of gap."""
     return np.where(values.isna(), MISSING, values.to_numpy(object))
 
@@ -308,10 +308,10 @@ def _categories(values: pd.Series, is_text: bool) -> pd.Index:
     Of text labels that differ only in spaces or case, the commonest stands for all.
     """
     levels = pd.Index(
-        pd.Series(labels_of(values)).value_counts().index, object, tupleize_cols=False
+        pd.Series(categories_of(values)).value_counts().index, object, tupleize_cols=False
     )
     if is_text:  # Short codes may well differ by their case alone.
-        keys = label_keys(levels)
+        keys = spelling_keys(levels)
         stripped = levels.map(lambda label: str(label).strip())
         levels = levels[~keys.where(keys.str.count("[a-z]") > 2, stripped).duplicated()]
     return pd.Index(sorted(levels, key=str), object, tupleize_cols=False)

@@ -16,15 +16,22 @@ from .column_types import (
     MISSING,
     ROWS_TO_JUDGE,
     Column,
+    categories_of,
     classify,
-    labels_of,
     readings_of,
     warn,
     zone_of,
 )
 from .features import least_rows_kept
 from .ranges import Ranges
-from .spellings import CURRENCY, has_digits, label_keys, parse_dates, parse_durations, parse_numbers
+from .spellings import (
+    CURRENCY,
+    has_digits,
+    parse_dates,
+    parse_durations,
+    parse_numbers,
+    spelling_keys,
+)
 
 Table: TypeAlias = np.ndarray | pd.DataFrame
 _Column = Column  # Pickles up to format 3 name it so, in this module.
@@ -64,12 +71,12 @@ def _lenient_codes(levels: pd.Index, labels: pd.Index) -> np.ndarray:
 
     Text such as "nan" matches the category of the gaps.
     """
-    keys = label_keys(levels)
+    keys = spelling_keys(levels)
     places, distinct = labels.factorize()
     unambiguous = np.flatnonzero(~keys.duplicated(keep=False))
-    matches = keys[unambiguous].get_indexer(label_keys(distinct))
+    matches = keys[unambiguous].get_indexer(spelling_keys(distinct))
     codes = np.append(unambiguous, -1)[matches]
-    codes[(codes < 0) & label_keys(distinct).isin(_GAPS)] = levels.get_indexer([MISSING])[0]
+    codes[(codes < 0) & spelling_keys(distinct).isin(_GAPS)] = levels.get_indexer([MISSING])[0]
     return codes[places]
 
 
@@ -78,14 +85,14 @@ def _codes(name: object, levels: pd.Index, values: pd.Series, lenient: bool) -> 
 
     If ``lenient``, a label without an exact match may match up to case, spaces and type.
     """
-    labels = pd.Index(labels_of(values), dtype=object)
+    labels = pd.Index(categories_of(values), dtype=object)
     codes = levels.get_indexer(labels)
     is_new = codes < 0
     if lenient and is_new.any():
         codes[is_new] = _lenient_codes(levels, labels[is_new])
 
     are_codes = values.dtype.kind in "iuf" and values.notna().any() and (codes < 0).all()
-    if are_codes and not any(key[:1].isdigit() for key in label_keys(levels)):
+    if are_codes and not any(key[:1].isdigit() for key in spelling_keys(levels)):
         raise ValueError("it holds numbers, and no name of a category. Pass the names")
     if len(codes) >= ROWS_TO_JUDGE and (codes < 0).all():
         warn(name, "holds none of its categories, so all count as new.")
@@ -98,7 +105,7 @@ def _check_read(column: Column, values: pd.Series, is_read: np.ndarray, remedy: 
     If ``fit`` got this column as text, words without digits count as gaps.
     """
     words = pd.Series(values[~is_read].dropna().astype(str), dtype=object)
-    words = words[~label_keys(pd.Index(words)).isin(_GAPS)]
+    words = words[~spelling_keys(pd.Index(words)).isin(_GAPS)]
     if column.levels is not None and len(words):
         words = words[has_digits(words) & ~words.isin(column.levels).to_numpy()]
     if len(words):

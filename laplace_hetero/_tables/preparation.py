@@ -7,7 +7,7 @@ shuffled. ``rows.py`` cuts the folds from that order.
 import numpy as np
 
 from .features import SPAN, WILD_RATIO, Features
-from .rows import Rows, merge_duplicates, row_hashes
+from .rows import Rows, merge_duplicates, table_hashes
 from .scaling import Scaling, snapped
 from .targets import Targets, encode_targets
 
@@ -34,7 +34,7 @@ def canonical_order(
         np.unique(codes, return_inverse=True)[1][:, None] for codes in table[:, categorical].T
     ]
     parts.append(y_scaling(y)[:, y_scaling.varies])
-    order = row_hashes(snapped(np.abs(np.hstack(parts)))).argsort(kind="stable")
+    order = table_hashes(snapped(np.abs(np.hstack(parts)))).argsort(kind="stable")
     del numbers, parts
 
     order = order[random.permutation(len(order))]

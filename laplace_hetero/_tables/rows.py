@@ -27,7 +27,7 @@ _MOST_RATIO = 5
 _NOTABLE = 0.1
 
 
-def row_hashes(table: np.ndarray) -> np.ndarray:
+def table_hashes(table: np.ndarray) -> np.ndarray:
     """Return a 64-bit hash ``(N,)`` of each row's values. All NaNs hash alike, as do 0 and -0."""
     factors = pd.util.hash_array(np.arange(table.shape[1])) | np.uint64(1)
     values = np.nan_to_num(table, nan=np.inf).ravel() + 0.0
@@ -59,8 +59,8 @@ def merge_duplicates(
     Copies of a row become one row, so that none is held out while another is trained on. Where the
     same inputs also come with other targets, they are repeated measurements, and stay many rows.
     """
-    inputs = row_hashes(x)
-    both = pd.util.hash_array(inputs) + row_hashes(y)
+    inputs = table_hashes(x)
+    both = pd.util.hash_array(inputs) + table_hashes(y)
     _, first, inverse, copies = np.unique(
         both, return_index=True, return_inverse=True, return_counts=True
     )

@@ -93,7 +93,7 @@ def has_digits(text: pd.Series) -> np.ndarray:
     return _tidy(text).str.match(r"(?!#div).*\d").to_numpy(bool)
 
 
-def label_keys(labels: pd.Index) -> pd.Index:
+def spelling_keys(labels: pd.Index) -> pd.Index:
     """Return keys that are equal for labels that differ only in case, spaces or type."""
     text = pd.Series([" ".join(str(label).casefold().split()) for label in labels], dtype=object)
     text = text.str.normalize("NFKC").replace({"true": "1", "false": "0"})

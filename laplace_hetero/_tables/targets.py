@@ -50,7 +50,7 @@ def _inferred_support(column: np.ndarray) -> tuple[float, float]:
     return low, high
 
 
-def support_of(y: np.ndarray, support: object) -> np.ndarray:
+def target_bounds(y: np.ndarray, support: object) -> np.ndarray:
     """Return each target's lower and upper end, ``(2, K)``, from the estimator's argument."""
     if isinstance(support, str) and support == "auto":
         return np.array([_inferred_support(column) for column in y.T]).T

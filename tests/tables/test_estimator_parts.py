@@ -14,7 +14,7 @@ from laplace_hetero._tables.linear import train_linear
 from laplace_hetero._tables.ramps import ramps_of
 from laplace_hetero._tables.rows import Rows
 from laplace_hetero._tables.scaling import Scaling
-from laplace_hetero._tables.targets import encode_targets, support_of
+from laplace_hetero._tables.targets import encode_targets, target_bounds
 from laplace_hetero._tables.weighing import weigh
 from laplace_hetero.estimator import HeteroscedasticMLPRegressor
 
@@ -31,7 +31,7 @@ def test_a_skewed_target_gets_a_logarithm_which_the_warp_undoes(unit):
     y, weight = unit * (7 + np.hstack([latent, np.exp(latent)])), np.ones(500)
     scaling = Scaling(y)
     scaling.orient(y)
-    targets, z, _ = encode_targets(x, y, weight, scaling, support_of(y, (None, None)))
+    targets, z, _ = encode_targets(x, y, weight, scaling, target_bounds(y, (None, None)))
     assert targets.warp(targets.signs * z).numpy() == pytest.approx(y, rel=1e-4)
     assert targets.warp.bend[0] == 0
     assert abs(stats.pearsonr(z[:, 1], latent[:, 0])[0]) > 0.995
@@ -49,7 +49,7 @@ def test_a_skewed_target_gets_a_logarithm_which_the_warp_undoes(unit):
     ],
 )
 def test_the_inferred_support(values, ends):
-    assert support_of(values[:, None], "auto")[:, 0].tolist() == ends
+    assert target_bounds(values[:, None], "auto")[:, 0].tolist() == ends
 
 
 def test_repeated_labels_have_the_noise_of_a_uniform_rounding_error():
