@@ -1,8 +1,8 @@
 """Gaussian conditioning on BoTorch's batches of fantasized observations, differentiably.
 
-The linearized mean is ``mean(x) + root(x) z``, where ``z`` is the ``P`` whitened weights and is
-standard normal. So observing ``M`` values takes one ``M x M`` Cholesky factor. Leading axes are
-batches, and broadcast.
+The linearized network's mean is ``mean(x) + root(x) z``. Here ``z`` is the ``P`` whitened weights,
+which are standard normal, and ``root(x)`` is the Jacobian in them. So observing ``M`` values takes
+one ``M x M`` Cholesky factor. Leading axes are batches, and broadcast.
 """
 
 from collections.abc import Sequence
@@ -37,10 +37,11 @@ class Observations(NamedTuple):
 
 
 class _Update(NamedTuple):
-    """The posterior of the whitened weights ``z``, given observations with covariance ``L L^T``.
+    """The Gaussian posterior of standard normal weights ``z``, after observing ``A z`` plus noise.
 
-    The mean of ``z`` is ``innovation @ directions``, and its covariance is
-    ``I - directions^T directions``.
+    With ``L L^T`` the observations' covariance, ``directions`` is ``L^-1 A`` and ``innovation`` is
+    ``L^-1`` times their residuals. The mean of ``z`` is then ``innovation @ directions``, and its
+    covariance is ``I - directions^T directions``.
     """
 
     directions: Tensor  # L^-1 root(x), (..., M, P).
@@ -49,15 +50,19 @@ class _Update(NamedTuple):
 
 
 def _predict_rows(source: ErrorBars, x: Tensor, method: Method) -> Sequence[Tensor]:
-    """Apply a ``Predictor`` method to the points ``x`` ``(..., n, D)``, flattened into rows."""
+    """Run the prediction named ``method`` of the fitted model ``source`` on the points ``x``.
+
+    The points ``(..., n, D)`` are flattened into rows first, and the results stay flat.
+    """
     rows = x.flatten(0, -2).to(source.networks.network.dtype)
     return source.networks.over([rows], method, x.requires_grad)
 
 
 def whitened(source: ErrorBars, x: Tensor, targets: list[int]) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the mean and the noise variance ``(..., n, K)`` at ``x``, and ``root(x)``.
+    """Return the mean and the noise variance ``(..., n, K)`` at ``x``, and a covariance root.
 
-    The root of the epistemic covariance is ``(..., n, K, P)``. All three are in float64.
+    The root ``(..., n, K, P)`` is the mean's Jacobian in the whitened weights, so that its product
+    with its transpose is the epistemic covariance. All three are in float64.
     """
     parts = _predict_rows(source, x, "whitened")
     mean, noise, root = _by_point(parts, x, targets)
@@ -65,7 +70,10 @@ def whitened(source: ErrorBars, x: Tensor, targets: list[int]) -> tuple[Tensor, 
 
 
 def _by_point(parts: Sequence[Tensor], x: Tensor, targets: list[int]) -> list[Tensor]:
-    """Select the ``targets`` of row-wise results, and give them the batch axes of ``x``."""
+    """Reshape predictions for the flattened points ``x`` back to the batch axes of ``x``.
+
+    Each of the ``parts`` has one row for each point. Only its columns ``targets`` are kept.
+    """
     if parts[0].ndim != 2:
         raise ValueError("BoTorch needs a model with one output row per input row: (N, 2K).")
     return [part[:, targets].unflatten(0, x.shape[:-1]).double() for part in parts]
@@ -100,7 +108,11 @@ class Belief(Stored):
         Belief.__init__(self, **opened(state))
 
     def _factor(self, seen: list[Observations]) -> _Update:
-        """Condition the whitened weights on all the observations, by one Cholesky factorization."""
+        """Condition the whitened weights on all the observations, by one Cholesky factorization.
+
+        The whitened weights are the network's weights in coordinates in which their Laplace
+        posterior is standard normal.
+        """
         roots = []
         residuals = []
         noises = []
@@ -137,7 +149,11 @@ class Belief(Stored):
         return Belief(self.source, (*self.seen, observations))
 
     def joint(self, root: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the mean ``(..., N)`` and covariance of ``root @ z``, given ``(..., N, P)``."""
+        """Return the conditioned mean ``(..., N)`` and covariance of the ``N`` values ``root @ z``.
+
+        ``z`` is the whitened weights, which were standard normal before the observations, and
+        ``root`` ``(..., N, P)`` is the values' Jacobian in them.
+        """
         update = self._update
         count = root.shape[-2]
         shared = () if update is None else update.directions.shape[:-2]
@@ -171,6 +187,9 @@ class Belief(Stored):
 
 
 def linearized(source: ErrorBars, x: Tensor, steps: Tensor, targets: list[int]) -> Tensor:
-    """Return the mean ``(..., n, K)`` after steps ``(..., P)`` in the weights, in float64."""
+    """Return the linearized network's mean ``(..., n, K)`` at the points ``x``, in float64.
+
+    It is evaluated at the fitted weights plus the offsets ``steps`` ``(..., P)``.
+    """
     mean, _, gradients = _by_point(_predict_rows(source, x, "gradients"), x, targets)
     return mean + torch.einsum("...nkp,...p->...nk", gradients, steps.to(gradients))

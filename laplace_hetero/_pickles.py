@@ -1,7 +1,9 @@
 """The pickle format of the public objects: a class name, a format version, and plain values.
 
-A pickle names only ``blank`` of this package, so the classes are free to move. A change to what
-one of them stores needs a new ``FORMAT_VERSION``, and a step in ``opened`` that migrates its state.
+The only import path of this package in a pickle is that of the function ``blank``, which looks the
+class up by its name. So the classes are free to move between modules. A change to what one of them
+stores needs a new ``FORMAT_VERSION``, and a step that migrates older states in ``opened``, the
+function that unpacks them.
 """
 
 from collections.abc import Mapping
@@ -91,7 +93,7 @@ def _class_of(kind: str) -> Any:
 
 @cache
 def _kind_of(cls: type) -> str | None:
-    """Return the name under which a class is stored, or None if it is not in ``_MODULES``."""
+    """Return the name under which pickles store a class, or None if ``_MODULES`` omits it."""
     is_listed = cls.__module__.startswith(f"{__package__}.") and cls.__name__ in _HOMES
     if is_listed and _class_of(cls.__name__) is cls:
         return cls.__name__
@@ -99,9 +101,10 @@ def _kind_of(cls: type) -> str | None:
 
 
 def _plain(value: Any) -> Any:
-    """Replace this package's objects and classes within ``value`` by tagged dictionaries.
+    """Replace this package's objects and classes within ``value`` by dictionaries, for pickling.
 
-    A ``Stored`` object is left as it is, since it pickles itself.
+    Each dictionary holds the class's name and, for an object, its state. An object with the
+    ``Stored`` mixin is left as it is, since it pickles itself.
     """
     if type(value) in (list, tuple):
         return type(value)(map(_plain, value))
@@ -138,14 +141,20 @@ def _revived(value: Any) -> Any:
 
 
 def blank(kind: str | type) -> Any:
-    """Return an empty object of a kind, or of a user's subclass, for a pickle to fill."""
+    """Return an uninitialized object, for unpickling to fill with its state.
+
+    ``kind`` is the name of one of this package's classes, or a user's subclass itself.
+    """
     if isinstance(kind, str):
         return object.__new__(_class_of(kind))
     return object.__new__(kind)
 
 
 def opened(state: dict[str, Any]) -> dict[str, Any]:
-    """Return the attributes in a pickled state. Up to format 3, the state is the attributes."""
+    """Return an object's attributes from its pickled ``state``, after checking the format version.
+
+    Pickles up to format 3 hold the attributes directly, so their state is returned as it is.
+    """
     if "plain" not in state:
         return state
     check_version(state)
@@ -153,9 +162,10 @@ def opened(state: dict[str, Any]) -> dict[str, Any]:
 
 
 class Stored:
-    """A mixin that pickles the result of ``__getstate__`` in the versioned, plain format.
+    """A mixin that pickles an object as its class name, a format version and plain values.
 
-    A subclass's ``__setstate__`` must pass its argument through ``opened`` first.
+    The values come from ``__getstate__``. A subclass's ``__setstate__`` must first unpack its
+    argument with the function ``opened``.
     """
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:

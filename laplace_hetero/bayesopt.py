@@ -28,7 +28,11 @@ __all__ = ["HeteroscedasticLaplaceModel"]
 
 
 def _check_points(X: Tensor, batch_shape: torch.Size) -> torch.Size:
-    """Check that ``X`` is ``(..., q, D)``, and return the batch shape of the results at ``X``."""
+    """Check that ``X`` is ``(..., q, D)``, and return the batch shape of the results at ``X``.
+
+    ``X`` holds batches of ``q`` candidate points with ``D`` features. Its leading axes are
+    broadcast with the model's ``batch_shape``.
+    """
     if X.ndim < 2:
         raise ValueError(f"`X` must have the shape (..., q, D), not {tuple(X.shape)}.")
     return _broadcast("X", X, batch_shape)
@@ -95,7 +99,10 @@ class HeteroscedasticLaplaceModel(Stored, Model, FantasizeMixin):
         return super().__getattr__(name)
 
     def _error_bars(self) -> ErrorBars:
-        """Return the source's present fit as an ``ErrorBars``, which gives joint posteriors."""
+        """Return the wrapped predictor, as it is fitted now, in the form of an ``ErrorBars``.
+
+        That class gives the joint posterior over several points, which BoTorch needs.
+        """
         predictor = predictor_of(self._source)
         if isinstance(predictor, HeteroLaplace):
             return ErrorBars(NetworkAverage((predictor.fitted_model,)))
@@ -107,18 +114,22 @@ class HeteroscedasticLaplaceModel(Stored, Model, FantasizeMixin):
         return predictor
 
     def _current_belief(self) -> Belief:
-        """Return the conditioned posterior if there is one, or else the source's present one."""
+        """Return the posterior over the weights that this model predicts with.
+
+        That is the one fixed in this model, as by conditioning on observations, or else that of the
+        wrapped predictor as it is fitted now.
+        """
         return self._belief or Belief(self._error_bars())
 
     def _copy(self) -> "HeteroscedasticLaplaceModel":
-        """Return a shallow copy with separate tables of submodules, parameters and buffers."""
+        """Return a shallow copy with its own dictionaries of submodules, parameters and buffers."""
         result = copy(self)
         for name in "_modules", "_parameters", "_buffers":
             result.__dict__[name] = dict(vars(self)[name])
         return result
 
     def _with_belief(self, belief: Belief) -> "HeteroscedasticLaplaceModel":
-        """Return a copy that is fixed to the posterior ``belief``, whatever is fitted later."""
+        """Return a copy that keeps the posterior ``belief``, even if the predictor is refitted."""
         result = self._copy()
         result.__dict__.update(_source=belief.source, _belief=belief)
         return result
@@ -323,7 +334,10 @@ class _Paths(Stored, SamplePath):
         """Do nothing: the model is no ensemble."""
 
     def forward(self, x: Tensor) -> Tensor:
-        """Map ``(..., n, D)`` to ``(..., n)``. Several outputs are the last batch axis."""
+        """Evaluate the sampled functions at the points ``x`` ``(..., n, D)``, giving ``(..., n)``.
+
+        If the model has several outputs, they make up the last batch axis.
+        """
         model = self.model
         steps = self.steps
         targets = model._target_indices(None)
@@ -346,5 +360,9 @@ class _Paths(Stored, SamplePath):
 def _draw_paths(
     model: HeteroscedasticLaplaceModel, sample_shape: torch.Size, **_: object
 ) -> _Paths:
-    """Draw exact paths, which need neither BoTorch's prior sampler nor its update strategy."""
+    """Draw sample paths of the model's mean function, for BoTorch's ``draw_matheron_paths``.
+
+    Each is the linearized network at one draw of the weights, which is exact. So BoTorch's
+    arguments for a prior sampler and an update strategy are ignored.
+    """
     return _Paths(model, sample_shape)

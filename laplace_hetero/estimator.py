@@ -331,7 +331,10 @@ class HeteroscedasticMLPRegressor(Stored, MultiOutputMixin, RegressorMixin, Base
         self.hessian_structure_ = route
 
     def _predict(self, X: ArrayLike, per_member: bool) -> list[HeteroscedasticPredictive]:
-        """Return each member's predictive, or a list of the ensemble's alone."""
+        """Return a list of predictive distributions for the table ``X``.
+
+        It has one for each model in the ensemble if ``per_member``, and else only the ensemble's.
+        """
         check_is_fitted(self)
         with estimator_settings(), advising("Predict fewer rows at a time."):
             X = as_pandas(X)
@@ -348,7 +351,7 @@ class HeteroscedasticMLPRegressor(Stored, MultiOutputMixin, RegressorMixin, Base
             return model.predict(x, self._columns.category_codes(table), per_member)
 
     def predict_members(self, X: ArrayLike) -> list[HeteroscedasticPredictive]:
-        """Return each member's own predictive, with batch shape ``(N, K)``."""
+        """Return the predictive of each model in the ensemble, each with batch shape ``(N, K)``."""
         return self._predict(X, per_member=True)
 
     def predict_distribution(self, X: ArrayLike) -> HeteroscedasticPredictive:
@@ -359,7 +362,7 @@ class HeteroscedasticMLPRegressor(Stored, MultiOutputMixin, RegressorMixin, Base
         return self._predict(X, per_member=False)[0]
 
     def _like_y(self, values: Tensor) -> np.ndarray:
-        """Return ``(N, K, ...)`` as an array, without the targets' axis if ``y`` had none."""
+        """Return ``values`` ``(N, K, ...)`` in NumPy, without axis 1 if ``fit`` got a 1-D ``y``."""
         if self._one_target:
             values = values.squeeze(1)
         return values.numpy()

@@ -216,7 +216,7 @@ def calibration(
 
 
 def comparison(table: Comparison, score: str = "log_likelihood", *, ax: Axes | None = None) -> Axes:
-    """Draw one column of what ``compare_structures`` returned, with a dot per posterior."""
+    """Plot the column ``score`` of a ``compare_structures`` table, with a dot per posterior."""
     if score not in _SCORES:
         raise ValueError(f"`score` must be one of {list(_SCORES)}, not {score!r}.")
     ax = _axes(ax)

@@ -187,7 +187,11 @@ def _costs(fitted: FittedModel, start: float) -> Row:
 
 
 def _scores(batches: Iterable[PredictedBatch], level: float) -> Row:
-    """Average each score over the rows and targets, by their weights."""
+    """Return the weighted mean test scores of predicted batches, and the time taken to predict.
+
+    They include the log-likelihood, CRPS, RMSE, and the coverage and width of intervals at
+    ``level``.
+    """
     sums: dict[str, float] = defaultdict(float)
     count = 0.0
     seconds = 0.0

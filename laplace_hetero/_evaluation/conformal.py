@@ -41,9 +41,9 @@ class ConformalIntervals(Stored):
     Attributes
     ----------
     scores : Tensor
-        The calibration rows' ``|y - mean| / stddev``, sorted along axis 0: ``(N, ..., K)``.
-        For error bars and the estimator they are normal scores, ``|Phi^-1(cdf(y))|``.
-        Missing labels are NaN, and come last.
+        The calibration rows' ``|y - mean| / stddev``, sorted along axis 0: ``(N, ..., K)``. For
+        ``ErrorBars`` and ``HeteroscedasticMLPRegressor`` they are normal scores,
+        ``|Phi^-1(cdf(y))|``. Missing labels are NaN, and come last.
     """
 
     # Each row's largest score, sorted. Intervals that an earlier release pickled have none.
@@ -68,7 +68,11 @@ class ConformalIntervals(Stored):
             self._sides = sides.masked_fill(exact, 0).masked_fill(left_out, math.nan).sort(1).values
 
     def _multiplier(self, level: float, joint: bool) -> Tensor:
-        """Return the scores' conformal quantiles ``(2, ..., K)`` for the lower and upper end."""
+        """Return the conformal quantiles ``(2, ..., K)`` of the calibration scores at ``level``.
+
+        The first is for an interval's lower end, and the second for its upper end. With ``joint``,
+        they are quantiles of each row's largest score, and so cover all of its outputs at once.
+        """
         scores = self._largest if joint else self.scores
         if scores is None:
             raise ValueError(
@@ -86,9 +90,10 @@ class ConformalIntervals(Stored):
         return torch.where(misses > 1, apart, both)
 
     def _multipliers(self, x: Any, mean: Tensor, level: float, joint: bool) -> Tensor:
-        """Return the conformal quantiles for the group of each row of ``x``, ``(2, N, ..., K)``.
+        """Return the calibration scores' conformal quantiles ``(2, N, ..., K)`` for the rows ``x``.
 
-        Without groups, the axis ``N`` has length 1.
+        The first axis is the interval's lower and upper end. If calibration was by group, each row
+        gets its group's quantiles. Otherwise the axis ``N`` has length 1.
         """
         pooled = self._multiplier(level, joint)
         _check_same_outputs(self.scores, mean)
@@ -125,7 +130,8 @@ class ConformalIntervals(Stored):
             Each target of a row that is exchangeable with the calibration rows falls inside with
             at least this probability.
         joint : bool
-            Whether that is to hold for all of a row's targets and positions at once.
+            Whether that is to hold for all of a row's targets at once, and for all the positions of
+            a sequence or an image.
         """
         prediction = self._predictor.predict_distribution(x)
         lower, upper = self._multipliers(x, prediction.mean, level, joint)
@@ -134,7 +140,10 @@ class ConformalIntervals(Stored):
     def _band(
         self, level: float, prediction: HeteroscedasticPredictive, x: Any
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the median, and positive, finite distances from it to the interval's ends."""
+        """Return the predictive's median, and its distances to the conformal interval's two ends.
+
+        The distances are clamped to be positive and finite.
+        """
         lower, upper = self._multipliers(x, prediction.mean, level, False)
         center = at_score(prediction, torch.zeros_like(upper))
         std = prediction.stddev
@@ -158,7 +167,10 @@ class ConformalIntervals(Stored):
 
 
 def _allowed_misses(scores: Tensor, level: float) -> tuple[Tensor, Tensor]:
-    """Return each output's number ``n`` of scores, and how many of ``n + 1`` may lie outside."""
+    """Return each output's number ``n`` of calibration scores, and the misses ``level`` allows.
+
+    The latter is ``n + 1 - ceil((n + 1) * level)``. It raises if ``n`` is too small to allow one.
+    """
     check_level(level)
     counts = (~scores.isnan()).sum(0, keepdim=True)
     ranks = ((counts + 1).double() * level - _SLACK).ceil().clamp(min=1).long()
@@ -172,10 +184,11 @@ def _allowed_misses(scores: Tensor, level: float) -> tuple[Tensor, Tensor]:
 
 
 def _largest_scores(scores: Tensor) -> Tensor:
-    """Return the largest of each row's scores ``(N, M)``, with missing scores imputed.
+    """Return each row's largest conformal score over its ``M`` outputs, given scores ``(N, M)``.
 
-    The maximum of fewer scores would be too small. So a row with gaps borrows the missing scores
-    from a donor: a row that has those labels and is otherwise most like it (hot-deck imputation).
+    Where labels are missing, the maximum of the other scores would be too small. So such a row
+    borrows the missing scores from a donor: a row that has those labels and is otherwise most like
+    it (hot-deck imputation).
     """
     known = ~scores.isnan()
     filled = scores.nan_to_num(0.0).clamp(min=0)
@@ -195,7 +208,11 @@ def _largest_scores(scores: Tensor) -> Tensor:
 
 
 def _warn_of_multiplier(scores: Tensor, expected: float) -> None:
-    """Warn if the scores' 90% quantile is significantly far from the model's, ``expected``."""
+    """Warn if the conformal 90% intervals are much wider or narrower than the model's own.
+
+    It compares the calibration scores' 90% quantile with ``expected``, the value that the model
+    implies.
+    """
     known = scores[scores >= 0]
     # A label on a point mass at the median has a score of 0, and says nothing of the width.
     if min(len(scores), len(known)) < _ROWS_TO_JUDGE or known.median() == 0:
@@ -239,12 +256,12 @@ def _check_same_outputs(first: Tensor, other: Tensor) -> None:
 def conformalize(la: object, calibration_loader: Loader, *, by: By = None) -> ConformalIntervals:
     """Calibrate intervals ``mean +- q * stddev`` around the linearized predictive.
 
-    They keep their input-dependent width, and gain coverage in finite samples whatever the
-    noise's shape. Each target, and each position of a sequence or an image, gets its own ``q``.
-    For error bars and the estimator, the ends are the predictive's own quantiles instead, and each
-    side is calibrated on its own, and gets at most about half of the misses.
-    A warning says when ``q`` is so far from the model's own that the model needs repair.
-    The result holds its own copy of the fit, so a later ``fit`` or prior does not reach it.
+    They keep their input-dependent width, and gain coverage in finite samples whatever the noise's
+    shape. Each target, and each position of a sequence or an image, gets its own ``q``. For
+    ``ErrorBars`` and the estimator ``HeteroscedasticMLPRegressor``, the ends are the predictive's
+    own quantiles instead, and each side is calibrated on its own, and gets at most about half of
+    the misses. A warning says when ``q`` is so far from the model's own that the model needs
+    repair. The result holds its own copy of the fit, so a later ``fit`` or prior does not reach it.
 
     Parameters
     ----------

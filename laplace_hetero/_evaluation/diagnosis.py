@@ -92,7 +92,11 @@ class CalibrationReport(Stored):
 
 
 def _verdict_without_fault(rows: list[Row], n_rows: int) -> str:
-    """Say that no test failed, with a caveat for few rows and for badly covered row totals."""
+    """Return the calibration report's verdict for the case that no coverage test failed.
+
+    It adds a caveat if there were few data rows, or if the intervals for the sum of a row's labels
+    cover badly.
+    """
     verdict = "No fault found: the coverage is as promised, within its sampling error."
     if n_rows < _ENOUGH_ROWS:
         verdict = f"No fault found, but {n_rows} rows show only gross ones. Check on more rows."
@@ -107,7 +111,11 @@ def _verdict_without_fault(rows: list[Row], n_rows: int) -> str:
 
 
 def _verdict(rows: list[Row], n_rows: int, was_calibrated: bool) -> str:
-    """Name the gravest fault, and a remedy that was not already applied to the predictor."""
+    """Return the calibration report's verdict: its gravest coverage fault, and a remedy.
+
+    ``rows`` has the results of the tests. If the predictor ``was_calibrated`` on held-out rows
+    already, another remedy is named.
+    """
     order = ["group", "target", "side", "level", "noise fifth", "total"]
     flagged = sorted((row for row in rows if row["flagged"]), key=lambda r: order.index(r["group"]))
     if not flagged:
@@ -149,7 +157,9 @@ def _verdict(rows: list[Row], n_rows: int, was_calibrated: bool) -> str:
 
 
 class _LabelStatistics(NamedTuple):
-    """Statistics of each held-out label, each ``(N, K)`` with one row per output position.
+    """Statistics of each held-out label, each ``(N, K)``.
+
+    Each position of a sequence or an image counts as one of the ``N`` rows.
 
     ``level`` is the probability integral transform (PIT) of the label, ``noise`` the aleatoric
     variance, and ``error`` the residual. ``weight`` is 0 for a label that is missing or predicted
@@ -168,7 +178,10 @@ class _LabelStatistics(NamedTuple):
 def _label_statistics(
     prediction: HeteroscedasticPredictive, y: Tensor, weight: Tensor, start: int
 ) -> _LabelStatistics:
-    """Return the statistics of one batch's labels; ``start`` is the index of its first row."""
+    """Return the PIT value, noise variance, residual and scores of each label in one batch.
+
+    ``start`` is the index of the batch's first row among all the held-out rows.
+    """
     indices = torch.arange(start, start + len(y), device=y.device)
     values = _LabelStatistics(
         level=probability_integral_transform(prediction, y),
@@ -187,7 +200,10 @@ def _label_statistics(
 def _total_levels(
     prediction: HeteroscedasticPredictive, y: Tensor, weight: Tensor, generator: torch.Generator
 ) -> Tensor:
-    """Return the rank of each row's sum of labels among drawn sums, in (0, 1), as ``(B, 1)``."""
+    """Return the PIT value of the sum of each row's labels, in (0, 1), as one column.
+
+    It is the rank of that sum among the sums of draws from the predictive.
+    """
     below = torch.zeros(len(y), device=y.device)
     step = rows_per_chunk(y.numel())
     for start in range(0, _DRAWS, step):
@@ -242,7 +258,11 @@ def _coverage(
 
 
 def _checks(values: _LabelStatistics, groups: list[Hashable]) -> Iterator[Row]:
-    """Yield the report's rows: coverage by level, fifth of the noise, target, group and side."""
+    """Yield the calibration report's coverage tests, one dictionary for each.
+
+    Coverage is tested at several nominal levels, and then in each quintile of the predicted noise,
+    for each target, in each of the user's ``groups``, and for each one-sided bound.
+    """
     weight = values.weight
     row_index = values.row_index
     central = (2 * values.level - 1).abs()

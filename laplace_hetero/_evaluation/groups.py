@@ -12,7 +12,10 @@ _MISSING = ("nan", "NaT", "<NA>")
 
 
 def groups_of(by: By, x: Any, rows: int) -> list[Hashable]:
-    """Return the group of each row of the input ``x``. Missing values form the group None."""
+    """Return the group of each row of the input ``x``. Missing values form the group None.
+
+    ``by`` is a function of ``x``, or the name of the column or entry that holds the groups.
+    """
     try:
         found = by(x) if callable(by) else x[by]
     except Exception as error:

@@ -33,24 +33,24 @@ _MOST_PENDING_VALUES = 2**22
 
 
 class Intervals(Protocol):
-    """The conformal intervals that a tracker starts from."""
+    """What ``OnlineIntervals`` needs of the fixed conformal intervals that it adapts to drift."""
 
     _predictor: Predicts
 
     def _band(
         self, level: float, prediction: HeteroscedasticPredictive, x: Any
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Return a centre, and the distances from there to the lower and the upper end."""
+        """Return the conformal interval's centre, and the distances from it to the two ends."""
 
 
 class _State(NamedTuple):
-    """What a tracker has learned. The first four fields have one entry for each of a row's outputs.
+    """The state of online conformal intervals, which adapt their width as labels arrive.
 
-    The intervals are stretched by ``exp(log_scale + correction)``, where the first term follows the
-    errors' recent size, and the second rises at each miss. ``seen`` counts the labels, and
-    ``covered`` those inside their intervals. For recent rows, newest first, ``keys`` holds the
-    predicted mean and standard deviation that identify each, and ``issued`` the log stretch that it
-    got.
+    The first four fields have one entry for each of a row's outputs. The intervals are stretched by
+    ``exp(log_scale + correction)``, where the first term follows the errors' recent size, and the
+    second rises at each miss. ``seen`` counts the labels, and ``covered`` those inside their
+    intervals. For recent rows, newest first, ``keys`` holds the predicted mean and standard
+    deviation that identify each, and ``issued`` the log stretch that it got.
     """
 
     log_scale: Tensor
@@ -62,15 +62,19 @@ class _State(NamedTuple):
 
 
 def _fingerprints(prediction: HeteroscedasticPredictive) -> Tensor:
-    """Return each row's summed mean and standard deviation ``(N, 2)``, to recognize it by."""
+    """Return each row's predicted mean and standard deviation ``(N, 2)``, summed over outputs.
+
+    The pair identifies the row, so that a late label can be matched to the interval it was given.
+    """
     parts = prediction.mean.detach(), prediction.stddev.detach()
     return torch.stack([part.flatten(1).sum(1) for part in parts], 1).double()
 
 
 def _find_fingerprints(keys: Tensor, remembered: Tensor, eps: float) -> Tensor:
-    """Return the first index of each fingerprint in ``remembered``, or its length if there is none.
+    """Return the first index of each of the ``keys`` in ``remembered``, or its length if absent.
 
-    Fingerprints match up to rounding. Each is projected to one number, for a binary search.
+    A key is a data row's predicted mean and standard deviation, which identify the row. Keys match
+    up to rounding. Each is projected to one number, for a binary search.
     """
     if not len(remembered):
         return keys.new_zeros(len(keys), dtype=torch.long)
@@ -150,7 +154,7 @@ class OnlineIntervals(Stored):
 
     @property
     def multiplier(self) -> Tensor:
-        """The present width over the conformal one, for each of a row's outputs."""
+        """Each output's present interval width, divided by the fixed conformal interval's."""
         return (self._state.log_scale + self._state.correction).exp()
 
     def interval(self, x: object) -> tuple[Tensor, Tensor]:
@@ -177,15 +181,16 @@ class OnlineIntervals(Stored):
 
     @property
     def _room(self) -> int:
-        """The most rows whose intervals can be remembered."""
+        """The most rows whose issued intervals can be remembered until their labels arrive."""
         return max(1, _MOST_PENDING_VALUES // self._usual.numel())
 
     def _issued(self, prediction: HeteroscedasticPredictive) -> tuple[Tensor, Tensor, int]:
-        """Return the log multiplier that each row last got, or the present one if it got none.
+        """Return the log of the factor by which each row's last issued interval was stretched.
 
-        Also return a mask of the rows that may have been forgotten, and the number of rows in
-        flight: those that got an interval since the oldest remembered row of this batch did, or the
-        batch's size if that is larger.
+        A row that is not remembered gets the present factor. Also return a mask of the rows that
+        may have been forgotten, and an estimate of how many rows await their labels: those that got
+        an interval since this batch's oldest remembered row did, or the batch's size if that is
+        larger.
         """
         state = self._state
         eps = torch.finfo(prediction.mean.dtype).eps

@@ -151,7 +151,10 @@ def in_order(values: Any, names: list[object] | None) -> Any:
 
 
 def labelled(y: Any) -> Any:
-    """Return the mask of the labels that are present, in a form that can be their weight."""
+    """Return a mask of the labels that are not missing, to serve as their 0/1 weights.
+
+    It is a tensor for a tensor, a DataFrame for a frame, and otherwise an array.
+    """
     if isinstance(y, Tensor):
         return ~y.isnan()
     y = as_pandas(y)

@@ -40,8 +40,9 @@ def constructor(owner: str, positional: str, by_name: str = "") -> Callable[...,
     """Return an ``__init__`` for the class named ``owner``.
 
     ``positional`` and ``by_name`` list its arguments, separated by spaces; the latter are
-    keyword-only. ``model`` and ``likelihood`` come first, and ``dict_key_weight`` last. All of them
-    go to the class's ``_store_arguments``, and the common ones then to ``HeteroLaplace``.
+    keyword-only. ``model`` and ``likelihood`` come first, and ``dict_key_weight`` last. The
+    ``__init__`` passes all of them to the class's ``_store_arguments``, and those that every
+    Laplace class has on to ``HeteroLaplace.__init__``.
     """
     names = ["model", "likelihood", *positional.split()]
     fields = []

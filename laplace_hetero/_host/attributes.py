@@ -92,7 +92,7 @@ class LaplaceAttributes(ParametricLaplace):
         return AllWeights()
 
     def _structure_arguments(self) -> dict[str, Any]:
-        """Return the constructor's arguments that ``options_for`` reads for this structure."""
+        """Return the constructor's arguments that configure this Hessian structure, by name."""
         return {"backend_kwargs": self._settings}
 
     @property
@@ -126,7 +126,7 @@ class LaplaceAttributes(ParametricLaplace):
 
     @property
     def fitted_model(self) -> FittedModel:
-        """The immutable fit under the present prior."""
+        """The immutable result of ``fit`` (network and curvature), with the present prior."""
         fitted = self._fitted
         if fitted is None:
             raise AttributeError("Laplace not fitted. Run `fit(train_loader)` first.")
@@ -241,7 +241,7 @@ class LaplaceAttributes(ParametricLaplace):
 
     @property
     def params(self) -> list[Tensor]:
-        """The model's covered parameters; empty until the last layer is known."""
+        """The parameters that the posterior covers; empty while its last layer is undetected."""
         fitted = self._fitted
         if fitted is None:
             names, _ = self._subset().select(self.model)
@@ -254,7 +254,10 @@ class LaplaceAttributes(ParametricLaplace):
 
     @property
     def covered_sizes(self) -> list[int]:
-        """The sizes of the covered parameter tensors; empty until the last layer is known."""
+        """The size of each parameter tensor that the posterior covers.
+
+        For a last-layer posterior, the list is empty until that layer has been detected.
+        """
         if self._fitted is None:
             return [weight.numel() for weight in self.params]
         return self._fitted.sizes
@@ -351,7 +354,11 @@ class LaplaceAttributes(ParametricLaplace):
             return vectors @ vectors.mT
 
     def functional_covariance(self, Js: Tensor) -> Tensor:
-        """Return ``J Sigma J^T`` between all rows: ``(B, C, P)`` to ``(BC, BC)``."""
+        """Return ``J Sigma J^T`` between all rows: ``(B, C, P)`` to ``(BC, BC)``.
+
+        ``Js`` has the Jacobians of ``C`` outputs for ``B`` rows; ``Sigma`` is the posterior
+        covariance.
+        """
         return self.functional_variance(Js.flatten(0, -2))
 
 

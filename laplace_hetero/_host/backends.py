@@ -7,8 +7,10 @@ from laplace.curvature.backpack import BackPackEF, BackPackGGN
 class HeteroGGN(GGNInterface):
     """The Fisher, which for Gaussian noise is the generalized Gauss-Newton matrix; the default.
 
-    It sums ``a tau dmean dmean^T + b ds ds^T`` over rows and targets, with ``s = log tau``. For
-    Gaussian noise, ``a = 1`` and ``b = 1/2``.
+    It sums ``a tau dmean dmean^T + b ds ds^T`` over rows and targets, where ``tau`` is the noise
+    precision, and ``dmean`` and ``ds`` are the gradients of the mean and of ``s = log tau`` in the
+    weights. The constants depend on the noise's distribution: for a Gaussian, ``a = 1`` and
+    ``b = 1/2``.
     """
 
 

@@ -277,6 +277,9 @@ class HeteroLaplace(Stored, LaplaceAttributes):
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Return ``(mean, aleatoric, epistemic)``, of shapes ``(B, K), (B, K), (B, K, K)``.
 
+        ``B`` counts the rows of ``x``. The last two parts are the noise variance and the covariance
+        of the mean.
+
         Parameters
         ----------
         x : Tensor, mapping or DataLoader

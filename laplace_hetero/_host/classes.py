@@ -24,7 +24,11 @@ _COVARIANCE_FACTOR = property(lambda la: matrices.covariance_factor(la.fitted_mo
 
 
 class _Kronecker(HeteroLaplace):
-    """Adds ``damping`` and ``H_facs`` to a Kronecker-factored posterior over any subset."""
+    """The base of the Kronecker-factored Laplace classes, for any subset of the weights.
+
+    It adds two attributes of laplace-torch: ``H_facs``, the Kronecker factors, and ``damping``,
+    which says whether the square root of the prior precision is added to each factor.
+    """
 
     _structure = "kron"
     H_facs = property(lambda la: matrices.kronecker_factors(la.fitted_model))
@@ -88,7 +92,7 @@ class HeteroLowRankLaplace(HeteroLaplace, laplace.LowRankLaplace):
 
     @contextmanager
     def _with_stored(self, settings: dict[str, Any]) -> Iterator[None]:
-        """Adopt a checkpoint's settings, and restore the earlier ones if the block raises."""
+        """Use a checkpoint's low-rank ``settings``; restore the old ones if the block raises."""
         earlier = self._stored_settings
         self._stored_settings = settings
         try:
@@ -150,7 +154,7 @@ class HeteroDiagLLLaplace(LastLayerLaplace, laplace.DiagLLLaplace):
 class HeteroFullLLLaplace(LastLayerLaplace, laplace.FullLLLaplace):
     """A posterior over the last layer, with the full curvature.
 
-    That is kept as one block per target where this is exact.
+    Where the curvature is exactly block-diagonal by target, only those blocks are stored.
     """
 
     _structure = "full"

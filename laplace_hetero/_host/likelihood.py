@@ -43,9 +43,11 @@ class NaturalLikelihood(Likelihood):
         natural.targets_for(natural.check_layout(f), y)
 
     def log_normalizer(self, n_obs: int, n_outputs: int, sigma_noise: Tensor | float) -> Tensor:
-        """Return the constant that the summed loss of ``n_obs`` output positions leaves out.
+        """Return the log-density's normalizing constant, which the loss leaves out, summed up.
 
-        ``n_outputs`` is ``2K``. ``sigma_noise`` gives only the shape: the model predicts the noise.
+        The sum is over ``n_obs`` rows (or positions of sequences or images) of ``K`` targets, and
+        ``n_outputs`` is ``2K``. ``sigma_noise`` gives only the result's shape: the model predicts
+        the noise.
         """
         targets = natural.count_targets(torch.empty(0, n_outputs))
         return (
@@ -53,9 +55,10 @@ class NaturalLikelihood(Likelihood):
         )
 
     def output_hessian(self, f: Tensor, y: Tensor | None = None) -> Tensor:
-        """Return the Fisher in ``eta``, ``(..., 2K, 2K)``; for the Gaussian, the loss's Hessian.
+        """Return the Fisher information ``(..., 2K, 2K)`` in the natural parameters ``f``.
 
-        ``f`` is ``eta``, ``(..., 2K)``. ``y`` is not used: the Fisher is an expectation over it.
+        For Gaussian noise, it is the loss's Hessian. ``f`` is ``(..., 2K)``. ``y`` is not used: the
+        Fisher is an expectation over it.
         """
         mean, precision = natural.mean_and_precision(f.reshape(-1, f.shape[-1]))
         rows = natural.fisher_directions(mean, precision, self.family)
@@ -73,7 +76,8 @@ class NaturalGaussianLikelihood(NaturalLikelihood):
     """A Gaussian over ``K`` targets whose natural parameters are the model's ``2K`` outputs.
 
     ``Laplace`` and ``marglik_training`` take it, or the string ``"heteroscedastic_regression"``.
-    The classes of laplace-torch, such as ``FullLaplace``, give no split of the variance with it.
+    The classes of laplace-torch, such as ``FullLaplace``, do not split the variance into aleatoric
+    and epistemic parts with it.
     """
 
     name: ClassVar[str] = NAME
@@ -85,7 +89,10 @@ class NaturalGaussianLikelihood(NaturalLikelihood):
         return torch.distributions.Normal(mean, precision.rsqrt(), validate_args=False)
 
     def loss_fn(self, reduction: str = "sum") -> nn.Module:
-        """Return the loss of ``(eta, y, weight=None)``, reduced by "sum", "mean" or "none"."""
+        """Return the loss of ``(eta, y, weight=None)``, reduced by "sum", "mean" or "none".
+
+        ``eta`` is the model's output, the natural parameters.
+        """
         return natural.NaturalGaussianNLLLoss(reduction=reduction)
 
 
@@ -122,7 +129,10 @@ class StudentTLikelihood(NaturalLikelihood):
         return torch.distributions.StudentT(self.df, mean, scale, validate_args=False)
 
     def loss_fn(self, reduction: str = "sum") -> nn.Module:
-        """Return the loss of ``(eta, y, weight=None)``, reduced by "sum", "mean" or "none"."""
+        """Return the loss of ``(eta, y, weight=None)``, reduced by "sum", "mean" or "none".
+
+        ``eta`` is the model's output, the natural parameters.
+        """
         return natural.NaturalNLLLoss(self.family, reduction=reduction)
 
 
@@ -133,7 +143,7 @@ def is_ours(likelihood: object) -> bool:
 
 
 def likelihood_for(family: NoiseFamily) -> NaturalLikelihood:
-    """Return the likelihood whose standardized noise is ``family``."""
+    """Return the likelihood object for a noise distribution ``family``, Gaussian or Student-t."""
     if family == GAUSSIAN:
         return NaturalGaussianLikelihood()
     return StudentTLikelihood(family.df)

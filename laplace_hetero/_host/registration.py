@@ -64,7 +64,11 @@ class _Builder:
 
 
 def _with_builders(all_subclasses: Callable[[type], set[Any]]) -> Callable[[type], object]:
-    """Wrap laplace-torch's ``_all_subclasses``, so that ``Laplace(...)`` finds our builders."""
+    """Wrap laplace-torch's ``_all_subclasses``, from which ``Laplace(...)`` picks its class.
+
+    The wrapper lists a factory in place of each class. That builds this package's class for our
+    likelihoods, and laplace-torch's own for all others.
+    """
 
     def wrapper(cls: type) -> object:
         found = all_subclasses(cls)
@@ -94,7 +98,11 @@ def _with_our_name(get_likelihood: Callable[[object], object]) -> Callable[[obje
 
 
 def register() -> None:
-    """Wrap laplace-torch's two functions. A second call replaces the wrappers and adds none."""
+    """Patch laplace-torch so that ``Laplace(...)`` accepts this package's likelihoods.
+
+    It wraps ``_all_subclasses`` and ``get_likelihood``. A second call replaces the wrappers and
+    adds none.
+    """
     for module_name, name, wrap in (
         ("laplace.laplace", "_all_subclasses", _with_builders),
         ("laplace", "get_likelihood", _with_our_name),

@@ -49,7 +49,7 @@ class Column(NamedTuple):
     Attributes
     ----------
     content : str
-        The type.
+        The type: "number", "duration", "date", "category" or "ignored".
     levels : pandas.Index, optional
         The labels of the categories. For other types, any index means that ``fit`` got text.
     zone : tzinfo, optional
@@ -68,7 +68,7 @@ class Column(NamedTuple):
 
     @property
     def width(self) -> int:
-        """How many numeric columns this column is read as."""
+        """How many numeric columns this column is parsed into: five for a date, and else one."""
         return 5 if self.content == "date" else 1
 
 
@@ -103,7 +103,7 @@ def zone_of(values: pd.Series) -> tzinfo | None:
 
 
 def categories_of(values: pd.Series) -> np.ndarray:
-    """Return each row's category label, with ``MISSING`` for every kind of gap."""
+    """Return each row's category label, with the label ``MISSING`` for every missing value."""
     return np.where(values.isna(), MISSING, values.to_numpy(object))
 
 
@@ -135,9 +135,10 @@ def is_readable(text: pd.Series, content: str) -> np.ndarray:
 
 
 def _unit(name: object, text: pd.Series, mark: str) -> str | None:
-    """Return the unit of numbers with the decimal ``mark``, and raise if they mix units.
+    """Return the unit, such as "kg", of numbers written as ``text``; raise if they mix units.
 
-    The unit is "" for bare numbers, and None if the letters seem to belong to codes such as 12B.
+    ``mark`` is the decimal mark. The unit is "" for bare numbers, and None if the letters seem to
+    belong to codes such as 12B.
     """
     units = parse_numbers(text, mark)[1]
     named = list(units.unique())
@@ -201,8 +202,9 @@ def _parsable_text(present: pd.Series, content: str) -> tuple[pd.Series, pd.Seri
 def _from_text(name: object, present: pd.Series, content: str) -> Column | None:
     """Return a ``Column`` of the type ``content`` if nearly all of the text parses so, else None.
 
-    ``present`` has the values without the gaps. Ambiguous text raises, unless it has so few
-    distinct values that it can serve as categories.
+    ``content`` is "number", "date" or "duration", and ``present`` has the column's non-missing
+    values. Ambiguous text raises, unless it has so few distinct values that it can serve as
+    categories.
     """
     parsable = _parsable_text(present, content)
     if parsable is None:
@@ -287,7 +289,8 @@ def _check_thousands(name: object, values: pd.Series) -> None:
 def _from_numbers(name: object, present: pd.Series) -> Column:
     """Return the type of a numeric column: a date for values such as 20240317, else a number.
 
-    Misread thousands raise, and a column that numbers the rows gets a warning.
+    It raises if 1.200 seems to have been read as 1.2 and not as 1200, and warns if the column looks
+    like a row counter.
     """
     values = pd.Series(present.unique(), dtype=float)
     if len(values) < _MANY_VALUES:

@@ -1,6 +1,7 @@
 """Reading a table of mixed column types as one float64 array, with the types that ``fit`` saw.
 
-A ``ValueError`` from a parser here holds half a sentence, which ``Columns`` completes.
+The parsers here raise a ``ValueError`` that only says what is wrong. The class ``Columns`` catches
+it, and puts the column's name and expected type in front.
 """
 
 from typing import TypeAlias
@@ -67,9 +68,10 @@ def _is_numeric(table: Table) -> bool:
 
 
 def _lenient_codes(levels: pd.Index, labels: pd.Index) -> np.ndarray:
-    """Return each label's index in ``levels`` up to case, spaces and type, or -1 if none is unique.
+    """Return each label's index among the known categories ``levels``, matching loosely.
 
-    Text such as "nan" matches the category of the gaps.
+    Case, spaces and type are ignored. A label without a unique match gets -1. Text such as "nan"
+    matches the category of the missing values.
     """
     keys = spelling_keys(levels)
     places, distinct = labels.factorize()
@@ -81,7 +83,7 @@ def _lenient_codes(levels: pd.Index, labels: pd.Index) -> np.ndarray:
 
 
 def _codes(name: object, levels: pd.Index, values: pd.Series, lenient: bool) -> np.ndarray:
-    """Return each row's index in ``levels``, or NaN for a new category.
+    """Return each value's index among the known categories ``levels``, or NaN for a new one.
 
     If ``lenient``, a label without an exact match may match up to case, spaces and type.
     """
@@ -100,9 +102,10 @@ def _codes(name: object, levels: pd.Index, values: pd.Series, lenient: bool) -> 
 
 
 def _check_read(column: Column, values: pd.Series, is_read: np.ndarray, remedy: str) -> None:
-    """Raise if a value outside the mask ``is_read`` is neither parsed nor a gap.
+    """Raise if a column has a value that failed to parse and does not stand for a missing one.
 
-    If ``fit`` got this column as text, words without digits count as gaps.
+    ``is_read`` masks the values that did parse, and ``remedy`` ends the error message. If ``fit``
+    got this column as text, words without digits count as missing.
     """
     words = pd.Series(values[~is_read].dropna().astype(str), dtype=object)
     words = words[~spelling_keys(pd.Index(words)).isin(_GAPS)]
@@ -115,7 +118,8 @@ def _check_read(column: Column, values: pd.Series, is_read: np.ndarray, remedy: 
 def _numbers(column: Column, values: pd.Series, small: float, largest: float) -> np.ndarray:
     """Parse a column of numbers, and raise if their unit or spelling may differ from training.
 
-    ``small`` and ``largest`` are the column's magnitudes in training, from ``Ranges.sizes``.
+    ``small`` and ``largest`` are a low quantile and the maximum of the column's nonzero absolute
+    values in training. They help to notice 1.200 being read as 1.2.
     """
     if values.dtype.kind in "biuf":
         clean = values.to_numpy(np.float64, na_value=np.nan)
@@ -237,7 +241,10 @@ class Columns:
     def _parts(
         self, name: object, column: Column, values: pd.Series, start: int
     ) -> list[np.ndarray]:
-        """Parse one column into its ``column.width`` numeric columns, the first at ``start``."""
+        """Parse one column of the table into a list of numeric columns: five for a date, else one.
+
+        ``start`` is the index of the first of them in the whole numeric array.
+        """
         if column.content == "ignored":
             return [np.zeros(len(values))]
         try:
@@ -258,16 +265,20 @@ class Columns:
             ) from None
 
     def category_codes(self, table: Table) -> np.ndarray:
-        """Return codes ``(N, C)`` for the categorical columns that also tell new categories apart.
+        """Return integer codes ``(N, C)`` for the table's ``C`` categorical columns.
 
-        Rows with the same label get the same code. The codes hold within this table only.
+        Rows with the same label get the same code, even if training never saw that label. The codes
+        hold within this table only.
         """
         places = [i for i, column in enumerate(self.columns or ()) if column.content == "category"]
         codes = [pd.DataFrame(table).iloc[:, place].factorize()[0] for place in places]
         return np.reshape(codes, (len(places), len(table))).T
 
     def learn(self, table: Table) -> np.ndarray:
-        """Read the training table, record the ranges of its numbers, and drop rare labels."""
+        """Return the training table as a numeric array, and record its numeric columns' ranges.
+
+        The names of rare categories are then forgotten, since they could identify rows.
+        """
         self.ranges = Ranges(np.zeros((1, 0)), np.zeros(0))
         values = self.read(table)
         columns = self.columns or [Column("number")] * len(self.names)

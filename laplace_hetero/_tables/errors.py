@@ -1,11 +1,11 @@
 """Calibrating the ensemble: the distribution of its errors, and the part of it that is noise.
 
-The errors get the same Gaussian mixture as those of a trained network in ``add_error_bars``. Its
-covariates are the table's features and the members' outputs. The variance of the mean has two
-parts, the Laplace variance and the members' disagreement, and each gets a fitted factor. The
-mixture's constant shift is then fitted again with the training rows too (up to 20,000 more), since
-the held-out labels have an offset by chance. The labels' noise is estimated as for a trained
-network as well, from the members' gradient kernels.
+The errors get a Gaussian mixture whose parameters depend on the table's features and the ensemble
+members' outputs, as in ``add_error_bars``. The variance of the predicted mean has two parts, the
+Laplace variance and the members' disagreement, and each gets a fitted factor. The mixture's
+constant shift is then fitted again with the training rows too (up to 20,000 more), since the
+held-out labels have an offset by chance. How much of the error is label noise is estimated with the
+members' gradient (neural tangent) kernels.
 """
 
 import torch
@@ -26,9 +26,10 @@ from .rows import MOST_HELD_OUT, Rows
 def _noise_share(
     members: Members, rows: Rows, errors: Errors, mixture: MixtureModel, variance: Tensor
 ) -> Tensor:
-    """Return, for each target, the fraction of the mixture's aleatoric part that is label noise.
+    """Return, for each target, the fraction of the error mixture's own spread that is label noise.
 
-    ``variance`` ``(N, K)`` is the calibrated variance of the ensemble's mean.
+    ``mixture`` is the Gaussian mixture fitted to the ensemble's errors. The rest of its spread
+    counts as epistemic. ``variance`` ``(N, K)`` is the calibrated variance of the ensemble's mean.
     """
     # Use as many rows as `add_error_bars` keeps for its kernel, up to half of them held out.
     half = sum(COUNTS) // 2
@@ -51,9 +52,11 @@ def _noise_share(
 
 
 def with_errors(model: TableModel, held_out: MemberPrediction, rows: Rows) -> TableModel:
-    """Return the model with its ``mixture``, ``factors`` and ``noise_share`` fitted.
+    """Calibrate the ensemble on its errors, and return ``model`` with the results filled in.
 
-    ``held_out`` is the pooled prediction of the first rows, by members that did not train on them.
+    These are the errors' Gaussian ``mixture``, the ``factors`` on the two parts of the epistemic
+    variance, and the ``noise_share`` of the mixture's spread that is label noise. ``held_out``
+    predicts the leading ``rows``, each by the ensemble members that did not train on it.
     """
     members = model.members
     targets = model.targets

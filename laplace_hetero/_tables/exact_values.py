@@ -1,8 +1,9 @@
 """Point masses for the values at which labels pile up, such as zero sales on closed days.
 
-A classifier gives each such "exact value" a probability, and the members train on the other labels.
-At ``d`` standard deviations beyond a number's training range, the part of the probability that this
-number adds is divided by ``1 + d``. If several numbers are beyond, the farthest gives ``d``.
+A classifier gives each such "exact value" a probability, and the regression ensemble trains on the
+other labels. Where a numeric feature is ``d`` standard deviations beyond its training range, the
+part of the probability that this feature adds is divided by ``1 + d``. If several features are
+beyond, the farthest gives ``d``.
 """
 
 from typing import NamedTuple
@@ -29,7 +30,8 @@ class PointMassModel(NamedTuple):
     values : Tensor
         ``(A, K)``: up to ``A`` values for each target.
     features : Features
-        The classifier's encoding of the table, which is fitted apart from that of the members.
+        The classifier's encoding of the table, which is fitted apart from the regression
+        ensemble's.
     chances : ExactValueModel
         Maps those features to the probabilities and their variances.
     """
@@ -39,16 +41,17 @@ class PointMassModel(NamedTuple):
     chances: ExactValueModel
 
     def _probabilities(self, table: np.ndarray) -> tuple[Tensor, Tensor]:
-        """Return the exact values' probabilities and their variances, each ``(A, N, K)``.
+        """Return the probability that a label equals each point mass's value, and its variance.
 
-        The variances include that from imputing new categories and unexpected gaps.
+        Both are ``(A, N, K)``, for up to ``A`` point masses per target. The variance includes that
+        from imputing new categories and unexpected missing values.
         """
         outcomes, spread = self.features.over_imputations(self.chances, table)
         probabilities, variances = outcomes.movedim(-1, 0).chunk(2)
         return probabilities, variances + spread.movedim(-1, 0)[: len(probabilities)]
 
     def __call__(self, table: np.ndarray) -> PointMasses:
-        """Return the point masses of each row.
+        """Return the values at which labels pile up, with each row's probabilities of them.
 
         What held at the end of a numeric feature's range need not hold beyond it. So there the
         probability shrinks towards the one for a missing value of that feature, if that is lower,
@@ -83,8 +86,9 @@ def fit_exact_values(
 ) -> tuple[PointMassModel | None, np.ndarray]:
     """Find the values on which the labels ``y`` ``(N, K)`` pile up, and fit their classifier.
 
-    Return the fit, or None if there are no exact values, and ``y`` with NaN in their place.
-    ``ends`` ``(2, K)`` is the support.
+    The classifier gives the probability that a row's label is exactly such a value. Return it (or
+    None if there are no such values), and ``y`` with NaN in place of those labels. ``ends``
+    ``(2, K)`` has the targets' lower and upper bounds.
     """
     rows, weight = merge_duplicates(table, y, weight, warn=False)
     varies = np.nanmin(y, 0) < np.nanmax(y, 0)

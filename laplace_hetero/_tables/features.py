@@ -1,4 +1,4 @@
-"""Encoding a numeric table of numbers and category codes as the members' input features.
+"""Encoding a table of numbers and category codes as the input features of the ensemble's models.
 
 A value is *unfamiliar* if training said little about it: a new or very rare category, or a gap in a
 column that had few. A row with such a value is predicted by multiple imputation, as the average
@@ -50,15 +50,16 @@ class Features:
     Attributes
     ----------
     n_numbers : int
-        How many of the first features are numbers or target encodings, and not flags.
+        How many of the first features are continuous (numeric columns or target encodings).
     seen : list of numpy.ndarray, optional
         The codes that each categorical column had in training.
     low, high : numpy.ndarray
-        Each standardized number's training range, without its wild values.
+        Each standardized numeric column's training range, without its gross outliers.
     gaps, fills : numpy.ndarray
         Masks of the columns with enough gaps to learn from, and of those whose gaps are imputed.
     fillings : numpy.ndarray
-        ``(IMPUTATIONS, D)``: the values that are imputed.
+        ``(IMPUTATIONS, D)``: the values from training that replace a new or rare category or an
+        unexpected gap, in each of the ``IMPUTATIONS`` copies that are made of such a row.
     one_hot, kept_in : list of numpy.ndarray
         For each categorical column and category, its one-hot column, and the number of a row's
         imputed copies that keep the category.
@@ -113,7 +114,11 @@ class Features:
             )
 
     def _fit_one_hot(self, codes: np.ndarray) -> None:
-        """Assign the one-hot columns, and decide how far each category is trusted."""
+        """Assign the one-hot columns, and decide how often each category is replaced by imputation.
+
+        A prediction averages over several copies of a row. If very few training rows share a
+        category's one-hot column, only some of the copies keep that category.
+        """
         least = min(_LEAST_SEEN, max(2, len(codes) // 50))
         self.one_hot = [_one_hot(column, least) for column in codes.T]
         # All of a row's imputed copies keep its category, unless few rows share its one-hot column.
@@ -136,7 +141,10 @@ class Features:
         return means
 
     def recoded(self, table: np.ndarray) -> np.ndarray:
-        """Return the table with its categories renumbered as in ``seen``, and NaN for any other."""
+        """Renumber the table's category codes by their rank among the codes that training had.
+
+        A code that training did not have becomes NaN.
+        """
         if not self.seen:
             return table
         table = table.copy()
@@ -148,9 +156,11 @@ class Features:
     def _assemble(
         self, z: np.ndarray, codes: np.ndarray, means: list[np.ndarray], dtype: type
     ) -> Tensor:
-        """Join the standardized numbers ``z``, the target encodings, the flags and the one-hots.
+        """Concatenate numeric columns, target encodings, missing-value flags and one-hot columns.
 
-        Beyond its training range a number levels off. A table without features gets one of zeros.
+        ``z`` has the standardized numeric columns, which saturate smoothly beyond their training
+        range. ``means`` has the target encodings, and ``codes`` the categories. If there is no
+        feature at all, the result is one column of zeros.
         """
         missing = np.isnan(z)
         z = np.where(missing, 0, z)
@@ -166,7 +176,10 @@ class Features:
         return torch.from_numpy(values)
 
     def __call__(self, table: np.ndarray) -> Tensor:
-        """Return the float64 features of ``recoded`` rows, which must hold no new category."""
+        """Encode the rows of a numeric table as float64 input features.
+
+        The table's category codes must have been renumbered by ``recoded``, and none may be new.
+        """
         codes = table[:, self.categorical].astype(int)
         means = [by_category[codes[:, index]] for index, by_category in self.means]
         return self._assemble(self.scaling(table[:, ~self.categorical]), codes, means, np.float64)
@@ -179,7 +192,11 @@ class Features:
         return result
 
     def _copies_kept(self, table: np.ndarray) -> np.ndarray:
-        """Return, for each cell ``(N, D)``, how many of the row's imputed copies keep its value."""
+        """Return, for each cell ``(N, D)``, how many of the row's imputed copies keep its value.
+
+        Multiple imputation makes ``IMPUTATIONS`` copies of a row. All keep an ordinary value, some
+        a very rare category, and none a new category or an unexpected missing value.
+        """
         kept = np.where(np.isnan(table) & self.fills, 0, IMPUTATIONS)
         for index, counts in zip(np.flatnonzero(self.categorical), self.kept_in):
             column = table[:, index]
@@ -195,7 +212,8 @@ class Features:
     def groups(self, table: np.ndarray, codes: np.ndarray) -> np.ndarray:
         """Return an index ``(N,)`` that is equal for rows with the same new or rare categories.
 
-        ``codes`` come from ``Columns.category_codes``. A row with an imputed number is alone.
+        ``codes`` come from ``Columns.category_codes``. A row in which a numeric value is imputed
+        gets an index of its own.
         """
         is_unfamiliar = self._copies_kept(self.recoded(table)) < IMPUTATIONS
         row_keys = np.where(is_unfamiliar[:, ~self.categorical].any(1), np.arange(len(table)), -1)
@@ -270,8 +288,8 @@ def _mean_targets(codes: np.ndarray, target: np.ndarray) -> tuple[list[np.ndarra
 def _imputation_values(column: np.ndarray, sign: float) -> np.ndarray:
     """Return the values to impute in a column: evenly spaced quantiles, or categories.
 
-    ``sign`` is that of a number's scale, and orders the quantiles. It is 0 for a categorical
-    column, whose categories all count alike, however rare.
+    For a numeric column, ``sign`` is 1 or -1, and puts the quantiles in rising or falling order. It
+    is 0 for a categorical column, whose categories all count alike, however rare.
     """
     if sign:
         present = column[~np.isnan(column)]

@@ -1,4 +1,4 @@
-"""The linear member: Bayesian ridge regression, for many features and few rows."""
+"""The ensemble's linear model: Bayesian ridge regression, for many features and few rows."""
 
 import torch
 
@@ -36,7 +36,7 @@ def _fit(rows: Rows) -> HeteroLaplace:
 
 
 def train_linear(rows: Rows, folds: int) -> TrainedKind:
-    """Fit the linear member on all the rows, and predict each fold from a fit without it."""
+    """Fit the ensemble's ridge regression on all the rows, and predict ``folds`` folds held out."""
     held_out = [
         member_prediction(_fit(rows.without(fold)), rows.x[rows.span(fold)].double())
         for fold in range(folds)

@@ -1,4 +1,4 @@
-"""Joint draws of the error in the ensemble's location, which is correlated between rows."""
+"""Joint draws of the error in the ensemble's point prediction, which is correlated between rows."""
 
 from typing import NamedTuple
 
@@ -16,21 +16,22 @@ from .targets import Targets
 
 
 class MemberDraws(NamedTuple):
-    """The ensemble's ``PosteriorDraws``, scaled to a variance of 1 for each row and target.
+    """Draws the ensemble's epistemic error jointly over rows, scaled to unit variance in each.
 
-    A draw sums the members' Laplace posteriors, their disagreement, and a Gaussian error that is
-    shared by the rows with the same unfamiliar categories.
+    A draw sums three terms: one from the members' Laplace posteriors, one from their disagreement,
+    and a Gaussian error that is shared by the rows with the same new or very rare categories.
 
     Attributes
     ----------
     table, codes : numpy.ndarray
         The rows to predict, from ``Columns.read`` and ``Columns.category_codes``.
     weights : Tensor
-        ``(M,)``: each member's weight.
+        ``(M,)``: the weight of each of the ensemble's ``M`` members.
     factors : Tensor
         ``(2,)``: the calibrated factors on the Laplace variance and on the disagreement.
     unfamiliar : Tensor
-        ``(N, K)``: the share of the variance that comes from unfamiliar values.
+        ``(N, K)``: the share of the variance that comes from imputing new or very rare categories
+        and unexpected missing values.
     """
 
     table: np.ndarray
@@ -43,11 +44,15 @@ class MemberDraws(NamedTuple):
     unfamiliar: Tensor
 
     def _encoded(self) -> Tensor:
-        """Return each row's features, averaged over its imputations."""
+        """Return each row's input features, averaged over the values imputed for unknown cells."""
         return self.features.over_imputations(lambda x: x, self.table)[0]
 
     def _member(self, x: Tensor, number: int) -> tuple[WeightDraws, Tensor, Tensor]:
-        """Return a member's posterior sampler, its location and its Laplace variance."""
+        """Return a sampler of one ensemble member's predicted mean, that mean and its variance.
+
+        ``number`` is the member's index. The draws and the variance at the features ``x`` are those
+        of its linearized Laplace posterior.
+        """
         pairs = [(kind, i) for kind in self.members.kinds for i in range(len(kind.members))]
         kind, index = pairs[number]
         la = kind.members[index]
@@ -57,7 +62,11 @@ class MemberDraws(NamedTuple):
         return source, prediction.location, prediction.laplace
 
     def _of_members(self, count: int, generator: torch.Generator | None, apart: bool) -> Tensor:
-        """Return standardized draws ``(S, N, K)`` from the posteriors and the disagreement."""
+        """Return ``count`` draws ``(S, N, K)`` of the ensemble's error, scaled to unit variance.
+
+        Each sums a draw from the members' Laplace posteriors and one from the spread between their
+        predictions. The targets are drawn independently if ``apart``.
+        """
         chosen = self.weights.nonzero().squeeze(1)
         x = self._encoded()
         locations = []
@@ -76,7 +85,10 @@ class MemberDraws(NamedTuple):
         return total / (variance + root.square().sum(-1)).sqrt().clamp(min=1e-150)
 
     def draws(self, count: int, generator: torch.Generator | None, apart: bool) -> Tensor:
-        """Return ``count`` draws ``(S, N, K)``, with independent targets if ``apart``."""
+        """Return ``count`` unit-variance draws ``(S, N, K)`` of the ensemble's epistemic error.
+
+        They are correlated between rows. The targets are drawn independently if ``apart``.
+        """
         _, varies, signs = self.targets
         with estimator_settings():
             of_members = signs.new_zeros(count, *self.unfamiliar.shape)
@@ -89,9 +101,10 @@ class MemberDraws(NamedTuple):
         )
 
     def coordinates(self) -> Tensor:
-        """Return a unit vector for each row, whose inner products approximate their correlations.
+        """Return a unit vector for each row; inner products approximate the errors' correlations.
 
-        The correlations are those under the posterior of the member with the largest weight.
+        These are the correlations between the rows' predicted means, under the posterior of the
+        ensemble member with the largest weight.
         """
         with estimator_settings():
             source, _, _ = self._member(self._encoded(), int(self.weights.argmax()))

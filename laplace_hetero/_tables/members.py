@@ -1,8 +1,8 @@
 """The ensemble's members, and how their predictions are pooled.
 
 Each member is a Laplace object over a ``TableNetwork``. Members that are built alike form a *kind*:
-narrow, wide or linear. The ensemble averages the kinds' medians with one set of weights, and their
-log-variances and skews with another.
+the narrow networks, the wide networks or the linear model. The ensemble averages the kinds' medians
+with one set of weights, and their log-variances and skews with another.
 """
 
 from collections.abc import Iterable
@@ -23,7 +23,10 @@ from .rows import Rows
 
 
 def _average_kernel(kernels: Iterable[Tensor], weights: Tensor) -> Tensor:
-    """Return the weighted average of kernel matrices, each divided by its mean centred diagonal."""
+    """Return the weighted average of kernel matrices, after scaling them to a common size.
+
+    Each is divided by the mean of its diagonal minus the mean of all its entries.
+    """
     scaled = [
         kernel / (kernel.diagonal().mean() - kernel.mean()).clamp(min=1e-12) for kernel in kernels
     ]
@@ -31,7 +34,10 @@ def _average_kernel(kernels: Iterable[Tensor], weights: Tensor) -> Tensor:
 
 
 class Kind(Protocol):
-    """A group of ``M`` members that are built alike, with ``weights`` ``(M,)`` that sum to 1."""
+    """A group of ``M`` ensemble members of one type, such as the wide networks.
+
+    ``members`` has their Laplace objects, and their ``weights`` ``(M,)`` sum to 1.
+    """
 
     @property
     def members(self) -> list[HeteroLaplace]: ...
@@ -40,27 +46,36 @@ class Kind(Protocol):
     def weights(self) -> Tensor: ...
 
     def __call__(self, x: Tensor, /) -> MemberPrediction:
-        """Return the members' stacked predictions ``(M, N, K)`` for float64 features ``(N, D)``."""
+        """Return the ``M`` members' predictions ``(M, N, K)`` for float64 features ``(N, D)``."""
 
     def inputs(self, x: Tensor, member: int) -> Tensor:
-        """Return the inputs of one member's Laplace object for the features ``x``."""
+        """Map the features ``x`` to what the Laplace object of ensemble member ``member`` takes.
+
+        That is the features, their principal components, or a network's last hidden activations.
+        """
 
     def kernel(self, x: Tensor) -> Tensor:
-        """Return the kernel ``(N, N)`` of the location's gradients in all the weights."""
+        """Return these ensemble members' neural tangent kernel ``(N, N)`` at the features ``x``.
+
+        It holds the inner products of the point predictions' gradients in all the weights.
+        """
 
 
 class TrainedKind(NamedTuple):
-    """A trained group of like members, with their out-of-fold predictions of the first folds."""
+    """A trained group of ensemble members of one type, with its out-of-fold predictions.
+
+    ``held_out`` has one prediction for each fold that was left out, in the folds' order.
+    """
 
     kind: Kind
     held_out: list[MemberPrediction]
 
 
 class Members(NamedTuple):
-    """The ensemble: ``J`` groups of members (narrow, wide or linear), with their weights.
+    """The ensemble: ``J`` groups of models (narrow networks, wide networks, a linear model).
 
-    ``weights`` ``(J,)`` average the locations and the epistemic variances, and ``noise_weights``
-    ``(J,)`` the log-variances and the skews.
+    The groups' point predictions and epistemic variances are averaged with ``weights`` ``(J,)``,
+    and their noise log-variances and skews with ``noise_weights`` ``(J,)``.
     """
 
     kinds: list[Kind]
@@ -73,17 +88,20 @@ class Members(NamedTuple):
 
     @property
     def member_weights(self) -> Tensor:
-        """Each member's weight in the location, in the order of ``laplace_objects``."""
+        """Each model's weight in the ensemble's point prediction.
+
+        The order is that of ``laplace_objects``.
+        """
         parts = (weight * kind.weights for weight, kind in zip(self.weights, self.kinds))
         return torch.cat([self.weights[:0], *parts])
 
     def pooled_prediction(self, x: Tensor) -> MemberPrediction:
-        """Return the ensemble's prediction, pooled within each group and then over the groups."""
+        """Return the ensemble's prediction, averaged among models of one type, then over types."""
         kinds = stacked([pooled_alike(kind(x), kind.weights) for kind in self.kinds])
         return pooled(kinds, self.weights, self.noise_weights)
 
     def kernel(self, x: Tensor) -> Tensor:
-        """Return the weighted average ``(N, N)`` of the member groups' gradient kernels."""
+        """Return the ensemble's neural tangent kernel ``(N, N)``, averaged over its model types."""
         return _average_kernel((kind.kernel(x) for kind in self.kinds), self.weights)
 
     def member_predictions(self, x: Tensor) -> list[MemberPrediction]:
@@ -92,14 +110,17 @@ class Members(NamedTuple):
         return [each.take(index) for index in range(len(each.location))]
 
     def predictions(self, x: Tensor, per_member: bool) -> list[MemberPrediction]:
-        """Return each member's prediction, or a list of the pooled prediction alone."""
+        """Return a list of each model's prediction if ``per_member``, else of the ensemble's."""
         if per_member:
             return self.member_predictions(x)
         return [self.pooled_prediction(x)]
 
 
 def member_prediction(la: HeteroLaplace, x: Tensor) -> MemberPrediction:
-    """Return a member's linearized Laplace prediction, which has no skew and no disagreement."""
+    """Return one ensemble member's linearized Laplace prediction for the inputs ``x``.
+
+    The result's fields for the noise's skew and for the variance between members are zero.
+    """
     network = la.model
     assert isinstance(network, TableNetwork)
     mean, precision, jacobian = network.linearized(x)
@@ -112,9 +133,10 @@ def member_prediction(la: HeteroLaplace, x: Tensor) -> MemberPrediction:
 
 
 class Networks(NamedTuple):
-    """The ``Kind`` of the narrow networks and of the linear member.
+    """A group of ensemble members of one type: the narrow networks, or the one linear model.
 
-    Its members read the features directly, or times a ``projection`` onto principal axes.
+    They read the features directly, or times a ``projection`` onto principal axes. ``weights``
+    averages their predictions.
     """
 
     members: list[HeteroLaplace]
@@ -143,8 +165,9 @@ def linear_posterior(
 ) -> HeteroLaplace:
     """Return the Laplace object of a linear model with given weights, whose noise counts as known.
 
-    ``mean`` and ``log_precision`` are each a pair of slopes ``(D, K)`` and intercepts ``(K,)``.
-    Without a ``prior`` precision, the one that maximizes the evidence is used.
+    ``mean`` and ``log_precision`` are the linear maps to the targets' mean and to the noise's
+    log-precision, each a pair of slopes ``(D, K)`` and intercepts ``(K,)``. Without a ``prior``
+    precision, the one that maximizes the evidence is used.
     """
     network = TableNetwork(len(mean[0]), (), len(mean[1]), torch.Generator())
     for layer, (slopes, intercept) in (network.mean, mean), (network.log_precision, log_precision):

@@ -1,13 +1,13 @@
-"""The fitted estimator's predictions, from its members and the distribution of their errors.
+"""The fitted estimator's predictions, from its ensemble and the distribution of its errors.
 
-Each target's predictive is the distribution of ``clip(g(location + error))``, beside the point
-masses of any exact values. The location is the ensemble's, and the error is the Gaussian mixture
-that ``errors.py`` fits. The warp ``g`` undoes the members' standardization and any shifted
-logarithm, and is linear beyond the training range; the clipping is to the support. The mean and the
-variance come from quadrature.
+Each target's predictive is the distribution of ``clip(g(location + error))``, beside point masses
+on any values at which labels pile up. The location is the ensemble's point prediction, and the
+error is the Gaussian mixture that ``errors.py`` fits. The warp ``g`` undoes the target's
+standardization and any shifted logarithm, and is linear beyond the training range; the clipping is
+to the support. The mean and the variance come from quadrature.
 
-Under a logarithm, the mixture's default shape and the error of the mean are kept nearer to a
-Gaussian (by ``kept_tails``), since a guess at their tails would decide the variance.
+For a target that is modelled on a log scale, the heavy tails that the errors get by default are
+shrunk towards a Gaussian's (by ``kept_tails``), since a guess at them would decide the variance.
 """
 
 from functools import partial
@@ -35,7 +35,10 @@ from .targets import Targets
 
 
 def covariates_of(x: Tensor, prediction: MemberPrediction) -> Covariates:
-    """Return the error mixture's covariates: features, locations, skews and log noise scales."""
+    """Return the inputs of the model that predicts the ensemble's errors as a Gaussian mixture.
+
+    They are the features ``x``, and the ensemble's point predictions, skews and log noise scales.
+    """
     targets = prediction.location.shape[1]
     values = torch.cat([x, prediction.location, prediction.raw_skew, prediction.log_noise / 2], 1)
     log_scales = torch.arange(values.shape[1] - targets, values.shape[1]).unsqueeze(1)
@@ -43,7 +46,7 @@ def covariates_of(x: Tensor, prediction: MemberPrediction) -> Covariates:
 
 
 class TableModel(NamedTuple):
-    """The fitted estimator behind the parsing of columns: it predicts from a numeric table.
+    """The fitted tabular model: it predicts from a table whose columns are already parsed.
 
     Attributes
     ----------
@@ -52,10 +55,10 @@ class TableModel(NamedTuple):
     members : Members
         The ensemble.
     exact : PointMassModel or None
-        The point masses, if the targets have exact values.
+        The point masses, if the labels pile up on some values.
     mixture : MixtureModel or None
-        The distribution of the members' errors, in their units. If every target is constant, there
-        are no members and no mixture.
+        The Gaussian mixture for the ensemble's errors, on the transformed and standardized targets.
+        If every target is constant, there are no members and no mixture.
     factors : Tensor or None
         ``(2,)``: the calibrated factors on the members' Laplace variance and their disagreement.
     noise_share : Tensor or None
@@ -71,9 +74,11 @@ class TableModel(NamedTuple):
     noise_share: Tensor | None = None
 
     def _parameters(self, x: Tensor, per_member: bool) -> Tensor:
-        """Return the location, its variance and the mixture's parameters, ``(N, J, K, 2 + P)``.
+        """Return the point prediction, its variance, and the parameters of its error distribution.
 
-        ``J`` is the number of members if ``per_member``, and otherwise 1.
+        They are joined on the last axis of ``(N, J, K, 2 + P)``, where ``P`` counts the parameters
+        of the errors' Gaussian mixture. ``J`` is the number of ensemble members if ``per_member``,
+        and otherwise 1.
         """
         assert self.mixture is not None and self.factors is not None
         each = []
@@ -83,10 +88,12 @@ class TableModel(NamedTuple):
         return torch.stack(each, 1)
 
     def _components(self, table: np.ndarray, per_member: bool) -> list[tuple[Components, Tensor]]:
-        """Return the Gaussian components before the warp, for each member or for the ensemble.
+        """Return the predictive's Gaussian mixture components, on the standardized targets' scale.
 
-        Each comes with the location's variance ``(N, K)`` from imputing new categories and
-        unexpected gaps. A constant target's components are standard normal.
+        The list has an entry for each ensemble member if ``per_member``, and else one for the
+        ensemble. Each comes with the point prediction's variance ``(N, K)`` from imputing new
+        categories and unexpected missing values. A constant target's components are standard
+        normal.
         """
         warp, varies, signs = self.targets
         ones = signs.new_ones(1, len(table), len(varies))
@@ -126,12 +133,13 @@ class TableModel(NamedTuple):
     ) -> MeanError:
         """Return the error of the predicted mean as a random function, for joint draws over rows.
 
-        The location's variance ``(N, K)`` comes in two parts: ``of_members`` from their posteriors
-        and disagreement, and ``imputation`` from unfamiliar values.
+        The point prediction's variance ``(N, K)`` comes in two parts: ``of_members`` from the
+        ensemble members' posteriors and disagreement, and ``imputation`` from imputing new
+        categories and unexpected missing values.
 
-        If the calibrated factor on the posteriors exceeds 1, they overstate the variance of an
-        average over many rows. So only ``of_members`` over that factor is drawn from the members,
-        and the rest is local error.
+        If calibration multiplied the posteriors' variance by a factor over 1, that is right for one
+        row but too much for an average over many. So only ``of_members`` divided by that factor is
+        drawn from the members, and the rest as error that only similar rows share.
         """
         assert moments.slope is not None and moments.error is not None
         # A factor over 1 on the posteriors is right for one row, but not for an average of many.
@@ -145,9 +153,10 @@ class TableModel(NamedTuple):
     def predict(
         self, table: np.ndarray, codes: np.ndarray, per_member: bool
     ) -> list[HeteroscedasticPredictive]:
-        """Return each member's predictive, or a list of the ensemble's alone.
+        """Return a list of each ensemble member's predictive, or else of the ensemble's alone.
 
-        ``table`` comes from ``Columns.read``, and ``codes`` from ``Columns.category_codes``.
+        ``per_member`` chooses between the two. ``table`` is the parsed numeric table from
+        ``Columns.read``, and ``codes`` has its category codes from ``Columns.category_codes``.
         """
         warp = self.targets.warp
         sources = (self.features, self.targets, self.members)
@@ -183,8 +192,8 @@ def with_zero_as_end(model: TableModel, table: np.ndarray, y: np.ndarray) -> Tab
     """Return the model with zero as an end of the support, for each target that stops there.
 
     Such a target's labels keep to one side of zero, and the nearest is under half as far from it as
-    the farthest. Also, either the members work on their logarithm, or the fit expects at least five
-    labels on the other side.
+    the farthest. Also, either the target is modelled on a log scale, or ``model`` predicts that at
+    least five of the training labels would lie on the other side.
     """
     warp = model.targets.warp
     low = np.nanmin(y, 0)

@@ -1,4 +1,4 @@
-"""The narrow members: small networks that are trained by evidence.
+"""The ensemble's narrow members: small networks that are trained by marginal likelihood.
 
 They use Student-t noise with 8 degrees of freedom. The first two networks are trained without the
 first fold of the rows, the next two without the second, and so on. After predicting its fold, each
@@ -50,7 +50,7 @@ class FoldNetwork(NamedTuple):
 
 
 def _weights(members: Sequence[HeteroLaplace]) -> Tensor:
-    """Return the networks' weights ``(M,)``, a tempered softmax of their evidence per label."""
+    """Return the networks' ensemble weights, a tempered softmax of log evidence per label."""
     fits = [la.fitted_model for la in members]
     evidence = torch.stack([fitted.log_evidence() / fitted.fit.totals.n_values for fitted in fits])
     return (_SHARPNESS * evidence).softmax(0)
@@ -73,9 +73,10 @@ def _projection(x: Tensor) -> Tensor | None:
 
 
 class NarrowTrainer:
-    """Trains two networks without each fold, and then briefly on all the rows.
+    """Trains the ensemble's narrow networks: each without one fold, then briefly on all the rows.
 
-    ``alone`` says that the ensemble has no other kinds, so the networks see every feature.
+    Two networks leave out each fold. ``alone`` says that the ensemble has no wide networks and no
+    linear model, so these networks see every feature and not only the leading principal components.
 
     Attributes
     ----------
@@ -132,12 +133,12 @@ class NarrowTrainer:
             self.rows = rows._replace(x=rows.x.double() @ self.projection)
 
     def _loader(self, rows: Rows, generator: torch.Generator) -> Batches:
-        """Return batches of the rows, shuffled only for Adam under Kronecker factors."""
+        """Return a loader of the rows, shuffled only if training uses Adam (structure "kron")."""
         shuffling = generator if self.route == "kron" else None
         return Batches(rows.batch(), _ROWS_PER_BATCH[self.route], shuffling)
 
     def train(self, index: int, seed: int) -> FoldNetwork:
-        """Train architecture number ``index`` without its fold."""
+        """Train architecture number ``index`` on all but one fold, and predict that fold."""
         return self._train(self.architectures[index], index // 2 % PARTS, seed)
 
     def train_spare_fold(self, fold: int, seed: int) -> list[FoldNetwork]:
@@ -178,5 +179,8 @@ class NarrowTrainer:
     def trained(
         self, members: list[HeteroLaplace], held_out: list[MemberPrediction]
     ) -> TrainedKind:
-        """Return the finished networks as one group of members, weighted by their evidence."""
+        """Bundle the trained networks and their out-of-fold predictions for the ensemble.
+
+        Within this group, the networks are weighted by their evidence.
+        """
         return TrainedKind(Networks(members, _weights(members), self.projection), held_out)

@@ -1,4 +1,4 @@
-"""The multilayer perceptron behind every member of the estimator, and a loader for its rows."""
+"""The multilayer perceptron behind each model of the tabular ensemble, and a loader for it."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -50,9 +50,9 @@ def _linear(inputs: int, outputs: int, generator: torch.Generator) -> nn.Linear:
 
 
 def bounded_precision(s: Tensor) -> Tensor:
-    """Return the noise precision for the log-precision ``s``, within the bounds on the noise.
+    """Return the noise precision for the log-precision ``s``, bounded on both sides.
 
-    Both the result and its gradient stay finite.
+    The noise variance stays between about 1e-12 and 10, so the result and its gradient are finite.
     """
     return s.clamp(max=-math.log(_LEAST_NOISE)).exp() + 1 / _MOST_NOISE
 
@@ -60,8 +60,8 @@ def bounded_precision(s: Tensor) -> Tensor:
 class TableNetwork(nn.Module):
     """GELU layers, then one layer for the mean and one for the noise, each under its own prior.
 
-    Unlike a natural head's mean, this one is not divided by the precision, so it does not run off
-    where the precision falls.
+    The mean is a layer's output itself. A head that outputs natural parameters gets its mean by
+    dividing by the noise precision, so that mean can blow up where the precision is small.
 
     Attributes
     ----------

@@ -1,4 +1,4 @@
-"""From a numeric table and its targets to the encoded rows that the members train on.
+"""From a numeric table and its targets to the encoded rows that the ensemble trains on.
 
 The rows are put in an order that depends on neither their given order nor the units, and are then
 shuffled. ``rows.py`` cuts the folds from that order.
@@ -22,7 +22,7 @@ def canonical_order(
     """Sort the rows by a hash of their standardized values, and then shuffle them.
 
     The result depends on neither the given order nor the units. Return the reordered ``table``,
-    ``y`` and ``weight``, and the scalings of the numbers and of the targets.
+    ``y`` and ``weight``, and the standardizations of the numeric columns and of the targets.
     """
     numbers = table[:, ~categorical]
     x_scaling = Scaling(numbers, WILD_RATIO, SPAN)
@@ -56,8 +56,8 @@ def prepare(
 ) -> tuple[Features, Targets, Rows]:
     """Return the encodings of the features and the targets, and the encoded training rows.
 
-    The rows are the same, bit for bit, in any units, in any order, with weights for repeats, and
-    beside constant targets.
+    The encoded rows stay the same, bit for bit, if the data's units or row order change, if
+    repeated rows are given as weights, or if a constant target is added.
     """
     varies = Scaling(y).varies
     is_missing = np.isnan(y)

@@ -1,4 +1,4 @@
-"""A piecewise-linear encoding of numbers, from which a network learns steps and kinks quickly."""
+"""A piecewise-linear encoding of numeric features, from which networks learn steps and kinks."""
 
 from typing import NamedTuple
 
@@ -14,15 +14,18 @@ _HEIGHT = 0.4
 
 
 class Ramps(NamedTuple):
-    """Appends centred ramps to the features. Each rises between two quantiles of one number.
+    """Appends a piecewise-linear encoding of the numeric features to the features.
+
+    Each new column is a ramp: it rises linearly between two neighbouring quantiles of one feature,
+    is flat elsewhere, and is centred on its training mean.
 
     Attributes
     ----------
     columns, starts, slopes, means : Tensor
-        For each ramp, the index of its number, its lower knot, the inverse of its width, and its
+        For each ramp, the index of its feature, its lower knot, the inverse of its width, and its
         mean in training.
     low, high : Tensor
-        The ends of each number's training range.
+        The ends of each numeric feature's training range.
     """
 
     columns: Tensor
@@ -42,13 +45,20 @@ class Ramps(NamedTuple):
         return torch.maximum(self.low - numbers, numbers - self.high).clamp(min=0)
 
     def by_number(self, values: Tensor) -> Tensor:
-        """Sum ``values``, one for each encoded column, over each numeric feature and its ramps."""
+        """Return, for each numeric feature, the sum of ``values`` over the columns that encode it.
+
+        ``values`` has one entry for each encoded column. A feature's columns are itself and its
+        ramps (the pieces of its piecewise-linear encoding).
+        """
         ramps = values[len(values) - len(self.columns) :]
         return values[: len(self.low)].index_add(0, self.columns, ramps)
 
 
 def ramps_of(numbers: Tensor) -> Ramps:
-    """Fit ramps to float32 columns ``(N, D)``. Few rows or many columns get fewer ramps."""
+    """Fit a piecewise-linear encoding of float32 columns ``(N, D)``, with knots at quantiles.
+
+    Each piece is a "ramp". With few rows or many columns, a column gets fewer of them.
+    """
     rows, width = numbers.shape
     count = min(_MOST_PER_NUMBER, rows // _ROWS_PER_RAMP, _MOST_IN_ALL // max(1, width))
     parts = [numbers.new_empty(4, 0)]

@@ -34,14 +34,17 @@ def _limits(column: np.ndarray) -> tuple[float, ...]:
 
 
 class Ranges:
-    """The ranges and magnitudes of the columns of a training table that the mask ``watched`` picks.
+    """The training ranges of a table's numeric columns, to notice a later change of their scale.
+
+    The constructor's mask ``watched`` picks the columns.
 
     Attributes
     ----------
     watched : numpy.ndarray
         The indices of those ``W`` columns.
     limits : numpy.ndarray
-        ``(5, W)``: the ``_limits`` of each.
+        ``(5, W)``: each column's minimum and maximum, and the least, a small and the largest of its
+        nonzero absolute values.
     """
 
     # Which watched columns held only whole numbers. Estimators up to format 3 did not store this.
@@ -53,12 +56,15 @@ class Ranges:
         self.whole = ~(table[:, self.watched] % 1 > 0).any(0)
 
     def sizes(self, column: int) -> tuple[float, float]:
-        """Return a column's small and largest magnitudes, or zeros if it is not checked."""
+        """Return a low quantile and the maximum of a column's nonzero absolute training values.
+
+        Both are 0 for a column whose scale is not checked.
+        """
         small, largest = np.nansum(self.limits[-2:, self.watched == column], 1)
         return small, largest
 
     def check(self, table: np.ndarray, names: Sequence[object]) -> None:
-        """Refuse thousands that were read as decimals, and warn of values that are far off."""
+        """Warn of values that are far off the training scale; raise if 1.200 was read as 1.2."""
         values = table[:, self.watched]
         low, high, least, small, most = self.limits
         sizes = np.where(values == 0, np.nan, np.abs(values))

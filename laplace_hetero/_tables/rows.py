@@ -1,8 +1,8 @@
 """The training rows: merging their duplicates, and cutting them into folds.
 
-The folds are consecutive eighths of the shuffled rows, of at most 5,000 rows each. Two narrow and
-two wide networks are trained without the first fold, the next two of each without the second, and
-so on.
+The folds are consecutive eighths of the shuffled rows, of at most 5,000 rows each. Two of the
+ensemble's narrow networks and two of its wide ones are trained without the first fold, the next two
+of each without the second, and so on.
 """
 
 import math
@@ -35,9 +35,10 @@ def table_hashes(table: np.ndarray) -> np.ndarray:
 
 
 def _effective(weight: np.ndarray, copies: np.ndarray, warn: bool) -> np.ndarray:
-    """Cap the weight that rows get from their ``copies``, and normalize the weights.
+    """Cap the weights of rows that had very many duplicates, and normalize the weights.
 
-    The result sums to the effective sample size, ``sum(w)^2 / sum(w^2)``.
+    ``copies`` counts the duplicates that were merged into each row. The result sums to the
+    effective sample size, ``sum(w)^2 / sum(w^2)``.
     """
     most = _MOST_RATIO * np.sort(copies)[-math.ceil(len(copies) ** 0.5)]
     trimmed = weight * (most / copies).clip(max=1)

@@ -10,7 +10,10 @@ _LEAST_DISTINCT = 5
 
 
 def snapped(values: np.ndarray) -> np.ndarray:
-    """Round standardized values to multiples of ``_GRID``, with no negative zero."""
+    """Round standardized values to multiples of ``2^-24``, with no negative zero.
+
+    This removes rounding errors, so that the same data in other units give the same bits.
+    """
     return np.round(values / _GRID) * _GRID + 0.0
 
 
@@ -58,7 +61,8 @@ class Scaling:
     table : numpy.ndarray
         The training values ``(N, D)``, with NaN for gaps.
     ratio : float
-        The threshold of ``wild``. Wild values affect neither the centre nor the scale.
+        Outermost values count as outliers if their distance from the median jumps by over this
+        factor from that of the next value. They affect neither the centre nor the scale.
     span : float
         The widest that a standardized column's range may be, so that a rare flag stays small.
     """
@@ -77,6 +81,7 @@ class Scaling:
     def orient(self, table: np.ndarray) -> None:
         """Flip the sign of each scale so that the column's first clear deviation is positive.
 
+        That is the first value, in row order, that lies over about 0.36 scales from the centre.
         Negating a column then leaves its standardized values as they are.
         """
         z = np.nan_to_num(self(table))

@@ -86,7 +86,7 @@ def parse_dates(values: pd.Series, form: str) -> pd.Series:
 
 
 def has_digits(text: pd.Series) -> np.ndarray:
-    """Return a mask of the values that hold a digit, and so cannot mark a gap as "?" does.
+    """Return a mask of the texts that hold a digit, and so are no missing-value marks like "?".
 
     A spreadsheet's "#DIV/0!" counts as having none.
     """

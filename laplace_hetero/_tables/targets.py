@@ -1,8 +1,8 @@
-"""Encoding the targets: their support, and the warp that removes their skew.
+"""Encoding the targets: their support, and the transformation that removes their skew.
 
-The members work on each standardized target, or on a shifted logarithm of it. The logarithm is used
-if it clearly improves a ridge regression's leave-one-out quantile score, and of the shifts that
-do so it takes the likeliest for that regression.
+The ensemble trains on each standardized target, or on a shifted logarithm of it. The logarithm is
+used if it clearly improves a ridge regression's leave-one-out quantile score. Of the shifts that do
+so, the one with the highest likelihood under that regression is taken.
 """
 
 import math
@@ -30,7 +30,7 @@ LEVELS = torch.arange(0.05, 1, 0.1, dtype=torch.float64, device="cpu")
 
 
 def pinball(error: Tensor) -> Tensor:
-    """Return the pinball loss of quantiles at the ``LEVELS``, for ``error = y - quantile``."""
+    """Return the pinball loss for ``error = y - quantile``, at the levels 0.05, 0.15, ..., 0.95."""
     return error * (LEVELS.to(error.dtype) - (error < 0).to(error.dtype))
 
 
@@ -51,7 +51,10 @@ def _inferred_support(column: np.ndarray) -> tuple[float, float]:
 
 
 def target_bounds(y: np.ndarray, support: object) -> np.ndarray:
-    """Return each target's lower and upper end, ``(2, K)``, from the estimator's argument."""
+    """Return each target's lower and upper bound, ``(2, K)``, as ``support`` specifies them.
+
+    ``support`` is the estimator's argument. Under "auto", the bounds are inferred from ``y``.
+    """
     if isinstance(support, str) and support == "auto":
         return np.array([_inferred_support(column) for column in y.T]).T
     try:
@@ -71,9 +74,10 @@ def target_bounds(y: np.ndarray, support: object) -> np.ndarray:
 
 
 def _logarithm(u: Tensor, origin: float) -> Warp:
-    """Return the warp whose inverse standardizes ``log |u - origin|``, for a target ``u`` ``(N,)``.
+    """Return the map from standardized ``log |u - origin|`` back to a target ``u`` ``(N,)``.
 
-    For an infinite ``origin``, the warp is linear and its inverse standardizes ``u`` itself.
+    An infinite ``origin`` means no logarithm: the map then only undoes the standardization of
+    ``u``.
     """
     if math.isinf(origin):
         center = u.mean()
@@ -92,9 +96,10 @@ def _logarithm(u: Tensor, origin: float) -> Warp:
 
 
 def _origins(values: list[float]) -> list[float]:
-    """Return the origins of the logarithm to try, for a target's sorted distinct values.
+    """Return the shifts ``origin`` to try in the transformation ``log |target - origin|``.
 
-    The first is infinite, and stands for no logarithm.
+    ``values`` has the target's sorted distinct values. The first shift is infinite, and stands for
+    no logarithm.
     """
     origins = [math.inf]
     outermost = max(1, len(values) // 50)
@@ -107,10 +112,12 @@ def _origins(values: list[float]) -> list[float]:
 
 
 def _best_warp(x: Tensor, u: Tensor, weight: Tensor) -> Warp:
-    """Return the likeliest warp for a linear model with constant noise (Box and Cox, 1964).
+    """Choose a shifted logarithm, or none, for the standardized target ``u`` ``(N,)``.
 
-    ``u`` ``(N,)`` is a standardized target. A logarithm must also improve the model's quantile
-    score. The score alone could not place the origin, since the largest labels decide it.
+    Of the shifts that improve the leave-one-out quantile score of a ridge regression on ``x``, it
+    takes the one with the highest likelihood under constant noise (Box and Cox, 1964). The score
+    alone could not choose the shift, since the largest labels decide it. The result is the map from
+    the transformed values back to ``u``.
     """
     values = u.unique().tolist()
     low = values[0]
@@ -141,7 +148,7 @@ def _best_warp(x: Tensor, u: Tensor, weight: Tensor) -> Warp:
 
 
 class Targets(NamedTuple):
-    """The map from the members' standardized outputs back to the targets.
+    """The map from the ensemble members' standardized outputs back to the targets.
 
     Attributes
     ----------
@@ -161,10 +168,11 @@ class Targets(NamedTuple):
 def encode_targets(
     x: Tensor, y: np.ndarray, weight: np.ndarray, scaling: Scaling, ends: np.ndarray
 ) -> tuple[Targets, Tensor, Tensor]:
-    """Choose each target's warp, and encode the labels ``y`` ``(N, K)`` for the members.
+    """Standardize the labels ``y`` ``(N, K)`` for training, after a logarithm where that helps.
 
-    Return the ``Targets``, and the encoded labels and the weights of the targets that vary. A gap
-    gets the weight 0. ``ends`` ``(2, K)`` is the support.
+    Return the map back to the targets' units, and the encoded labels and weights of the targets
+    that are not constant. A missing label gets the weight 0. ``ends`` ``(2, K)`` has the targets'
+    lower and upper bounds.
     """
     u = torch.from_numpy(snapped(scaling(y)))
     known = torch.from_numpy(~np.isnan(y))

@@ -1,4 +1,7 @@
-"""Choosing among narrow, wide and linear members for a table, and training and weighing them."""
+"""Training the tabular ensemble's narrow networks, wide networks and linear model.
+
+Held-out rows decide which of the three are kept, and with what weights.
+"""
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -53,7 +56,10 @@ def _run(plan: Plan, title: str, tasks: Iterable[Callable[[], T]]) -> list[T]:
 
 
 def _common_folds(held_out: Sequence[list[MemberPrediction]]) -> MemberPrediction:
-    """Return the ``J`` member groups' predictions ``(J, N, K)`` of the folds that all held out."""
+    """Stack the out-of-fold predictions of ``J`` groups of ensemble members as ``(J, N, K)``.
+
+    ``held_out`` has each group's predictions by fold. Only the folds that all groups have are kept.
+    """
     folds = min(map(len, held_out))
     return stacked([joined(predictions[:folds]) for predictions in held_out])
 
@@ -61,10 +67,11 @@ def _common_folds(held_out: Sequence[list[MemberPrediction]]) -> MemberPredictio
 def _train_kinds(
     plan: Plan, narrow: NarrowTrainer, rows: Rows, n_numbers: int, seeds: list[int]
 ) -> list[TrainedKind]:
-    """Train the narrow, wide and linear members.
+    """Train the ensemble's three groups: narrow networks, wide networks and a linear model.
 
-    If there are other members, the narrow networks are finished only if they help. ``seeds`` has
-    one seed for the wide networks, and then one for each narrow architecture.
+    Beside other groups, the narrow networks are trained to the end only if their first held-out
+    predictions earn them enough ensemble weight. The first ``n_numbers`` features are continuous.
+    ``seeds`` has one seed for the wide networks, and then one for each narrow architecture.
     """
     narrow_tasks = [partial(narrow.train, index, seed) for index, seed in enumerate(seeds[1:])]
     tasks: list[Callable[[], TrainedKind | FoldNetwork]] = []
@@ -107,10 +114,11 @@ def _train_kinds(
 def train_members(
     plan: Plan, rows: Rows, n_numbers: int, random: np.random.Generator
 ) -> tuple[Members, MemberPrediction | None, str]:
-    """Train and weigh the members, and drop each group of them that gets no weight.
+    """Train the ensemble's models and weigh them, and drop each type of model that gets no weight.
 
     Return the ensemble, its prediction of the held-out rows (None if every target is constant), and
-    the narrow networks' ``hessian_structure``. The first ``n_numbers`` features are numbers.
+    the narrow networks' ``hessian_structure``. The first ``n_numbers`` features are continuous, and
+    the others are 0/1 flags.
     """
     alone = not plan.extra_members
     narrow = NarrowTrainer(rows, plan.architectures, plan.hessian_structure, plan.max_rounds, alone)

@@ -1,9 +1,9 @@
-"""The ensemble weights of the narrow, wide and linear members, from held-out predictions.
+"""The ensemble weights of the narrow networks, the wide networks and the linear model.
 
-One set of weights averages the locations, and another the log-variances and skews. To find a set,
-a grid of candidates is scored on the held-out rows, and the candidates are averaged in proportion
-to the square root of their likelihood. That overfits less than taking the best. The two sets are
-found in turn, twice.
+One set of weights averages their point predictions, and another their noise log-variances and
+skews. To find a set, a grid of candidates is scored on the held-out rows, and the candidates are
+averaged in proportion to the square root of their likelihood. That overfits less than taking the
+best. The two sets are found in turn, twice.
 """
 
 from collections.abc import Callable
@@ -25,9 +25,10 @@ _GRID = 10
 
 
 def _posterior_mean(count: int, score: Callable[[Tensor], Tensor]) -> Tensor:
-    """Return the posterior mean of ``count`` weights, over a grid on the simplex.
+    """Return the posterior mean of ``count`` ensemble weights, over a grid on the simplex.
 
-    ``score`` gives a candidate's held-out log-likelihood, which is tempered by ``SHARPNESS``.
+    ``score`` gives a candidate's held-out log-likelihood, which is multiplied by the constant
+    ``SHARPNESS`` to temper it.
     """
     shares = [s for s in product(range(_GRID + 1), repeat=count) if sum(s) == _GRID]
     grid = torch.tensor(shares, dtype=torch.float64) / _GRID
@@ -38,9 +39,11 @@ def _posterior_mean(count: int, score: Callable[[Tensor], Tensor]) -> Tensor:
 
 
 def weigh(kinds: MemberPrediction, rows: Rows) -> tuple[Tensor, Tensor]:
-    """Return the ensemble weights ``(J,)`` of ``J`` member groups, in the location and the noise.
+    """Return two sets of ensemble weights ``(J,)`` for ``J`` groups of models.
 
-    ``kinds`` has their stacked held-out predictions ``(J, N, K)`` of the first ``N`` of the rows.
+    The first averages the groups' point predictions, and the second their noise log-variances and
+    skews. ``kinds`` has their held-out predictions ``(J, N, K)`` of the first ``N`` of the
+    ``rows``.
     """
     count = len(kinds.location)
     rows = rows.take(slice(kinds.location.shape[1]))
@@ -55,7 +58,10 @@ def weigh(kinds: MemberPrediction, rows: Rows) -> tuple[Tensor, Tensor]:
     factors = torch.logspace(0, 1.5, 16, base=2, dtype=rows.y.dtype).view(-1, 1, 1)
 
     def score(weights: Tensor, noise_weights: Tensor) -> Tensor:
-        """Return the pool's Student-t log-likelihood, at the best overall scale for each target."""
+        """Return the ensemble's held-out Student-t log-likelihood under these candidate weights.
+
+        Each target's predicted noise scale is first multiplied by the factor that fits best.
+        """
         prediction = pooled(kinds, weights, noise_weights)
         z = (rows.y - prediction.location) * (-prediction.log_noise / 2).exp()
         scales = factors * typical_square(z, rows.weight).sqrt().nan_to_num(1.0)

@@ -1,14 +1,15 @@
-"""The wide members: eight networks that are trained as one batch under the pinball loss.
+"""The ensemble's eight wide networks, which are trained as one batch under the pinball loss.
 
-Beside the features they get up to 16 ramps between each number's quantiles (``ramps.py``), and they
-have a learned gate for each input. AdamW minimizes the pinball loss of ten quantiles. Their weights
-are averaged over the steps, and all the networks stop together, at the best held-out loss.
+Beside the features they get a piecewise-linear encoding of each numeric feature in up to 16 pieces
+(``ramps.py``), and they have a learned multiplier, or gate, for each input. AdamW minimizes the
+pinball loss of ten quantiles. Their weights are averaged over the steps, and all the networks stop
+together, at the best held-out loss.
 
 Their Laplace posteriors cover the last layer, which misses that a slope may change where the data
-end. So a number that lies ``d`` standard deviations outside its training range adds ``r d^3 / 3``
+end. So a feature that lies ``d`` standard deviations outside its training range adds ``r d^3 / 3``
 to their epistemic variance. That is the variance under a slope that takes a random walk, and ``r``
-is the number's share of the first layer's squared weights, with its gates and ramps. ``d`` is
-measured on the features, which level off, so it is at most 4.
+is the share of the first layer's squared, gated weights that read this feature or its encoding. The
+encoded features saturate beyond their range, so ``d`` is at most 4.
 """
 
 import math
@@ -76,7 +77,10 @@ class Stack(NamedTuple):
         return Stack._make(map(function, self))
 
     def features(self, x: Tensor) -> Tensor:
-        """Map ``(N, D)`` or ``(M, N, D)`` to the last layers' inputs, ``(M, N, width)``."""
+        """Map inputs ``(N, D)`` or ``(M, N, D)`` to the ``M`` networks' last hidden activations.
+
+        The result is ``(M, N, width)``.
+        """
         if x.ndim == 2 and len(x) > _WIDTH:  # Then it is cheaper to gate the weights.
             x = x.expand(len(self.gate), -1, -1)
             first = self.gate.mT * self.first
@@ -87,7 +91,11 @@ class Stack(NamedTuple):
         return gelu(torch.baddbmm(self.second_bias, hidden, self.second))
 
     def outputs(self, features: Tensor) -> tuple[Tensor, ...]:
-        """Return the median, the log-precision and the skew before its tanh, each ``(M, N, K)``."""
+        """Apply the ``M`` networks' last layers to their hidden activations ``features``.
+
+        Return the predicted median, the noise's log-precision, and the noise's skew before a tanh
+        bounds it, each ``(M, N, K)``.
+        """
         return torch.baddbmm(self.last_bias, features, self.last).chunk(3, -1)
 
     def losses(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
@@ -100,7 +108,10 @@ class Stack(NamedTuple):
 
 
 def _initial(inputs: int, targets: int, generator: torch.Generator) -> Stack:
-    """Return float32 weights with torch's usual uniform initialization, and gates of 1."""
+    """Return the wide networks' initial float32 weights, drawn as torch usually draws them.
+
+    The gates, which are learned multipliers on the inputs, start at 1.
+    """
 
     def uniform(rows: int, columns: int, fan_in: float) -> Tensor:
         values = torch.empty(_COUNT, rows, columns, dtype=torch.float32)
@@ -122,9 +133,10 @@ def _batches(count: int, size: int, generator: torch.Generator) -> Iterator[Tens
 
 
 def _train(rows: Rows, ramps: Ramps, rounds: int, generator: torch.Generator, show: bool) -> Stack:
-    """Train the networks, and return their averaged weights at the round of least held-out loss.
+    """Train the wide networks together, and return the moving average of their weights over steps.
 
-    All see the same batches, in which the rows of a network's own fold have no weight.
+    The average is taken as it was in the round of least held-out loss. All networks see the same
+    batches, in which the rows of a network's own held-out fold have no weight.
     """
     count = len(rows.x)
     y = rows.y.float()
@@ -176,7 +188,7 @@ def _train(rows: Rows, ramps: Ramps, rounds: int, generator: torch.Generator, sh
 def _roots(la: HeteroLaplace) -> Tensor:
     """Return a square root ``(K, I, I)`` of each target's last-layer posterior covariance.
 
-    The ``I = _WIDTH + 1`` weights are the target's slopes and then its intercept.
+    A target has ``I`` weights: one for each unit of the last hidden layer, and then its bias.
     """
     posterior = la.fitted_model.posterior
     targets = la.fitted_model.fit.n_targets
@@ -195,14 +207,16 @@ def _roots(la: HeteroLaplace) -> Tensor:
 
 
 class Wide:
-    """The ``Kind`` of the wide networks: their weights, and a Laplace object for each last layer.
+    """The ensemble's ``M`` wide networks: their weights, and a Laplace object for each last layer.
 
     Attributes
     ----------
     roots : Tensor
-        ``(M, K, I, I)``: the ``_roots`` of each member.
+        ``(M, K, I, I)``: for each network and target, a square root of the posterior covariance of
+        its ``I`` last-layer weights.
     relevance : Tensor
-        Each number's share of the first layer's squared weights, with its gates and ramps.
+        Each numeric feature's share of the first layer's squared weights, counting the learned
+        input multipliers and the columns of its piecewise-linear encoding.
     """
 
     def __init__(self, ramps: Ramps, stack: Stack, members: list[HeteroLaplace]) -> None:
@@ -216,18 +230,18 @@ class Wide:
         self.relevance = ramps.by_number(strengths / strengths.sum())
 
     def __getstate__(self) -> dict[str, Any]:
-        """Store the weights in the precision they were trained in."""
+        """Pickle the networks' weights in float32, in which they were trained."""
         return {"ramps": self.ramps, "stack": self.stack.map(Tensor.float), "members": self.members}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Wide.__init__(self, **state)
 
     def inputs(self, x: Tensor, member: int) -> Tensor:
-        """Return the inputs ``(N, width)`` of one member's last layer."""
+        """Return the last hidden activations ``(N, width)`` of the network number ``member``."""
         return self.stack.map(itemgetter([member])).features(self.ramps(x))[0]
 
     def kernel(self, x: Tensor) -> Tensor:
-        """Return the gradient kernel ``(N, N)`` of the first network, which stands for all."""
+        """Return the first network's neural tangent kernel ``(N, N)``, as a proxy for all."""
         first = self.stack.map(itemgetter(0))
         x = self.ramps(x) * first.gate
         targets = first.last.shape[1] // 3
@@ -255,7 +269,10 @@ class Wide:
 
 
 def train_wide(rows: Rows, n_numbers: int, rounds: int, seed: int, show: bool) -> TrainedKind:
-    """Train two networks without each fold, and fit their last layers' posteriors."""
+    """Train the ensemble's wide networks, and fit a last-layer Laplace posterior for each.
+
+    Each of four folds is held out from two networks. The result has their predictions of it too.
+    """
     ramps = ramps_of(rows.x[:, :n_numbers])
     stack = _train(rows, ramps, rounds, torch.Generator().manual_seed(seed), show)
 

@@ -1,7 +1,8 @@
 """Finding "wild" labels: those that are plainly errors, such as a code of 9999 among prices.
 
-They are judged by the residuals of a linear model. A rare group that the inputs mark is kept,
-however far out it lies. The warning names a row by the index of ``y``, if it has one.
+They are judged by the residuals of a linear model. Extreme labels are kept, however far out, if
+their rows form a rare group that the input features identify. The warning names a row by the pandas
+index of ``y``, if it has one.
 """
 
 import math
@@ -24,10 +25,12 @@ from .targets import PILOT_ROWS
 
 
 def _errors(table: np.ndarray, y: Tensor, inputs: Tensor) -> tuple[Tensor, float | None]:
-    """Return the residuals ``(N, 1)`` by which a target's labels are judged, and their spread.
+    """Return the residuals ``(N, 1)`` that show which labels are gross errors, and their spread.
 
-    The residuals are those of a ridge regression without the suspect labels, or 0 if none is
-    suspect. The spread is None, unless too few labels are off the exact values to estimate one.
+    They are those of a ridge regression that is fitted without the labels far from the median, or
+    all 0 if no label is that far. The spread is None, for the caller to estimate, unless nearly all
+    labels sit on a few repeated values. Then the labels' typical size stands in for it, and the
+    residuals are taken from the median.
     """
     # A common exact value is no code, and says nothing of the other labels' spread.
     on_value = y == exact_values(y).T
@@ -50,7 +53,10 @@ def _errors(table: np.ndarray, y: Tensor, inputs: Tensor) -> tuple[Tensor, float
 
 
 def wild_targets(table: np.ndarray, column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the indices of a target's plainly wrong labels, and of those only to warn of."""
+    """Return the indices of one target's plainly wrong labels, and of its milder outliers.
+
+    The former, such as a code of 9999 among prices, are to be dropped; the latter only warned of.
+    """
     y = torch.tensor(column).unsqueeze(1)
     inputs = torch.tensor(table).nan_to_num(-1e300)
     errors, spread = _errors(table, y, inputs)

@@ -70,12 +70,15 @@ def _mackay_step(fitted: FittedModel) -> tuple[FittedModel, float]:
 
 
 def _share(fitted: FittedModel, effective: float) -> float:
-    """Return the degrees-of-freedom factor ``1 - effective parameters / labels``, at least 0.2."""
+    """Return the degrees-of-freedom factor ``1 - effective parameters / labels``, at least 0.2.
+
+    The training loss uses it to keep the predicted noise from shrinking to the training residuals.
+    """
     return max(_LEAST_SHARE, 1 - effective / fitted.fit.totals.n_values)
 
 
 class _Run(NamedTuple):
-    """The result of training from one start.
+    """The result of one run of training by evidence, from one initial prior.
 
     ``best`` is the model of the round with the highest evidence, and ``history`` has a record of
     each round. ``converged`` says whether the evidence stopped rising before the rounds ran out.
@@ -187,8 +190,8 @@ def _train(
 ) -> None:
     """Train ``la``'s model in place, and give ``la`` the posterior of the best round.
 
-    With a ``prior``, this continues an earlier training: there is then no second start, and no
-    warning if the rounds run out.
+    With a ``prior``, this continues an earlier training: there is then no second attempt under a
+    weaker prior, and no warning if the rounds run out.
     """
     model = la.model
     approximation = la.approximation
@@ -205,7 +208,10 @@ def _train(
             share = _share(first, float(first.effective_parameters().sum()))
 
         def run(start: FittedModel, held_rounds: int) -> _Run:
-            """Train from the first weights, with a fixed prior in the first ``held_rounds``."""
+            """Train from the initial weights, holding ``start``'s prior for ``held_rounds``.
+
+            After those rounds, each round updates the prior too.
+            """
             problem.assign(first_weights)
             step = GaussNewton(problem) if newton else AdamEpochs(problem, lr)
             for _ in range(held_rounds):
@@ -243,8 +249,9 @@ def _best_round(
 ) -> _Run:
     """Alternate weight steps, curvature fits and prior updates until the evidence stops rising.
 
-    ``refit`` fits the curvature at the present weights, and ``share`` is the ``Objective``'s in the
-    first round.
+    ``refit`` fits the curvature at the present weights, and ``share`` is the first round's
+    degrees-of-freedom correction of the loss, ``1 - effective parameters / labels``. The result has
+    the model of the round with the highest evidence.
     """
     values = fitted.fit.totals.n_values
     history: list[dict[str, float | list[float]]] = []

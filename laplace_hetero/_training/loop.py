@@ -35,9 +35,10 @@ def restored_on_failure(model: nn.Module) -> Iterator[None]:
 
 
 def training_copy(model: nn.Module, batches: BatchFormat, x: Inputs | None) -> nn.Module:
-    """Return a module to train: it shares the model's tensors, and runs as the fit's snapshot will.
+    """Return a copy of the model to train, which shares the original's parameters and buffers.
 
-    ``x`` is a few rows of input, which show how the model takes mappings.
+    It is set up like the copy that the Laplace fit takes later, so that both compute the same.
+    ``x`` is a few rows of input, which show how the model takes dictionary inputs.
     """
     twin = replicate(model)
     disable_shortcuts(twin)

@@ -265,8 +265,9 @@ class HeteroscedasticLaplaceRegressor(Stored, nn.Module):
     ) -> HeteroscedasticPredictive:
         """Predict as the Laplace classes do, by sampling unless ``method`` says otherwise.
 
-        The result also has ``std`` (the total), ``samples`` (targets: ``(B, S)`` for one target,
-        else ``(B, S, K)``), and the two variances by name in ``extra``.
+        The result also has ``std`` (the total), ``samples`` (draws of the targets for the ``B``
+        rows: ``(B, S)`` for one target, else ``(B, S, K)``), and the two variances by name in
+        ``extra``.
 
         Parameters
         ----------
@@ -289,7 +290,7 @@ class HeteroscedasticLaplaceRegressor(Stored, nn.Module):
         return result
 
     def __getstate__(self) -> dict[str, Any]:
-        """Pickle the layers without any batch that they have kept."""
+        """Return the state to pickle, without batch data that layers cached in their attributes."""
         state = super().__getstate__()
         names = self.laplace and vars(self.laplace.fitted_model.network.module).get(ERASED)
         if names:

@@ -69,7 +69,11 @@ class Problem:
             weight.copy_(part.view_as(weight))
 
     def batches(self, share: float) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield each batch's summed loss, with the ``Objective``'s ``share``, and its gradient."""
+        """Yield each batch's summed loss, and its gradient in the weights.
+
+        The loss is the negative log-likelihood plus ``(1 - share) / 2`` times the log noise
+        precision. That term is a degrees-of-freedom correction, which ``share = 1`` turns off.
+        """
         device = self.weights[0].device
         dtype = self.weights[0].dtype
         for _, batch in self.form.read(self.loader):
@@ -84,7 +88,10 @@ class Problem:
             yield loss.detach(), torch.cat([g.flatten() for g in grads]).double()
 
     def evaluate(self, vector: Tensor, objective: Objective) -> tuple[float, Tensor]:
-        """Move to ``vector``; return the objective over one pass (inf if NaN) and its gradient."""
+        """Set the weights to ``vector``; return the objective over all batches and its gradient.
+
+        A value that is not finite is returned as infinity.
+        """
         self.assign(vector)
         gradient = objective.prior * vector
         total = 0.5 * gradient @ vector
@@ -121,7 +128,11 @@ class GaussNewton:
         return lambda vector: posterior.colour(posterior.whiten(vector.unsqueeze(0))).squeeze(0)
 
     def __call__(self, fit: Fit, objective: Objective, stalled: bool) -> None:
-        """Take one round of steps with the ``fit``'s curvature. ``stalled`` is not used."""
+        """Take several damped Gauss-Newton steps on ``objective``, all with ``fit``'s curvature.
+
+        ``stalled`` is not used. It is there to match the call of the Adam optimizer,
+        ``AdamEpochs``.
+        """
         problem = self.problem
         problem.model.eval()
         vector = problem.vector()
