@@ -18,9 +18,9 @@ from .predictive import HeteroscedasticPredictive, Marginal
 def with_error(
     prediction: HeteroscedasticPredictive, error: MeanError | None
 ) -> HeteroscedasticPredictive:
-    """Attach the mean's ``error``, which the rows of a joint draw share, in place.
+    """Attach ``error``, a sampler of the predicted mean's epistemic error, in place.
 
-    Returns the same ``prediction``.
+    Joint draws use it to correlate their rows. Returns the same ``prediction``.
     """
     prediction._error = error
     return prediction
@@ -58,7 +58,10 @@ def in_layout(
 
 
 def from_marginal(moments: Sequence[Tensor], marginal: Marginal) -> HeteroscedasticPredictive:
-    """Return a predictive ``(..., K)`` from its mean, two variances and marginal distribution."""
+    """Return a predictive ``(..., K)`` whose elements follow the distribution ``marginal``.
+
+    The ``moments`` are its mean, its aleatoric variance and its epistemic variance.
+    """
     return in_layout(moments, marginal, math.inf, NATURAL, Coupling())
 
 

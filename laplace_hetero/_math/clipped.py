@@ -56,7 +56,7 @@ class ClippedMixture(NamedTuple):
 
     @property
     def _mixture(self) -> Mixture:
-        """The distribution of ``X``, before the warp."""
+        """The Gaussian mixture alone, before it is warped to the target's units and clipped."""
         return Mixture(self.weights, self.locs, self.scales)
 
     @property
@@ -65,7 +65,11 @@ class ClippedMixture(NamedTuple):
         return (1 - self.chances.sum(-1)).clamp(min=_MIN_MIXTURE_MASS)
 
     def _map_tensors(self, change: Callable[[Tensor], Tensor]) -> "ClippedMixture":
-        """Apply ``change`` to every tensor, as ``(..., M)``, ``(..., A)`` or ``(..., 1)``."""
+        """Return the distribution with ``change`` applied to each of its parameter tensors.
+
+        ``change`` sees the batch axes and one more, which counts the mixture's components or the
+        point masses, or has length 1 for a parameter of the warp (the map to the target's units).
+        """
         warp = type(self.warp)(*(change(part.unsqueeze(-1)).squeeze(-1) for part in self.warp))
         return ClippedMixture._make([*map(change, self[:5]), warp])
 
@@ -122,7 +126,11 @@ class ClippedMixture(NamedTuple):
         return result.masked_fill((at == 0) & ((value < floor) | (value > ceiling)), -math.inf)
 
     def _quantile(self, level: Tensor, mixture_icdf: Callable[[Tensor], Tensor]) -> Tensor:
-        """Return the quantile at ``level``, given the quantile function of ``X`` alone."""
+        """Return the quantile at the probability ``level``, with clipping and point masses.
+
+        ``mixture_icdf`` is the quantile function of the underlying Gaussian mixture alone, before
+        it is mapped to the target's units.
+        """
         if not self.values.shape[-1]:
             return self.warp(mixture_icdf(level))
 
@@ -188,12 +196,19 @@ class ClippedMixture(NamedTuple):
         return torch.cat(results, 1).view(shape)
 
     def _knots(self) -> Tensor:
-        """Return a sorted grid ``(n, G)`` of points across all the components, before the warp."""
+        """Return a sorted grid of points at fixed quantiles of every Gaussian component.
+
+        The result has one row of points for each element of a flat batch. The points are in the
+        mixture's own units, before it is mapped to the target's.
+        """
         knots = self.locs.unsqueeze(-1) + self.scales.unsqueeze(-1) * self.locs.new_tensor(_KNOTS)
         return knots.flatten(1).sort().values
 
     def _interpolated_quantiles(self, scores: Tensor) -> Tensor:
-        """Return the quantiles at normal ``scores`` ``(S, n)``, interpolated on a grid."""
+        """Return the quantiles at the levels ``Phi(scores)``, interpolated on a grid.
+
+        ``scores`` is ``(S, n)``, for a flat batch of ``n`` distributions.
+        """
         knots = self._knots()
         levels = self._mixture_cdf(knots.T).T.contiguous()
         least = 4 * torch.finfo(knots.dtype).eps
@@ -221,7 +236,10 @@ class ClippedMixture(NamedTuple):
         return self._in_pieces(ClippedMixture._interpolated_quantiles, scores)
 
     def moved(self, draws: Tensor, to: Tensor) -> Tensor:
-        """Return ``to`` clipped to the support, but keep the ``draws`` that lie on a point mass."""
+        """Move ``draws`` of this distribution to the values ``to``, clipped to the support.
+
+        A draw that lies on a point mass stays where it is.
+        """
         on_point = (draws.unsqueeze(-1) == self.values).any(-1)
         return torch.where(on_point, draws, to.clamp(self.warp.floor, self.warp.ceiling))
 
@@ -230,10 +248,11 @@ class ClippedMixture(NamedTuple):
         return self.from_normal(scores.normal_(generator=generator))
 
     def _quadrature_rule(self, *cuts: Tensor) -> tuple[Tensor, Tensor]:
-        """Return Gauss-Legendre nodes and weights ``(G, n)`` for integrals over the target.
+        """Return Gauss-Legendre nodes and weights for integrals over the target's value.
 
-        Panels end at fixed quantiles of each component, at the point masses and at the ``cuts``,
-        each ``(n,)``, so the integrand may jump there.
+        Both are ``(nodes, n)``, for a flat batch of ``n`` distributions. Panels end at fixed
+        quantiles of each component, at the point masses and at the ``cuts``, each ``(n,)``, so the
+        integrand may jump there.
         """
         edges = torch.cat([self.warp(self._knots().T), self.values.T, *(cut[None] for cut in cuts)])
         edges = edges.sort(0).values
@@ -243,7 +262,11 @@ class ClippedMixture(NamedTuple):
         return nodes, (radius * widths).flatten(0, 1)
 
     def _mixture_cdf(self, z: Tensor) -> Tensor:
-        """Return the CDF of ``X`` at ``z`` ``(G, n)``, one component at a time to save memory."""
+        """Return the CDF of the underlying Gaussian mixture at ``z`` ``(points, batch)``.
+
+        ``z`` is in the mixture's own units, not the target's. The components are summed one at a
+        time to save memory.
+        """
         total = torch.zeros_like(z)
         for weight, loc, scale in zip(self.weights.T, self.locs.T, self.scales.T):
             total = torch.addcmul(total, weight, GAUSSIAN.cdf((z - loc) / scale))

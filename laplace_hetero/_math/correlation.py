@@ -1,6 +1,6 @@
 """The correlation of a row's targets, from standardized held-out errors.
 
-``H`` counts the orders of a Hermite expansion.
+In shapes, ``H`` counts the orders of a Hermite expansion.
 """
 
 import torch
@@ -54,9 +54,9 @@ def shrunk_correlation(z: Tensor, weight: Tensor) -> Tensor:
 def correlation_factors(z: Tensor, weight: Tensor) -> Tensor:
     """Return loadings ``(K, R)`` of a factor model for standardized residuals ``z`` ``(N, K)``.
 
-    The first factor is common to all the targets, and the others are principal components. Each
-    component's variance is reduced by the largest that independent errors would give, which is the
-    edge of the Marchenko-Pastur distribution.
+    ``R`` counts the factors. The first is common to all the targets, and the others are principal
+    components. Each component's variance is reduced by the largest that independent errors would
+    give, which is the edge of the Marchenko-Pastur distribution.
     """
     rows, targets = z.shape
     z = _winsorized(z, weight)
@@ -79,8 +79,8 @@ def correlation_factors(z: Tensor, weight: Tensor) -> Tensor:
 def copula_correlation(correlation: Tensor, hermite: Tensor) -> Tensor:
     """Return the Gaussian copula's correlation ``(K, K)`` that gives draws this ``correlation``.
 
-    ``hermite`` ``(H, K)`` has the Hermite coefficients of each target's quantile function, scaled
-    to a variance of 1. Each entry is found by bisection.
+    ``hermite`` ``(orders, K)`` has the Hermite coefficients of each target's quantile function,
+    scaled to a variance of 1. Each entry is found by bisection.
     """
     low = -torch.ones_like(correlation)
     high = torch.ones_like(correlation)

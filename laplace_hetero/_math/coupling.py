@@ -1,9 +1,9 @@
 """The Gaussian copula that correlates the errors of one row, over its targets and its positions.
 
-Over the positions, the standardized errors are a stationary random field, so no dense matrix is
-needed. The field's Hartley coefficients are independent. Those in one *band*, an octave of
-frequencies along each axis, share a covariance between the targets. The coefficient of frequency 0
-stands for the row's *total*, the sum of its errors over the positions.
+Over the positions (pixels or time steps), the standardized errors are a stationary random field, so
+no dense matrix is needed. The field's Hartley coefficients are independent. Those in one *band*, an
+octave of frequencies along each axis, share a covariance between the targets. The coefficient of
+frequency 0 stands for the row's *total*, the sum of its errors over the positions.
 """
 
 import math
@@ -30,6 +30,7 @@ def hartley(values: Tensor, axes: int) -> Tensor:
 def bands_of(sizes: torch.Size, counts: torch.Size, device: torch.device) -> Tensor:
     """Return the flat index of each Hartley coefficient's frequency band, for axes of ``sizes``.
 
+    The Hartley transform is a real Fourier transform, and a band is an octave of its frequencies.
     ``counts`` has the number of bands along each axis. There, band 0 is frequency 0, band 1 is the
     highest octave, and the last band also takes all the lower octaves.
     """
@@ -42,14 +43,17 @@ def bands_of(sizes: torch.Size, counts: torch.Size, device: torch.device) -> Ten
 
 
 def weighted_level(z: Tensor, std: Tensor, axes: int) -> Tensor:
-    """Return the ``std``-weighted mean of ``z`` ``(..., K)`` over its ``axes`` position axes."""
+    """Return the ``std``-weighted mean of ``z`` ``(..., K)`` over a row's pixels or time steps.
+
+    These lie on the ``axes`` axes before the last, which are kept with length 1.
+    """
     positions = tuple(range(-axes - 1, -1))
     tiny = torch.finfo(std.dtype).tiny
     return (std * z).sum(positions, True) / std.sum(positions, True).clamp(min=tiny)
 
 
 def circulant(by_lag: Tensor) -> Tensor:
-    """Return the block-circulant matrix over all positions and targets.
+    """Return the block-circulant matrix over all positions (pixels or time steps) and targets.
 
     ``by_lag`` ``(..., K, K)`` has the block for each cyclic lag between two positions.
     """
@@ -62,10 +66,12 @@ def circulant(by_lag: Tensor) -> Tensor:
 
 
 class Coupling(NamedTuple):
-    """The parameters of a Gaussian copula over a row's targets and positions.
+    """The parameters of a Gaussian copula over a row's targets and its pixels or time steps.
 
-    They describe normal scores, which each value's quantile function turns into draws. With no
-    field set, all values are independent.
+    They describe correlated standard normal variables, which each value's quantile function turns
+    into draws. Over the pixels or time steps these are a stationary field, whose spectrum is
+    constant within each band (octave) of frequencies. With no attribute set, all values are
+    independent.
 
     Attributes
     ----------
@@ -95,7 +101,10 @@ class Coupling(NamedTuple):
 
     @property
     def design_effect(self) -> float:
-        """The variance of a row's total, divided by its variance for independent positions."""
+        """The factor by which correlation multiplies the variance of a row's summed errors.
+
+        The sum is over the row's pixels or time steps, and the factor is averaged over the targets.
+        """
         if self.bands is None:
             return 1.0
         variances = self.bands.flatten(0, -3)[0].diagonal()
@@ -103,7 +112,11 @@ class Coupling(NamedTuple):
         return float((variances * damping**2).mean())
 
     def total_variance(self, std: Tensor) -> Tensor:
-        """Return the variance of each row's total over its positions, before any damping."""
+        """Return the variance of each row's errors summed over its pixels or time steps.
+
+        ``std`` has the errors' standard deviations. The result leaves out ``damping``, the factors
+        that shrink some frequencies of the errors after they are drawn.
+        """
         assert self.bands is not None
         count = std.shape[-self.axes - 1 : -1].numel()
         variance_at_zero = self.bands.flatten(0, -3)[0].diagonal().to(std)
@@ -111,13 +124,15 @@ class Coupling(NamedTuple):
         return share * self.total(std).square()
 
     def total(self, values: Tensor) -> Tensor:
-        """Sum ``(..., K)`` over the positions, and keep their axes."""
+        """Sum ``values`` ``(..., K)`` over a row's pixels or time steps, and keep those axes."""
         return values.sum(tuple(range(-self.axes - 1, -1)), True)
 
     def with_scaled_total(self, scores: Tensor, std: Tensor, factor: Tensor) -> Tensor:
-        """Return ``scores`` with the variance of the total of ``std * scores`` times ``factor``.
+        """Rescale standard normal ``scores`` so that a row's summed error varies more, or less.
 
-        The other frequencies are rescaled too, so that each position keeps its variance.
+        The variance of the sum of ``std * scores`` over the row's pixels or time steps is
+        multiplied by ``factor``. The deviations from the row's weighted mean are rescaled too, so
+        that each score keeps its variance.
         """
         share = (self.total_variance(std) / self.total(std).square()).nan_to_num().clamp(max=0.99)
         factor = factor.nan_to_num(1.0).clamp(min=0).minimum(1 / share)
@@ -126,9 +141,10 @@ class Coupling(NamedTuple):
         return factor.sqrt() * level + rest.sqrt() * (scores - level)
 
     def damped(self, errors: Tensor, std: Tensor) -> Tensor:
-        """Return drawn ``errors`` with each band of frequencies multiplied by its ``damping``.
+        """Return drawn ``errors`` filtered over a row's pixels or time steps.
 
-        Positions whose ``std`` is under a thousandth of the row's mean ``std`` are left unchanged.
+        Each octave of frequencies is multiplied by its factor in ``damping``, which is at most 1.
+        Errors whose ``std`` is under a thousandth of the row's mean ``std`` are left unchanged.
         """
         if self.damping is None:
             return errors
@@ -141,11 +157,15 @@ class Coupling(NamedTuple):
 
     @property
     def axes(self) -> int:
-        """The number of position axes that are coupled."""
+        """The number of spatial or time axes of an output along which errors are correlated."""
         return 0 if self.bands is None else self.bands.ndim - 2
 
     def along_last_axis(self, layout: Layout) -> Tensor | None:
-        """Return the correlation along the targets' last axis, averaged over their other axes."""
+        """Return the correlation along the targets' last axis, averaged over their other axes.
+
+        This is for a model whose ``layout`` arranges its targets on several axes. With one axis the
+        result is the whole correlation matrix, and for independent targets it is None.
+        """
         matrix = self.matrix
         if matrix is None:
             return None
@@ -153,7 +173,7 @@ class Coupling(NamedTuple):
         return blocks if blocks.ndim == 2 else blocks.flatten(0, -3).mean(0)
 
     def suited_to(self, std: Tensor) -> "Coupling":
-        """Return the copula, over the targets alone if ``std`` has too few axes of positions."""
+        """Return the copula, over the targets alone if ``std`` lacks its spatial or time axes."""
         if std.ndim < self.axes + 2:
             return self._replace(bands=None, damping=None)
         return self
@@ -161,7 +181,10 @@ class Coupling(NamedTuple):
     def normal(
         self, shape: tuple[int, ...], std: Tensor, generator: torch.Generator | None
     ) -> Tensor:
-        """Draw correlated normal scores of this ``shape``, for errors with ``std`` ``(..., K)``."""
+        """Draw standard normal values of this ``shape``, correlated as the copula says.
+
+        ``std`` ``(..., K)`` has the standard deviations of the errors that they will become.
+        """
         in_double = self.bands is None and self.correlation is not None
         dtype = torch.float64 if in_double else None
         white = std.new_empty(shape, dtype=dtype)
@@ -180,7 +203,11 @@ class Coupling(NamedTuple):
         return white @ root.T.to(white)
 
     def _band_roots(self, sizes: torch.Size, device: torch.device) -> tuple[Tensor, Tensor]:
-        """Return each Hartley coefficient's frequency band, and each band's covariance root."""
+        """Return each frequency's band (octave), and a root of each band's target covariance.
+
+        The frequencies are those of a real Fourier transform over pixels or time steps, on axes of
+        these ``sizes``. The roots are scaled so that the field has the variance 1 everywhere.
+        """
         assert self.bands is not None
         band = bands_of(sizes, self.bands.shape[:-2], device)
         covariances = self.bands.to(device).flatten(0, -3)
@@ -194,7 +221,10 @@ class Coupling(NamedTuple):
         return band, cholesky(covariances) * factors.sqrt().unsqueeze(-1)
 
     def target_correlation(self, like: Tensor) -> Tensor:
-        """Return the targets' correlation ``(K, K)`` at one position of ``like`` ``(..., K)``."""
+        """Return the correlation ``(K, K)`` between the targets at one pixel or time step.
+
+        ``like`` ``(..., K)`` gives the output's shape, dtype and device.
+        """
         if self.bands is not None and like.ndim == self.axes + 2:
             return self.correlation_by_lag(like).flatten(0, -3)[0]
         matrix = self.matrix
@@ -203,7 +233,10 @@ class Coupling(NamedTuple):
         return matrix.to(like)
 
     def correlation_by_lag(self, std: Tensor) -> Tensor:
-        """Return the correlation ``(..., K, K)`` at each cyclic lag between a row's positions."""
+        """Return the correlation ``(..., K, K)`` at each cyclic lag in pixels or time steps.
+
+        ``std`` ``(N, ..., K)`` gives the output's shape, dtype and device.
+        """
         sizes = std.shape[1:-1]
         targets = std.shape[-1]
         result = std.new_zeros(*sizes, targets, targets)
@@ -215,9 +248,11 @@ class Coupling(NamedTuple):
         return (hartley(powers, self.axes) / math.sqrt(len(band))).to(std).view_as(result)
 
     def coupled(self, white: Tensor, std: Tensor) -> Tensor:
-        """Correlate independent standard normal draws over the targets and the positions.
+        """Correlate independent standard normal draws ``white`` within each row.
 
-        ``std`` ``(..., K)`` has the errors' standard deviations, which weight a row's total.
+        They are correlated over the targets and over the pixels or time steps. ``std`` ``(..., K)``
+        has the errors' standard deviations. The row's mean under these weights, instead of its
+        plain mean, gets the variance that was fitted for frequency 0.
         """
         if self.bands is None:
             return self.across_targets(white)

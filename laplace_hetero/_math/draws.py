@@ -1,4 +1,4 @@
-"""Sampling labels: correlated normal scores, mapped through each value's quantile function."""
+"""Sampling labels: correlated standard normals, mapped through each value's quantile function."""
 
 from typing import Any, NamedTuple
 
@@ -39,11 +39,12 @@ class Sampler(NamedTuple):
     def joint_rows(self, error: MeanError, count: int, generator: torch.Generator | None) -> Tensor:
         """Return draws ``(S, ...)`` whose rows are correlated through the ``error`` of the mean.
 
-        A value's normal score is the sum of fresh noise and the parts of the mean's error
-        (``mean_error.py``), each weighted by the root of its share of the variance. Each value
-        keeps its own distribution, apart from any damping over positions. The shares are relative
-        to the squared slope of its quantile function, so that two rows' draws have the covariance
-        of their means.
+        Each value is its quantile function at a standard normal variable. That variable is the sum
+        of fresh noise and standardized draws of the mean's epistemic error, each weighted by the
+        square root of its share of the variance. The shares are relative to the squared slope of
+        the quantile function, so that two rows' draws have the covariance of their means. Each
+        value keeps its marginal distribution, unless the copula damps some frequencies over the
+        row's pixels or time steps.
         """
         coupling = self.coupling
         std = self.layout.inward(self.std).detach()
@@ -83,7 +84,10 @@ class Sampler(NamedTuple):
         return self._from_scores(scores, generator)
 
     def _slope(self) -> Tensor:
-        """Return each value's covariance with its normal score: its first Hermite coefficient."""
+        """Return each value's covariance with the standard normal variable that it is drawn from.
+
+        That is the mean slope of the map between the two, and its first Hermite coefficient.
+        """
         if not isinstance(self.marginal, ClippedMixture):
             return self.std * self.family.mean_scale
         nodes = torch.linspace(-4.5, 4.5, 19, dtype=self.std.dtype, device=self.std.device)
@@ -91,7 +95,7 @@ class Sampler(NamedTuple):
         return torch.tensordot(hermite_weights(nodes, 1)[0], values - self.mean, 1)
 
     def _from_scores(self, z: Tensor, generator: torch.Generator | None) -> Tensor:
-        """Turn normal scores ``z`` ``(S, ..., K)`` into draws in the model's layout."""
+        """Turn standard normal ``z`` ``(S, ..., K)`` into labels shaped like the model's output."""
         marginal = self.marginal
         coupling = self.coupling
         layout = self.layout

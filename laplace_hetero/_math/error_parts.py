@@ -1,6 +1,10 @@
-"""Covariances of the three parts of a predicted mean's error, which ``mean_error.py`` defines.
+"""Covariances of the three independent parts of a predicted mean's error.
 
-``C`` counts the columns of the low-rank part, and ``L`` the positions along the last axis.
+One part comes from the posterior over the weights. One has a low rank, and holds the mean's
+estimated bias and the disagreement of several networks. The rest is called the *local* error.
+
+``C`` counts the columns of the low-rank part, and ``L`` the pixels or time steps along the last
+axis.
 """
 
 from typing import NamedTuple
@@ -18,8 +22,9 @@ class ErrorParts(NamedTuple):
     """The parameters of the three independent parts of a predicted mean's error.
 
     ``gain`` ``(..., K)`` multiplies the first, the posterior's draws. ``columns`` ``(..., K, C)``
-    is a root of the covariance of the second, low-rank part: known errors and the disagreement of
-    several networks. ``local`` ``(..., K)`` is the variance of the rest, the local error.
+    is a root of the covariance of the second, low-rank part: the mean's estimated bias and the
+    disagreement of several networks. ``local`` ``(..., K)`` is the variance of the rest, and
+    ``coupling`` is the copula that correlates that rest within a row.
     """
 
     gain: Tensor
@@ -32,11 +37,11 @@ class ErrorParts(NamedTuple):
         return (self.local + torch.finfo(self.local.dtype).tiny).sqrt()
 
     def with_bounded_totals(self, variance: Tensor) -> "ErrorParts":
-        """Limit the low-rank error, whose root is ``columns``, in a row's sum over its positions.
+        """Limit the low-rank part of the mean's error in a row's sum over pixels or time steps.
 
-        That sum's variance may not exceed the one that the copula gives errors with this
-        elementwise ``variance``. The variance that is taken from the low-rank error goes to the
-        local error, the part that is neither low-rank nor drawn from the weights.
+        The part's covariance root, ``columns``, is scaled down until that sum varies no more than
+        it does for errors with this elementwise ``variance`` under the copula. The variance that is
+        taken away goes to ``local``, the part that is neither low-rank nor drawn from the weights.
         """
         coupling = self.coupling.suited_to(variance)
         if not coupling.axes:
@@ -48,16 +53,21 @@ class ErrorParts(NamedTuple):
         return self._replace(columns=self.columns * kept.sqrt().unsqueeze(-1), local=local)
 
     def between_targets(self, posterior: Tensor) -> Tensor:
-        """Return the error's covariance ``(..., K, K)``, from the ``posterior`` covariance."""
+        """Return the covariance ``(..., K, K)`` of the mean's whole error between the targets.
+
+        ``posterior`` is the covariance of the means under the posterior over the weights alone.
+        """
         gain = self.gain.unsqueeze(-1)
         std = self.local_std.unsqueeze(-1)
         spanned = gain * posterior * gain.mT + self.columns @ self.columns.mT
         return spanned + std * self.coupling.target_correlation(self.gain) * std.mT
 
     def spanned_root(self, posterior: Tensor) -> Tensor:
-        """Return a covariance root ``(..., K, R)`` of the posterior's and the low-rank error.
+        """Return a covariance root ``(..., K, columns)`` of two parts of the mean's error.
 
-        ``posterior`` is a root of the posterior covariance of the means.
+        One comes from the posterior over the weights, and ``posterior`` is a root of the means'
+        covariance under it. The other is the low-rank part, for the mean's estimated bias and the
+        disagreement of several networks.
         """
         return torch.cat([self.gain.unsqueeze(-1) * posterior, self.columns], -1)
 
@@ -65,12 +75,13 @@ class ErrorParts(NamedTuple):
 def error_parts(
     found: Split, variance: Tensor, columns: Tensor, inflation: float, coupling: Coupling
 ) -> ErrorParts:
-    """Divide the epistemic variance of ``found`` into a posterior, a low-rank and a local part.
+    """Divide the epistemic variance of a prediction's moments, ``found``, into three parts.
 
-    ``variance`` ``(..., K)`` is the posterior variance of the mean, and ``columns`` ``(..., K, C)``
-    a root of the networks' disagreement. The posterior is right for one row, but its variance is
-    ``inflation`` times too large for an average of many. So only the share ``1 / inflation`` is
-    drawn from the weights, and the rest is local.
+    One is drawn from the posterior over the weights, one has a low rank, and the *local* part is
+    the rest. ``variance`` ``(..., K)`` is the posterior variance of the mean, and ``columns``
+    ``(..., K, rank)`` a covariance root of several networks' disagreement. The posterior is right
+    for one row, but its variance is ``inflation`` times too large for an average of many. So only
+    the share ``1 / inflation`` is drawn from the weights, and the rest is local.
     """
     slope = torch.ones_like(variance) if found.slope is None else found.slope
     columns = slope.unsqueeze(-1) * columns
@@ -81,10 +92,11 @@ def error_parts(
 
 
 class LocalError(NamedTuple):
-    """The factored covariance of the local error: what neither weights nor low-rank terms give.
+    """The factored covariance of the *local* part of a predicted mean's error.
 
-    ``std`` ``(N, ..., K)`` is its standard deviation, ``features`` ``(N, D)`` is a root of the
-    correlation between rows, and ``coupling`` gives the correlation within a row.
+    That is the epistemic error that neither draws of the weights nor low-rank terms produce.
+    ``std`` ``(N, ..., K)`` is its standard deviation, the inner products of ``features`` ``(N, D)``
+    are its correlations between rows, and the copula ``coupling`` gives those within a row.
     """
 
     std: Tensor
@@ -92,7 +104,11 @@ class LocalError(NamedTuple):
     coupling: Coupling
 
     def root(self) -> Tensor:
-        """Return a root ``(N, K, K * D)`` of the covariance, for outputs without positions."""
+        """Return a root ``(N, K, K * D)`` of this error's covariance over all rows and targets.
+
+        ``D`` counts the features whose inner products correlate the rows. The output must have no
+        axes of pixels or time steps.
+        """
         size = self.std.numel() * self.std.shape[1] * self.features.shape[1] * self.std.itemsize
         require(4 * size, self.std.device, "A root of the covariance", "Pass fewer points.")
         identity = torch.eye(self.std.shape[1], dtype=self.std.dtype, device=self.std.device)
@@ -100,7 +116,10 @@ class LocalError(NamedTuple):
         return (columns.unsqueeze(-1) * self.features[:, None, None]).flatten(-2)
 
     def joint(self, layout: Layout) -> Tensor:
-        """Return the covariance of all the values, in the order of the model's own output."""
+        """Return this error's dense covariance between all the values of all the rows.
+
+        The values are in the order of the model's flattened output, which ``layout`` describes.
+        """
         row = self.std[:1]
         order = layout.outward(torch.arange(row.numel(), device=row.device).view_as(row)).flatten()
         within = circulant(self.coupling.correlation_by_lag(row))[order][:, order]
@@ -108,6 +127,9 @@ class LocalError(NamedTuple):
         return std.unsqueeze(1) * torch.kron(self.features @ self.features.T, within) * std
 
     def along_last_positions(self) -> Tensor:
-        """Return one target's covariance ``(..., L, L)`` along the last axis of positions."""
+        """Return a single target's covariance ``(..., L, L)`` along its last spatial or time axis.
+
+        ``L`` is the length of that axis.
+        """
         by_lag = self.coupling.correlation_by_lag(self.std).flatten(0, -3)
         return self.std * circulant(by_lag[: self.std.shape[-2]]) * self.std.mT

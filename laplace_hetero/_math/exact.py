@@ -1,9 +1,10 @@
 """The predictive of a natural head whose linear outputs ``(f1, f2)`` are jointly Gaussian.
 
-Given ``f2``, the target is Gaussian, so everything is a one-dimensional integral over ``f2``. It
-is taken by the trapezoid rule, which converges exponentially for these integrands and, unlike
-Gauss-Hermite, can be refined cheaply where narrow components would leave gaps in the density.
-Under Student-t noise each component is the Student-t with the same mean and variance.
+The head predicts the precision ``tau = link(f2)`` and the mean ``f1 / tau``. Given ``f2``, the
+target is Gaussian, so everything is a one-dimensional integral over ``f2``. It is taken by the
+trapezoid rule, which converges exponentially for these integrands and, unlike Gauss-Hermite, can be
+refined cheaply where narrow components would leave gaps in the density. Under Student-t noise each
+component is the Student-t with the same mean and variance.
 """
 
 import math
@@ -26,8 +27,8 @@ _MAX_NODES = 2049
 class GaussianOutputs(NamedTuple):
     """The Gaussian over a natural head's linear outputs ``(f1, f2)``, and the head's ``link``.
 
-    ``m1`` and ``m2`` are the means, ``v1`` and ``v2`` the variances, and ``c`` is the covariance,
-    each ``(..., K)``.
+    The head predicts the precision ``tau = link(f2)`` and the mean ``f1 / tau``. ``m1`` and ``m2``
+    are the means, ``v1`` and ``v2`` the variances, and ``c`` is the covariance, each ``(..., K)``.
     """
 
     m1: Tensor
@@ -38,7 +39,7 @@ class GaussianOutputs(NamedTuple):
     link: Link
 
     def predictive(self, family: NoiseFamily = GAUSSIAN) -> HeteroscedasticPredictive:
-        """Return the targets' distribution, ``(..., K)``, with ``(f1, f2)`` integrated out."""
+        """Return the targets' distribution ``(..., K)``, with the head's outputs integrated out."""
         if self.link == Link("exp", 0.0):
             moments = self._lognormal_moments()
         else:
@@ -46,13 +47,19 @@ class GaussianOutputs(NamedTuple):
         return from_components(moments, self._components, family)
 
     def linearized_variance(self) -> Tensor:
-        """Return the variance of the predicted mean by the delta method in ``(f1, f2)``."""
+        """Return the variance of the predicted mean by the delta method.
+
+        The mean is ``f1 / link(f2)``, for the head's jointly Gaussian linear outputs ``(f1, f2)``.
+        """
         precision = self.link.precision(self.m2)
         ratio = self.m1 / precision * self.link.slope(self.m2)
         return (self.v1 - 2 * ratio * self.c + ratio.square() * self.v2).clamp(min=0) / precision**2
 
     def _lognormal_moments(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the mean and the two variances in closed form, for ``tau = exp(f2)``."""
+        """Return the mean, the aleatoric and the epistemic variance in closed form.
+
+        This needs the exponential link, under which the noise precision is log-normal.
+        """
         m1, m2, v1, v2, c, _ = self
         aleatoric = torch.exp(0.5 * v2 - m2)
         shifted = m1 - c
@@ -60,7 +67,10 @@ class GaussianOutputs(NamedTuple):
         return shifted * aleatoric, aleatoric, aleatoric.square() * spread.clamp(min=0)
 
     def _integrated_moments(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the mean, the aleatoric and the epistemic variance by quadrature over ``f2``."""
+        """Return the mean, the aleatoric and the epistemic variance by quadrature over ``f2``.
+
+        ``f2`` is the head's Gaussian linear output that sets the noise precision.
+        """
         # 1 / tau^2 grows at most as exp(-2 f2), which moves the mass out by two std of f2.
         std = min(float(self.v2.detach().max().sqrt().nan_to_num()), 50.0)
         nodes, weights = self._grid(reach=7.5 + min(2 * std, 30), step=0.7 / max(1, std))
@@ -101,9 +111,10 @@ class GaussianOutputs(NamedTuple):
         return nodes, torch.softmax(-0.5 * nodes.square(), 0)
 
     def _conditional_moments(self, nodes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the mean, the noise variance and the mean's variance, each ``(..., K, G)``.
+        """Return the mean, the noise variance and the mean's variance at each quadrature node.
 
-        They are conditional on the standardized ``f2`` taking each of the ``G`` ``nodes``.
+        They are conditional on ``f2``, the head's output that sets the noise precision, lying
+        ``nodes`` standard deviations from its mean. Each is ``(..., K, len(nodes))``.
         """
         m1, m2, v1, v2, c = (part.double().unsqueeze(-1) for part in self[:5])
         std = v2.clamp(min=torch.finfo(v2.dtype).tiny).sqrt()

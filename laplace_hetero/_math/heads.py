@@ -11,22 +11,25 @@ from .natural import unwrap_logits
 
 
 class Link(NamedTuple):
-    """The map from ``f2`` to the precision, ``tau = link(f2) + floor``."""
+    """The map from a head's raw output ``f2`` to the noise precision, ``link(f2) + floor``."""
 
     name: str
     floor: float
 
     def precision(self, f2: Tensor) -> Tensor:
-        """Return ``tau``."""
+        """Return the noise precision for the head's raw output ``f2``."""
         value = f2.exp() if self.name == "exp" else nn.functional.softplus(f2)
         return value + self.floor if self.floor else value
 
     def slope(self, f2: Tensor) -> Tensor:
-        """Return ``dtau / df2``."""
+        """Return the derivative of the noise precision in the head's raw output ``f2``."""
         return f2.exp() if self.name == "exp" else f2.sigmoid()
 
     def natural(self, f: Tensor) -> Tensor:
-        """Return the natural parameters for ``f`` ``(..., 2K)``, which joins ``f1`` and ``f2``."""
+        """Return a Gaussian's natural parameters ``(f1, -precision(f2) / 2)``, ``(..., 2K)``.
+
+        ``f`` is the head's raw output: the ``K`` values ``f1``, then the ``K`` values ``f2``.
+        """
         f1, f2 = f.chunk(2, -1)
         return torch.cat([f1, -0.5 * self.precision(f2)], -1)
 
@@ -34,8 +37,8 @@ class Link(NamedTuple):
 class NaturalHeteroscedasticHead(nn.Module):
     """Map features to ``eta1 = f1`` and ``eta2 = -(link(f2) + min_precision) / 2``.
 
-    ``(f1, f2)`` is the output of the layer ``.linear``, whose rows are all of ``f1``, then all
-    of ``f2``.
+    These are a Gaussian's natural parameters, ``mean / var`` and ``-1 / (2 var)``. ``(f1, f2)`` is
+    the output of the layer ``.linear``, whose rows are all of ``f1``, then all of ``f2``.
 
     Parameters
     ----------
@@ -75,7 +78,7 @@ class NaturalHeteroscedasticHead(nn.Module):
 
     @property
     def link(self) -> Link:
-        """The map from ``f2`` to the precision."""
+        """The map from the second half of the linear layer's output to the noise precision."""
         return Link(self.link_fn, self.min_precision)
 
     def forward(self, features: Tensor) -> Tensor:
@@ -96,7 +99,8 @@ _TO_PRECISION: dict[str, Callable[[Tensor], Tensor]] = {
 def mean_and_precision_of(output: object, spread: str) -> tuple[Tensor, Tensor]:
     """Return the mean and the precision, each ``(..., K)``, of a model's mean and spread.
 
-    ``output`` and ``spread`` are as in ``ToNatural``.
+    ``output`` holds the two as a pair or joined on the last axis, possibly under ``"logits"``.
+    ``spread`` says what the second is: ``"variance"``, ``"log_variance"`` or ``"std"``.
     """
     output = unwrap_logits(output)
     parts = output.chunk(2, -1) if isinstance(output, Tensor) else output

@@ -14,10 +14,11 @@ from .noise import GAUSSIAN
 
 
 def hermite_weights(nodes: Tensor, orders: int) -> Tensor:
-    """Return quadrature weights ``(H, G)`` for the Hermite coefficients of orders 1 to ``orders``.
+    """Return quadrature weights for the Hermite coefficients of orders 1 to ``orders``.
 
-    Their product with a function's values at the ``G`` evenly spaced ``nodes`` gives its
-    coefficients in the polynomials that are orthonormal under a standard normal.
+    They are ``(orders, len(nodes))``. Their product with a function's values at the evenly spaced
+    ``nodes`` gives its coefficients in the polynomials that are orthonormal under a standard
+    normal.
     """
     polynomials = [
         torch.special.hermite_polynomial_he(nodes, order) / math.factorial(order) ** 0.5
@@ -27,9 +28,9 @@ def hermite_weights(nodes: Tensor, orders: int) -> Tensor:
 
 
 def hermite(from_normal: Callable[[Tensor], Tensor], variance: Tensor) -> Tensor:
-    """Return the Hermite coefficients ``(H, ...)`` of a map from normal scores to draws.
+    """Return the Hermite coefficients ``(orders, ...)`` of a map from standard normals to draws.
 
-    If two normal scores have the correlation ``r``, draws with the coefficients ``a`` and ``b``
+    If two standard normals have the correlation ``r``, draws with the coefficients ``a`` and ``b``
     have the covariance ``sum(a[k] * b[k] * r ** (k + 1))``. The last coefficient takes up the part
     of the draws' ``variance`` that the truncated series misses.
     """
@@ -43,8 +44,9 @@ def hermite(from_normal: Callable[[Tensor], Tensor], variance: Tensor) -> Tensor
 def copula_covariance(coefficients: Tensor, correlation: Tensor, layout: Layout) -> Tensor:
     """Return the targets' covariance ``(..., K, K)`` under a Gaussian copula.
 
-    ``correlation`` ``(K, K)`` is that of the normal scores, and ``coefficients`` ``(H, ...)`` are
-    those of ``hermite``, in the model's ``layout``. The series is summed by Horner's rule.
+    ``correlation`` ``(K, K)`` is that of the copula's standard normals. ``coefficients``
+    ``(orders, ...)`` are the Hermite coefficients of the map from each normal to its target, in the
+    ``layout`` of the model's output. The series is summed by Horner's rule.
     """
     covariance = coefficients.new_zeros(())
     for term in map(layout.inward, coefficients.flip(0)):

@@ -14,9 +14,9 @@ from .memory import rows_per_chunk
 class Block(NamedTuple):
     """The gradients with respect to one parameter tensor.
 
-    With ``inputs`` of shape ``(N, I)``, the gradient at ``[n, r, k]`` is the outer product of
-    ``grads[n, r, k]`` and ``inputs[n]``. Without ``inputs``, ``grads`` holds the flat gradients
-    themselves.
+    With a layer's ``inputs`` ``(N, I)``, the gradient of row ``n``, backward pass ``r`` and target
+    ``k`` is the outer product of the layer's output gradient ``grads[n, r, k]`` and ``inputs[n]``.
+    Without ``inputs``, ``grads`` holds the flat gradients themselves.
     """
 
     grads: Tensor
@@ -30,7 +30,7 @@ class Block(NamedTuple):
         return self.grads.shape[-1] * self.inputs.shape[-1]
 
     def dense(self) -> Tensor:
-        """Return the flat gradients, ``(N, R, K, width)``."""
+        """Return the flat gradients, ``(N, R, K, width)``, for ``R`` backward passes per target."""
         if self.inputs is None:
             return self.grads
         return (self.grads.unsqueeze(-1) * self.inputs[:, None, None, None]).flatten(-2)
@@ -44,11 +44,13 @@ class Block(NamedTuple):
 
 
 class Jacobian(NamedTuple):
-    """A gradient vector in weight space for each position, direction and target, ``N x R x K``.
+    """Gradient vectors in weight space, ``N x R x K``, for ``R`` backward passes per target.
 
-    The vectors are stored as one ``Block`` per parameter tensor. ``by_target`` marks the sparse
-    form of a head, in which output unit ``u K + k`` of each layer affects target ``k`` alone.
-    ``grads[n, r, k, u]`` then holds only the units of target ``k``.
+    ``N`` counts the rows, or all their pixels or time steps, and each backward pass starts from
+    another cotangent of the output. The vectors are stored as one ``Block`` per parameter tensor.
+    ``by_target`` marks the sparse form of a head, in which output unit ``u K + k`` of each layer
+    affects target ``k`` alone. A block's output gradients ``grads[n, r, k, u]`` then hold only the
+    units of target ``k``.
     """
 
     blocks: list[Block]
@@ -56,36 +58,53 @@ class Jacobian(NamedTuple):
 
     @property
     def shape(self) -> torch.Size:
-        """The numbers of positions, directions and targets, ``(N, R, K)``."""
+        """The numbers of rows (or pixels or time steps), backward passes and targets."""
         return self.blocks[0].grads.shape[:3]
 
     @property
     def groups(self) -> int:
-        """The curvature's diagonal blocks: ``K`` if each weight moves one target, and else 1."""
+        """The number of diagonal blocks in the curvature that these gradients give.
+
+        It is ``K`` if each weight moves only one target, and else 1.
+        """
         return self.shape[2] if self.by_target else 1
 
     @property
     def width(self) -> int:
-        """The length of a row of ``dense()``: ``P / groups``."""
+        """The length of a stored gradient: ``P``, or ``P / K`` if each weight moves one target."""
         return sum(block.width for block in self.blocks)
 
     @property
     def units(self) -> int:
-        """The length of the gradients at each parameter's layer output, summed over parameters."""
+        """The number of output units that a gradient is stored for, over all parameter tensors.
+
+        A tensor whose gradient is stored flat, not as an outer product, counts its entries instead.
+        """
         return sum(block.grads.shape[-1] for block in self.blocks)
 
     def layers(self) -> list[tuple[int, ...]]:
-        """Return the blocks' indices, grouped by layer: a weight and its bias share ``grads``."""
+        """Return the parameter tensors' indices, grouped by layer.
+
+        A weight and its bias form one group, since they share the gradients at the layer's output.
+        """
         return _shared_layers([self])
 
     def dense(self) -> Tensor:
-        """Return the vectors as one tensor, ``(N, R, K, P / groups)``."""
+        """Return the gradients as one tensor ``(N, R, K, P)``, for ``R`` backward passes.
+
+        If each weight moves only one target, the last axis has just that target's ``P / K``
+        weights.
+        """
         return torch.cat([block.dense() for block in self.blocks], -1)
 
     def _map_tensors(
         self, of_grads: Callable[[Tensor], Tensor], of_inputs: Callable[[Tensor], Tensor]
     ) -> "Jacobian":
-        """Apply a function to all ``grads``, once for each layer, and another to all ``inputs``."""
+        """Return the Jacobian with functions applied to the two factors of its outer products.
+
+        ``of_grads`` maps each layer's output gradients, once per layer, and ``of_inputs`` its
+        inputs.
+        """
         blocks: list[Block] = []
         for layer in self.layers():
             grads = of_grads(self.blocks[layer[0]].grads)
@@ -103,15 +122,18 @@ class Jacobian(NamedTuple):
         return self._map_tensors(Tensor.clone, Tensor.clone)
 
     def take(self, positions: slice | Tensor) -> "Jacobian":
-        """Return the vectors of some positions."""
+        """Return the gradients of the rows (or pixels or time steps) that ``positions`` indexes."""
         return self._map_tensors(lambda grads: grads[positions], lambda inputs: inputs[positions])
 
     def scaled(self, factors: Tensor) -> "Jacobian":
-        """Return the vectors times ``factors`` ``(N, K)``."""
+        """Return the gradients of each row and target multiplied by ``factors`` ``(N, K)``."""
         return self._map_tensors(lambda g: g * factors.to(g.dtype)[:, None, :, None], lambda a: a)
 
     def expanded(self) -> "Jacobian":
-        """Return the same vectors, with explicit zeros for the units of the other targets."""
+        """Return the same gradients with every output unit stored for every target.
+
+        A head's sparse form leaves out the units that do not affect a target. They become zeros.
+        """
         if not self.by_target:
             return self
         wide = self._map_tensors(
@@ -120,7 +142,7 @@ class Jacobian(NamedTuple):
         return Jacobian(wide.blocks)
 
     def chunks(self, width: int) -> Iterator["Jacobian"]:
-        """Yield chunks of positions, small enough to hold ``width`` numbers for each vector."""
+        """Yield chunks of rows, small enough to hold ``width`` numbers for each gradient."""
         positions, directions, targets = self.shape
         step = rows_per_chunk(directions * targets * width)
         if step >= positions:
@@ -130,7 +152,7 @@ class Jacobian(NamedTuple):
             yield self.take(slice(start, start + step))
 
     def dense_chunks(self) -> Iterator[Tensor]:
-        """Yield the vectors as ``(n, R, K, P)``, a few positions at a time."""
+        """Yield the gradients as dense ``(rows, backward passes, K, P)``, a few rows at a time."""
         for chunk in self.chunks(self.width * self.groups):
             yield chunk.expanded().dense()
 
@@ -147,7 +169,10 @@ class Jacobian(NamedTuple):
         return total.sum(1)
 
     def weighted_sum(self, weights: Tensor) -> list[Tensor]:
-        """Return the vectors' sum, weighted by ``weights`` ``(N, R, K)``, as one part per block."""
+        """Return the weighted sum of all the gradients, as one flat part per parameter tensor.
+
+        ``weights`` ``(N, R, K)`` has an entry for each row, backward pass and target.
+        """
         sums = []
         for grads, inputs in self.blocks:
             units = self.per_unit(grads * weights.unsqueeze(-1))
@@ -158,7 +183,10 @@ class Jacobian(NamedTuple):
         return sums
 
     def times(self, matrix: Tensor) -> Tensor:
-        """Return the Jacobian times ``matrix`` ``(P, M)``, as ``(N, R, K, M)``."""
+        """Return the Jacobian times ``matrix`` ``(P, M)``, as ``(N, R, K, M)``.
+
+        ``R`` counts the backward passes for each row and target.
+        """
         products = []
         sizes = [block.width * self.groups for block in self.blocks]
         for block, part in zip(self.blocks, matrix.split(sizes)):
@@ -184,11 +212,15 @@ class Jacobian(NamedTuple):
         return reduce(torch.add, products)
 
     def of_target(self, target: int) -> "Jacobian":
-        """Return one target's vectors, with ``K = 1``."""
+        """Return the Jacobian of one target alone, with ``K = 1``."""
         return self.expanded()._map_tensors(lambda grads: grads[:, :, target, None], lambda a: a)
 
     def combinations(self, weights: Tensor) -> Tensor:
-        """Return the transposed Jacobian times ``weights`` ``(N, R, K, M)``, as ``(P, M)``."""
+        """Return the transposed Jacobian times ``weights`` ``(N, R, K, M)``, as ``(P, M)``.
+
+        The result has ``M`` linear combinations of the gradients, of which there is one for each
+        row, each of ``R`` backward passes and each target.
+        """
         sums = []
         for grads, inputs in self.expanded().blocks:
             if inputs is None:
@@ -199,9 +231,11 @@ class Jacobian(NamedTuple):
         return torch.cat(sums)
 
     def gram(self, other: "Jacobian") -> Tensor:
-        """Return the inner products ``(N, R, K, M)`` with all ``M`` vectors of ``other``.
+        """Return the gradients' inner products ``(N, R, K, M)`` with all ``M`` of ``other``.
 
-        A layer contributes ``(inputs inputs^T) * (grads grads^T)``, so no vector is written out.
+        ``R`` counts the backward passes for each row and target. A layer contributes the
+        elementwise product of its inputs' and its output gradients' Gram matrices, so no gradient
+        in weight space is written out.
         """
         this, other = in_common_form([self.expanded(), other.expanded()])
         total = None
@@ -220,7 +254,10 @@ class Jacobian(NamedTuple):
         return total.flatten(-2)
 
     def gram_by_position(self) -> Tensor:
-        """Return the Gram matrix of the vectors within each position, ``(N, R K, R K)``."""
+        """Return the Gram matrix ``(N, R K, R K)`` of each row's own gradients.
+
+        A row (or pixel or time step) has one for each of ``R`` backward passes and ``K`` targets.
+        """
         parts = []
         for grads, inputs in self.expanded().blocks:
             flat = grads.flatten(1, 2)
@@ -229,7 +266,7 @@ class Jacobian(NamedTuple):
         return reduce(torch.add, parts)
 
     def norms(self) -> Tensor:
-        """Return the Frobenius norm of each block."""
+        """Return the Frobenius norm of each parameter tensor's part of the Jacobian."""
         norms = []
         for grads, inputs in self.blocks:
             rows = grads.flatten(1).norm(dim=1)
@@ -240,9 +277,10 @@ class Jacobian(NamedTuple):
 
 
 def in_common_form(jacobians: Sequence[Jacobian]) -> list[Jacobian]:
-    """Return the Jacobians in one storage form, so that their blocks can be combined.
+    """Return the Jacobians in one storage form, so that they can be joined or multiplied.
 
-    A block stays an outer product, and the sparse form stays, only if all the Jacobians have it.
+    A parameter's gradients stay factored as outer products only if all the Jacobians have them so.
+    The same goes for a head's sparse form, which stores only each target's own output units.
     """
     if len({jacobian.by_target for jacobian in jacobians}) > 1:
         jacobians = [jacobian.expanded() for jacobian in jacobians]
@@ -261,14 +299,17 @@ def in_common_form(jacobians: Sequence[Jacobian]) -> list[Jacobian]:
 
 
 def _shared_layers(jacobians: Sequence[Jacobian]) -> list[tuple[int, ...]]:
-    """Return the runs of blocks that have the same output gradients in every Jacobian."""
+    """Return the parameter tensors' indices, grouped into layers such as a weight and its bias.
+
+    A group is a run of tensors that share their output gradients in every one of the Jacobians.
+    """
     identities = [[id(block.grads) for block in jacobian.blocks] for jacobian in jacobians]
     runs = groupby(range(len(identities[0])), lambda index: [ids[index] for ids in identities])
     return [tuple(run) for _, run in runs]
 
 
 def concatenate(jacobians: Sequence[Jacobian]) -> Jacobian:
-    """Join Jacobians along the axis of positions."""
+    """Join Jacobians along their first axis, that of the rows (or pixels or time steps)."""
     parts = in_common_form(jacobians)
     blocks = []
     for layer in _shared_layers(parts):

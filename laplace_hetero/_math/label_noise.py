@@ -54,23 +54,32 @@ def _noise_squares(kernels: list[Tensor], y: Tensor, std: Tensor, held_out: Tens
 
 
 def _has_large_scale(scale: Tensor, weight: Tensor) -> Tensor:
-    """Return a mask ``(N, 1)`` of the rows whose ``scale`` is not negligible beside the largest.
+    """Return a mask ``(N, 1)`` of the rows whose noise ``scale`` is not negligible.
 
-    The other rows may have no noise at all, like the sales of a closed shop, and would hide the
-    noise of the rest.
+    A row's scale, the geometric mean over its targets, is compared with a high quantile of all the
+    rows'. The other rows may have no noise at all, like the sales of a closed shop, and would hide
+    the noise of the rest.
     """
     size = scale.log().mean(1, keepdim=True).exp()
     return size > _MIN_RELATIVE_SCALE * upper_quantile(size, weight.amax(1, keepdim=True), 0.98)
 
 
 def share_weights(weight: Tensor, scale: Tensor, residuals: Tensor) -> Tensor:
-    """Return weights ``(N, K)`` under which a few rows cannot decide a ratio of summed squares."""
+    """Return weights ``(N, K)`` under which a few rows cannot decide a ratio of summed squares.
+
+    The squares are those of ``residuals`` and of estimated noise. Each label's ``weight`` is
+    divided by its squared noise ``scale``, or by more if its residual is an outlier. Rows of
+    negligible scale get the weight 0.
+    """
     unit = scale.maximum(residuals.abs() / _MAX_RESIDUAL)
     return weight * _has_large_scale(scale, weight) / unit.square()
 
 
 class NoiseShare(NamedTuple):
-    """The noise's share of the squared errors and its standard error, each ``(K,)``."""
+    """The share of a model's squared errors that is label noise, and its standard error.
+
+    Each is ``(K,)``.
+    """
 
     share: Tensor
     standard_error: Tensor

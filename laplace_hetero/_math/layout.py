@@ -1,7 +1,8 @@
 """What a model's output holds, and which of its axes lists the targets.
 
-Inside the package there is one layout: rows first, then positions, then targets. An output with a
-spread is ``(B, ..., 2K)`` there, and one without is ``(B, ..., K)``.
+Inside the package there is one layout: rows first, then any pixels or time steps, then targets. An
+output with a spread (a predicted noise level) is ``(B, ..., 2K)`` there, and one without is
+``(B, ..., K)``.
 """
 
 import math
@@ -18,12 +19,12 @@ SPREADS = (None, "variance", "log_variance", "std", "natural")
 
 
 class Layout(NamedTuple):
-    """How to read a trained network's output as a mean and, if it has a spread, a log-precision.
+    """How to read a trained network's output as a mean and, if it predicts noise, a log-precision.
 
     Attributes
     ----------
     spread : str or None
-        What the model returns beside the mean; one of ``SPREADS``.
+        How the model expresses its noise, such as ``"std"``; None if it returns a mean alone.
     target_axis : int or None
         The targets' axis, counted from the end. None if the only target has no axis.
     targets : tuple of int
@@ -45,12 +46,12 @@ class Layout(NamedTuple):
 
     @property
     def parts(self) -> int:
-        """The number of outputs for each target."""
+        """The number of outputs for each target: 1 for a mean alone, 2 with a noise level."""
         return 1 if self.spread is None else 2
 
     @property
     def width(self) -> int:
-        """The number of outputs at each position: ``K`` means, and any ``K`` spreads."""
+        """The number of outputs per row, pixel or time step: ``K`` means, and any noise levels."""
         return self.parts * math.prod(self.targets)
 
     def inward(self, values: Tensor) -> Tensor:
@@ -85,7 +86,9 @@ class Layout(NamedTuple):
     def along_last_axis(self, matrix: Tensor) -> Tensor:
         """Return the diagonal blocks of ``matrix`` ``(..., K, K)`` along the targets' last axis.
 
-        If the targets have only one axis, the result is the whole matrix.
+        A model may arrange its ``K`` targets on several axes, and each block is for those that
+        differ only in the last index. If the targets have only one axis, the result is the whole
+        matrix.
         """
         if len(self.targets) == 1:
             return matrix
@@ -109,7 +112,7 @@ class Layout(NamedTuple):
     def read(self, output: object) -> Tensor:
         """Rearrange a model's raw output so that the targets are last, in at least float32.
 
-        The last axis has the means, followed by the log-precisions if there is a spread.
+        The last axis has the means, followed by the log-precisions if the model predicts its noise.
         """
         output = self.picked(output)
         if isinstance(output, Mapping):
@@ -140,13 +143,15 @@ class Layout(NamedTuple):
         return torch.cat([mean, precision.log()], -1)
 
     def mean(self, output: Tensor) -> Tensor:
-        """Return the mean ``(..., K)`` from a result of ``read``."""
+        """Return the mean ``(..., K)`` from an output with the means, then any log-precisions."""
         return output if self.spread is None else output.chunk(2, -1)[0]
 
     def mean_direction(self, output: Tensor) -> Tensor:
-        """Return the output's cotangent ``(N, 1, parts, K)`` that gives the mean's gradient.
+        """Return the cotangent of ``output`` whose backward pass gives the mean's gradient.
 
-        ``output`` ``(N, parts K)`` is a result of ``read``. ``natural.py`` defines directions.
+        ``output`` ``(N, parts K)`` has the means and, if ``parts`` is 2, the log-precisions. The
+        result is ``(N, 1, parts, K)``: 1 for each mean, except for targets that have no error, and
+        0 elsewhere.
         """
         ones = torch.ones_like(self.mean(output))
         if self.exact:
@@ -155,7 +160,10 @@ class Layout(NamedTuple):
 
 
 class NaturalLayout(Layout):
-    """The layout of natural parameters on the last axis, which ``read`` does not convert."""
+    """The layout of an output ``(..., 2K)`` that holds a Gaussian's natural parameters.
+
+    Unlike other layouts, it leaves them as they are instead of reading means and log-precisions.
+    """
 
     __slots__ = ()
 

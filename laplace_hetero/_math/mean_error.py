@@ -1,13 +1,13 @@
 """The error of a predicted mean as a random function, drawn jointly for all the rows of a call.
 
 It has three independent parts. The first comes from the posterior over the weights. The second has
-a low rank, with ``columns`` for known errors and for the disagreement of several networks. These
-two are the *spanned* error. The third is the *local* error, which the posterior does not span. It
-is correlated between two rows as far as the posterior correlates their means.
+a low rank, with ``columns`` for the mean's estimated bias and for the disagreement of several
+networks. These two are the *spanned* error. The third is the *local* error, which the posterior
+does not span. It is correlated between two rows as far as the posterior correlates their means.
 
 For the posterior correlation ``r``, that correlation is ``exp(-8 (1 - r))``. It is approximated by
 512 random Fourier features of 32 fixed posterior draws. Within a row, the local error follows the
-copula.
+Gaussian copula of the row's errors.
 
 ``C`` counts the columns of the low-rank part.
 """
@@ -51,26 +51,30 @@ def tiny_of(like: Tensor) -> float:
 
 
 def row_coordinates(pilots: Tensor) -> Tensor:
-    """Reduce posterior draws ``(N, ..., K, PILOTS)`` to a unit vector for each row.
+    """Reduce posterior draws of the means, ``(N, ..., K, draws)``, to a unit vector for each row.
 
     The inner product of two vectors approximates the two rows' posterior correlation, averaged over
-    their positions and targets.
+    their targets and any pixels or time steps.
     """
     values = _normalized(pilots.flatten(1, -2).double()).to(pilots.dtype)
     return _normalized((values * fixed_normal(values.shape[1:], values, 1).sign()).sum(1))
 
 
 def row_features(coordinates: Tensor) -> Tensor:
-    """Return random Fourier features ``(N, D)`` of unit vectors that stand for the rows.
+    """Return random Fourier features ``(N, features)`` of the rows' unit vectors ``coordinates``.
 
-    Their inner products are the correlations between the rows' local errors.
+    Their inner products approximate a squared-exponential kernel. It serves as the correlation
+    between rows of the epistemic error that draws of the weights do not produce.
     """
     angles = coordinates @ fixed_normal((PILOTS, FEATURES // 2), coordinates, 2) * STEEPNESS**0.5
     return torch.cat([angles.cos(), angles.sin()], -1) / math.sqrt(FEATURES // 2)
 
 
 def narrowed(root: Tensor) -> Tensor:
-    """Return a root of the covariance of ``root`` ``(..., P)`` with no more columns than rows."""
+    """Return a matrix ``C`` with ``C C^T = root root^T`` and no more columns than rows.
+
+    All but the last axis of ``root`` ``(..., P)`` count as its rows.
+    """
     if root.shape[:-1].numel() >= root.shape[-1]:
         return root
     flat = root.flatten(0, -2).double()
@@ -102,7 +106,10 @@ class PosteriorDraws(Protocol):
         """Return centred draws ``(S, N, ..., K)``, with independent targets if ``apart``."""
 
     def coordinates(self) -> Tensor:
-        """Return unit vectors ``(N, PILOTS)`` whose inner products are about the correlations."""
+        """Return a unit vector for each row, ``(N, PILOTS)``, from ``PILOTS`` fixed draws.
+
+        Their inner products approximate the posterior correlations between the rows' means.
+        """
 
 
 class AveragedDraws(NamedTuple):
@@ -119,10 +126,10 @@ class AveragedDraws(NamedTuple):
 
 
 class StoredDraws:
-    """``PosteriorDraws`` that need no model, which replace the posterior in a pickle.
+    """Gaussian draws of the rows' means that need no model, and stand in for it in a pickle.
 
-    ``root`` ``(N, ..., K, R)`` is a root of the means' correlation in half precision, and ``std``
-    has their standard deviations.
+    ``root`` ``(N, ..., K, columns)`` is a root of the means' posterior correlation in half
+    precision, and ``std`` has their standard deviations.
     """
 
     def __init__(self, root: Tensor, std: Tensor, coordinates: Tensor) -> None:
@@ -140,7 +147,7 @@ class StoredDraws:
 
 
 class MeanError:
-    """Draws the error of the mean for ``N`` rows. All tensors have the targets after the positions.
+    """Draws the epistemic error of ``N`` rows' predicted means. Tensors have the targets last.
 
     Attributes
     ----------
@@ -149,7 +156,8 @@ class MeanError:
     variance, gain : Tensor
         ``(N, ..., K)``. The posterior's draws have that variance, and are multiplied by the gain.
     columns : Tensor or None
-        ``(N, ..., K, C)``, a covariance root of the known errors and the networks' disagreement.
+        ``(N, ..., K, rank)``, a covariance root of the mean's estimated bias and of the
+        disagreement between several networks.
     local : Tensor or None
         ``(N, ..., K)``, the variance of the rest of the error, the local error.
     coupling : Coupling
@@ -173,7 +181,7 @@ class MeanError:
         self.coupling = coupling
 
     def __getstate__(self) -> dict[str, Any]:
-        """Return the state, with stored draws in place of the model and the inputs."""
+        """Return the state to pickle, with fixed posterior draws in place of model and inputs."""
         posterior = self.posterior
         if not isinstance(posterior, StoredDraws):
             generator = torch.Generator(self.variance.device).manual_seed(0)
@@ -194,21 +202,33 @@ class MeanError:
 
     @property
     def spanned_variance(self) -> Tensor:
-        """The variance of the posterior's and the low-rank error, without the local error."""
+        """The variance of the mean's error from the weights' posterior and the low-rank terms.
+
+        Those terms are the mean's estimated bias and the disagreement of several networks. The rest
+        of the epistemic variance, ``local``, is left out.
+        """
         variance = self.gain**2 * self.variance
         if self.columns is None:
             return variance
         return variance + self.columns.square().sum(-1)
 
     def spanned(self, count: int, generator: torch.Generator | None, apart: bool) -> Tensor:
-        """Return draws ``(S, N, ..., K)`` of the sum of the posterior's and the low-rank error."""
+        """Draw the mean's error ``(S, N, ..., K)`` from the weights' posterior and low-rank terms.
+
+        Those terms are the mean's estimated bias and the disagreement of several networks. If
+        ``apart``, the targets are drawn independently.
+        """
         draws = self.gain * self.posterior.draws(count, generator, apart)
         if self.columns is None:
             return draws
         return draws + draws_from_root(self.columns, count, generator, apart)
 
     def local_scores(self, count: int, generator: torch.Generator | None) -> Tensor:
-        """Return draws ``(S, N, ..., K)`` of the local error, divided by its standard deviation."""
+        """Return draws ``(S, N, ..., K)`` of the local error, divided by its standard deviation.
+
+        The local error is the part of the mean's error that neither draws of the weights nor
+        low-rank terms produce. It is correlated between similar rows, and within a row.
+        """
         assert self.local is not None
         std = self.local.detach().sqrt()
         coordinates = self._coordinates.to(std)
@@ -232,7 +252,10 @@ class MeanError:
         return self.coupling.suited_to(std).coupled(torch.cat(pieces), std)
 
     def draws(self, count: int, generator: torch.Generator | None, apart: bool) -> Tensor:
-        """Return draws ``(S, N, ..., K)`` of the whole error."""
+        """Return draws ``(S, N, ..., K)`` of the predicted mean's whole epistemic error.
+
+        If ``apart``, its posterior and low-rank parts are drawn independently for each target.
+        """
         draws = self.spanned(count, generator, apart)
         if self.local is None:
             return draws

@@ -180,10 +180,11 @@ class Mixture(NamedTuple):
         return (center + unit * root).to(self.locs.dtype)
 
     def _as_quantile(self, root: Tensor, level_change: Tensor | float) -> Tensor:
-        """Return ``root`` with the derivatives of the implicit function ``cdf(root) = level``.
+        """Attach a quantile's derivatives to ``root``, a solution of ``cdf(root) = level``.
 
-        ``level_change`` is 0, and carries the level's gradient. Each Newton step here has length
-        0, and makes the derivatives of one more order right.
+        They are the derivatives of that implicit function. ``level_change`` has the value 0, and
+        carries the level's gradient. Each Newton step here leaves the value as it is, and makes the
+        derivatives of one more order right.
         """
         density = self._detached()._density(root).clamp(min=torch.finfo(root.dtype).tiny)
         for _ in range(2):

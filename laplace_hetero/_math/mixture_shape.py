@@ -32,9 +32,12 @@ RATES = [1.0, 0.3, 0.3] + [0.5] * M
 
 
 def _parameters(level: Tensor, weights: Tensor, offsets: Tensor, widths: Tensor) -> Tensor:
-    """Pack log scales ``level`` ``(K,)`` and the components into parameters ``(Q, K)``.
+    """Pack the parameters of a Gaussian mixture of errors into one column for each target.
 
-    The other arguments broadcast to ``(M, K)``. The shift and the spread are 0.
+    A column has the log scale ``level`` ``(K,)``, then zeros for a common shift of the components'
+    means and for a change of their spread. The log ``weights``, the inverse ``sinh`` of the means
+    ``offsets`` and the log standard deviations ``widths`` follow, each broadcast to
+    ``(components, K)``.
     """
     zeros = torch.zeros_like(level)
     parts = (part.expand(M, len(level)) for part in (weights.log(), offsets.asinh(), widths.log()))
@@ -42,28 +45,31 @@ def _parameters(level: Tensor, weights: Tensor, offsets: Tensor, widths: Tensor)
 
 
 def default_parameters(level: Tensor, tails: Tensor | float = 1.0) -> Tensor:
-    """Return the default parameters ``(Q, K)`` for the log scales ``level`` ``(K,)``.
+    """Return the parameters of the default, heavy-tailed Gaussian mixture of errors.
 
-    The widths are raised to the power ``tails``, so 0 gives nearly a Gaussian.
+    There is one column for each target, whose log scale is in ``level`` ``(K,)``. The components'
+    relative standard deviations are raised to the power ``tails``, so 0 gives nearly a Gaussian.
     """
     weights, offsets, widths = _DEFAULT_SHAPE.to(level).unsqueeze(-1)
     return _parameters(level, weights, offsets, widths**tails)
 
 
 def kept_tails(std: Tensor) -> Tensor:
-    """Return the share, from 0 to 1, of the default heavy tails to keep for a log-scale target.
+    """Return how heavy, from 0 to 1, the default error tails stay for a target on a log scale.
 
-    ``std`` is the errors' standard deviation on the log scale. The exponential has heavy tails by
-    itself, and a guess at heavier ones would decide the variance.
+    ``std`` is the errors' standard deviation on the log scale, and a larger one gives lighter
+    tails. Undoing the logarithm makes heavy tails by itself, and a guess at heavier ones would
+    decide the variance.
     """
     return 1 / (1 + (4 * std).square())
 
 
 def from_quantiles(level: Tensor, z: Tensor) -> Tensor:
-    """Return starting parameters with components at four quantiles of residuals ``z`` ``(N, K)``.
+    """Return starting parameters for a Gaussian mixture of standardized residuals ``z``.
 
-    One lies at each quartile and one in each tail. From here an optimizer finds separate modes and
-    rare events, which it misses from a unimodal start.
+    ``z`` is ``(N, K)``, and ``level`` ``(K,)`` has the log scales. One component lies at each outer
+    quartile and one in each tail. From here an optimizer finds separate modes and rare events,
+    which it misses from a unimodal start.
     """
     offsets = z.nanquantile(z.new_tensor([0.25, 0.75, 0.99, 0.01]), 0).nan_to_num()
     weights = z.new_tensor([0.47, 0.47, 0.03, 0.03]).unsqueeze(1)
@@ -74,8 +80,9 @@ def from_quantiles(level: Tensor, z: Tensor) -> Tensor:
 def penalty(change: Tensor) -> Tensor:
     """Return the negative log prior density of a parameter's ``change``, without its constant.
 
-    The prior has heavy tails, so that a few dozen rows move a parameter little and many move it
-    far.
+    The parameter is one of the errors' Gaussian mixture, and ``change`` is its distance from the
+    prior's centre. The prior has heavy tails, so that a few dozen rows move a parameter little and
+    many move it far.
     """
     return 1.5 * (change / _PRIOR_SCALE).square().log1p()
 
@@ -87,10 +94,12 @@ def _sinh(values: Tensor) -> Tensor:
 
 
 def _standardized(variation: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Return the log scale, and the components' log weights, means, variances and shares.
+    """Return the error mixture's log scale, and its log weights, means, variances and shares.
 
-    The means and the variances are those of the errors divided by the scale. The shares distribute
-    the variance of the network's mean among the components; see ``Components``.
+    The mixture's parameters are an input-dependent ``variation`` plus a constant ``bias``. The
+    components' means and variances are those of the errors divided by the scale. A component's
+    share multiplies the posterior variance of the network's mean in it, and the shares average to
+    1.
     """
     first, offsets, log_widths = bias.split([3 + M, M, M])
     varying = variation + first[: len(variation)]
@@ -106,9 +115,11 @@ def _standardized(variation: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, Tens
 
 
 def components(variation: Tensor, bias: Tensor, posterior: Tensor, rounding: Tensor) -> Components:
-    """Return the errors' components, where the network's mean has the variance ``posterior``.
+    """Return the components of the errors' Gaussian mixture.
 
-    Each component's noise includes ``rounding``, the variance of the labels' rounding error.
+    Its parameters are an input-dependent ``variation`` plus a constant ``bias``. ``posterior`` is
+    the variance of the network's mean. Each component's noise includes ``rounding``, the variance
+    of the labels' rounding error.
     """
     log_scale, log_weights, locs, variances, shares = _standardized(variation, bias)
     scale = log_scale.exp()
@@ -123,9 +134,11 @@ def _mean_and_std(weights: Tensor, locs: Tensor, variances: Tensor) -> tuple[Ten
 
 
 def change_to_moments(variation: Tensor, bias: Tensor) -> Tensor:
-    """Return the term that makes the first two entries of ``variation`` encode std and mean.
+    """Return what to add to ``variation`` to parametrize the error mixture by its std and mean.
 
-    Before, they are the components' log scale and shift. The mixture itself stays the same.
+    The mixture's parameters are an input-dependent ``variation`` plus a constant ``bias``. The
+    first two change from the components' common log scale and shift to the log standard deviation
+    and the inverse ``sinh`` of the mean over it. The mixture itself stays the same.
     """
     _, log_weights, locs, variances, _ = _standardized(variation, bias)
     mean, std = _mean_and_std(log_weights.exp(), locs, variances)
@@ -148,7 +161,12 @@ def std_and_mean(variation: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
 def components_by_moments(
     variation: Tensor, bias: Tensor, posterior: Tensor, rounding: Tensor
 ) -> Components:
-    """Return the errors' ``components``, for parameters that encode the mixture's std and mean."""
+    """Return the components of an error mixture that is parametrized by its std and mean.
+
+    The parameters are an input-dependent ``variation`` plus a constant ``bias``, and the first two
+    encode those moments. ``posterior`` is the variance of the network's mean, and ``rounding`` that
+    of the labels' rounding error.
+    """
     _, log_weights, locs, variances, shares = _standardized(variation, bias)
     weights = log_weights.exp()
     center, unit = _mean_and_std(weights, locs, variances)
@@ -179,8 +197,9 @@ def span_of_quantiles(bias: Tensor, score: float) -> float:
 def losses(labels: Tensor, variation: Tensor, bias: Tensor) -> Tensor:
     """Return the negative log-likelihood of each residual, without its constant.
 
-    ``labels`` ``(..., 3)`` has the residual, the variance of the label's rounding error, and the
-    variance of the network's mean.
+    The residuals follow a Gaussian mixture, whose parameters are an input-dependent ``variation``
+    plus a constant ``bias``. ``labels`` ``(..., 3)`` has the residual, the variance of the label's
+    rounding error, and the variance of the network's mean.
     """
     residuals, rounding, posterior = labels.unbind(-1)
     log_scale, log_weights, locs, variances, shares = _standardized(variation, bias)

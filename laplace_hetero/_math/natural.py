@@ -1,8 +1,9 @@
 """Natural parameters: their moments, the loss, and directions to differentiate along.
 
 ``eta`` has shape ``(..., 2K)``: all of ``eta1 = mean / var``, then all of ``eta2 = -1 / (2 var)``.
-A *direction* ``d`` of shape ``(N, R, 2, K)`` stands for the ``R`` weight-space vectors
-``d[n, r, 0, k] * grad(eta1[n, k]) + d[n, r, 1, k] * grad(eta2[n, k])`` of each position and target.
+A *direction* ``d`` ``(N, R, 2, K)`` holds cotangents of ``eta`` for ``R`` backward passes. It
+stands for the ``R`` weight-space vectors
+``d[n, r, 0, k] * grad(eta1[n, k]) + d[n, r, 1, k] * grad(eta2[n, k])`` of each row and target.
 """
 
 from collections.abc import Mapping
@@ -36,7 +37,10 @@ def unwrap_logits(output: object) -> object:
 
 
 def check_layout(eta: object) -> Tensor:
-    """Return a model's output, or its ``"logits"``, as ``eta`` ``(..., 2K)``, or raise."""
+    """Return a model's output, or its ``"logits"``, as natural parameters ``(..., 2K)``.
+
+    Raise unless it is a tensor whose last axis has a positive, even length.
+    """
     if not isinstance(eta, Tensor):
         eta = unwrap_logits(eta)
     if not isinstance(eta, Tensor):
@@ -50,7 +54,7 @@ def check_layout(eta: object) -> Tensor:
 
 
 def check_sign(eta: Tensor) -> None:
-    """Raise unless every ``eta2`` stands for a positive precision."""
+    """Raise unless the second half of the natural parameters, ``-precision / 2``, is negative."""
     if (eta.chunk(2, -1)[1] >= 0).any():
         raise ValueError(
             f"The second half of the model's output must be negative, but some eta2 >= 0. "
@@ -77,7 +81,7 @@ def match_targets(y: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def targets_for(eta: Tensor, y: Tensor) -> Tensor:
-    """Return ``y`` with the shape and dtype of the means that ``eta`` holds."""
+    """Return ``y`` in the shape ``(..., K)`` and dtype of natural parameters ``eta``'s means."""
     return match_targets(y, (*eta.shape[:-1], count_targets(eta))).to(eta.dtype)
 
 
@@ -101,23 +105,31 @@ def check_weight(weight: Tensor) -> None:
 
 
 def mean_and_precision(eta: Tensor) -> tuple[Tensor, Tensor]:
-    """Return ``mean = eta1 / tau`` and ``tau = -2 eta2``, each ``(..., K)``."""
+    """Return the mean and the precision, each ``(..., K)``, of natural parameters ``eta``.
+
+    The halves of its last axis are ``mean * precision`` and ``-precision / 2``.
+    """
     eta1, eta2 = eta.chunk(2, -1)
     precision = -2 * eta2
     return eta1 / precision, precision
 
 
 def mean_direction(mean: Tensor, precision: Tensor) -> Tensor:
-    """Return the mean's gradient in ``eta``, ``(N, 1, 2, K)``, as a cotangent to backpropagate."""
+    """Return the mean's gradient in the two natural parameters, ``(N, 1, 2, K)``.
+
+    Backpropagating it from the model's output gives the mean's gradient in the weights.
+    """
     variance = precision.reciprocal()
     return torch.stack([variance, (mean + mean) * variance], 1).unsqueeze(1)
 
 
 def fisher_directions(mean: Tensor, precision: Tensor, family: NoiseFamily = GAUSSIAN) -> Tensor:
-    """Return directions ``(N, 2, 2, K)`` whose vectors' outer products sum to the Fisher.
+    """Return two cotangents of the natural parameters that give the Fisher, ``(N, 2, 2, K)``.
 
-    The vectors are ``sqrt(a tau) dmean`` and ``sqrt(b) dlog(tau)``, with
-    ``(a, b) = family.fisher``. ``mean`` and ``precision`` are ``(N, K)``.
+    Their backward passes give the vectors ``sqrt(a precision) grad(mean)`` and
+    ``sqrt(b) grad(log precision)``, with the noise's constants ``(a, b) = family.fisher``. The
+    outer products of these vectors sum to the Fisher information. ``mean`` and ``precision`` are
+    ``(N, K)``.
     """
     a, b = family.fisher
     std = precision.rsqrt() if a == 1 else (precision / a).rsqrt()
@@ -129,13 +141,19 @@ def fisher_directions(mean: Tensor, precision: Tensor, family: NoiseFamily = GAU
 def gradient_direction(
     mean: Tensor, precision: Tensor, y: Tensor, family: NoiseFamily = GAUSSIAN
 ) -> Tensor:
-    """Return the loss's gradient in ``eta``, as ``(N, 1, 2, K)``, for tensors ``(N, K)``."""
+    """Return the negative log-likelihood's gradient in the natural parameters, ``(N, 1, 2, K)``.
+
+    It is a cotangent to backpropagate. ``mean``, ``precision`` and the labels ``y`` are ``(N, K)``.
+    """
     score = family.score(mean - y, precision)
     return torch.stack([score, score * (mean + y) + precision.reciprocal()], 1).unsqueeze(1)
 
 
 class NaturalNLLLoss(nn.Module):
-    """The negative log-likelihood under any noise ``family``; see ``NaturalGaussianNLLLoss``."""
+    """The negative log-likelihood of labels, for a model that outputs natural parameters.
+
+    It is ``NaturalGaussianNLLLoss`` for any noise ``family``, such as a Student-t.
+    """
 
     # Pickles of the Gaussian loss may hold no family.
     family: NoiseFamily = GAUSSIAN
@@ -195,8 +213,9 @@ class NaturalNLLLoss(nn.Module):
 class NaturalGaussianNLLLoss(NaturalNLLLoss):
     """Gaussian negative log-likelihood ``(tau (y - mean)^2 - log tau) / 2`` of ``(eta, y)``.
 
-    ``eta`` has shape ``(..., 2K)`` and ``y`` has shape ``(..., K)``, or ``(...)`` for one target.
-    An optional third argument, ``weight``, counts how often each row or target occurs.
+    ``eta`` ``(..., 2K)`` has the natural parameters ``tau * mean`` and ``-tau / 2``, for the
+    precision ``tau``. ``y`` has shape ``(..., K)``, or ``(...)`` for one target. An optional third
+    argument, ``weight``, counts how often each row or target occurs.
 
     Parameters
     ----------

@@ -35,7 +35,8 @@ class NoiseFamily(ABC):
     def fisher(self) -> tuple[float, float]:
         """The constants ``(a, b)`` of the Fisher information.
 
-        The Fisher is ``a tau dmean dmean^T + b dlog(tau) dlog(tau)^T``.
+        The Fisher is ``a tau dmean dmean^T + b dlog(tau) dlog(tau)^T``, where ``tau`` is the noise
+        precision and ``d`` takes the gradient in the weights.
         """
 
     @property
@@ -50,11 +51,11 @@ class NoiseFamily(ABC):
 
     @abstractmethod
     def energy(self, squares: Tensor) -> Tensor:
-        """Return the negative log density without ``constant``, given ``squares = z^2``."""
+        """Return the negative log density without its constant, at noise with these ``squares``."""
 
     @abstractmethod
     def score(self, residual: Tensor, precision: Tensor) -> Tensor:
-        """Return the derivative of ``loss`` in the mean, divided by the precision.
+        """Return the negative log-likelihood's derivative in the mean, over the precision.
 
         For the Gaussian that is ``residual = mean - y``; heavy tails shrink a large one.
         """
@@ -81,7 +82,7 @@ class NoiseFamily(ABC):
 
     @property
     def mean_scale(self) -> float:
-        """The expected value of the factors that ``sample_scale`` draws."""
+        """The mean of the random factor that turns a standard normal draw into this noise."""
         return 1.0
 
     def log_prob(self, z: Tensor) -> Tensor:

@@ -22,8 +22,9 @@ NORMAL_SPREAD = 0.6745
 def _is_explained(rows: Tensor, inputs: Tensor) -> bool:
     """Return whether the masked ``rows`` cluster in some input, at a significance level of 1%.
 
-    The test asks how few of all the rows lie within their range, with a Bonferroni correction for
-    the number of inputs.
+    Outlying labels that do are taken to be real. The test asks how small a share of all the rows
+    lies within the masked rows' range of an input, with a Bonferroni correction for the number of
+    inputs.
     """
     low, high = inputs[rows].aminmax(dim=0)
     share = float(((low <= inputs) & (inputs <= high)).double().mean(0).min())
@@ -32,7 +33,12 @@ def _is_explained(rows: Tensor, inputs: Tensor) -> bool:
 
 
 def _wild_column(sizes: Tensor, y: Tensor, inputs: Tensor | None, most_codes: int) -> Tensor:
-    """Return a mask of one target's wild labels, given the errors' ``sizes`` in spreads."""
+    """Return a mask of one target's labels that are plainly entry errors, such as a code of 9999.
+
+    ``sizes`` are the absolute prediction errors, in units of a typical one. The masked labels take
+    at most ``most_codes`` distinct values, lie far beyond all others, and do not cluster in
+    ``inputs``.
+    """
     wild = torch.zeros_like(sizes, dtype=torch.bool)
     others = sizes > 0
     codes: list[Tensor] = []
@@ -62,9 +68,10 @@ def wild_labels(
 ) -> Tensor:
     """Return a mask ``(N, K)`` of the labels that are plainly errors, such as a code of 9999.
 
-    Such labels take at most ``most_codes`` distinct values, lie over a hundred spreads off and far
-    beyond all others, and are not explained by the ``inputs`` ``(N, F)``. Errors of 0 are ignored.
-    The ``spread`` is by default the median size of a target's ``errors``.
+    Such labels take at most ``most_codes`` distinct values, and do not cluster in any column of the
+    ``inputs``. Their prediction ``errors`` are over a hundred times ``spread`` and far beyond all
+    others. Errors of 0 are ignored. The ``spread`` is by default the median size of a target's
+    errors.
     """
     sizes = errors.abs()
     unit: Tensor | float | None = spread

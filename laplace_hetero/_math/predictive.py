@@ -136,7 +136,7 @@ class HeteroscedasticPredictive(Stored, Distribution):
 
         It is the covariance of draws with ``joint=False``, and is diagonal without a
         ``correlation``. Joint draws also have the covariance that comes from shared weights, which
-        is the last result of ``la(x)``.
+        is the last result of calling the Laplace object, ``la(x)``.
         """
         layout = self._layout
         correlation = self._coupling.matrix
@@ -152,7 +152,7 @@ class HeteroscedasticPredictive(Stored, Distribution):
 
     @property
     def mode(self) -> Tensor:
-        """The most probable value, ``(..., K)``; unknown after sampling or quadrature."""
+        """The most probable value, ``(..., K)``; unknown for a mixture over draws or quadrature."""
         if not isinstance(self._marginal, Mixture):
             return self._marginal.mode()
         if not self._marginal.is_single:
@@ -244,8 +244,8 @@ class HeteroscedasticPredictive(Stored, Distribution):
         """Return targets, noise included: ``(*sample_shape, ..., K)``.
 
         The rows of a draw share their epistemic error, so the intervals of sums, differences and
-        rankings include it. After ``add_error_bars``, a row's targets and positions also move
-        together as its errors do.
+        rankings include it. After ``add_error_bars``, a row's targets, pixels and time steps also
+        move together as its errors do.
 
         Parameters
         ----------

@@ -1,4 +1,4 @@
-"""Reservoir sampling: a uniform sample of bounded size from a stream of positions."""
+"""Reservoir sampling: a uniform sample of bounded size from a stream of items."""
 
 from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
@@ -10,9 +10,10 @@ T = TypeVar("T")
 
 
 class Reservoir(Generic[T]):
-    """Keeps the ``capacity`` positions that drew the smallest random keys, in the stream's order.
+    """A uniform random sample of at most ``capacity`` items of a stream, in the stream's order.
 
-    ``join`` concatenates parts of the stream, and ``take`` selects positions of a part by index.
+    It keeps the items that drew the smallest random keys. The stream arrives in parts, such as
+    batches of rows. ``join`` concatenates parts, and ``take`` selects items of a part by index.
     """
 
     def __init__(
@@ -31,7 +32,7 @@ class Reservoir(Generic[T]):
         self.seen = self.held = 0
 
     def add(self, part: T, size: int) -> None:
-        """Add a ``part`` of the stream that has ``size`` positions."""
+        """Offer the stream's next ``part``, a batch of ``size`` items, to the random sample."""
         self.parts.append(part)
         self.keys.append(
             torch.rand(size, generator=self.generator, dtype=torch.float64, device="cpu")
@@ -42,7 +43,7 @@ class Reservoir(Generic[T]):
             self.sample()
 
     def sample(self) -> T:
-        """Return the sample of the stream so far, and discard the other positions."""
+        """Return a uniform random sample of the items added so far, and discard the others."""
         whole = self.join(self.parts)
         keys = torch.cat(self.keys)
         self.parts.clear()

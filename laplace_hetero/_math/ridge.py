@@ -20,19 +20,23 @@ class RidgePath(NamedTuple):
 
     @property
     def variances(self) -> Tensor:
-        """The reciprocal of each eigenvalue plus each penalty, ``(D, L)``."""
+        """``1 / (eigenvalue + penalty)`` for each eigenvalue of ``X^T W X`` and each penalty."""
         return 1 / (self.values.clamp(min=0).unsqueeze(1) + self.penalties)
 
     def steps(self, gradient: Tensor) -> Tensor:
-        """Return the coefficients ``(D, L)``, given ``gradient = X^T W y`` ``(D,)``."""
+        """Return the ridge coefficients ``(features, penalties)``, given ``gradient = X^T W y``."""
         return self.variances * gradient.unsqueeze(1)
 
     def leverages(self, x: Tensor, weight: Tensor) -> Tensor:
-        """Return the leverages ``(N, L)`` of features ``(N, D)`` with weights ``(N, 1)``."""
+        """Return each row's leverage under each ridge penalty, ``(N, penalties)``.
+
+        The features ``x`` are in the eigenbasis of ``X^T W X``, and the rows' ``weight`` is
+        ``(N, 1)``.
+        """
         return weight * (x.square() @ self.variances)
 
     def left_out(self, residuals: Tensor, leverages: Tensor) -> Tensor:
-        """Return the leave-one-out residuals ``(N, L)``, ``residuals / (1 - leverages)``."""
+        """Return leave-one-out residuals ``(N, penalties)``, ``residuals / (1 - leverages)``."""
         # The floor follows the penalty. A higher one would hide the errors of an interpolation.
         return residuals / (1 - leverages).maximum(0.5 * self.penalties * self.variances[-1])
 

@@ -17,21 +17,29 @@ _MAX_SCORE = 6.0
 
 
 def _fitted_marginal(prediction: HeteroscedasticPredictive) -> Any:
-    """Return the marginal distribution, or None if it is a plain ``Mixture``.
+    """Return the elementwise distribution, if it was fitted to held-out errors or transformed.
 
-    The other kinds were fitted to held-out errors or transformed, and may be asymmetric.
+    Such a distribution may be asymmetric. For a plain Gaussian, Student-t or ``Mixture`` of them,
+    the result is None.
     """
     marginal = prediction._marginal
     return None if isinstance(marginal, Mixture) else marginal
 
 
 def is_fitted_mixture(prediction: HeteroscedasticPredictive) -> bool:
-    """Return whether the prediction is the mixture of ``add_error_bars`` or the estimator."""
+    """Return whether the prediction is a Gaussian mixture that was fitted to held-out errors.
+
+    ``add_error_bars`` and the tabular estimator give such predictions.
+    """
     return isinstance(prediction._marginal, ClippedMixture)
 
 
 def at_score(prediction: HeteroscedasticPredictive, score: Tensor) -> Tensor:
-    """Return ``mean + score * stddev``, or a fitted marginal's quantile at ``Phi(score)``."""
+    """Return the value that lies at a signed z-``score`` of the prediction.
+
+    That is ``mean + score * stddev``. For a distribution that was fitted to held-out errors or
+    transformed, it is the quantile at the level ``Phi(score)`` instead.
+    """
     marginal = _fitted_marginal(prediction)
     if marginal is None:
         return prediction.mean + score * prediction.stddev
@@ -46,7 +54,7 @@ def side_scores(prediction: HeteroscedasticPredictive, y: Tensor) -> Tensor:
     """Return the nonconformity scores ``(2, ...)`` of ``y`` for an interval's lower and upper end.
 
     The first is the least ``q`` with ``at_score(-q) <= y``, and the second is the least ``q`` with
-    ``y <= at_score(q)``.
+    ``y <= at_score(q)``, where ``at_score`` gives the prediction's value at a signed z-score.
     """
     marginal = _fitted_marginal(prediction)
     if marginal is None:
@@ -77,7 +85,10 @@ def support_of(prediction: HeteroscedasticPredictive) -> tuple[Tensor, Tensor]:
 def _masses_outside_rounding(
     prediction: HeteroscedasticPredictive, y: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Return a fitted marginal's probabilities below and above ``y``, beyond a small tolerance."""
+    """Return the predicted probabilities below and above ``y``, beyond a rounding tolerance.
+
+    The prediction must be one that was fitted to held-out errors or transformed.
+    """
     marginal: Any = _fitted_marginal(prediction)
     slack = 64 * torch.finfo(prediction.mean.dtype).eps * y.abs() + 1e-3 * prediction.stddev
     if isinstance(marginal, ClippedMixture):
@@ -91,7 +102,7 @@ def _masses_outside_rounding(
 
 
 def is_exact(prediction: HeteroscedasticPredictive, y: Tensor) -> Tensor:
-    """Return a mask of the labels ``y`` that the prediction gives correctly and all but surely."""
+    """Return a mask of the labels ``y`` on which the prediction puts nearly all its probability."""
     marginal = _fitted_marginal(prediction)
     mean = prediction.mean
     if marginal is None:
@@ -101,7 +112,11 @@ def is_exact(prediction: HeteroscedasticPredictive, y: Tensor) -> Tensor:
 
 
 def own_multiplier(prediction: HeteroscedasticPredictive, level: float) -> float:
-    """Return the approximate score at the end of the prediction's own interval at ``level``."""
+    """Return the approximate z-score at which the prediction's central ``level`` interval ends.
+
+    This is the interval's half-width in standard deviations or normal quantiles, before any
+    conformal correction.
+    """
     family = prediction._family if _fitted_marginal(prediction) is None else GAUSSIAN
     return float(family.icdf(prediction.mean.new_tensor((1 + level) / 2)))
 
@@ -128,5 +143,5 @@ def probability_integral_transform(prediction: HeteroscedasticPredictive, y: Ten
 
 
 def smallest_level(prediction: HeteroscedasticPredictive, y: Tensor) -> Tensor:
-    """Return the level of the central interval that ends on each target."""
+    """Return the coverage of the smallest central interval that contains each label ``y``."""
     return (2 * probability_integral_transform(prediction, y) - 1).abs()

@@ -12,8 +12,9 @@ from .warp import Clip, Warp
 class Split(NamedTuple):
     """A prediction's mean, aleatoric variance and epistemic variance, each ``(..., K)``.
 
-    The epistemic variance has three terms: ``slope^2`` times the posterior variance, ``error^2``
-    for a known error of the mean, and a ``remainder`` that the posterior does not span.
+    The epistemic variance has three terms: ``slope^2`` times the posterior variance of the
+    network's mean, ``error^2`` for the mean's estimated bias, and a ``remainder`` for the error
+    that draws of the weights do not produce.
     """
 
     mean: Tensor
@@ -35,8 +36,8 @@ class Components(NamedTuple):
 
     A component's variance is ``noise + shares * posterior + mean_errors^2``. ``posterior``
     ``(..., K)`` is the variance of the network's mean. The ``shares`` average to 1 under the
-    ``weights``, and give the mean's error heavy tails too. ``mean_errors`` are known errors of the
-    mean, which count as epistemic.
+    ``weights``, and give the mean's error heavy tails too. ``mean_errors`` are estimates of that
+    mean's bias, which count as epistemic.
     """
 
     weights: Tensor
@@ -52,7 +53,7 @@ class Components(NamedTuple):
 
 
 class PointMasses(NamedTuple):
-    """Point masses on the first axis, ``(A, ..., K)``.
+    """The values that a label takes with positive probability, ``(point masses, ..., K)``.
 
     ``chances`` are the estimated probabilities of the ``values``, and ``variances`` are the
     variances of those estimates.
@@ -69,11 +70,12 @@ def split(
     warp: Warp | Clip | None,
     noise_share: Tensor | None = None,
 ) -> Split:
-    """Return the mean and the two variances of ``distribution(components, points, warp)``.
+    """Return the mean, aleatoric and epistemic variance of a Gaussian mixture with point masses.
 
-    A warp scales a component's noise and its posterior variance by the same factor, and requires
-    ``mean_errors`` of 0. If ``noise_share`` is given, only that share of the mixture's own variance
-    is aleatoric, and the rest becomes the ``remainder``.
+    The ``warp``, an increasing map to the target's units, scales a component's noise and its
+    posterior variance by the same factor, and requires the components' estimated biases,
+    ``mean_errors``, to be 0. If ``noise_share`` is given, only that share of the mixture's own
+    variance is aleatoric, and the rest counts as epistemic.
     """
     weights, means, noise, shares, posterior, mean_errors = components
     if warp is not None:
@@ -121,7 +123,10 @@ def split(
 def distribution(
     components: Components, points: PointMasses | None, warp: Warp | Clip
 ) -> ClippedMixture:
-    """Return the ``ClippedMixture`` of these components, point masses and warp."""
+    """Return the distribution of a warped and clipped Gaussian mixture, plus point masses.
+
+    ``warp`` is the increasing map from the ``components``' units to the target's.
+    """
     parts = torch.broadcast_tensors(components.weights, components.locs, components.variances)
     weights, locs, variances = (part.movedim(0, -1) for part in parts)
     values = probabilities = locs[..., :0]

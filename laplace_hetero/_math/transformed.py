@@ -41,7 +41,11 @@ class Straightened(NamedTuple):
     straight: Tensor
 
     def _clamped(self, y: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
-        """Return ``y`` clamped to the ``ends`` that are continued, and the slope beyond them."""
+        """Return ``y`` clamped to where the transform is not linearized, and the slope beyond.
+
+        ``ends`` has the lower and the upper point past which the transform may continue as a
+        straight line. An end at which it does not is ignored.
+        """
         inside = y.clamp(ends[0].where(self.straight[0], -math.inf))
         inside = inside.clamp(max=ends[1].where(self.straight[1], math.inf))
         return inside, torch.where(y < inside, self.slopes[0], self.slopes[1])
@@ -113,7 +117,10 @@ def straightened(transform: Transform, base: Any) -> Straightened:
 
 
 def _nodes(marginal: Any) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yield the quadrature nodes ``(M, ...)`` of a marginal and their weights, piece by piece."""
+    """Yield quadrature nodes and weights for expectations under the distribution ``marginal``.
+
+    They come a few at a time, with the mixture's components or point masses on the first axis.
+    """
     if isinstance(marginal, Transformed):
         yield from ((marginal.change(y), mass) for y, mass in _nodes(marginal.base._marginal))
         return
@@ -136,9 +143,9 @@ def _nodes(marginal: Any) -> Iterator[tuple[Tensor, Tensor]]:
 def _nonlinear_epistemic_share(values: Tensor, share: Tensor) -> Tensor:
     """Return the epistemic share of the variance of a function's nonlinear part.
 
-    The function of a Gaussian has these ``values`` at ``_SCORES``, and ``share`` of the Gaussian's
-    variance is epistemic. By Mehler's formula, the Hermite term of order ``k`` is then epistemic by
-    ``share ** k``.
+    The function of a Gaussian has these ``values`` on a fixed grid of z-scores, and ``share`` of
+    the Gaussian's variance is epistemic. By Mehler's formula, the Hermite term of order ``k`` is
+    then epistemic by ``share ** k``.
     """
     values = values - values[len(values) // 2]
     squares = torch.tensordot(hermite_weights(_SCORES.to(values.device), 30), values, 1)[1:] ** 2
@@ -166,11 +173,11 @@ class Transformed(NamedTuple):
 
     @property
     def _support(self) -> Tensor:
-        """The lower and the upper end of the base's support, ``(2, ...)``."""
+        """The ends of the prediction's support before the transform, ``(2, ...)``, lower first."""
         return torch.stack([self.base.icdf(0.0), self.base.icdf(1.0)])
 
     def _mean_and_variance_ratio(self) -> tuple[Tensor, Tensor]:
-        """Return the transformed mean, and the ratio of the transformed variance to the base's."""
+        """Return the mean after the transform, and the variance after it over that before it."""
         center = self.base.mean.double()
         origin = self.change(center)
         old = new = old_square = new_square = product = torch.zeros_like(center)
@@ -190,7 +197,11 @@ class Transformed(NamedTuple):
         return mean, variance_ratio.where(spread > 1e-200, 1)
 
     def _mean_slope(self, on_bounds: Tensor) -> Tensor:
-        """Return the transform's expected slope, taking it to be ``on_bounds`` on a bound."""
+        """Return the transform's expected slope under the untransformed prediction.
+
+        For the probability that lies on an end of the support, the slope is taken to be
+        ``on_bounds``.
+        """
         floor, ceiling = self._support
         total = on_bounds
         for y, mass in _nodes(self.base._marginal):
@@ -200,7 +211,7 @@ class Transformed(NamedTuple):
         return total
 
     def moments(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the mean, and the variance in its two parts by the law of total variance."""
+        """Return the mean, aleatoric and epistemic variance, by the law of total variance."""
         base = self.base
         mean, variance_ratio = self._mean_and_variance_ratio()
         variance = variance_ratio * base.variance
@@ -227,7 +238,7 @@ class Transformed(NamedTuple):
         return mean, aleatoric.clamp(min=torch.finfo(mean.dtype).tiny), epistemic
 
     def _to_base(self, value: Tensor) -> Tensor:
-        """Return ``value`` in the base's units; a bound or a point mass maps back exactly."""
+        """Undo the transform on ``value``; a support's end or a point mass maps back exactly."""
         marginal = self.base._marginal
         floor, ceiling = self._support
         y = self.change.inverse(value)

@@ -16,7 +16,7 @@ _RULE = np.polynomial.legendre.leggauss(32)
 
 
 def _standardized(value: Tensor, loc: Tensor, scale: Tensor) -> Tensor:
-    """Return ``(value - loc) / scale`` within ``_REACH``; gradients stay finite at infinity."""
+    """Return ``(value - loc) / scale`` clipped to ``+-_REACH``; gradients stay finite at inf."""
     reach = _REACH * scale
     return torch.maximum(torch.minimum(value - loc, reach), -reach) / scale
 

@@ -1,4 +1,4 @@
-"""The Hessian structures: five ways to store the sum of outer products of a Jacobian's vectors."""
+"""The Hessian structures: five ways to store a sum of outer products of per-row gradients."""
 
 from .base import Curvature
 from .base import Posterior as Posterior

@@ -15,14 +15,15 @@ DAMAGED = "The stored curvature is damaged. Fit again, or use another copy."
 
 
 class InaccurateError(ValueError):
-    """A structure cannot give an accurate posterior under this prior."""
+    """A Hessian approximation cannot give an accurate posterior at this prior precision."""
 
 
 class Root(NamedTuple):
-    """A root ``(n, R, K, Q)`` of the covariance ``J Sigma J^T`` within each of ``n`` positions.
+    """A root of the outputs' covariance ``J Sigma J^T`` within each row, pixel or time step.
 
-    Inner products along ``Q`` are covariances. If ``by_target``, this is true only within a target,
-    and different targets are independent.
+    ``values`` is ``(rows, backward passes, K, columns)``, with one vector for each gradient in the
+    Jacobian ``J``. Inner products along the last axis are covariances. If ``by_target``, this is
+    true only within a target, and different targets are independent.
     """
 
     values: Tensor
@@ -34,14 +35,20 @@ class Posterior(ABC):
 
     @abstractmethod
     def whiten(self, rows: Tensor) -> Tensor:
-        """Return ``rows @ C`` for rows ``(..., P)``."""
+        """Return ``rows @ C`` for rows ``(..., P)`` and the posterior covariance ``C C^T``."""
 
     @abstractmethod
     def colour(self, noise: Tensor) -> Tensor:
-        """Return ``noise @ C^T``: centred draws, for standard normal noise ``(S, P)``."""
+        """Turn standard normal ``noise`` ``(S, P)`` into centred draws of the weights.
+
+        The draws are ``noise @ C^T``, where ``C C^T`` is the posterior covariance.
+        """
 
     def roots(self, jacobian: Jacobian) -> Iterator[Root]:
-        """Yield the roots of ``J Sigma J^T`` for consecutive positions."""
+        """Yield roots of each row's output covariance ``J Sigma J^T``, a chunk of rows at a time.
+
+        ``J`` is the row's part of the ``jacobian``, and ``Sigma`` is the posterior covariance.
+        """
         for rows in jacobian.dense_chunks():
             yield Root(self.whiten(rows))
 
@@ -73,7 +80,7 @@ class Curvature(ABC):
 
     @property
     def sums(self) -> list[Tensor]:
-        """The sums over all rows added so far, in the shapes that the structure states."""
+        """The tensors that store the curvature of all rows so far; subclasses give their shapes."""
         self.finish()
         return self._sums
 
@@ -84,20 +91,21 @@ class Curvature(ABC):
 
     @property
     def nbytes(self) -> int:
-        """The size of ``sums`` and ``basis`` in bytes."""
+        """The size in bytes of the curvature's stored sums and of any basis for them."""
         return sum(part.nbytes for part in (*self.sums, self.basis) if part is not None)
 
     @abstractmethod
     def add(self, jacobian: Jacobian, weight: Tensor | None = None) -> None:
-        """Add the outer product of each of the Jacobian's vectors with itself.
+        """Add the outer product of each gradient in the ``jacobian`` with itself to the curvature.
 
-        The vectors are already scaled by the root of the labels' ``weight`` ``(N, K)``, if any.
+        The gradients are already scaled by the square root of the labels' ``weight`` ``(N, K)``, if
+        any.
         """
 
     def wants_second_pass(self) -> bool:
         """End the first pass over the rows, and return whether they must be added again.
 
-        Only ``"gp"`` ever asks for a second pass, and at most once.
+        Only the kernel structure, ``"gp"``, ever asks for a second pass, and at most once.
         """
         return False
 
@@ -116,13 +124,17 @@ class Curvature(ABC):
                 target.copy_(source)
 
     def layout(self) -> SumsForm:
-        """Return a key for the form of ``sums``. Sums with equal keys add elementwise."""
+        """Return a key for how the curvature is stored, such as its number of diagonal blocks.
+
+        The stored sums of two curvatures with equal keys add elementwise.
+        """
         return ()
 
     def conform(self, layouts: Iterable[SumsForm]) -> None:  # noqa: B027
-        """Convert ``sums`` to a form common to this curvature and those with the ``layouts``.
+        """Convert the stored sums so that they can be added to those of other curvatures.
 
-        The matrix that the sums represent stays the same.
+        ``layouts`` has the keys of those curvatures' storage forms. The matrix that the sums
+        represent stays the same.
         """
 
     def merge(self, other: "Curvature") -> None:
@@ -151,9 +163,11 @@ def product_dtype(variance: Tensor, dtype: torch.dtype) -> torch.dtype:
 
 
 def scaled_root(grads: Tensor, inputs: Tensor | None, variance: Tensor, by_target: bool) -> Tensor:
-    """Return one Jacobian block's columns of a ``Root``, for independent weights.
+    """Return one parameter tensor's columns of a root of ``J Sigma J^T``, for diagonal ``Sigma``.
 
-    ``grads`` and ``inputs`` are the block's, and ``variance`` has the variance of each weight.
+    Its Jacobian ``J`` is the outer product of the layer's output gradients ``grads`` and its
+    ``inputs``, or ``grads`` alone. ``variance`` has the variance of each weight. If ``by_target``,
+    ``grads`` holds only each target's own output units.
     """
     if inputs is None:
         per_unit = variance.reshape(1, -1)

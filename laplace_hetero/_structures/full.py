@@ -41,8 +41,8 @@ def _span(start: int, index: int, size: int) -> slice:
 class FullPosterior(Posterior):
     """A posterior given by the Cholesky factors of the diagonal blocks of its precision.
 
-    ``factor`` is ``(groups, p, p)``, and ``order`` ``(groups, p)`` has the indices of each block's
-    weights in the parameter vector.
+    ``factor`` is ``(groups, p, p)``, for ``groups`` blocks of ``p`` weights, and ``order``
+    ``(groups, p)`` has the indices of each block's weights in the parameter vector.
     """
 
     def __init__(self, factor: Tensor, order: Tensor) -> None:
@@ -50,14 +50,17 @@ class FullPosterior(Posterior):
         self.order = order
 
     def _solve(self, rows: Tensor, transpose: bool) -> Tensor:
-        """Multiply rows ``(..., groups, p)`` by the inverse factor or its transpose."""
+        """Multiply ``rows`` by the inverse of the precision's Cholesky factor, or its transpose.
+
+        ``rows`` is ``(..., blocks, weights per block)``, for the precision's diagonal blocks.
+        """
         stacked = rows.reshape(-1, *self.order.shape).transpose(0, 1).to(self.factor.dtype)
         factor = self.factor.mT if transpose else self.factor
         solved = torch.linalg.solve_triangular(factor, stacked, upper=transpose, left=False)
         return solved.transpose(0, 1).reshape(rows.shape).to(rows.dtype)
 
     def inverse_factor(self) -> Tensor:
-        """Return each group's root of the covariance, solved in float64 one group at a time."""
+        """Return a root of each diagonal block of the covariance, each solved in float64."""
         root = self.factor.new_empty(self.factor.shape)
         eye = torch.eye(root.shape[1], dtype=torch.float64, device=root.device)
         for index, block in enumerate(self.factor):
@@ -83,7 +86,8 @@ class FullPosterior(Posterior):
 class FullCurvature(Curvature):
     """A dense curvature, stored as its diagonal blocks.
 
-    ``sums`` holds one tensor, the stack of blocks ``(groups, P / groups, P / groups)``.
+    ``sums`` holds one tensor, the stack of blocks ``(groups, P / groups, P / groups)``. ``groups``
+    is ``K`` if each weight moves only one target, and else 1.
     """
 
     def __init__(self, shapes: Sequence[torch.Size], device: torch.device, groups: int = 1) -> None:
@@ -103,7 +107,7 @@ class FullCurvature(Curvature):
 
     @property
     def order(self) -> Tensor:
-        """The index of each block's weights in the parameter vector, ``(groups, P / groups)``."""
+        """The parameter indices of each diagonal block's weights, ``(blocks, P / blocks)``."""
         index = torch.arange(self.size, device=self.device)
         if self.groups == 1:
             return index.unsqueeze(0)
@@ -151,7 +155,7 @@ class FullCurvature(Curvature):
                 self._add_by_units(chunk)
 
     def _add_by_units(self, jacobian: Jacobian) -> None:
-        """Add the Jacobian's outer products without writing out its vectors.
+        """Add the outer products of the Jacobian's gradients, without writing the gradients out.
 
         The block of two output units ``u`` and ``v`` is ``sum_n (g_u . g_v) a_u a_v^T``, for their
         output gradients ``g`` and their layers' inputs ``a``.
@@ -199,11 +203,11 @@ class FullCurvature(Curvature):
 
     @cached_property
     def _eigenvalues(self) -> Tensor:
-        """The eigenvalues of each block, ascending, ``(groups, P / groups)``."""
+        """The eigenvalues of each diagonal block, ascending, ``(blocks, P / blocks)``."""
         return torch.stack([torch.linalg.eigvalsh(block) for block in self.sums[0]]).clamp(min=0)
 
     def _with_priors(self, prior: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield the blocks and their prior precisions, a few at a time."""
+        """Yield the curvature's diagonal blocks and their prior precisions, a few at a time."""
         step = rows_per_chunk(self.sums[0][0].numel())
         return zip(self.sums[0].split(step), prior.expand(self.size)[self.order].split(step))
 

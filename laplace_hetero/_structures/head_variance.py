@@ -1,8 +1,9 @@
 """The linearized moments of a natural head in closed form, in few operations.
 
-With ``mean = f1 / tau(f2)``, ``dmean = (df1 - ratio * df2) / tau`` for ``ratio = mean * tau'``.
-Each form below gives ``Var(f1 - ratio * f2)`` as a sum of squares. Expanding the square instead
-would cancel where the noise is low, since ``f1`` and ``f2`` are then almost collinear.
+The head's linear outputs ``(f1, f2)`` give the noise precision ``tau(f2)``. With
+``mean = f1 / tau(f2)``, ``dmean = (df1 - ratio * df2) / tau`` for ``ratio = mean * tau'``. Each
+form below gives ``Var(f1 - ratio * f2)`` as a sum of squares. Expanding the square instead would
+cancel where the noise is low, since ``f1`` and ``f2`` are then almost collinear.
 
 ``Q`` counts the columns of a covariance root.
 """
@@ -26,7 +27,8 @@ _DENSE_ELEMENTS = 2**22
 class DiagHeadVariance(nn.Module):
     """A natural head's epistemic variance times its squared precision, for a diagonal posterior.
 
-    That is ``Var(f1 - ratio * f2)``, ``(..., K)``.
+    That is ``Var(f1 - ratio * f2)``, ``(..., K)``, for the head's linear outputs ``(f1, f2)``. The
+    mean is ``f1 / precision(f2)``, and ``ratio`` is the mean times the precision's derivative.
     """
 
     weight: Tensor
@@ -47,9 +49,12 @@ class DiagHeadVariance(nn.Module):
 class KronHeadVariance(nn.Module):
     """A natural head's epistemic variance times its squared precision, under Kronecker factors.
 
-    That is ``Var(f1 - ratio * f2)``, ``(..., K)``. Along each eigenvector of the input factor, and
-    for the bias, the weights are independent of all others. There a target's term is
-    ``residual + (offset - ratio * scale)^2``, times the squared coordinate of the features.
+    That is ``Var(f1 - ratio * f2)``, ``(..., K)``, for the head's linear outputs ``(f1, f2)``. The
+    mean is ``f1 / precision(f2)``, and ``ratio`` is the mean times the precision's derivative.
+
+    Along each eigenvector of the input factor, and for the bias, the weights are independent of all
+    others. There a target's term is ``residual + (offset - ratio * scale)^2``, with three
+    precomputed constants, times the squared coordinate of the features.
     """
 
     rotation: Tensor
@@ -78,11 +83,13 @@ class KronHeadVariance(nn.Module):
 
 
 def _pair_factors(left: Tensor, variance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Return one parameter's ``offset``, ``scale`` and ``residual`` for ``KronHeadVariance``.
+    """Return ``offset``, ``scale`` and ``residual`` that give a variance as a sum of squares.
 
-    ``left`` ``(2K, 2K)`` has the output factor's eigenvectors, and ``variance`` ``(2K, I)`` the
-    variances in the eigenbasis. The results, each ``(K, I)`` in float64, come from regressing
-    ``f1`` on ``f2``.
+    For a head's two linear outputs per target, ``Var(f1 - ratio * f2)`` is
+    ``residual + (offset - ratio * scale)^2`` along each of the ``I`` eigenvectors of the Kronecker
+    input factor. ``left`` ``(2K, 2K)`` has the output factor's eigenvectors, and ``variance``
+    ``(2K, I)`` one parameter tensor's posterior variances in the eigenbasis. The results, each
+    ``(K, I)`` in float64, come from regressing ``f1`` on ``f2``.
     """
     first, second = left.double().chunk(2)
     variance = variance.double()
@@ -101,8 +108,11 @@ def _pair_factors(left: Tensor, variance: Tensor) -> tuple[Tensor, Tensor, Tenso
 class DenseHeadVariance(nn.Module):
     """A natural head's epistemic variance times its squared precision, from a covariance root.
 
-    That is ``Var(f1 - ratio * f2)``, ``(..., K)``. The root is dense, and its rows are
-    ``(2, K, I, Q)`` for the ``weight`` and ``(2, K, Q)`` for the ``bias``.
+    That is ``Var(f1 - ratio * f2)``, ``(..., K)``, for the head's linear outputs ``(f1, f2)``. The
+    mean is ``f1 / precision(f2)``, and ``ratio`` is the mean times the precision's derivative.
+
+    The root of the posterior covariance is dense, and comes as ``(2, K, inputs, columns)`` for the
+    ``weight`` and ``(2, K, columns)`` for the ``bias``.
     """
 
     weight: Tensor
@@ -130,7 +140,10 @@ class DenseHeadVariance(nn.Module):
 
 
 def _dense_variance(posterior: Posterior, weight: Tensor, has_bias: bool) -> nn.Module | None:
-    """Return a ``DenseHeadVariance``, or None if its root would be too large."""
+    """Return a module that computes a head's epistemic variance from a dense covariance root.
+
+    The result is None if that root of the ``posterior`` would be too large to write out.
+    """
     units, inputs = weight.shape
     targets = units // 2
     size = units * (inputs + has_bias)
@@ -157,7 +170,9 @@ def head_variance(posterior: Posterior, weight: Tensor, bias: Tensor | None) -> 
     to write out, if diag or kron needs more precision than the weights have, if each target has its
     own Kronecker factors, or for any other kind of posterior.
 
-    ``f1`` and ``f2`` are the head's linear outputs, and ``ratio`` is the mean times ``dtau / df2``.
+    ``f1`` and ``f2`` are the head's linear outputs, which give the mean ``f1 / tau`` and the
+    precision ``tau(f2)``. ``ratio`` is the mean times ``dtau / df2``, so the result is the mean's
+    linearized variance times ``tau^2``.
     """
     if isinstance(posterior, DiagPosterior):
         fits = posterior.std.dtype == weight.dtype
@@ -173,8 +188,9 @@ def head_variance(posterior: Posterior, weight: Tensor, bias: Tensor | None) -> 
 class HeadMoments(nn.Module):
     """The mean, aleatoric and epistemic variance of a natural head, each ``(..., K)``.
 
-    It is called with the head's features ``(..., I)`` and its layer's output ``f``, ``(..., 2K)``,
-    both in the posterior's dtype. A row takes memory for about ``K I`` numbers.
+    Such a head outputs a Gaussian's natural parameters. The module is called with the head's ``I``
+    features ``(..., I)`` and its layer's output ``f``, ``(..., 2K)``, both in the posterior's
+    dtype. A row takes memory for about ``K I`` numbers.
     """
 
     def __init__(self, link: Link, variance: nn.Module) -> None:
@@ -194,6 +210,10 @@ class HeadMoments(nn.Module):
 def head_moments(
     posterior: Posterior, link: Link, weight: Tensor, bias: Tensor | None
 ) -> HeadMoments | None:
-    """Return ``HeadMoments`` for the head's ``link``, or None if ``head_variance`` gives None."""
+    """Return a module for a head's mean, aleatoric and epistemic variance, in closed form.
+
+    ``posterior`` covers exactly the head's ``weight`` and ``bias``, and ``link`` maps its output to
+    the noise precision. The result is None if that posterior has no cheap, accurate closed form.
+    """
     variance = head_variance(posterior, weight, bias)
     return None if variance is None else HeadMoments(link, variance)

@@ -1,9 +1,10 @@
-"""The curvature in function space: the Gram matrix of its vectors in place of their outer products.
+"""The curvature in function space: the gradients' Gram matrix in place of their outer products.
 
-With the Jacobian ``A`` of some *anchor* positions, the curvature is ``A^T B B^T A``. If the anchors
-are all the rows, the mixing matrix ``B`` is the identity and the posterior is exact. Otherwise a
-second pass projects every row's vectors on the anchors' span, and sums them there. The weights keep
-their prior outside that span.
+The *anchors* are a random subset of the training rows (or pixels or time steps). With their
+Jacobian ``A``, the curvature is ``A^T B B^T A``. If the anchors are all the rows, the mixing matrix
+``B`` is the identity and the posterior is exact. Otherwise a second pass projects every row's
+gradients on the span of the anchors' gradients, and sums their outer products there. The weights
+keep their prior outside that span.
 """
 
 from collections.abc import Sequence
@@ -37,11 +38,11 @@ def _gram(anchors: Jacobian) -> Tensor:
 
 
 class KernelCurvature(Curvature):
-    """A curvature that is represented by the Jacobian of at most ``n_subset`` anchor positions.
+    """A curvature ``A^T B B^T A``, for the Jacobian ``A`` of at most ``n_subset`` training rows.
 
-    ``sums`` holds each block's ``grads`` and ``inputs`` at the anchors, and ``basis`` is the mixing
-    matrix ``B``, or None for the identity. *The curvature's vectors* are the columns of ``A^T B``.
-    ``seed`` seeds the random choice of the anchors.
+    These rows (or pixels or time steps), the *anchors*, are drawn at random with ``seed``. ``sums``
+    holds each parameter tensor's output gradients and inputs at the anchors. ``basis`` is the
+    mixing matrix ``B``, which accounts for the other rows, or None for the identity.
     """
 
     anchors: Jacobian
@@ -62,10 +63,9 @@ class KernelCurvature(Curvature):
 
     @staticmethod
     def check_size(n_subset: int, device: torch.device, vectors: int = 2, width: int = 0) -> None:
-        """Raise unless the Gram matrix, its factors and the anchors fit in memory.
+        """Raise unless ``n_subset`` rows' gradients, Gram matrix and its factors fit in memory.
 
-        An anchor is a stored training position. It has ``vectors`` gradients, of ``width`` numbers
-        each.
+        Each stored row has ``vectors`` gradients, of ``width`` numbers each.
         """
         size = n_subset * vectors
         require(
@@ -153,7 +153,10 @@ class KernelCurvature(Curvature):
             raise ValueError(DAMAGED)
 
     def _mixing_matrix(self) -> Tensor:
-        """Return ``B`` of the curvature ``A^T B B^T A``, written out even if it is the identity."""
+        """Return ``B`` of the curvature ``A^T B B^T A``, written out even if it is the identity.
+
+        ``A`` is the Jacobian of the stored subset of rows, and ``B`` accounts for the other rows.
+        """
         if self.basis is not None:
             return self.basis
         size = self.anchors.shape.numel()
@@ -171,17 +174,21 @@ class KernelCurvature(Curvature):
             vars(self).pop(cached, None)
 
     def mixed(self, products: Tensor) -> Tensor:
-        """Map inner products ``(..., M)`` with the anchors to the curvature's vectors, by ``B``."""
+        """Turn inner products with the stored gradients into those with the curvature's root.
+
+        The curvature is ``A^T B B^T A``, where the rows of ``A`` are the stored gradients. So its
+        root is ``A^T B``, and the result is ``products @ B``.
+        """
         return products if self.basis is None else products @ self.basis
 
     def products(self, rows: Tensor) -> Tensor:
-        """Return the inner products of ``rows`` ``(S, P)`` with the curvature's vectors."""
+        """Return ``rows @ V`` for ``rows`` ``(S, P)``, where the curvature is ``V V^T``."""
         chunks = self.anchors.chunks(self.anchors.units * len(rows))
         with_anchors = torch.cat([chunk.times(rows.double().T).flatten(0, 2) for chunk in chunks])
         return self.mixed(with_anchors.T)
 
     def combined(self, weights: Tensor) -> Tensor:
-        """Return the linear combinations ``(S, P)`` of the curvature's vectors by ``weights``."""
+        """Return ``weights @ V^T``, ``(S, P)``, where the curvature is ``V V^T``."""
         if self.basis is not None:
             weights = weights @ self.basis.T
         by_anchor = weights.T.unflatten(0, self.anchors.shape)
@@ -195,12 +202,15 @@ class KernelCurvature(Curvature):
 
     @cached_property
     def gram(self) -> Tensor:
-        """The Gram matrix of the curvature's vectors."""
+        """The Gram matrix ``V^T V``, where the curvature is ``V V^T``."""
         return self.mixed(self.mixed(_gram(self.anchors)).T)
 
     @cached_property
     def spectrum(self) -> tuple[Tensor, Tensor | None]:
-        """The Gram matrix's positive eigenvalues, and its eigenvectors unless it is diagonal."""
+        """The positive eigenvalues and the eigenvectors of ``V^T V``, for the curvature ``V V^T``.
+
+        The eigenvectors are None if that Gram matrix is known to be diagonal.
+        """
         return _spectrum(self.gram)
 
     def weigh(self, rows: Tensor, factors: Tensor) -> Tensor:
@@ -246,7 +256,11 @@ class KernelPosterior(ReducedPosterior):
         return jacobian.double().gram_by_position() / self.prior
 
     def solved(self, products: Tensor) -> Tensor:
-        """Map inner products ``(n, M)`` with the anchors to a root of the explained covariance."""
+        """Return a root of the covariance that the data remove from some outputs' prior one.
+
+        ``products`` ``(n, M)`` are the inner products of those ``n`` outputs' gradients with the
+        ``M`` stored training gradients.
+        """
         mixed = self.curvature.mixed(products)
         root = torch.linalg.solve_triangular(self.factor.mT, mixed, upper=True, left=False)
         return root * self.prior.rsqrt()

@@ -1,7 +1,7 @@
 """One Kronecker product ``G (x) A`` per weight tensor, and one exact block per vector.
 
-A layer that acts on each output position alone gets the usual KFAC factors: ``G`` sums the outer
-products of its output gradients, and ``A`` averages those of its inputs. Any other weight (a
+A layer that acts on each row, pixel or time step alone gets the usual KFAC factors: ``G`` sums the
+outer products of its output gradients, and ``A`` averages those of its inputs. Any other weight (a
 convolution, a recurrent or a tied weight) has a per-row gradient matrix ``J``, and gets
 ``G = sum J J^T`` and ``A = sum J^T J / sum |J|^2``, which keep both partial traces of its block.
 
@@ -34,7 +34,8 @@ _REMEDY = 'Use hessian_structure="diag", or freeze the widest layers.'
 def rotated(matrices: Tensor, right: Tensor) -> Tensor:
     """Multiply ``matrices`` ``(..., O, I)`` by an input factor's eigenvectors ``right`` ``(I, I)``.
 
-    If ``right`` is ``(K, I, I)``, with one matrix per target, row ``u K + k`` takes ``right[k]``.
+    The factor is the Kronecker factor for the ``I`` inputs of a layer with ``O`` outputs. If
+    ``right`` is ``(K, I, I)``, with one matrix per target, row ``u K + k`` takes ``right[k]``.
     """
     if right.ndim == 2:
         return matrices @ right
@@ -43,9 +44,11 @@ def rotated(matrices: Tensor, right: Tensor) -> Tensor:
 
 
 def unit_variances(inputs: Tensor, right: Tensor, variance: Tensor) -> Tensor:
-    """Return the variances ``(N, O)`` of a layer's outputs, in the output factor's eigenbasis.
+    """Return the posterior variances ``(N, O)`` of a layer's ``O`` outputs, under KFAC.
 
-    ``inputs`` is ``(N, I)``. ``right`` and ``variance`` are as in ``_Eigenbasis``.
+    The outputs are taken in the eigenbasis of the output factor. ``inputs`` is ``(N, I)``.
+    ``right`` has the input factor's eigenvectors, ``(I, I)`` or one such matrix per target, and
+    ``variance`` ``(O, I)`` has the weights' variances in the Kronecker eigenbasis.
     """
     squares = (inputs @ right).square()
     if right.ndim == 2:
@@ -57,7 +60,8 @@ def unit_variances(inputs: Tensor, right: Tensor, variance: Tensor) -> Tensor:
 class _Eigenbasis(NamedTuple):
     """One parameter tensor's posterior, which is diagonal in a Kronecker eigenbasis.
 
-    ``left`` ``(O, O)`` has the eigenvectors of ``G``, and ``right`` ``(I, I)`` those of ``A``, or
+    For a layer with ``O`` outputs and ``I`` inputs, ``left`` ``(O, O)`` has the eigenvectors of
+    KFAC's output-gradient factor, and ``right`` ``(I, I)`` those of its input factor, or
     ``(K, I, I)`` with one set for each target. ``variance`` ``(O, I)`` is the diagonal.
     """
 
@@ -75,7 +79,11 @@ class _Eigenbasis(NamedTuple):
         return rotated(self.left @ matrices, self.right.mT).flatten(-2).to(noise.dtype)
 
     def root(self, block: Block, by_target: bool) -> Tensor:
-        """Return this parameter's columns of a ``Root``, for its ``block`` of a Jacobian."""
+        """Return this parameter tensor's columns of a root of the covariance ``J Sigma J^T``.
+
+        ``block`` is its part of the Jacobian ``J``. If ``by_target``, the block holds only each
+        target's own output units.
+        """
         grads, inputs = block
         if inputs is None and self.variance.shape[1] > 1:
             return self.whiten(grads)
@@ -95,10 +103,11 @@ class _Eigenbasis(NamedTuple):
 
 
 def _spectra_by_target(left: Tensor, right: Tensor) -> list[tuple[Tensor, Tensor]]:
-    """Return the eigenvalues and eigenvectors of ``G`` and of one ``A`` per target.
+    """Return the eigenvalues and eigenvectors of KFAC factors with one input factor per target.
 
-    ``left`` is ``G``, which is block-diagonal by target. Each block is decomposed alone, so that
-    eigenvector ``u K + k`` belongs to target ``k``. ``right`` is ``(K, I, I)``.
+    ``left`` is the output-gradient factor, which is block-diagonal by target. Each block is
+    decomposed alone, so that eigenvector ``u K + k`` belongs to target ``k``. ``right`` stacks the
+    ``K`` input factors.
     """
     values = torch.empty_like(left[0])
     vectors = torch.zeros_like(left)
@@ -132,9 +141,9 @@ class KronPosterior(Posterior):
 class KronCurvature(Curvature):
     """A Kronecker-factored curvature (KFAC).
 
-    ``sums`` holds three tensors for each parameter in turn: ``G``, and the sum and the divisor
-    whose ratio is ``A``. With ``damping``, the root of the prior precision is added to each factor,
-    instead of the prior precision to their product.
+    ``sums`` holds three tensors for each parameter in turn: the output-gradient factor ``G``, and
+    the sum and the divisor whose ratio is the input factor ``A``. With ``damping``, the root of the
+    prior precision is added to each factor, instead of the prior precision to their product.
     """
 
     def __init__(
@@ -201,9 +210,11 @@ class KronCurvature(Curvature):
         return len(self.shapes[index]) > 1
 
     def _include(self, index: int, more: Factors, traces: bool) -> None:
-        """Add ``more`` to the sums of parameter ``index``, converting both to a common form.
+        """Add the Kronecker sums ``more`` to those of parameter ``index``, in a common form.
 
-        ``traces`` says whether ``more`` is in the partial-trace form.
+        ``traces`` says whether ``more`` holds the two partial traces of the parameter's curvature
+        block, instead of the usual KFAC factors. Where the two forms meet, both become partial
+        traces.
         """
         current = Factors._make(self._sums[3 * index : 3 * index + 3])
         if not self._is_matrix(index):
@@ -220,7 +231,11 @@ class KronCurvature(Curvature):
         return list(map(Factors, self.sums[0::3], self.sums[1::3], self.sums[2::3]))
 
     def layout(self) -> SumsForm:
-        """Return each parameter's number of input factors, or 0 for the partial-trace form."""
+        """Return a key for how each parameter's Kronecker factors are stored.
+
+        An entry is the number of input factors, 1 or one per target. It is 0 if the factors are the
+        partial traces of the parameter's curvature block, instead of the usual KFAC sums.
+        """
         forms = []
         for index, factors in enumerate(self._parameters()):
             if self._is_matrix(index) and factors.holds_traces():
@@ -251,7 +266,10 @@ class KronCurvature(Curvature):
             self._include(index, factors, traces=not targets)
 
     def factors(self) -> list[tuple[Tensor, Tensor]]:
-        """Return ``(G, A)`` for each parameter. ``A`` is ``[[1]]`` for a vector."""
+        """Return each parameter's KFAC factors: that of the output gradients, then of the inputs.
+
+        The input factor of a vector, such as a bias, is ``[[1]]``.
+        """
         pairs = []
         for sums in self._parameters():
             if sums.targets > 1:
@@ -266,7 +284,7 @@ class KronCurvature(Curvature):
 
     @cached_property
     def spectra(self) -> list[list[tuple[Tensor, Tensor]]]:
-        """For each parameter, the eigenvalues and eigenvectors of ``G`` and then of ``A``."""
+        """For each parameter, the eigendecompositions of its output and its input factor."""
         spectra: list[list[tuple[Tensor, Tensor]]] = []
         previous = None
         for left, right in self.factors():
@@ -281,7 +299,7 @@ class KronCurvature(Curvature):
         return spectra
 
     def _precisions(self, prior: Tensor, scale: float) -> Iterator[Tensor]:
-        """Yield the eigenvalues ``(O, I)`` of each parameter's posterior precision."""
+        """Yield the eigenvalues ``(outputs, inputs)`` of each parameter's posterior precision."""
         prior = prior.expand(self.size)
         starts = accumulate(self.sizes, initial=0)
         for ((left, _), (right, _)), shape, start in zip(self.spectra, self.shapes, starts):

@@ -1,4 +1,4 @@
-"""The running float64 sums behind Kronecker factors, in each of their two forms."""
+"""The running float64 sums behind Kronecker factors: the usual KFAC sums, or partial traces."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,8 +17,9 @@ def _zeros(device: torch.device, *shape: int) -> Tensor:
 class Factors(NamedTuple):
     """The sums for one parameter's curvature block, ``left (x) right / divisor``.
 
-    ``left`` is ``(O, O)``, ``right`` is ``(I, I)`` and ``divisor`` is a scalar. If each target has
-    an input factor of its own, the last two are ``(K, I, I)`` and ``(K,)``.
+    For a layer with ``O`` outputs and ``I`` inputs, the Kronecker factor ``left`` is ``(O, O)``,
+    ``right`` is ``(I, I)`` and ``divisor`` is a scalar. If each target has an input factor of its
+    own, the last two are ``(K, I, I)`` and ``(K,)``.
     """
 
     left: Tensor
@@ -27,7 +28,7 @@ class Factors(NamedTuple):
 
     @property
     def targets(self) -> int:
-        """The number of input factors."""
+        """The number of Kronecker factors for the layer's inputs: 1, or one per target."""
         return self.divisor.numel()
 
     def for_targets(self, targets: int) -> "Factors":
@@ -39,24 +40,28 @@ class Factors(NamedTuple):
         return Factors(self.left, self.right.repeat(targets, 1, 1), self.divisor.repeat(targets))
 
     def holds_traces(self) -> bool:
-        """Whether these are partial traces, for which ``tr left = tr right = divisor > 0``."""
+        """Whether the two Kronecker factors are the partial traces of the block they represent.
+
+        In that case ``tr left = tr right = divisor > 0``.
+        """
         if self.targets > 1:
             return False
         traces = torch.stack([self.left.trace(), self.right.trace()])
         return bool(((traces - self.divisor).abs() < 1e-10 * self.divisor).all())
 
     def as_traces(self) -> "Factors":
-        """Return the same block in the partial-trace form."""
+        """Return the same Kronecker product, with its two partial traces as its factors."""
         left, right, divisor = self.for_targets(1)
         right = right / divisor.clamp(min=1e-300)
         return Factors(left * right.trace(), right * left.trace(), left.trace() * right.trace())
 
 
 def layer_counts(layer: Jacobian, weight: Tensor) -> Tensor:
-    """Return how often each position counts in a layer, given the labels' ``weight`` ``(N, K)``.
+    """Return each row's weight in a layer's KFAC input factor, from the labels' ``weight``.
 
-    That is ``(N, K)`` if the weights differ and unit ``u K + k`` moves target ``k`` alone, as in a
-    head. Otherwise it is ``(N, 1)``: the largest weight of the targets that the layer moves.
+    ``weight`` is ``(N, K)``. So is the result if the targets' weights differ and output unit
+    ``u K + k`` moves target ``k`` alone, as in a head. Otherwise it is ``(N, 1)``: the largest
+    weight of the targets that the layer moves.
     """
     grads = layer.blocks[0].grads
     targets = weight.shape[1]
@@ -76,7 +81,7 @@ class OuterSums:
     """The KFAC sums of one layer, over its output gradients ``g`` and its inputs ``a``.
 
     ``left`` is ``sum g g^T`` ``(O, O)``, and ``rights`` has ``sum a a^T`` for each parameter and
-    target. ``sides`` lists each parameter's ``(O, I)``.
+    target. ``sides`` lists each parameter's numbers of outputs and inputs, ``(O, I)``.
     """
 
     def __init__(
@@ -87,7 +92,10 @@ class OuterSums:
         self.count = _zeros(device, targets)
 
     def add(self, layer: Jacobian, counts: Tensor | None) -> None:
-        """Add one layer's Jacobian. ``counts``, from ``layer_counts``, weights the inputs."""
+        """Add the outer products of one ``layer``'s output gradients and inputs to the KFAC sums.
+
+        ``counts``, ``(N, 1)`` or ``(N, K)``, weights each row's inputs, and None weights all by 1.
+        """
         grads = layer.blocks[0].grads
         if layer.by_target:
             grads = grads.double()
@@ -121,7 +129,8 @@ class OuterSums:
 class TraceSums:
     """The partial traces of one weight's curvature block, summed over gradient matrices ``J``.
 
-    ``left`` is ``sum J J^T`` ``(O, O)``, and ``right`` is ``sum J^T J`` ``(I, I)``.
+    Each ``J`` has the weight's shape, ``O`` outputs by ``I`` inputs. ``left`` is ``sum J J^T``
+    ``(O, O)``, and ``right`` is ``sum J^T J`` ``(I, I)``.
     """
 
     def __init__(self, sides: tuple[int, int], device: torch.device) -> None:
@@ -130,7 +139,7 @@ class TraceSums:
         self.right = _zeros(device, inputs, inputs)
 
     def add(self, grads: Tensor) -> None:
-        """Add flat gradients ``(..., O I)``."""
+        """Add a weight matrix's flattened gradients ``(..., outputs * inputs)`` to both sums."""
         matrices = grads.double().reshape(-1, len(self.left), len(self.right))
         for total, stacked in (self.left, matrices.mT), (self.right, matrices):
             rows = stacked.flatten(0, 1)

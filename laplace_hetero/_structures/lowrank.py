@@ -41,7 +41,7 @@ class LowRankPosterior(Posterior):
         self.shrink = kept - 1
 
     def _contract(self, rows: Tensor) -> Tensor:
-        """Multiply ``rows`` by ``I + basis diag(kept - 1) basis^T``."""
+        """Shrink ``rows`` along each orthonormal column of ``basis`` by its factor in ``kept``."""
         if len(self.kept) == len(self.basis):  # A complete basis needs no subtraction.
             return (rows @ self.basis * self.kept) @ self.basis.T
         return rows + (rows @ self.basis * self.shrink) @ self.basis.T
@@ -56,9 +56,10 @@ class LowRankPosterior(Posterior):
 class LowRankCurvature(Curvature):
     """A Nystrom sketch of the curvature.
 
-    ``sums`` holds one tensor, ``H Omega``, and ``basis`` is ``Omega``, or None for the identity.
-    ``rank=0`` keeps the whole sketch, and lets each posterior take the eigenpairs that matter.
-    ``rank=None`` does the same, but raises for a sketch that is too small instead of warning.
+    ``sums`` holds one tensor, the curvature times fixed random orthonormal columns ``Omega``, and
+    ``basis`` is ``Omega``, or None for the identity. ``rank=0`` keeps the whole sketch, and lets
+    each posterior take the eigenpairs that matter. ``rank=None`` does the same, but raises for a
+    sketch that is too small instead of warning.
     """
 
     def __init__(
@@ -101,7 +102,7 @@ class LowRankCurvature(Curvature):
 
     @cached_property
     def _spectrum(self) -> tuple[Tensor, Tensor]:
-        """The ``rank`` leading eigenvectors, and all of the sketch's eigenvalues."""
+        """The ``rank`` leading eigenvectors of the Nystrom sketch, and all its eigenvalues."""
         sketch = self.sums[0]
         if self.basis is None:
             values, vectors = graded_eigh(sketch)
@@ -118,7 +119,7 @@ class LowRankCurvature(Curvature):
         return self._spectrum[0], self._spectrum[1][: self.rank]
 
     def _check_rank(self, prior: Tensor, scale: float) -> None:
-        """Warn or raise if directions that the data constrain are left at the prior."""
+        """Warn or raise if the rank is so low that it drops eigenvalues that outweigh the prior."""
         values = self._spectrum[1]
         needed = int((scale * values > prior.min()).sum())
         # A sketch understates the second half of its eigenvalues.
@@ -137,7 +138,7 @@ class LowRankCurvature(Curvature):
             warnings.warn(message, CalibrationWarning, stacklevel=2)
 
     def _relative_root(self, prior: Tensor, scale: float) -> Tensor:
-        """Return a root ``(P, rank)`` of ``scale * H``, whitened by the prior."""
+        """Return a root ``(P, rank)`` of ``scale`` times the curvature, whitened by the prior."""
         vectors, values = self.eigenpairs
         return vectors * (scale * values).sqrt() * prior.rsqrt().unsqueeze(-1)
 

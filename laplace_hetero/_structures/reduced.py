@@ -12,9 +12,10 @@ from .base import Posterior, Root
 
 
 class ReducedPosterior(Posterior):
-    """A posterior with ``J Sigma J^T = before - explained explained^T``.
+    """A posterior whose output covariance is an earlier one minus what observations explain.
 
-    This form needs no dense Jacobian.
+    That is ``J Sigma J^T = before - explained explained^T``, where the two methods of those names
+    give the terms. This form needs no dense Jacobian ``J``.
     """
 
     # About how many numbers `explained` holds for each vector.
@@ -22,11 +23,18 @@ class ReducedPosterior(Posterior):
 
     @abstractmethod
     def before(self, jacobian: Jacobian) -> Tensor:
-        """Return the covariance within each position before the observations, ``(N, R K, R K)``."""
+        """Return each row's output covariance before conditioning on the observations.
+
+        It is ``(N, R K, R K)``, for a ``jacobian`` with ``R`` backward passes per row and target.
+        """
 
     @abstractmethod
     def explained(self, jacobian: Jacobian) -> Tensor:
-        """Return a float64 root ``(N, R, K, M)`` of the covariance that the observations remove."""
+        """Return a float64 root of the output covariance that the observations remove.
+
+        It is ``(N, R, K, columns)``, for a ``jacobian`` with ``R`` backward passes per row and
+        target.
+        """
 
     def roots(self, jacobian: Jacobian) -> Iterator[Root]:
         for chunk in jacobian.chunks(self.cost + jacobian.units * jacobian.groups):
@@ -76,7 +84,11 @@ class ConditionedPosterior(ReducedPosterior):
         self.cost = len(singular)
 
     def _contract(self, rows: Tensor) -> Tensor:
-        """Multiply whitened ``rows`` by the symmetric root of ``(I + vectors^T vectors)^-1``."""
+        """Multiply whitened ``rows`` by the symmetric root of ``(I + vectors^T vectors)^-1``.
+
+        ``vectors`` are the new observations' whitened gradients, so that inverse is the conditioned
+        covariance in coordinates where the earlier posterior is a standard normal.
+        """
         wide = rows.double()
         return (wide + (wide @ self.basis * (self.kept - 1)) @ self.basis.T).to(rows.dtype)
 

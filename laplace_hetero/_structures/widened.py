@@ -12,7 +12,8 @@ from .base import Posterior, Root
 class WidenedPosterior(Posterior):
     """A posterior with the covariance of ``base`` plus ``offset offset^T``.
 
-    Its root has one more column than that of ``base``, so ``colour`` takes noise ``(S, P + 1)``.
+    Its covariance root has one more column than that of ``base``, so ``colour``, which turns
+    standard normal noise into draws, takes noise ``(S, P + 1)``.
     """
 
     def __init__(self, base: Posterior, offset: Tensor) -> None:
