@@ -17,12 +17,13 @@ _ROWS = 4096
 
 
 def hide_rounding(positions: Positions, network: Network) -> None:
-    """Jitter half-precision outputs among the covariates, in place, by twice their spacing.
+    """Jitter a network's half-precision outputs among the noise model's inputs, in place.
 
-    Otherwise the noise model could learn each output's rounding error. The spacing between the
-    outputs' possible values is estimated from rows that have different features and the same
-    output. It is capped at the relative spacing of bfloat16. Only the fit sees the jitter;
-    predictions do not.
+    The jitter's standard deviation is twice the outputs' spacing. Without it, the noise model could
+    learn each output's rounding error. The spacing between the outputs' possible values is
+    estimated from rows that have different features and the same output. It is capped at the
+    relative spacing of bfloat16. Only the noise model's training sees the jitter; predictions do
+    not.
     """
     means = positions.means[..., 0]
     rows = subsample(torch.arange(len(means), device=means.device), _ROWS)

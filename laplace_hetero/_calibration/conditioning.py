@@ -14,10 +14,11 @@ from .screening import warn_of_far_labels
 def conditioned(networks: NetworkAverage, batch: Batch) -> NetworkAverage:
     """Return the networks with their posteriors conditioned on a batch, less its gross errors.
 
-    Epistemic variance that the posterior does not span (the remainder, and any known error of the
-    mean) counts as noise of the new rows, and conditioning does not shrink it. If the calibrated
-    factor on the posterior's variance exceeds 1, the new rows' noise is multiplied by it too, since
-    that is how the scaled posterior counts the training rows.
+    Epistemic variance that the posterior does not span (the share of the fitted residual spread
+    that is not label noise, and any estimated bias of the mean) counts as noise of the new rows,
+    and conditioning does not shrink it. If the calibrated factor on the posterior's variance
+    exceeds 1, the new rows' noise is multiplied by it too, since that is how the scaled posterior
+    counts the training rows.
     """
     first, *others = networks.members
     linearized = [first.gradients(batch.x, networks.noise and networks.noise.read)]

@@ -4,7 +4,7 @@ The training residuals are regressed on the mean's Jacobian, with weights, withi
 sample of the Jacobian's rows. Ridge penalties over twelve decades are averaged by how well they
 predict the validation rows. The step either refits the mean or estimates the mean's error.
 
-``L`` counts the penalties.
+In shapes, ``L`` counts the penalties.
 """
 
 from collections.abc import Callable
@@ -27,11 +27,12 @@ _RIDGES = torch.arange(-11, 1.1, 0.5, dtype=torch.float64, device="cpu")
 
 
 class Correction(NamedTuple):
-    """A ``step`` ``(P,)`` in the weights, and the ``residuals`` ``(N, K)`` after that step.
+    """A ridge-regression ``step`` ``(P,)`` in the weights, and the ``residuals`` ``(N, K)`` left.
 
-    A training value has its leave-one-out residual ``r / (1 - h)``, for the leverage ``h``.
-    Held-out values only weigh the penalties and never enter the regression, since they may share
-    their noise with each other.
+    The step moves the linearized network towards its optimum. A training label has its
+    leave-one-out residual ``r / (1 - h)``, for the leverage ``h``. Held-out labels only weigh the
+    candidate ridge penalties and never enter the regression, since they may share their noise with
+    each other.
     """
 
     step: Tensor
@@ -44,7 +45,7 @@ def _coordinates(
     """Return maps from Jacobians to orthonormal coordinates, and from coordinates to weights.
 
     The coordinates span at most about ``size`` dimensions: all the weights if there are so few, and
-    otherwise the Jacobian's rows at a subsample of the positions.
+    otherwise the Jacobian's rows (the gradients) at a subsample of the data.
     """
     positions, _, targets = jacobian.shape
     device = jacobian.blocks[0].grads.device
@@ -80,7 +81,7 @@ def correct_mean(
     Parameters
     ----------
     jacobian : Jacobian
-        The Jacobian of the mean, with ``R = 1``.
+        The Jacobian of the predicted mean in the weights, with one gradient for each label.
     residuals, precision, weight : Tensor
         Each label's residual, the inverse variance of its noise, and its weight, ``(N, K)`` in
         float64.

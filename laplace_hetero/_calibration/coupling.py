@@ -4,10 +4,11 @@ The copula's correlation is the one that gives the draws the correlation of the 
 standardized errors, after that has been shrunk towards its mean. The Hermite expansion of each
 target's quantile function translates between the two correlations.
 
-Over positions, the errors are taken to the frequency domain by a Hartley transform, and each *band*
-(an octave of frequencies along each axis) gets a covariance between the targets. Scattered gaps in
-the labels turn some of the power into white noise, which is corrected for. Where errors cancel in
-sums by more than the copula explains, the bands concerned are damped.
+Over positions (the output's pixels or time steps), the errors are taken to the frequency domain by
+a Hartley transform, and each *band* (an octave of frequencies along each axis) gets a covariance
+between the targets. Scattered gaps in the labels turn some of the power into white noise, which is
+corrected for. Where errors cancel in sums by more than the copula explains, the bands concerned are
+damped.
 """
 
 import math
@@ -56,7 +57,10 @@ class LabelledPrediction(NamedTuple):
 def _labelled(
     noise: NoiseModel, parts: tuple[Tensor, ...], y: Tensor, weight: Tensor
 ) -> LabelledPrediction:
-    """Pair labels with the prediction for ``parts``, which ``NetworkAverage.marginals`` gives."""
+    """Pair the labels ``y`` with the predictive distribution that the ``noise`` model gives.
+
+    ``parts`` are the networks' mean, the noise model's parameters and the mean's variance.
+    """
     center, parameters, variance = parts
     distribution = noise.distribution_of(center, parameters, variance, Layout())
     mean, aleatoric, epistemic, *_ = noise.split(center, parameters, variance)
@@ -69,7 +73,8 @@ def _labelled(
 def _hermite_coefficients(rows: LabelledPrediction) -> Tensor:
     """Return the Hermite coefficients ``(H, K)`` of each target's standardized quantile function.
 
-    They are root mean squares over a subsample of the rows, and their squares sum to 1.
+    ``H`` counts the orders of the expansion, in the normal score. The coefficients are root mean
+    squares over a subsample of the rows, and their squares sum to 1.
     """
     some = subsample(torch.arange(len(rows.y), device=rows.y.device), 2**12 // rows.y.shape[1] + 8)
     distribution = rows.distribution.rearranged(lambda part: part[..., some, :])
@@ -82,11 +87,11 @@ def _hermite_coefficients(rows: LabelledPrediction) -> Tensor:
 def fit_coupling(
     source: Source, sample: Sample, networks: NetworkAverage, residuals: Tensor, variance: Tensor
 ) -> Coupling:
-    """Return the copula of the targets, and of the positions if the output has any.
+    """Fit the Gaussian copula of a row's errors, over its targets and any pixels or time steps.
 
-    ``residuals`` and ``variance`` ``(N, K)`` are the errors of the networks' mean on the sample,
-    and its calibrated variance. Beyond ``MOST_TARGETS`` targets, the correlation is kept as
-    low-rank factors, and positions are not coupled.
+    ``residuals`` and ``variance`` ``(N, K)`` are the errors of the networks' mean on the rows in
+    ``sample``, and that mean's calibrated variance. Beyond ``MOST_TARGETS`` targets, the
+    correlation is kept as low-rank factors, and pixels or time steps are not coupled.
     """
     noise = networks.noise
     axes = sample.network.readout.axes
@@ -123,7 +128,10 @@ def fit_coupling(
 def _whole_rows(
     source: Source, networks: NetworkAverage, noise: NoiseModel
 ) -> Iterator[LabelledPrediction]:
-    """Yield predictions of whole validation rows, until there are 50 rows and a million values."""
+    """Yield predictions of whole validation rows, until there are 50 rows and a million values.
+
+    A whole row has all its pixels or time steps, which their correlation is estimated from.
+    """
     network = networks.network
     rows = 0
     values = 0
@@ -147,9 +155,11 @@ def _coefficients(
 ) -> Iterable[tuple[int, Tensor]]:
     """Yield each frequency band's index, and the standardized errors' Hartley coefficients in it.
 
-    The coefficients are ``(n, K)``. ``counts`` has the number of bands along each axis of
-    positions. The constant coefficient stands for the row's sum, and the others are of the
-    deviations from it. A target for which a row has no label gets NaN.
+    The transform, a real-valued Fourier transform, runs over each row's pixels or time steps.
+    ``counts`` has the number of bands (octaves) along each of those axes. A band's ``n``
+    coefficients, from all the rows, are ``(n, K)``. The constant coefficient stands for the sum of
+    the row's errors, and the others transform the deviations from their average. A target for which
+    a row has no label gets NaN.
     """
     axes = len(counts)
     sizes = errors.shape[1:-1]
@@ -169,7 +179,9 @@ def _coefficients(
 def _by_band(fields: Iterable[tuple[Tensor, Tensor, Tensor]], counts: torch.Size) -> list[Tensor]:
     """Return the errors' Hartley coefficients ``(n, K)`` in each band of frequencies.
 
-    ``fields`` has batches of ``(errors, std, known)``.
+    The transform, a real-valued Fourier transform, runs over each row's pixels or time steps, and
+    ``counts`` has the number of bands along each of those axes. ``fields`` has batches of errors,
+    their predicted standard deviations, and masks of the labelled values.
     """
     found: list[list[Tensor]] = [[] for _ in range(counts.numel())]
     for errors, std, known in fields:
@@ -189,7 +201,8 @@ def _by_band(fields: Iterable[tuple[Tensor, Tensor, Tensor]], counts: torch.Size
 def _interval_std(values: Tensor) -> Tensor:
     """Return a robust standard deviation ``(K,)`` of zero-mean ``values`` ``(n, K)``.
 
-    A Gaussian with that deviation has the same central interval at ``_LEVEL`` as the values.
+    A Gaussian with that deviation has the same central interval of probability ``_LEVEL`` as the
+    values.
     """
     reach = GAUSSIAN.icdf(values.new_tensor((1 + _LEVEL) / 2))
     size = values.abs().nanquantile(_LEVEL, 0, interpolation="higher") / reach
@@ -197,9 +210,10 @@ def _interval_std(values: Tensor) -> Tensor:
 
 
 def _neighbour_probability(batches: list[LabelledPrediction]) -> Tensor:
-    """Return the probability ``(K,)`` that the neighbour of a labelled position has a label too.
+    """Return the probability ``(K,)`` that a labelled pixel or time step has a labelled neighbour.
 
-    It is near 1 if labels are missing only as padding. For scattered labels it is their share.
+    It is near 1 if labels are missing only as padding. For scattered labels it is the share of the
+    values that have a label.
     """
     pairs = total = torch.full_like(batches[0].y.flatten(0, -2)[0], 1e-9)
     for batch in batches:
@@ -213,7 +227,12 @@ def _neighbour_probability(batches: list[LabelledPrediction]) -> Tensor:
 def _band_covariances(
     batches: list[LabelledPrediction], hermite: Tensor, attenuation: Tensor
 ) -> Tensor:
-    """Return the covariance ``(..., K, K)`` of the targets' normal scores, by frequency band."""
+    """Return the covariance ``(..., K, K)`` of the targets' normal scores, by frequency band.
+
+    The bands are octaves of frequency over a row's pixels or time steps. ``hermite`` expands each
+    target's quantile function, and ``attenuation`` is the factor by which that function weakens a
+    correlation. Both serve to turn the errors' covariance into that of their normal scores.
+    """
     shapes = [batch.y.shape[1:-1] for batch in batches]
     counts = torch.Size(max(2, 1 + int(math.log2(max(lengths)))) for lengths in zip(*shapes))
     fields = ((batch.y - batch.mean, batch.std, batch.known) for batch in batches)
@@ -237,7 +256,8 @@ def _band_covariances(
 def _damping(batches: list[LabelledPrediction], coupling: Coupling) -> Tensor | None:
     """Return factors ``(..., K)`` that shrink the frequency bands in which draws vary too much.
 
-    A factor is the ratio of the observed errors' size to that of the copula's draws, or 1 if the
+    The frequencies are over a row's pixels or time steps. A band's factor is the ratio of the
+    observed errors' size to the size of errors drawn from the copula ``coupling``, or 1 if the
     ratio is at least ``_MOST_DAMPING``. The result is None if no band is damped.
     """
     assert coupling.bands is not None

@@ -1,4 +1,4 @@
-"""The default choice of covered weights, curvature structure and readout for a trained network.
+"""The default choice of a posterior's weights and curvature, and of the noise model's inputs.
 
 The posterior covers the Linear layers of a multilayer perceptron with at most two million weights
 and 16 targets, all the weights of a model that has no Linear layer or convolution, and otherwise
@@ -48,7 +48,7 @@ _MOST_FOR_KERNEL = 1500
 
 @dataclass(frozen=True)
 class Request:
-    """The arguments of ``add_error_bars`` that the steps consult. None asks for the default.
+    """The arguments of ``add_error_bars`` that its steps consult. None asks for the default.
 
     ``subset`` is ``subset_of_weights``, ``structure`` is ``hessian_structure``, ``output_key`` is
     ``dict_key_output``, and ``options`` holds the further arguments of ``Laplace(...)``.
@@ -67,16 +67,19 @@ class Request:
 
     @property
     def level_from_kernel(self) -> bool:
-        """Whether the gradient kernel sets the overall size of the posterior's variance.
+        """Whether the posterior's variance is rescaled to that of a GP on the network's gradients.
 
-        It does if there are training rows, and the user chose no subset of the weights or prior
-        precision.
+        The Gaussian process (GP) uses the gradients in all the weights. The rescaling happens if
+        there are training rows, and the user chose no subset of the weights or prior precision.
         """
         free = self.subset in (None, "all") and "prior_precision" not in self.options
         return free and self.has_training_rows
 
     def checked(self) -> "Request":
-        """Refuse unknown or conflicting ``options``, and fill in the subset that they imply."""
+        """Refuse unknown or conflicting Laplace ``options``, and fill in the subset of weights.
+
+        An option may imply that subset, as ``last_layer_name`` implies ``"last_layer"``.
+        """
         unknown = sorted({*self.options} - OPTIONS)
         if unknown:
             raise TypeError(f"`add_error_bars` has no use for the arguments {unknown}. Omit them.")
@@ -103,7 +106,8 @@ class Choice(NamedTuple):
     """The weights that one network's posterior covers, and the ``tracer`` of their Jacobians.
 
     ``trained`` names all the model's trained parameters, and ``last_layers`` the modules that give
-    its output. The gradient kernel needs both, whatever the ``subset`` is.
+    its output. The kernel of the gradients in all the weights, which scales the posterior, needs
+    both, whatever the ``subset`` is.
     """
 
     subset: Subset
@@ -115,11 +119,12 @@ class Choice(NamedTuple):
 def _dense_layers(
     module: nn.Module, trained: list[str], seen: LayerTrace, layout: Layout
 ) -> list[str]:
-    """Return the parameter names of the Linear layers if all are cheap to cover, and else no names.
+    """Return the Linear layers' parameter names if a posterior over all is cheap, else no names.
 
-    They are cheap if they are few and training moved no other matrix. The scales of normalization
-    layers add little, and are left out. Adapters with frozen layers between them are not cheap,
-    since they would take a backward pass through all of those layers.
+    That posterior is cheap if the layers' weights and the targets are few, and training moved no
+    other matrix. The scales of normalization layers add little, and are left out. Adapters with
+    frozen layers between them are not cheap, since they would take a backward pass through all of
+    those layers.
     """
     owners = {name: module.get_submodule(name.rpartition(".")[0]) for name in trained}
     names = [name for name, layer in owners.items() if feature_axis(layer) == -1]
@@ -142,7 +147,7 @@ def choose_network(
     request: Request,
     with_readout: bool,
 ) -> Choice:
-    """Choose the weights to cover in ``module``, which is the private copy of the user's ``model``.
+    """Choose the weights of ``module``, a copy of the user's ``model``, that get a posterior.
 
     ``opened`` gives a few example rows. With ``with_readout``, the features that the noise model
     reads are chosen too.
@@ -195,8 +200,8 @@ def _with_readout(
 
     If a last layer's outputs may be selected or summed on their way to the model's output, its
     features are read through the mean's gradient, which follows those operations. The norm of the
-    gradient is a feature too. Behind a multilayer perceptron whose hidden layers are covered, that
-    norm is used only with ``refit``.
+    mean's gradient in the weights is a feature too. Behind a multilayer perceptron whose hidden
+    layers are in the posterior, that norm is used only if the mean is to be refitted (``refit``).
     """
     calls = seen.calls
     whole = not network.batches.slices(x)
@@ -229,9 +234,10 @@ def _with_readout(
 def choose_approximation(
     request: Request, choice: Choice, targets: int, groups: int
 ) -> Approximation:
-    """Return the requested structure, or else the first of "full", "kron" and "diag" that suits.
+    """Return the Laplace approximation's settings, with a structure chosen for the curvature.
 
-    A full curvature must be affordable, in ``groups`` diagonal blocks. Kronecker factors must be
+    The structure is the requested one, or else the first of "full", "kron" and "diag" that suits. A
+    full curvature must be affordable, in ``groups`` diagonal blocks. Kronecker factors must be
     small enough, and need gradients that are outer products.
     """
     network = choice.tracer.network

@@ -1,13 +1,14 @@
-"""Distillation of the five fold networks into one small network, for quick predictions.
+"""Distillation of the noise model's five networks into a small one, for quick predictions.
 
-The small network keeps 8, 16, 32 or 64 of their 80 GELU units, chosen by forward selection, and is
-fitted by ridge regression on those units and on linear terms. It gives the whole mixture's log
-standard deviation and mean in place of the log scale and the shift, so the aleatoric and epistemic
-variances need none of the mixture's components.
+The five, one for each cross-validation fold, predict the parameters of a Gaussian mixture of the
+errors. The small network keeps 8, 16, 32 or 64 of their 80 GELU units, chosen by forward selection,
+and is fitted by ridge regression on those units and on linear terms. It gives the whole mixture's
+log standard deviation and mean in place of the log scale and the shift, so the aleatoric and
+epistemic variances need none of the mixture's components.
 
 The smallest network is taken whose Kullback-Leibler divergence from the five (by an upper bound) is
-under 0.01 nats for each target, in root mean square over up to 2,048 of the fit's positions. If
-there is none, or there are more than 16 targets, the five networks stay.
+under 0.01 nats for each target, in root mean square over up to 2,048 of the data points. If there
+is none, or there are more than 16 targets, the five networks stay.
 """
 
 import torch
@@ -32,13 +33,17 @@ _MOST_TARGETS = 16
 
 
 class DistilledMixture(MixtureModel):
-    """A mixture whose first two parameters give its overall standard deviation and mean.
+    """A model of the errors' Gaussian mixture, whose first two parameters set its std and mean.
 
+    Those two describe the whole mixture, so its moments need none of its components.
     ``mixture_shape.py`` calls this the form *by moments*.
     """
 
     def std_and_mean(self, variation: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the mixture's std and mean ``(..., K)``, without the labels' rounding noise."""
+        """Return the mixture's std and mean ``(..., K)``, without the labels' rounding noise.
+
+        ``variation`` is the input-dependent part of the mixture's parameters.
+        """
         return shape.std_and_mean(variation.movedim(-1, 0), self.bias_like(variation))
 
     def components(self, variation: Tensor, posterior: Tensor) -> Components:
@@ -102,7 +107,12 @@ def _divergence(model: MixtureModel, other: MixtureModel, rows: Tensor) -> Tenso
 
 
 def distilled(model: MixtureModel, covariates: Tensor) -> MixtureModel:
-    """Return the smallest distilled model that is accurate on these rows, or else ``model``."""
+    """Return the smallest distillation of ``model`` that is accurate, or else ``model`` itself.
+
+    ``model`` maps features to a Gaussian mixture of the errors. A distillation keeps only some of
+    its hidden units. It is accurate if its mixtures at the ``covariates`` are within ``_MOST_LOSS``
+    nats of the original's, in Kullback-Leibler divergence.
+    """
     targets, n_linear, _ = model.size_slopes.shape
     if targets > _MOST_TARGETS:
         return model

@@ -59,7 +59,7 @@ class ErrorBars(Stored):
 
     @property
     def subset_of_weights(self) -> str:
-        """The posterior's weights: ``"all"``, ``"last_layer"`` or ``"subnetwork"``."""
+        """The weights in the posterior: ``"all"``, ``"last_layer"`` or ``"subnetwork"``."""
         return self.fitted_model.fit.approximation.subset.name
 
     @property
@@ -111,8 +111,8 @@ class ErrorBars(Stored):
             variance are then flat.
         diagonal_output : bool
             Whether to return epistemic variances, shaped like the mean. Without this or ``joint``,
-            the result is the covariance between the targets, with the positions first and then
-            ``(K, K)``.
+            the result is the covariance between the targets, with the axes of rows and of any
+            pixels or time steps first, and then ``(K, K)``.
         """
         networks = self.networks
         layout = self._networks.network.layout
@@ -230,7 +230,7 @@ class ErrorBars(Stored):
         return type(self)(self.networks.to(like), novelty, self._sampled, self.enable_backprop)
 
     def _parts(self) -> dict[str, Any]:
-        """Return a copy of the state apart from the members' fits, as tensors and plain values."""
+        """Return a copy of the state other than the networks' Laplace fits, in storable form."""
         networks = self._networks
         novelty = self._novelty
         parts = {
@@ -313,7 +313,7 @@ class ErrorBars(Stored):
 
 
 def networks_in(model: Any) -> list[nn.Module]:
-    """Return the argument ``model`` as a list of networks, or refuse it."""
+    """Return ``model``, one module or several, as a list. Refuse any that has no parameters."""
     several = isinstance(model, list | tuple) or type(model) is nn.ModuleList
     models = list(model) if several else [model]
     if not models or not all(isinstance(m, nn.Module) and [*m.parameters()] for m in models):

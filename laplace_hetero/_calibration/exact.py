@@ -2,14 +2,16 @@
 
 Labels may pile up on a fixed value (a zero, a detection limit, a bound), or equal the network's
 output, as behind a closed ReLU. Each such *outcome* gets a probability that depends on the
-covariates, and the mixture is fitted to the other labels as if the outcomes were not there.
+network's features, and the errors' Gaussian mixture is fitted to the other labels as if the
+outcomes were not there.
 
 An exact value has at least eight labels and 1% of the labels. Unless it is a bound, it also has
 four times as many as all the values close to it. A constant target always counts. A target can have
-four exact values; other counts and rounded labels stay continuous.
+up to four exact values; other counts and rounded labels stay continuous.
 
-Five fold networks learn the logits by cross-entropy. A factor on the logits is then fitted on the
-held-out rows. The code calls the outcomes' probabilities *chances*, as stored fits do.
+Five small networks, one for each cross-validation fold, learn the logits by cross-entropy. A factor
+on the logits is then fitted on the held-out rows. The code calls the outcomes' probabilities
+*chances*, as stored fits do.
 """
 
 import math
@@ -63,7 +65,8 @@ def _peaks(column: Tensor, ends: Tensor) -> Tensor:
 def exact_values(y: Tensor, ends: Tensor | None = None) -> Tensor:
     """Return the values ``(A, K)`` at which labels ``(N, K)`` pile up, padded with NaN.
 
-    Missing labels are NaN too. ``ends`` ``(2, K)`` are the bounds of the targets' support.
+    ``A`` is the most such values that any target has. Missing labels are NaN too. ``ends``
+    ``(2, K)`` are the bounds of the targets' support.
     """
     if ends is None:
         ends = y[:0]
@@ -94,7 +97,8 @@ def predicted_exactly(
 class ExactValueModel(Regressor):
     """Maps features to ``A`` exact values' probabilities and their variances, ``(..., K, 2 A)``.
 
-    A probability is the average over the five fold networks, and its variance is their jackknife
+    An exact value is one that many labels equal, such as 0. Its probability is the average over
+    five small networks, one for each cross-validation fold, and its variance is their jackknife
     estimate. The networks share the ``bias`` of the logits, which the jackknife cannot see. So that
     bias's posterior variance, ``bias_variance``, is added by the delta method.
     """
@@ -112,10 +116,11 @@ class ExactValueModel(Regressor):
 
 
 def _losses(labels: Tensor, variation: Tensor, bias: Tensor) -> Tensor:
-    """Return each value's cross-entropy, for the logits ``variation + bias`` ``(A, ...)``.
+    """Return each label's cross-entropy over ``A`` point masses and a continuous class.
 
-    The ``labels`` ``(..., A)`` are one-hot. They are all 0 for a continuous label, whose logit is
-    fixed at 0.
+    The masses' logits ``(A, ...)`` are the input-dependent ``variation`` plus the constant
+    ``bias``, and the continuous class has the logit 0. ``labels`` ``(..., A)`` are one-hot, or all
+    0 for that class.
     """
     logits = variation + bias
     chosen = (logits.movedim(0, -1) * labels).sum(-1)
@@ -125,9 +130,10 @@ def _losses(labels: Tensor, variation: Tensor, bias: Tensor) -> Tensor:
 def _logit_factor(rows: Examples, logits: Tensor) -> Tensor:
     """Return the maximum-likelihood factor ``(K,)`` on the held-out logits: an inverse temperature.
 
-    Training stops short of certainty. If the inputs decide the outcome, the largest factor fits
-    best, and the probabilities become 0 and 1. So the factor is at most 1 plus the count of the
-    exact or of the continuous labels, whichever are fewer.
+    The logits say whether a label lies on a point mass, such as 0, and their training stops short
+    of certainty. If the inputs decide that outcome, the largest factor fits best, and the
+    probabilities become 0 and 1. So the factor is at most 1 plus the count of the labels on a mass
+    or of the other labels, whichever are fewer.
     """
     hits = rows.labels.sum(-1)
     logits = logits.double()
@@ -145,7 +151,7 @@ def fit_probabilities(errors: Errors, outcomes: Tensor) -> ExactValueModel:
     """Learn the probability that a label equals each of ``A`` exact values, such as 0.
 
     ``outcomes`` ``(N, K, A)`` marks the value that each label equals, if any. ``errors`` gives the
-    covariates, weights and folds. Its residuals are not used.
+    input features, the labels' weights and the cross-validation folds. Its residuals are not used.
     """
     errors = errors._replace(residuals=outcomes.any(-1).double())
     projection, rows = errors.examples(outcomes.float())

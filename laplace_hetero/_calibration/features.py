@@ -1,8 +1,9 @@
-"""The inputs of the small networks that learn the noise: a readout, standardized and reduced.
+"""The inputs of the small networks that learn the noise, standardized and reduced.
 
-The readout holds the inputs of several layers, the network's own outputs and the position. Each of
-these parts is reduced to its leading principal components. Up to four single columns that clearly
-correlate with the errors' size are added.
+They come from the *readout* of the user's network: the inputs of several of its layers, its
+outputs, and the location of the pixel or time step, if any. Each of these parts is reduced to its
+leading principal components. Up to four single columns that clearly correlate with the errors' size
+are added.
 
 The readout also holds *sizes*: the logarithms of each output's magnitude and of its gradient's
 norm. The noise's log scale is linear in them, which carries it over any number of decades.
@@ -25,17 +26,17 @@ _COMPONENTS = 32
 
 
 class Covariates(NamedTuple):
-    """The features that the noise may depend on, for ``N`` positions.
+    """The features that the noise may depend on, for ``N`` rows, pixels or time steps.
 
     Attributes
     ----------
     values : Tensor
-        ``(N, F)``.
+        ``(N, F)``, for ``F`` features.
     widths : list of int
         The number of columns in each part, such as a layer's features.
     size_columns : Tensor
-        ``(K, H)``: for each target, the columns that are logarithms of sizes, to which its noise
-        may be proportional.
+        ``(K, H)``: for each target, the ``H`` columns that hold the log magnitudes of its output
+        and gradient. Its noise may be proportional to those magnitudes.
     """
 
     values: Tensor
@@ -44,15 +45,16 @@ class Covariates(NamedTuple):
 
 
 class Projection(NamedTuple):
-    """The map from covariates to the noise networks' inputs: a clipping, and then an affine map.
+    """The map from ``F`` features to the noise networks' inputs: a clipping, then an affine map.
 
     Attributes
     ----------
     ends, center, basis : Tensor
         The clipping ``(2, F)``, and the map ``(covariates - center) @ basis`` to ``D`` components.
     size_columns, least_sizes, size_center : Tensor
-        ``(K, H)``: the columns of each target's log sizes, their lower limits and their means.
-        Sizes are clipped from below only, so that the noise can grow with them.
+        ``(K, H)``: the columns of each target's ``H`` log sizes (the magnitudes of its output and
+        gradient), their lower limits and their means. Sizes are clipped from below only, so that
+        the noise can grow with them.
     """
 
     ends: Tensor
@@ -63,12 +65,15 @@ class Projection(NamedTuple):
     size_center: Tensor
 
     def components(self, covariates: Tensor) -> Tensor:
-        """Return the reduced covariates ``(N, D)`` in float32."""
+        """Return the features, clipped and projected to ``D`` components, ``(N, D)`` in float32."""
         pieces = covariates.split(rows_per_chunk(covariates.shape[1]))
         return torch.cat([(p.clamp(*self.ends) - self.center) @ self.basis for p in pieces]).float()
 
     def sizes(self, covariates: Tensor) -> Tensor:
-        """Return the centred log sizes ``(N, K, H)`` of each target's output and gradient."""
+        """Return the ``H`` centred log magnitudes of each target's output and gradient.
+
+        They are columns of the features ``covariates``. The result is ``(N, K, H)``.
+        """
         sizes = covariates[:, self.size_columns].clamp(min=self.least_sizes)
         return (sizes - self.size_center).float()
 
@@ -91,8 +96,9 @@ def _basis(raw: Tensor, z: Tensor, generator: torch.Generator) -> Tensor:
 def _correlated_columns(z: Tensor, signal: Tensor) -> Tensor:
     """Return a matrix that selects up to four columns of ``z`` that correlate with the ``signal``.
 
-    A column's z-score must exceed the largest that so many unrelated columns would give, by about
-    1. Principal components would lose such a column among many others, as they do a rare flag.
+    The z-score of a column's correlation must exceed the largest that so many unrelated columns
+    would give, by about 1. Principal components would lose such a column among many others, as they
+    do a rare flag.
     """
     centred = signal - signal.mean()
     scores = (centred @ z).abs() / (centred.square() @ z.square()).sqrt().clamp(min=1e-30)
@@ -102,10 +108,10 @@ def _correlated_columns(z: Tensor, signal: Tensor) -> Tensor:
 
 
 def fit_projection(covariates: Covariates, weight: Tensor, signal: Tensor) -> Projection:
-    """Fit the standardization and reduction of the covariates, on rows that have a ``weight``.
+    """Fit the standardization and PCA of the noise model's inputs, on rows with a ``weight``.
 
-    ``signal`` ``(N,)`` is a proxy for what the networks are to learn, such as the errors' size.
-    Columns that correlate with it are kept beside the principal components.
+    ``signal`` ``(N,)`` is a proxy for what the noise networks are to learn, such as the errors'
+    size. Columns that correlate with it are kept beside the principal components.
     """
     values, widths, size_columns = covariates
     size_columns = size_columns.to(values.device)

@@ -6,7 +6,7 @@ user's network has too small residuals on its own training rows, so those rows g
 gain of their own. The weights are averaged over the steps of training, by the likelihood of
 validation rows that each network has not seen.
 
-``L`` counts the numbers that the loss needs of each label.
+In shapes, ``L`` counts the numbers that the loss needs of each label.
 """
 
 import math
@@ -35,18 +35,19 @@ _PATIENCE = 4
 
 
 class Examples(NamedTuple):
-    """The training data of the fold networks, for ``N`` positions.
+    """The training data of the cross-validated noise networks, for ``N`` data points.
 
     Attributes
     ----------
     components, sizes : Tensor
-        The inputs ``(N, D)`` and ``(N, K, H)``, as ``Projection`` gives them.
+        The inputs: ``D`` principal components of the user's network's features ``(N, D)``, and
+        ``H`` log magnitudes of each target's output and gradient ``(N, K, H)``.
     labels : Tensor
-        ``(N, K, L)``: whatever the loss needs of each value.
+        ``(N, K, L)``: the ``L`` numbers that the loss needs of each label, such as its residual.
     weight : Tensor
         ``(N, K)``.
     fold, held_out : Tensor
-        ``(N,)``: each position's fold, and whether the user's network was not trained on it.
+        ``(N,)``: each point's fold, and whether the user's network was not trained on it.
     """
 
     components: Tensor
@@ -79,7 +80,7 @@ def _padded(values: Tensor, length: int) -> Tensor:
 
 
 class FoldNetworks(NamedTuple):
-    """The weights of one network for each fold, with ``P`` outputs for each target.
+    """Small noise networks, one per cross-validation fold, with ``P`` outputs for each target.
 
     The outputs are added to the first ``P`` of the constants ``bias``, which gives the parameters
     of a label's distribution. The code calls these input-dependent terms the *variation*.
@@ -95,7 +96,7 @@ class FoldNetworks(NamedTuple):
         On the training rows of the user's network, all the outputs are multiplied by ``1 + gain``,
         and the first few get the ``offset``.
     bias : Tensor
-        ``(Q, K)``: the constant part of each parameter, which the folds share.
+        ``(Q, K)``: the constant part of each of the ``Q`` parameters, which the folds share.
     rates : Tensor
         A fixed factor on each output, which sets how fast that output learns.
     """
@@ -111,7 +112,10 @@ class FoldNetworks(NamedTuple):
     rates: Tensor
 
     def variation(self, rows: Examples) -> Tensor:
-        """Return every network's outputs on every row, ``(P, FOLDS, N, K)``."""
+        """Return the ``P`` outputs of each fold's network on every row, ``(P, FOLDS, N, K)``.
+
+        They are the input-dependent parts of the parameters of each label's distribution.
+        """
         units = gelu(torch.einsum("nd,fdu->fnu", rows.components, self.hidden) + self.hidden_bias)
         linear = torch.einsum("nd,pfdk->pfnk", rows.components, _by_target(self.slopes))
         linear = linear + torch.einsum("pfh,nkh->pfnk", self.size_slopes, rows.sizes)
@@ -137,7 +141,10 @@ class FoldNetworks(NamedTuple):
         )
 
     def unseen(self, rows: Examples) -> Tensor:
-        """Return each row's outputs ``(P, N, K)`` from the network that was trained without it."""
+        """Return each row's outputs from the fold's network that was trained without that row.
+
+        They are ``(P, N, K)``, for ``P`` outputs for each target.
+        """
         index = torch.arange(len(rows.fold), device=rows.fold.device)
         pieces = []
         for some in index.split(rows_per_chunk(self.outer[:, :, 0].numel() + FOLDS * _UNITS)):
@@ -146,10 +153,11 @@ class FoldNetworks(NamedTuple):
         return torch.cat(pieces, 1)
 
     def regressor(self, projection: Projection, shares: Tensor, factors: Tensor) -> Regressor:
-        """Return a module for averages of the networks' outputs, times ``factors`` ``(P, K)``.
+        """Return a module that averages the folds' networks, and scales the ``P`` outputs.
 
-        Each of the ``G`` rows of ``shares`` ``(G, FOLDS)`` holds the weights of one average over
-        the folds.
+        ``factors`` ``(P, K)`` are the scales, and ``projection`` maps features to the networks'
+        inputs. The module gives ``G`` averages: each row of ``shares`` ``(G, FOLDS)`` holds the
+        weights of one.
         """
         factors = factors.to(self.rates) * self.rates.view(-1, 1)
         first = factors[: len(self.slopes)]
@@ -166,7 +174,7 @@ class FoldNetworks(NamedTuple):
 
 
 def untrained(rows: Examples, bias: Tensor) -> FoldNetworks:
-    """Return initial networks that output 0, with an output for each row of ``bias``."""
+    """Return one initial noise network per fold, with an output of 0 for each row of ``bias``."""
     inputs = rows.components
     generator = torch.Generator().manual_seed(0)
     width = inputs.shape[1]
@@ -197,13 +205,14 @@ def train(
     most_checks: int = 40,
     penalty: Callable[[Tensor], Tensor] | None = None,
 ) -> FoldNetworks:
-    """Train the networks by Adam, and return their weights averaged over periodic checks.
+    """Train each fold's noise network by Adam, and average its weights over periodic checks.
 
     Each check's weights count by their out-of-fold likelihood on the held-out rows. Those rows make
     up at least 30% of each batch.
 
-    ``loss`` maps labels, a variation and a bias to each value's negative log-likelihood, and
-    ``penalty`` gives the negative log prior density of the bias.
+    ``loss`` maps labels, the networks' outputs and the constant bias that is added to those to each
+    value's negative log-likelihood, and ``penalty`` gives the negative log prior density of the
+    bias.
     """
     scored = rows.some(rows.held_out, 2**13)
     if not len(scored.fold):

@@ -1,4 +1,7 @@
-"""A distilled mixture's aleatoric and epistemic variances, with constants folded into weights."""
+"""A fast form of the distilled noise model, whose constants are multiplied into its weights.
+
+It gives a frozen predictor's aleatoric and epistemic variances.
+"""
 
 import torch
 from torch import Tensor, nn
@@ -8,11 +11,13 @@ from .noise_model import NoiseModel
 
 
 class FoldedNoise(nn.Module):
-    """Gives the variances of ``NoiseModel.split`` in few operations, for a frozen module.
+    """Gives the aleatoric and epistemic variances in few operations, for a frozen predictor.
 
-    The mixture has the standard deviation ``exp(s)`` and the mean ``exp(s) sinh(a)``. One layer
-    gives the exponents ``s``, ``s + a`` and ``s - a``. The standard deviation and the mean are
-    linear in their exponentials, and both variances are linear in the squares of those two moments.
+    They equal those of ``NoiseModel.split``. The errors' Gaussian mixture has the standard
+    deviation ``exp(s)`` and the mean ``exp(s) sinh(a)``, where ``s`` and ``a`` depend on the input.
+    One layer gives the exponents ``s``, ``s + a`` and ``s - a``. The standard deviation and the
+    mean are linear in their exponentials, and both variances are linear in the squares of those two
+    moments.
     """
 
     def __init__(self, noise: NoiseModel) -> None:
@@ -26,7 +31,10 @@ class FoldedNoise(nn.Module):
         moments = share.new_tensor([[1, 0, 0], [0, 0.5, -0.5]])
 
         def folded(weight: Tensor) -> Tensor:
-            """Map weights for each target's ``s`` and ``a`` to weights for the three exponents."""
+            """Map each target's weights for ``s`` and ``a`` to ones for ``s, s + a, s - a``.
+
+            The errors have the standard deviation ``exp(s)`` and the mean ``exp(s) sinh(a)``.
+            """
             by_target = weight.unflatten(0, (targets, -1))[:, :2]
             return torch.einsum("ep,kpd->ekd", exponents, by_target).flatten(0, 1)
 
@@ -54,7 +62,10 @@ class FoldedNoise(nn.Module):
             self.register_buffer(name, value.clone(memory_format=torch.contiguous_format))
 
     def forward(self, covariates: Tensor, posterior: Tensor) -> tuple[Tensor, Tensor]:
-        """Map features ``(..., F)`` and the mean's variance ``(..., K)`` to the two variances."""
+        """Return the aleatoric and epistemic variances, from the network's features.
+
+        ``covariates`` holds those features, and ``posterior`` ``(..., K)`` is the mean's variance.
+        """
         buffers: dict[str, Tensor] = self._buffers  # type: ignore[assignment]
         inputs = covariates.clamp(buffers["low"], buffers["high"]).sub_(buffers["center"])
         sizes = covariates.index_select(-1, buffers["size_columns"]).maximum(buffers["least_sizes"])

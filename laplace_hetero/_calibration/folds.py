@@ -46,8 +46,9 @@ def check_validation_rows(valid: Positions) -> None:
 
 
 def _nearest(rows: Tensor, anchors: Tensor, generator: torch.Generator) -> Tensor:
-    """Return each row's nearest anchor, and break ties at random.
+    """Return the index of each row's nearest row in ``anchors``, with ties broken at random.
 
+    The anchors are randomly drawn rows, and the rows nearest to one share a cross-validation fold.
     A discrete input that many rows share is drawn as several anchors, and so reaches every fold.
     """
     distances = torch.cdist(rows.double(), anchors.double())
@@ -56,10 +57,12 @@ def _nearest(rows: Tensor, anchors: Tensor, generator: torch.Generator) -> Tenso
 
 
 def folds_of(values: Tensor, row: Tensor) -> Tensor:
-    """Return each position's fold ``(N,)``, from its features ``(N, F)`` and its ``row`` number.
+    """Return the cross-validation fold ``(N,)`` of each data point, from its features ``values``.
 
-    Rows that are alike may share their noise, as near-copies and neighbours in time do. So each
-    row goes with the nearest of some anchor rows, and the anchors are dealt out to the folds.
+    Points with the same ``row`` number, such as an image's pixels, stay together unless there are
+    very few rows. Rows that are alike may share their noise, as near-copies and neighbours in time
+    do. So each row goes with the nearest of some randomly drawn rows (the anchors), and the anchors
+    are dealt out to the folds.
     """
     rows, owner = row.unique(return_inverse=True)
     if len(rows) < 2 * FOLDS:  # A few long sequences or large images are cut into stretches.

@@ -1,4 +1,7 @@
-"""``ErrorBars.freeze``: a module that runs recorded graphs, or the live predictor if it must."""
+"""``ErrorBars.freeze``: a module for serving, which runs a recording of each network.
+
+For a network or an input that no recording handles, it calls the original ``ErrorBars``.
+"""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -41,9 +44,10 @@ class Live(Protocol):
 class FrozenErrorBars(FrozenModule):
     """Maps inputs to ``(mean, aleatoric, epistemic)``, or to quantiles if it has ``quantiles``.
 
-    Each of the ``members`` is a frozen network. It gives a mean, the readout for the ``noise``
-    model (or a noise variance if there is no such model), and its posterior variance. Inputs that
-    the members do not accept go to the ``live`` predictor, if there is one.
+    Each of the ``members`` is a frozen network. It gives a mean, the features that the ``noise``
+    model reads (or a noise variance if there is no such model), and its posterior variance. Inputs
+    that the members do not accept go to ``live``, a copy of the original ``ErrorBars``, if there is
+    one.
     """
 
     def __init__(
@@ -64,7 +68,7 @@ class FrozenErrorBars(FrozenModule):
         self.live = live
 
     def _recorded(self, x: Inputs) -> tuple[Tensor, ...]:
-        """Return the average mean, the noise model's input features, and the mean's variance."""
+        """Return the frozen networks' mean, the noise model's features and the mean's variance."""
         each = [member.moments_of(x) for member in self.members]  # type: ignore[operator]
         mean, readout, variance = each[0]
         if len(each) > 1:
@@ -75,7 +79,10 @@ class FrozenErrorBars(FrozenModule):
         return mean, readout, variance
 
     def _results(self, mean: Tensor, readout: Tensor, variance: Tensor) -> tuple[Tensor, ...]:
-        """Apply the noise model, and return the three moments or one tensor for each quantile."""
+        """Return ``(mean, aleatoric, epistemic)``, or one tensor for each quantile.
+
+        ``readout`` holds the features that the noise model reads, and ``variance`` is the mean's.
+        """
         noise = self.noise
         if isinstance(noise, FoldedNoise):
             return mean, *noise.forward(readout, variance)
@@ -85,7 +92,10 @@ class FrozenErrorBars(FrozenModule):
         return self._of_parameters(noise, mean, parameters, variance)
 
     def _of_parameters(self, noise: Any, *parts: Tensor) -> tuple[Tensor, ...]:
-        """Return the moments or quantiles, for ``parts`` as ``NoiseModel.split`` takes them."""
+        """Return ``(mean, aleatoric, epistemic)`` or the quantiles, under the ``noise`` model.
+
+        ``parts`` are the networks' mean, that model's predicted parameters and the mean's variance.
+        """
         if self.quantiles is not None:
             return self.quantiles.forward(*parts, noise).unbind()
         if noise is None:
@@ -93,7 +103,7 @@ class FrozenErrorBars(FrozenModule):
         return noise.split(*parts)[:3]
 
     def _in_pieces(self, *parts: Tensor) -> tuple[Tensor, ...]:
-        """Apply the noise model in chunks of positions, unless on a GPU or while compiling."""
+        """Apply the noise model to chunks of the data, unless on a GPU or while compiling."""
         mean = parts[0]
         is_whole = torch.compiler.is_compiling() or mean.shape[:-1].numel() <= NOISE_POSITIONS
         if is_whole or mean.is_cuda:
@@ -128,7 +138,7 @@ class FrozenErrorBars(FrozenModule):
         super()._load_from_state_dict(state, prefix, *args)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Convert the buffers and the live predictor, as ``to`` asks. Refuse half precision."""
+        """Convert the buffers and any fallback ``ErrorBars`` for ``to``. Refuse half precision."""
         like = next(self.buffers(), None)
         if like is not None and fn(like.new_empty(0, dtype=torch.float32)).dtype in HALF_PRECISION:
             raise ValueError(
@@ -141,7 +151,7 @@ class FrozenErrorBars(FrozenModule):
 
 
 def _takes_more(network: Network, member: nn.Module) -> bool:
-    """Return whether the model accepts more rows or longer axes than the recorded ``member`` does.
+    """Return whether the model accepts more rows or longer axes than its frozen copy ``member``.
 
     That is tried on the example input, with some of its axes doubled.
     """
@@ -177,8 +187,8 @@ def _quantiles(networks: NetworkAverage, levels: Any) -> nn.Module:
 def freeze(bars: Live, levels: Any) -> nn.Module:
     """Return the module of ``ErrorBars.freeze``, which gives quantiles if ``levels`` is not None.
 
-    It keeps a live copy of ``bars`` if the model cannot be recorded, or accepts more shapes of
-    input than its recording does.
+    The module runs a recording of the model's operations. It falls back on a copy of ``bars`` if
+    the model cannot be recorded, or accepts more shapes of input than its recording does.
     """
     networks = bars.networks
     network = bars.networks.network

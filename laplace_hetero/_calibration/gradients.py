@@ -1,10 +1,10 @@
-"""The kernel of the gradients in all the trained weights, at up to 900 positions.
+"""The tangent kernel of all the trained weights, at up to 900 data points.
 
 A last layer sees little of a deep network's freedom. This kernel describes the whole linearized
 network, at a cost that does not grow with the data. It takes up to 600 training and 300 validation
-positions (``kept_rows.py`` has the exceptions). At each, the gradient of one random blend of the
-targets is sketched. Each weight tensor's prior variance is its own mean square, so that no unit
-matters.
+points, each a row, a pixel or a time step (``kept_rows.py`` has the exceptions). At each, the
+gradient of one random linear combination of the targets is sketched (randomly projected). Each
+weight tensor's prior variance is its own mean square, so that no unit matters.
 
 ``level.py`` uses the kernel to scale the posterior's variance, and ``noise_level.py`` to
 tell the labels' noise from the mean's error.
@@ -21,14 +21,17 @@ from .sample import Sample, Source
 
 
 class GradientKernel(NamedTuple):
-    """The Gram ``matrix`` ``(N, N)`` of the sketched gradients at some ``positions``.
+    """The Gram ``matrix`` ``(N, N)`` of a network's randomly projected weight gradients.
+
+    The gradients are those of one random linear combination of the targets' means, at the ``N``
+    data points ``positions``.
 
     Attributes
     ----------
     held_out : Tensor
         ``(N,)``, true for the validation rows, which come last.
     learned : Tensor
-        ``(N,)``: the blend of the targets' means, as far as the last layers' weights give it.
+        ``(N,)``: the part of that combination which the last layers' weights contribute.
     """
 
     matrix: Tensor
@@ -38,10 +41,11 @@ class GradientKernel(NamedTuple):
 
 
 def gradient_kernel(source: Source, sample: Sample, mean_square: Tensor) -> GradientKernel | None:
-    """Return the kernel of the sample's kept rows, or None if there are none or no errors.
+    """Return the tangent kernel of the few rows whose inputs ``sample`` has kept.
 
-    In the blend, each target is measured in the root of its errors' ``mean_square`` ``(K,)``. A
-    target without errors is left out.
+    The gradients are those of one random linear combination of the targets, each in units of the
+    root of its errors' ``mean_square`` ``(K,)``. A target without errors is left out. The result is
+    None if no rows were kept, or no target has errors.
     """
     has_errors = mean_square > 0
     generator = torch.Generator().manual_seed(0)

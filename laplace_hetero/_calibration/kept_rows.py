@@ -1,4 +1,4 @@
-"""A small sample of a loader's rows with their raw inputs, which the gradient kernel runs again."""
+"""A small sample of a loader's rows with their raw inputs, for gradients in all the weights."""
 
 import math
 from typing import NamedTuple
@@ -20,9 +20,10 @@ _WHOLE_BATCHES = 32
 
 
 class Row(NamedTuple):
-    """The input ``x`` of one row, or of a batch that cannot be cut, with some of its positions.
+    """The input ``x`` of one row, or of a batch that cannot be cut, with some of its labels.
 
-    ``index`` says where the ``positions`` lie in the flattened output for ``x``.
+    ``positions`` holds the labels and features at some of the output's locations, such as pixels or
+    time steps. ``index`` says where those lie in the flattened output for ``x``.
     """
 
     x: Inputs
@@ -31,10 +32,12 @@ class Row(NamedTuple):
 
 
 class KeptRows:
-    """A sample of about ``count`` positions, from the rows that have the smallest hashes.
+    """A sample of a loader's rows with their raw inputs, holding about ``count`` data points.
 
-    So it does not depend on the order of the rows, and a repeated row adds its weight. ``n_rows``
-    and ``n_positions`` are the weighted counts of everything that was offered.
+    A data point (a *position*) is a table's row, a pixel or a time step. The rows with the smallest
+    hashes are kept, so the sample does not depend on the order of the rows, and a repeated row adds
+    its weight. ``n_rows`` and ``n_positions`` are the weighted counts of everything that was
+    offered.
     """
 
     def __init__(self, batches: BatchFormat, count: int) -> None:
@@ -44,9 +47,10 @@ class KeptRows:
         self.n_rows = self.n_positions = 0.0
 
     def offer(self, x: Inputs, positions: Positions, rows: int) -> None:
-        """Count a batch, which has ``rows`` rows, and keep those that belong in the sample.
+        """Count a batch of ``rows`` rows, and keep those whose hashes are among the smallest.
 
-        ``positions`` must hold all the batch's positions, with or without a label.
+        ``positions`` must hold all the batch's data points (rows, pixels or time steps), with or
+        without a label.
         """
         weight = positions.weight.amax(1).view(rows, -1)
         self.n_rows += float(weight.amax(1).sum())
@@ -82,7 +86,7 @@ class KeptRows:
                 self.rows[key] = Row(copied(row_input), index, taken)
 
     def chosen(self) -> list[Row]:
-        """Return the kept rows, each cut down to an equal share of the ``count`` positions."""
+        """Return the kept rows, thinned to equal shares of ``count`` pixels or time steps."""
         each = self.count // len(self.rows)
         found = []
         for _, row in sorted(self.rows.items()):
@@ -101,9 +105,10 @@ def _shuffled(index: Tensor, seed: int) -> Tensor:
 
 
 def kept_rows(network: Network, names: list[str], has_training_rows: bool) -> list[KeptRows]:
-    """Return an empty ``KeptRows`` for each loader, sized for the trained parameters ``names``.
+    """Return an empty sample of rows for each loader, on which gradients will be taken.
 
-    Together they keep 900 positions, or a quarter of that beyond four million trained weights.
+    Together they keep 900 data points, or a quarter of that if the trained parameters ``names``
+    have more than four million weights.
     """
     large = sum(network.module.get_parameter(name).numel() for name in names) > _MANY_WEIGHTS
     counts = COUNTS if has_training_rows else [sum(COUNTS)]

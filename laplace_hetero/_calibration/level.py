@@ -1,9 +1,9 @@
 """The overall size (the *level*) of the posterior's variance, before the noise is calibrated.
 
-The gradient kernel gives the linearized network's posterior variance at the kept validation
-positions, once after all the kept training positions and once after a quarter of them. A power law
-through the two extrapolates to the true number of rows. The kernel's prior is widened, if need be,
-until it can produce the variation that the last layer has learned.
+A Gaussian process with the tangent kernel of all the weights gives the posterior variance at a few
+hundred validation points, once given a few hundred training points and once given a quarter of
+those. A power law through the two extrapolates to the true number of rows. The kernel's prior is
+widened, if need be, until it can produce the spread of the outputs that the last layer has learned.
 
 One factor then scales the Laplace posterior to that level. For ``M`` networks, the variance between
 them is subtracted from the level, but at least ``1 / M`` of it is left. Last, all the parts of the
@@ -37,9 +37,11 @@ def held_out_average(sample: Sample, values: Tensor) -> Tensor:
 
 
 def _posterior_share(sample: Sample, kernel: GradientKernel) -> float | None:
-    """Return the share of the held-out squared error that the kernel's posterior variance explains.
+    """Return the share of the held-out squared error that a GP's posterior variance explains.
 
-    The result is None if too few kept positions have a gradient, or their gradients are all alike.
+    The Gaussian process has the network's tangent ``kernel``, and its variance is extrapolated to
+    the whole training set. The result is None if too few of the kernel's points have a gradient, or
+    their gradients are all alike.
     """
     has_gradient = kernel.matrix.diagonal() > 0  # An output without a gradient informs no weight.
     count = int((has_gradient & ~kernel.held_out).sum())
@@ -72,10 +74,11 @@ def fit_level(
 ) -> tuple[Tensor, bool]:
     """Return a factor ``(C,)`` on each part of the mean's variance, and whether it is only a guess.
 
-    The first of the ``parts`` ``(N, K, C)`` is the posteriors' variance. Any second is the
-    networks' disagreement, or the square of one network's correction. ``mean_square`` ``(K,)`` is
-    the held-out squared error. Unless the gradient kernel has set the factors, they are a guess,
-    which the later calibration is free to change.
+    The first of the ``C`` ``parts`` ``(N, K, C)`` is the posteriors' variance. Any second is the
+    networks' disagreement, or the squared change that a ridge refit would make to a single
+    network's mean. ``mean_square`` ``(K,)`` is the held-out squared error. The factors match the
+    variance to that of a Gaussian process with the tangent ``kernel``. Where that is not done, they
+    are a guess, which the later calibration is free to change.
     """
 
     def share_of(variance: Tensor) -> Tensor:

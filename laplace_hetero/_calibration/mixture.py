@@ -1,9 +1,9 @@
 """The fit of a mixture of four Gaussians to a mean's errors.
 
-``_math/mixture_shape.py`` defines the parameters. The offsets and widths are constants of each
-target. The log scale, the shift, the spread and the logits are functions of the covariates: one
-layer of GELU units, with linear terms for the first two. The fit has four steps, each by
-likelihood.
+``_math/mixture_shape.py`` defines the parameters. The components' offsets and widths are constants
+of each target. The mixture's log scale and shift, the spread of its offsets and its components'
+logits are functions of the network's features: one layer of GELU units, with linear terms for the
+first two. The fit has four steps, each by likelihood.
 
 1. The scale alone is learned, under a Student-t (``scale_networks``).
 2. The constants are fitted from two starts, one near a Student-t with six degrees of freedom and
@@ -11,7 +11,7 @@ likelihood.
 3. Five networks learn all the parameters, each without a fifth of the rows, and their outputs are
    averaged (``fold_networks.py``).
 4. On the validation rows, the constants are fitted again, with a factor on each function's
-   variation and on each part of the mean's variance (``calibrate``).
+   input-dependent part and on each part of the mean's variance (``calibrate``).
 
 The mixture's mean is left free, since forcing it to 0 would let a rare component absorb the
 network's bias. ``NoiseModel`` moves it afterwards if the network's mean is to be kept.
@@ -32,17 +32,18 @@ from .scale import Errors, scale_networks, typical_square
 
 
 class Epistemic(NamedTuple):
-    """The variance of the mean, as far as it is known before the mixture is fitted.
+    """The variance of the predicted mean, before a Gaussian mixture is fitted to the errors.
 
     Attributes
     ----------
     parts : Tensor
-        ``(N, K, C)``: its additive parts at the held-out rows, and 0 at the other rows.
+        ``(N, K, C)``: its ``C`` additive parts, such as the posterior's variance, at the held-out
+        rows, and 0 at the other rows.
     is_free : bool
-        Whether the factors on the parts get a weak prior. If not, they get a tight one around 1,
-        which only strong evidence moves.
+        Whether the calibration factors, which will multiply the parts, get a weak prior. If not,
+        they get a tight one around 1, which only strong evidence moves.
     step : Tensor, optional
-        ``(N, K)``: the part of the residuals that a correction of the mean would remove, and so is
+        ``(N, K)``: the part of the residuals that a ridge refit of the mean would remove, and so is
         no noise. Its square gives the last of the ``parts``.
     """
 
@@ -52,21 +53,28 @@ class Epistemic(NamedTuple):
 
 
 class MixtureModel(Regressor):
-    """Maps a network's features to the input-dependent part of the mixture's parameters.
+    """Maps a network's features to the input-dependent parameters of its errors' Gaussian mixture.
 
-    That part, the *variation*, is added to the constants ``bias`` ``(Q, K)``. ``rounding`` ``(K,)``
-    is the variance of the labels' rounding, which each component includes.
+    The result, the *variation*, is added to ``bias`` ``(Q, K)``, the constant parts of the ``Q``
+    parameters. ``rounding`` ``(K,)`` is the variance of the labels' rounding, which each component
+    includes.
     """
 
     bias: Tensor
     rounding: Tensor
 
     def bias_like(self, variation: Tensor) -> Tensor:
-        """Return the constant parameters as ``(Q, ..., K)``, given a variation ``(..., K, P)``."""
+        """Return the mixture's ``Q`` constant parameters as ``(Q, ..., K)``, for broadcasting.
+
+        ``variation`` ``(..., K, P)`` has the input-dependent parts of ``P`` of those parameters.
+        """
         return self.bias.view(len(self.bias), *[1] * (variation.ndim - 2), -1).to(variation)
 
     def components(self, variation: Tensor, posterior: Tensor) -> Components:
-        """Return the errors' Gaussian components, for a mean with the variance ``posterior``."""
+        """Return the errors' Gaussian components, for a mean with the variance ``posterior``.
+
+        ``variation`` is the input-dependent part of the mixture's parameters.
+        """
         bias = self.bias_like(variation)
         return shape.components(variation.movedim(-1, 0), bias, posterior, self.rounding.to(bias))
 
@@ -78,10 +86,11 @@ class MixtureModel(Regressor):
 def recentred(
     model: MixtureModel, covariates: Tensor, residuals: Tensor, variance: Tensor, weight: Tensor
 ) -> MixtureModel:
-    """Return the mixture with each target's constant shift at its posterior mean on these rows.
+    """Return the errors' mixture with each target's constant shift re-estimated on these rows.
 
-    The posterior is evaluated on a grid within 0.3 of the present shift, under a flat prior.
-    ``variance`` ``(N, K)`` is that of the mean whose ``residuals`` are given.
+    The shift moves all the components. It is set to its posterior mean, which is evaluated on a
+    grid within 0.3 of the present shift, under a flat prior. ``variance`` ``(N, K)`` is that of the
+    mean whose ``residuals`` are given.
     """
     labels = torch.stack([residuals, model.rounding.expand_as(residuals), variance], -1)
     variation = model(covariates).movedim(-1, 0)
@@ -110,16 +119,17 @@ def rounding_variance(y: Tensor, residuals: Tensor, weight: Tensor) -> Tensor:
 
 
 class MixtureCalibration(NamedTuple):
-    """The result of ``calibrate``.
+    """The constants and factors that calibrate the errors' Gaussian mixture on held-out rows.
 
     Attributes
     ----------
     bias : Tensor
-        ``(Q, K)``: the constant parts of the mixture's parameters.
+        ``(Q, K)``: the constant parts of the mixture's ``Q`` parameters.
     factors : Tensor
-        ``(P,)``: a factor on each parameter's variation. The logits share one.
+        ``(P,)``: a factor on the input-dependent part of each of the ``P`` parameters that have
+        one. The components' logits share one.
     epistemic_factors : Tensor
-        ``(C,)``: a factor on each part of the mean's variance.
+        ``(C,)``: a factor on each of the ``C`` additive parts of the mean's variance.
     loss : Tensor
         ``(K,)``: each target's negative log posterior density.
     """
@@ -133,9 +143,11 @@ class MixtureCalibration(NamedTuple):
 def calibrate(
     rows: Examples, variation: Tensor, start: Tensor, center: Tensor, is_free: bool, steps: int
 ) -> MixtureCalibration:
-    """Return the mixture's constants and factors of highest posterior density, by L-BFGS.
+    """Return the MAP constants and factors of the errors' Gaussian mixture, by L-BFGS.
 
-    The targets share one change of the constants, and each has a change of its own.
+    Each of the mixture's ``Q`` parameters has a constant, and ``P`` of them have an input-dependent
+    part too. The factors multiply those parts, and the parts of the mean's variance. The targets
+    share one change of the constants, and each has a change of its own.
 
     Parameters
     ----------
@@ -143,7 +155,7 @@ def calibrate(
         Their labels are the residual, the variance of rounding, and the parts of the mean's
         variance.
     variation : Tensor
-        ``(P, N, K)``, out of fold.
+        ``(P, N, K)``: the input-dependent parts, predicted out of fold.
     start, center : Tensor
         ``(Q, K)``: the constants at which the search starts, and the centre of their prior.
     is_free : bool
@@ -194,10 +206,11 @@ def calibrate(
 
 
 def _first_shape(rows: Examples, variation: Tensor, usual: Tensor) -> Tensor:
-    """Return each target's constants ``(Q, K)``, fitted from whichever of two starts ends better.
+    """Fit the ``Q`` constant parameters ``(Q, K)`` of the errors' mixture, from two starts.
 
-    One start is the ``usual`` shape, which has one mode. The other has its components at the
-    residuals' quantiles, from where separate modes and rare events are found.
+    Each target takes the better result. One start is the default parameters ``usual``, which give
+    one mode. The other has its components at the residuals' quantiles, from where separate modes
+    and rare events are found.
     """
     z = rows.labels[..., 0] * (-variation[0] - usual[0]).exp()
     apart = shape.from_quantiles(usual[0], z.where(rows.weight > 0, torch.nan))
@@ -209,10 +222,11 @@ def _first_shape(rows: Examples, variation: Tensor, usual: Tensor) -> Tensor:
 def fit_mixture(
     errors: Errors, epistemic: Epistemic, y: Tensor, bend: Tensor | float = 0.0
 ) -> tuple[MixtureModel, Tensor]:
-    """Return the mixture of the errors, and a factor ``(C,)`` on each part of the mean's variance.
+    """Fit the errors' Gaussian mixture, and a factor on each additive part of the mean's variance.
 
-    ``y`` ``(N, K)`` has the labels. If they are logarithms, ``bend`` ``(K,)`` is the number of
-    natural log units in one of theirs. A wide spread in those units lightens the prior's tails.
+    ``y`` ``(N, K)`` has the labels. If they are logarithms, ``bend`` ``(K,)`` converts a difference
+    of labels to natural log units. The wider the errors are in those units, the lighter are the
+    tails of the shape on which the mixture's prior is centred.
     """
     residuals = errors.residuals
     parts, is_free, step = epistemic

@@ -37,10 +37,11 @@ class _Average(NamedTuple):
     parameters : Tensor
         The noise model's parameters, from the first network's features.
     spread : Tensor
-        The posteriors' average variance or covariance, or a root of that, as the ``Method`` asks.
+        The posteriors' average variance or covariance, or a matrix square root of that, whichever
+        the caller asked for.
     disagreement_root : Tensor
-        ``(..., K, M)``: a root of the covariance between the networks' means. It has no columns for
-        one network.
+        ``(..., K, M)``: a root of the covariance between the ``M`` networks' means. It has no
+        columns for one network.
     """
 
     mean: Tensor
@@ -54,17 +55,17 @@ class NetworkAverage(Linearized):
     """The average of the ``members``' linearized means, with a model of the labels' noise.
 
     The variance of that average is the average of their posterior variances, plus ``disagreement``
-    times the variance between their means. The ``noise`` model reads the first member's readout,
+    times the variance between their means. The ``noise`` model reads the first member's features,
     and turns that variance into the epistemic one. Without ``noise`` there is only one member,
     which predicts its own noise.
 
-    A root of the epistemic covariance has, in this order: each member's posterior columns, one
-    column for each member's distance from the average, one for the mean's known error, and those of
-    the *local* error, which the posteriors do not span.
+    A matrix square root of the epistemic covariance has, in this order: each member's posterior
+    columns, one column for each member's distance from the average, one for the mean's estimated
+    bias, and those of the *local* error, which the posteriors do not span.
 
     The posteriors overstate the variance of an average of many rows by the factor ``inflation``. So
     only the share ``1 / inflation`` of their variance is drawn from the weights, and the rest is
-    local error. ``coupling`` is the copula within a row.
+    local error. ``coupling`` is the copula of the errors within a row.
     """
 
     members: tuple[FittedModel, ...]
@@ -83,15 +84,18 @@ class NetworkAverage(Linearized):
 
     @property
     def _has_local(self) -> bool:
-        """Whether covariances include error beyond the posteriors; not in formats 2 and 3."""
+        """Whether epistemic covariances include *local* error, which no weight posterior spans.
+
+        Predictors of storage formats 2 and 3, or without a noise model, have none.
+        """
         return isinstance(self.noise, NoiseModel)
 
     @property
     def root_sizes(self) -> list[int]:
-        """The widths of the blocks of columns in a root of the epistemic covariance.
+        """The widths of the blocks of columns in a square root of the epistemic covariance.
 
         There is a block for each network's posterior, and a last one for their disagreement, the
-        mean's known error and the local error.
+        mean's estimated bias, and the further (*local*) error that no posterior spans.
         """
         count = len(self.members)
         targets = self.members[0].fit.n_targets
@@ -101,8 +105,9 @@ class NetworkAverage(Linearized):
     def colour(self, noise: Tensor) -> Tensor:
         """Map standard normal draws to coefficients of the linearized mean's gradients.
 
-        The ``noise`` has one entry for each column of the epistemic covariance's root. Each
-        network's part becomes a centred draw from its posterior. The other entries are unchanged.
+        The ``noise`` has one entry for each column of the epistemic covariance's square root. Each
+        network's part becomes a centred draw from its weight posterior. The entries for other
+        sources of error, such as the networks' disagreement, are unchanged.
         """
         *parts, rest = noise.split(self.root_sizes, -1)
         return torch.cat([*(m.posterior.colour(p) for m, p in zip(self.members, parts)), rest], -1)
@@ -138,7 +143,11 @@ class NetworkAverage(Linearized):
         differentiable: bool,
         kept: list[PredictedRows] | None = None,
     ) -> _Average:
-        """Return the members' average on one batch. ``kept`` collects what their draws need."""
+        """Return the networks' average prediction for one batch, before the noise model.
+
+        ``method`` asks for variances, covariances or their square roots. ``kept`` collects, for
+        each network, what later draws from its posterior at these rows need.
+        """
         each = []
         count = len(self.members)
         for index, fitted in enumerate(self.members):
@@ -171,9 +180,10 @@ class NetworkAverage(Linearized):
         return _Average._make(join(self._averaged(x, method, grad, kept) for x in inputs))
 
     def _parts(self, average: _Average, variance: Tensor) -> tuple[TensorTuple, ErrorParts]:
-        """Return ``(mean, aleatoric, epistemic)``, and the parts of the mean's error for draws.
+        """Return ``(mean, aleatoric, epistemic)``, and the epistemic error split by source.
 
-        ``variance`` is the posteriors' marginal variance, without the disagreement.
+        The split serves for draws and covariances. ``variance`` is the posteriors' marginal
+        variance, without the networks' disagreement.
         """
         assert self.noise is not None
         mean, parameters, _, disagreement_root = average
@@ -186,8 +196,9 @@ class NetworkAverage(Linearized):
     def _with_root(self, x: Inputs, method: Method, differentiable: bool) -> TensorTuple:
         """Return a batch's mean and noise variance, and three tensors for its epistemic covariance.
 
-        Those are a root without the local error, and that error's standard deviation and random
-        Fourier features.
+        The first is a square root of all but the *local* error, which is the epistemic error that
+        no weight posterior spans. The others are that error's standard deviation, and the random
+        Fourier features that correlate it between rows.
         """
         average = self._averaged(x, method, differentiable)
         first = self.members[0]
@@ -206,8 +217,8 @@ class NetworkAverage(Linearized):
     ) -> tuple[Tensor, Tensor, Tensor, LocalError]:
         """Return the mean, the noise variance, and the epistemic covariance in two parts.
 
-        One is a root of its low-rank and posterior terms, and the other a ``LocalError`` for the
-        rest.
+        One is a square root of its low-rank terms and of those from the weight posteriors. The
+        other, a ``LocalError``, is the epistemic error that these do not span.
         """
         inputs = filter(self.network.batches.rows, batches)
         each = (self._with_root(x, method, differentiable) for x in inputs)
@@ -217,8 +228,9 @@ class NetworkAverage(Linearized):
     def over(self, batches: Iterable[Inputs], method: Method, differentiable: bool) -> TensorTuple:
         """Return the mean, the noise variance, and the epistemic variance, covariance or root.
 
-        ``method`` says which. For outputs with positions, a root leaves out the local error: the
-        epistemic error that neither the posteriors nor the networks' disagreement give.
+        ``method`` says which. For outputs with pixels or time steps, a root (a matrix square root
+        of the covariance) leaves out the local error: the epistemic error that neither the
+        posteriors nor the networks' disagreement give.
         """
         if self.noise is None:
             return self.members[0].over(batches, method, differentiable)
@@ -245,14 +257,17 @@ class NetworkAverage(Linearized):
             return mean, noise, covariance + local.joint(self.network.layout)
 
     def along_last_positions(self, batches: Iterable[Inputs], differentiable: bool) -> TensorTuple:
-        """Return one target's moments, with its covariance along the last axis of positions."""
+        """Return a single target's mean, noise variance and epistemic covariance.
+
+        The covariance is along the output's last axis of pixels or time steps.
+        """
         with self._modes(differentiable):
             mean, noise, root, local = self._roots(batches, "whitened", differentiable)
             root = root.squeeze(-2)
             return mean, noise, root @ root.mT + local.along_last_positions()
 
     def _around(self, mean: Tensor, errors: Tensor, variance: Tensor) -> Tensor:
-        """Return draws of the mean from Gaussian ``errors``, inside the bounds if there are any."""
+        """Return draws of the mean from Gaussian ``errors``, within any bounds on the targets."""
         if isinstance(self.noise, NoiseModel) and self.noise.bounds is not None:
             return Clip(*self.noise.bounds).inside(mean, errors, variance)
         return mean + errors
@@ -265,7 +280,10 @@ class NetworkAverage(Linearized):
     def _predicted(
         self, batches: Iterable[Inputs], differentiable: bool
     ) -> tuple[TensorTuple, MeanError, _Average | None]:
-        """Return the three moments, the mean's error for draws, and the average behind them."""
+        """Return ``(mean, aleatoric, epistemic)``, and a sampler of the mean's error.
+
+        A third result is the networks' average before the noise model, or None without that model.
+        """
         if self.noise is None:
             return *self.members[0].moments_and_error(batches, differentiable), None
         with self._modes(differentiable):
@@ -281,7 +299,7 @@ class NetworkAverage(Linearized):
     def predictive(
         self, batches: Iterable[Inputs], differentiable: bool = False
     ) -> HeteroscedasticPredictive:
-        """Return the predictive distribution, in the model's own layout."""
+        """Return the predictive distribution, with its axes in the order of the model's output."""
         layout = self.network.layout
         moments, error, average = self._predicted(batches, differentiable)
         result = with_error(in_layout(moments, None, self.df, layout, self.coupling), error)
@@ -302,7 +320,10 @@ class NetworkAverage(Linearized):
 
 
 def _pooled(average: _Average) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the mean, the noise parameters, and the posteriors' variance plus the disagreement."""
+    """Return the mean, the noise parameters and the mean's variance, from the networks' average.
+
+    That variance is the posteriors' average variance plus the networks' disagreement.
+    """
     return (
         average.mean,
         average.parameters,

@@ -1,4 +1,4 @@
-"""Fitting the distribution of the labels around a trained network, from its sample."""
+"""Fitting the distribution of the labels around a trained network, from sampled residuals."""
 
 import torch
 from torch import Tensor
@@ -14,12 +14,12 @@ from .sample import Sample
 def fit_noise(
     sample: Sample, residuals: Tensor, epistemic: Epistemic, bounds: Tensor | None, refit: bool
 ) -> tuple[NoiseModel, Tensor]:
-    """Return the noise model, and a factor ``(C,)`` on each part of the mean's variance.
+    """Return the noise model, and a calibration factor on each part of the mean's variance.
 
-    Values that many labels equal exactly get their probabilities first. The mixture is then fitted
-    to the other labels, and distilled. The ``residuals`` ``(N, K)`` are those of the mean that the
-    predictor will have. The model counts all of its spread as noise, until ``with_share`` changes
-    that.
+    Values that many labels equal exactly get their probabilities first. A Gaussian mixture is then
+    fitted to the other labels' errors, and its networks are distilled into a small one. The
+    ``residuals`` ``(N, K)`` are those of the mean that the predictor will have. The model counts
+    all of its spread as noise, until ``NoiseModel.with_share`` makes a part of it epistemic.
     """
     y = sample.positions.y
     weight = sample.positions.weight

@@ -1,15 +1,15 @@
 """The share of the fitted distribution's spread that is the labels' noise.
 
 The validation rows show only the sum of the noise and the mean's error. To tell them apart,
-``_math/label_noise.py`` fits a Gaussian process with the gradient kernel to the kept labels, with
-noise in proportion to the rough scale. The ratio of that noise to the validation labels' squared
-residuals is the noise's share of the predictive variance. Each row enters that ratio in units of
-its own scale, and with a residual of at most three scales.
+``_math/label_noise.py`` fits a Gaussian process with the network's tangent kernel to up to 900
+labels, with noise in proportion to a preliminary estimate of each error's scale. The ratio of that
+noise to the validation labels' squared residuals is the noise's share of the predictive variance.
+Each row enters that ratio in units of its own scale, and with a residual of at most three scales.
 
-Whatever the mixture's own spread has beyond that share is the *remainder*, and is epistemic. It is
-shrunk by the James-Stein factor ``1 - 2 (standard error / remainder)**2``, and is never negative.
-The predictive distribution does not depend on it. If the user gives ``noise_variance``, that sets
-the share instead.
+Whatever the spread of the errors' fitted Gaussian mixture has beyond that share is the *remainder*,
+and is epistemic. It is shrunk by the James-Stein factor ``1 - 2 (standard error / remainder)**2``,
+and is never negative. The predictive distribution does not depend on it. If the user gives
+``noise_variance``, that sets the share instead.
 """
 
 import torch
@@ -60,7 +60,7 @@ def checked_noise(noise_variance: object, sample: Sample) -> Tensor | None:
 def _predicted(
     sample: Sample, among: Tensor, noise: NoiseModel, residuals: Tensor, variance: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Apply the noise model to a subsample of the positions in the mask ``among``.
+    """Apply the noise model to a subsample of the data points in the mask ``among``.
 
     Return their indices, and their errors, aleatoric variances and total variances ``(n, K)``.
     """
@@ -82,10 +82,11 @@ def estimated_share(
     residuals: Tensor,
     variance: Tensor,
 ) -> Tensor:
-    """Return the share ``(K,)`` of the ``noise`` model's spread that the labels show to be noise.
+    """Return the share ``(K,)`` of the ``noise`` model's variance that is noise, not model error.
 
-    ``residuals`` and ``variance`` ``(N, K)`` are the errors of the networks' mean on the sample,
-    and its calibrated variance.
+    A Gaussian process with the network's tangent ``kernel`` estimates the labels' noise, in
+    proportion to the preliminary error ``scale``. ``residuals`` and ``variance`` ``(N, K)`` are the
+    errors of the networks' mean on the rows in ``sample``, and that mean's calibrated variance.
     """
     kept = kernel.positions
     std = scale(kept.covariates)
@@ -111,9 +112,11 @@ def estimated_share(
 def known_share(
     sample: Sample, known: Tensor, noise: NoiseModel, residuals: Tensor, variance: Tensor
 ) -> Tensor:
-    """Return the share ``(K,)`` of the model's spread that averages to the ``known`` noise.
+    """Return the share ``(K,)`` of the errors' fitted variance that counts as the labels' noise.
 
-    The share exceeds 1 if the known noise is larger than that spread.
+    That variance is the ``noise`` model's own, without the posterior's. The share makes the
+    aleatoric variance average to ``known``, the noise variance that the user gave, and may exceed
+    1.
     """
     everywhere = torch.ones_like(sample.held_out)
     index, _, aleatoric, _ = _predicted(sample, everywhere, noise, residuals, variance)

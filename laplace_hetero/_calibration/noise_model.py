@@ -34,7 +34,10 @@ from .mixture import MixtureModel
 
 
 def _centred(components: Components) -> Components:
-    """Shift the components to a mean of 0, and record the shift as a known error of the mean."""
+    """Shift a Gaussian mixture of errors to a mean of 0, and record the offset that it had.
+
+    The offset estimates the bias of the network's mean, and its square counts as epistemic.
+    """
     offset = (components.weights * components.locs).sum(0)
     return components._replace(locs=components.locs - offset, mean_errors=offset)
 
@@ -60,12 +63,13 @@ def _with_narrow_components(
 
 
 class NoiseModel(nn.Module):
-    """A mixture of the errors, beside point masses if some labels are exact.
+    """A Gaussian mixture of a network's errors, beside point masses on values that labels repeat.
 
     Attributes
     ----------
     values : Tensor
-        ``(A, K)``: where the point masses lie, after a first one at the network's own output.
+        ``(A, K)``: the ``A`` fixed values, such as 0, that have a point mass. One more mass, which
+        comes first, lies at the network's own output.
     bounds : Tensor or None
         ``(2, K)``: the lower and upper end of each target's support.
     least : Tensor
@@ -108,7 +112,11 @@ class NoiseModel(nn.Module):
 
     @property
     def is_direct(self) -> bool:
-        """Whether both variances follow from a distilled mixture's mean and std alone."""
+        """Whether the aleatoric and epistemic variances need none of the mixture's components.
+
+        That takes a distilled mixture, which predicts its own mean and standard deviation, no point
+        masses, and a predictive mean that is the network's.
+        """
         is_plain = self.keeps_mean and self.chances is None
         return is_plain and isinstance(self.mixture, DistilledMixture)
 
@@ -147,10 +155,11 @@ class NoiseModel(nn.Module):
         return self.from_state(state | {"noise_share": share.clamp(max=1)})
 
     def read(self, covariates: Tensor) -> Tensor:
-        """Map features ``(..., F)`` to the ``parameters`` ``(..., K, P)`` of the other methods.
+        """Map the network's features to the ``parameters`` that the other methods take.
 
-        Those are the input-dependent part of the mixture's parameters, and then the probabilities
-        of any exact values and their variances.
+        For each target, the last axis holds the input-dependent part of the Gaussian mixture's
+        parameters, and then the probabilities of any point masses and the variances of those
+        probabilities.
         """
         variation = self.mixture(covariates)
         if self.chances is None:
@@ -160,7 +169,8 @@ class NoiseModel(nn.Module):
     def average_log_variance(self, summaries: Tensor) -> Tensor:
         """Return each row's log noise variance ``(B,)``, roughly, averaged over the targets.
 
-        It is read at the mean of the row's covariates, with which its ``summaries`` begin.
+        It is evaluated at the row's features, averaged over any pixels or time steps. That average
+        is in the first columns of ``summaries``.
         """
         return self.mixture.log_variance(summaries[:, : len(self.mixture.center)]).mean(1)
 
@@ -171,7 +181,10 @@ class NoiseModel(nn.Module):
     def _errors(
         self, mean: Tensor, parameters: Tensor, posterior: Tensor
     ) -> tuple[Components, PointMasses | None]:
-        """Return the components of ``label - mean``, and any point masses (in label units)."""
+        """Return the Gaussian components of ``label - mean``, and any point masses.
+
+        The masses' locations are labels, not errors. ``posterior`` is the variance of ``mean``.
+        """
         if self.chances is None:
             components = self.mixture.components(parameters, posterior)
             if self.keeps_mean:
@@ -201,7 +214,8 @@ class NoiseModel(nn.Module):
     def _split_of_errors(self, mean: Tensor, parameters: Tensor, posterior: Tensor) -> Split:
         """Return the moments of ``label - mean``, with all the mixture's spread counted as noise.
 
-        If the mean is kept, the result's ``mean`` has no meaning, and ``split`` replaces it.
+        If the predictive mean is to be the network's own (``keeps_mean``), the result's ``mean``
+        has no meaning, and ``split`` replaces it.
         """
         mixture = self.mixture
         if self.is_direct:
@@ -222,7 +236,8 @@ class NoiseModel(nn.Module):
     def split(self, mean: Tensor, parameters: Tensor, posterior: Tensor) -> Split:
         """Return the predictive mean and the aleatoric and epistemic variances, each ``(..., K)``.
 
-        ``mean`` is the network's, ``posterior`` is its variance, and ``read`` gives ``parameters``.
+        ``mean`` is the network's, ``posterior`` is its variance, and ``parameters`` are what
+        ``read`` predicts from the network's features.
         """
         moments = self._split_of_errors(mean, parameters, posterior)
         if not self.keeps_mean:
@@ -231,10 +246,10 @@ class NoiseModel(nn.Module):
         return moments._replace(mean=mean, aleatoric=moments.aleatoric.maximum(self.least))
 
     def around_network(self, parameters: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the parameters without point masses, and a mask of the labels that are on none.
+        """Return ``parameters`` with no probability on point masses, and a mask of labels off them.
 
-        This serves conditioning. A mass stays where it is when the network's mean moves, so a label
-        on it says nothing of that mean.
+        This serves to condition the posterior on new labels ``y``. A mass stays where it is when
+        the network's mean moves, so a label on it says nothing of that mean.
         """
         if self.chances is None or self.keeps_mean:
             return parameters, torch.ones_like(y, dtype=torch.bool)
@@ -244,20 +259,24 @@ class NoiseModel(nn.Module):
         return pad(parameters[..., :-count], (0, count)), ~on_value.any(-1)
 
     def clipped(self, values: Tensor) -> Tensor:
-        """Return the values clamped to the bounds, if there are any."""
+        """Return the values clamped to the targets' support, if it is bounded."""
         return values if self.bounds is None else values.clamp(*self.bounds)
 
     def parts(
         self, mean: Tensor, parameters: Tensor, posterior: Tensor
     ) -> tuple[Components, PointMasses | None]:
-        """Return the labels' components and point masses, before the clipping."""
+        """Return the labels' Gaussian components and point masses, not yet clipped to bounds."""
         components, exact = self._errors(mean, parameters, posterior)
         return components._replace(locs=mean + components.locs), exact
 
     def distribution_of(
         self, mean: Tensor, parameters: Tensor, posterior: Tensor, layout: Layout
     ) -> ClippedMixture:
-        """Return the labels' distribution in a ``layout``, for arguments as in ``split``."""
+        """Return the labels' distribution, with its axes in the order that ``layout`` gives.
+
+        ``mean`` is the network's, ``posterior`` is its variance, and ``parameters`` are what
+        ``read`` predicts from the network's features.
+        """
         ends = self.bounds
         if ends is None:
             ends = mean.new_tensor([[-math.inf], [math.inf]])

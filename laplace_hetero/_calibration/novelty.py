@@ -3,7 +3,7 @@
 A Gaussian is fitted to each layer's features on the training rows. A row's *signals* are its log
 Mahalanobis distance in each layer and its predicted log noise. Its score is a soft maximum of the
 standardized signals, and its conformal p-value is that score's rank among the validation rows'. A
-row's *summary* is its vector of features, or their mean and spread over its positions.
+row's *summary* is its vector of features, or their mean and spread over its pixels or time steps.
 """
 
 from collections.abc import Callable
@@ -30,8 +30,8 @@ class Novelty(NamedTuple):
     Attributes
     ----------
     layers : list
-        For each layer: its ``columns`` of a summary, their ``center`` and ``scale``, orthonormal
-        ``directions``, and the ``precisions`` along those and then outside them.
+        For each layer: its ``columns`` in a row's feature vector, their ``center`` and ``scale``,
+        their principal ``directions``, and the ``precisions`` along those and then outside them.
     center, scale : Tensor
         They standardize the signals: the layers' log Mahalanobis distances, and the log noise.
     scores : Tensor
@@ -44,9 +44,10 @@ class Novelty(NamedTuple):
     scores: Tensor
 
     def p_values(self, summaries: Tensor, log_noise: Tensor) -> Tensor:
-        """Return conformal p-values ``(B,)``: the share of the scores that are at least each row's.
+        """Return each row's conformal p-value ``(B,)``, from its features and predicted noise.
 
-        The row's own score counts beside those of the validation rows.
+        It is the share of the validation rows' out-of-distribution scores that are at least the
+        row's. The row's own score counts among them.
         """
         scores = _score((_signals(self.layers, summaries, log_noise) - self.center) * self.scale)
         # A row that repeats a validation row may be a rounding above it.
@@ -56,7 +57,11 @@ class Novelty(NamedTuple):
 
 
 def _signals(layers: list[dict[str, Tensor]], summaries: Tensor, log_noise: Tensor) -> Tensor:
-    """Return ``log1p`` of each layer's squared Mahalanobis distance, and then the log noise."""
+    """Return ``log1p`` of each layer's squared Mahalanobis distance, and then the log noise.
+
+    ``summaries`` has each row's features, and ``layers`` a Gaussian fitted to each layer's. The
+    results are the anomaly signals that the out-of-distribution score combines.
+    """
     distances = []
     for layer in layers:
         z = (summaries[:, layer["columns"]].double() - layer["center"]) * layer["scale"]
@@ -74,7 +79,10 @@ def _score(z: Tensor) -> Tensor:
 
 
 def _gaussian(columns: Tensor, summaries: Tensor, generator: torch.Generator) -> dict[str, Tensor]:
-    """Fit a low-rank Gaussian to one layer's ``columns``, as an entry of ``Novelty.layers``."""
+    """Fit a low-rank Gaussian to one layer's ``columns`` of the rows' features ``summaries``.
+
+    The result, an entry of ``Novelty.layers``, serves for Mahalanobis distances.
+    """
     values = summaries[:, columns].double()
     std, center = torch.std_mean(values, 0, correction=0)
     # A unit that hardly varies, as behind a ReLU, is measured against those that do.
@@ -109,7 +117,7 @@ def novelty_of(
 
 
 def fit_novelty(sample: Sample, noise: NoiseModel) -> Novelty:
-    """Fit the novelty score. Without training rows, half the validation rows stand in for them."""
+    """Fit the out-of-distribution score, on the training rows or else half the validation rows."""
     readout = sample.network.readout
     first = sample.summaries[0]
     if len(sample.summaries) > 1:

@@ -20,7 +20,8 @@ from .folds import LEAST_ROWS
 def label_keys(y: Tensor, weight: Tensor) -> Tensor:
     """Return a hash ``(B,)`` of each row's known labels.
 
-    It is small enough for float64 to resolve what ``row_keys`` adds to it.
+    It is small enough that float64 still resolves a number added to it, as ``row_keys`` adds one
+    that depends on the row's input.
     """
     return y.new_tensor(row_hashes(y.where(weight > 0, 0), len(y)), dtype=torch.float64) / 2**22
 
@@ -39,7 +40,8 @@ def row_keys(y: Tensor, weight: Tensor, mean: Tensor) -> Tensor:
 class KeyCollector:
     """Records the hash keys and the weights of a loader's labelled rows, to find copies.
 
-    It serves as the ``reweigh`` of ``Reader.stream``, and returns the weights unchanged.
+    It is called on each batch as the ``reweigh`` hook of ``Reader.stream``, and returns the weights
+    unchanged.
     """
 
     def __init__(self) -> None:
@@ -51,9 +53,10 @@ class KeyCollector:
         return weight
 
     def rows(self, column: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the rows' label keys, their keys in ``column``, and their counts.
+        """Return the rows' label hashes, their keys for finding copies, and their counts.
 
-        All three are sorted by the second. The counts are the rows' weights if those are all whole
+        ``column`` picks the key: 0 depends on a row's labels, and 1 on its input too. All three
+        results are sorted by that key. The counts are the rows' weights if those are all whole
         numbers, and otherwise 1.
         """
         table = torch.cat(self.parts)
@@ -89,9 +92,9 @@ class Overlap(NamedTuple):
     Attributes
     ----------
     column : int
-        Which of the two ``row_keys`` identifies a copy.
+        Which hash key identifies a copy: 0 for that of the labels, 1 for that of labels and input.
     labels, keys : Tensor
-        The copies' label keys, and their keys in that column, sorted by the latter.
+        The copies' label keys, and their identifying keys, sorted by the latter.
     shares : Tensor
         The share of its weight that each copy keeps, because chance explains that many repeats.
     """
@@ -102,14 +105,18 @@ class Overlap(NamedTuple):
     shares: Tensor
 
     def reweigh(self, keys: Tensor, weight: Tensor) -> Tensor:
-        """Return the labels' weights, each times its row's share if that row is a copy."""
+        """Return the labels' weights, reduced in validation rows that copy training rows.
+
+        ``keys`` identify the rows. A copy keeps the share of its weight that chance repeats
+        explain.
+        """
         in_column = keys[:, self.column].contiguous()
         count = _matches(self.keys, torch.ones_like(self.keys), in_column)
         share = (_matches(self.keys, self.shares, in_column) / count).nan_to_num(1.0)
         return weight * share.view(-1, *[1] * (weight.ndim - 1))
 
     def without_copies(self, y: Tensor, weight: Tensor) -> Tensor:
-        """Return the weights with 0 for copies, which are identified by their labels alone.
+        """Return the weights with 0 for copies of training rows, found by their labels alone.
 
         That suits rows with many labels, such as images.
         """
@@ -122,9 +129,9 @@ def _chance_shares(
 ) -> Tensor:
     """Return the share of each validation row's weight that repeats by chance can explain.
 
-    The rows are in the order of ``valid.rows(column)``. If different rows ``may_collide`` in their
-    keys, matches are discounted only where they far exceed the Good-Turing expectation. Otherwise a
-    match is a copy.
+    A row that matches no training row keeps 1. Rows are matched by their hash key number
+    ``column``, and are sorted by it. If different rows ``may_collide`` in their keys, matches are
+    discounted only where they far exceed the Good-Turing expectation. Otherwise a match is a copy.
     """
     _, seen, seen_counts = train.rows(column)
     _, keys, counts = valid.rows(column)

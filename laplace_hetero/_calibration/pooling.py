@@ -36,7 +36,7 @@ class MemberPrediction(NamedTuple):
 
     @property
     def parts(self) -> Tensor:
-        """The two epistemic variances on a last axis, as ``Epistemic.parts`` takes them."""
+        """The Laplace variance and the members' disagreement, stacked on a last axis."""
         return torch.stack([self.laplace, self.disagreement], -1)
 
 
@@ -77,8 +77,8 @@ def pooled(
 def pooled_alike(each: MemberPrediction, weights: Tensor) -> MemberPrediction:
     """Pool similar networks, with a disagreement that means the same for two as for many.
 
-    It estimates the squared distance of a further such network from their average. For ``M`` equal
-    weights, that is ``1 + 1 / M`` times their unbiased variance.
+    The disagreement estimates the squared distance of a further such network from their average.
+    For ``M`` equal weights, that is ``1 + 1 / M`` times their unbiased variance.
     """
     concentration = min(0.5, float(weights @ weights))
     return pooled(each, weights, weights, (1 + concentration) / (1 - concentration))

@@ -1,4 +1,7 @@
-"""A bounded sample of a loader's output positions, with their features, residuals and Jacobians."""
+"""A bounded sample of a loader's data points, with their features, residuals and Jacobians.
+
+A data point, or *position*, is a row of a table, a pixel or a time step of the output.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -18,12 +21,12 @@ _LEAST_POSITIONS = 4096
 
 
 class Positions(NamedTuple):
-    """The labels at ``N`` output positions, with what ``M`` networks give there.
+    """The labels at ``N`` positions (rows, pixels or time steps), and ``M`` networks' results.
 
     Attributes
     ----------
     covariates : Tensor
-        The first network's features, from which the noise is predicted, ``(N, F)``.
+        The first network's ``F`` features, from which the noise is predicted, ``(N, F)``.
     y, weight : Tensor
         ``(N, K)`` in float64. A missing label is replaced by the networks' mean, with weight 0.
     means : Tensor
@@ -54,16 +57,16 @@ class Positions(NamedTuple):
 
 
 def join(samples: Sequence[Positions]) -> Positions:
-    """Return the positions of all the samples, in order."""
+    """Concatenate several sets of data points, with their labels, features and Jacobians."""
     *tensors, jacobians = zip(*samples)
     return Positions._make([*map(torch.cat, tensors), list(map(concatenate, zip(*jacobians)))])
 
 
 def draw_positions(samples: Iterable[Positions], needs_jacobians: bool) -> tuple[Positions, float]:
-    """Return a uniform reservoir sample of the positions, and the share of them that it holds.
+    """Return a uniform reservoir sample of a stream's data points, and the share that it holds.
 
-    It holds at most 200,000 positions or ``2**25`` numbers. Jacobians that take too much of that
-    room are dropped, unless the caller ``needs_jacobians``.
+    It holds at most 200,000 points (rows, pixels or time steps) or ``2**25`` numbers. Jacobians
+    that take too much of that room are dropped, unless the caller ``needs_jacobians``.
     """
     reservoir: Reservoir[Positions] = Reservoir(_MOST_POSITIONS, 0, join, Positions.take)
     too_wide = False
@@ -88,14 +91,14 @@ def draw_positions(samples: Iterable[Positions], needs_jacobians: bool) -> tuple
 
 
 def first_copies(sample: Positions) -> Tensor:
-    """Return, for each position, the index of the first one with the same labels and covariates.
+    """Return, for each data point, the index of the first with the same labels and features.
 
-    The same row may come out a little differently in another batch, so the covariates need only
-    match up to rounding.
+    The same row may come out a little differently in another batch, so the features need only match
+    up to rounding.
     """
 
     def mixed(values: Tensor) -> Tensor:
-        """Project each row of values on one fixed direction."""
+        """Project each row on one fixed vector, so that sorting puts near-equal rows together."""
         return values @ (2 + torch.arange(values.shape[1], device=values.device).to(values).sin())
 
     known = sample.weight > 0
@@ -120,7 +123,7 @@ def _hash_multipliers(like: Tensor) -> Tensor:
 
 
 def merged(sample: Positions) -> Positions:
-    """Return the sample with each position's copies merged into one, and their weights summed."""
+    """Return the sample with duplicate data points merged into one, and their weights summed."""
     if not len(sample.y):
         return sample
     firsts = first_copies(sample)

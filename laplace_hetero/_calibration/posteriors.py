@@ -1,7 +1,8 @@
 """Each network's Laplace posterior over its mean, and the step to its linearized optimum.
 
-The noise counts as known here: it is Gaussian, with the rough scale of ``scale.py``. The prior has
-one precision, which the evidence chooses, in the units of ``weight_units.py``.
+The noise counts as known here: it is Gaussian, with the preliminary standard deviation that
+``scale.py`` predicts. The prior has one precision, which the evidence chooses, after
+``weight_units.py`` has rescaled layers with unusually large or small weights.
 """
 
 import warnings
@@ -45,9 +46,10 @@ def _precision(scale: Scale, positions: Positions) -> Tensor:
 def fit_corrections(source: Source, sample: Sample, scale: Scale) -> list[Correction]:
     """Return each network's step to its linearized optimum, with the residuals after that step.
 
-    Steps are fitted for ``refit_mean``. They are also fitted for a single network whose posterior
-    covers more than its last layer, since the step then estimates the mean's remaining error at
-    little cost. Otherwise, or without training rows or their Jacobians, the list is empty.
+    A step is a change of the weights, by ridge regression of the residuals on the Jacobian. Steps
+    are fitted if the user asks for ``refit_mean``. They are also fitted for a single network whose
+    posterior covers more than its last layer, since the step then estimates the mean's remaining
+    error at little cost. Otherwise, or without training rows or their Jacobians, the list is empty.
     """
     positions = sample.positions
     weight = sample.errors.weight
@@ -87,11 +89,11 @@ def fit_corrections(source: Source, sample: Sample, scale: Scale) -> list[Correc
 
 
 def _training_rows(source: Source, sample: Sample) -> Iterator[Positions]:
-    """Yield the positions whose curvature is summed: of the training rows, if there are any.
+    """Yield the data points whose curvature is summed: of the training rows, if there are any.
 
-    Otherwise the validation rows stand in. The sample serves if it has Jacobians and holds the
-    whole loader. For a last layer a part will do, with its weights scaled up. In any other case the
-    loader is read again.
+    Otherwise the validation rows stand in. The subsample in memory, ``sample``, serves if it has
+    Jacobians and holds the whole loader. For a last-layer posterior a part of the loader will do,
+    with its rows' weights scaled up. In any other case the loader is read again.
     """
     only_validation = source.train_loader is None
     share = sample.shares[0]
@@ -146,7 +148,8 @@ def fit_posteriors(source: Source, sample: Sample, scale: Scale) -> tuple[list[F
 def _with_prior(fit: Fit, units: WeightUnits, options: Mapping[str, Any]) -> FittedModel:
     """Return the fit under the user's prior precision, or else under the one of highest evidence.
 
-    The evidence chooses one precision for all the weights, each measured in its ``units``.
+    The evidence chooses one precision for all the weights, after each tensor is divided by its
+    scale in ``units``.
     """
 
     def vector(name: str, usual: float) -> Tensor:
@@ -174,10 +177,10 @@ def _with_prior(fit: Fit, units: WeightUnits, options: Mapping[str, Any]) -> Fit
 def posterior_variance(
     source: Source, sample: Sample, scale: Scale, members: list[FittedModel]
 ) -> tuple[Sample, Tensor]:
-    """Return the sample and the members' average posterior variance on it, ``(N, K)``.
+    """Return ``sample`` and the networks' average posterior variance at its points, ``(N, K)``.
 
-    The variance is 0 at training positions. If the Jacobians were too large to keep, the validation
-    rows are read again, and the sample that is returned holds those new positions.
+    The variance is 0 at training points. If the Jacobians were too large to keep, the validation
+    rows are read again, and the sample that is returned holds a new draw of their points.
     """
 
     def average(positions: Positions) -> Tensor:
@@ -188,7 +191,7 @@ def posterior_variance(
         return total / len(members)
 
     def with_variance(positions: Positions) -> Positions:
-        """Store the variance in the Jacobians' field, so that it is subsampled with the rows."""
+        """Put the posterior variance in the ``jacobians`` field, to be subsampled with the rows."""
         return positions._replace(jacobians=[Jacobian([Block(average(positions).unsqueeze(1))])])
 
     if sample.positions.jacobians:

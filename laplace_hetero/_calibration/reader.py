@@ -20,10 +20,11 @@ Reweigh = Callable[[Tensor, Tensor], Tensor]
 
 
 class Reader:
-    """Runs the networks over loaders, and turns their batches into ``Positions``.
+    """Runs the networks over loaders, and collects labels, means, features and Jacobians.
 
-    ``failed`` collects the indices of the readout's layers that gave no features for some batch.
-    Their features are filled with zeros, and ``reliable`` drops them afterwards.
+    ``failed`` collects the indices of the layers that the noise model is to read, but that gave no
+    features for some batch. Their features are filled with zeros, and ``reliable`` drops them
+    afterwards.
     """
 
     def __init__(self, tracers: list[Tracer]) -> None:
@@ -32,7 +33,10 @@ class Reader:
         self.failed: set[int] = set()
 
     def _features(self, chunk: Chunk, jacobian: Jacobian) -> Tensor:
-        """Return a chunk's covariates ``(B, ..., F)``, and note any layer that gave no features."""
+        """Return the noise model's input features for a chunk of rows, on a last axis.
+
+        A layer that gave no features is noted in ``failed``, and its columns are zeros.
+        """
         network = self.network
         shape = chunk.output.shape[:-1]
         parts = network.readout.features(chunk.seen, chunk.x, chunk.output, jacobian, network.names)
@@ -43,7 +47,10 @@ class Reader:
         return network.readout.covariates(parts)
 
     def reliable(self) -> tuple[Readout, Tensor]:
-        """Return the choice of features without the failed layers, and a mask of its columns."""
+        """Return the noise model's feature sources, less the layers that failed on some batch.
+
+        The second result is a mask of the feature columns that remain.
+        """
         readout = self.network.readout
         layout = self.network.layout
         widths = readout.widths(layout)
@@ -55,7 +62,10 @@ class Reader:
     def _linearize(
         self, tracer: Tracer, chunk: Chunk
     ) -> tuple[tuple[Chunk, Tensor, Jacobian], list[Tensor]]:
-        """Return ``(chunk, mean, the mean's Jacobian)``, and the output for the tracer to check."""
+        """Return ``(chunk, mean, the mean's Jacobian)`` for a chunk of rows, and the raw output.
+
+        The raw output is for the ``tracer``, which ran the network, to check.
+        """
         layout = tracer.network.layout
         output = chunk.output.to(tracer.network.dtype)
         if output.shape[-1] != layout.width:
@@ -74,10 +84,11 @@ class Reader:
         row_summaries: Reservoir[Tensor] | None = None,
         reweigh: Reweigh | None = None,
     ) -> Iterator[Positions]:
-        """Yield the labelled positions of parsed batches, a few at a time.
+        """Yield the batches' labelled data points, with their features, means and Jacobians.
 
-        ``kept`` samples the rows' inputs, and ``row_summaries`` their summaries. ``reweigh`` gets
-        the rows' keys and their labels' weights, and returns the weights to use.
+        ``kept`` samples the rows' raw inputs, and ``row_summaries`` one feature vector for each
+        row. ``reweigh`` gets hash keys that identify the rows, and their labels' weights, and
+        returns the weights to use.
         """
         first = self.tracers[0]
         start = 0
@@ -116,9 +127,10 @@ class Reader:
                         yield sample.take(sample.weight.any(1).nonzero().squeeze(1))
 
     def _keys(self, y: Tensor, weight: Tensor, mean: Tensor, covariates: Tensor) -> Tensor:
-        """Return the ``row_keys``, which identify copies of a row.
+        """Return hash keys of each row's labels and predicted mean, which identify its copies.
 
-        A mean in half precision has too few values to tell rows apart, so the covariates help.
+        A mean in half precision has too few values to tell rows apart, so the network's features
+        ``covariates`` then enter too.
         """
         if self.network.half_dtype:
             mean = mean.abs() + covariates.abs().mean(-1, keepdim=True)
@@ -127,7 +139,7 @@ class Reader:
     def _all_members(
         self, chunk: Chunk, mean: Tensor, jacobian: Jacobian, index: int
     ) -> tuple[Tensor, list[Jacobian]]:
-        """Return all networks' means ``(B, ..., K, M)`` and Jacobians, given the first one's."""
+        """Return the ``M`` networks' means ``(B, ..., K, M)`` and Jacobians, given the first's."""
         means = [mean]
         jacobians = [jacobian]
         for tracer in self.tracers[1:]:

@@ -1,4 +1,4 @@
-"""The trained fold networks as one module of plain operations."""
+"""The small noise networks of all cross-validation folds, as one module of plain operations."""
 
 from typing import Self
 
@@ -9,11 +9,13 @@ from .features import Projection
 
 
 class Regressor(nn.Module):
-    """Maps covariates ``(..., F)`` to ``P`` outputs for each target, ``(..., K, P)``.
+    """A small network from ``F`` features to ``P`` outputs for each target, ``(..., K, P)``.
 
-    The covariates are clipped and reduced as in ``Projection``. The first rows of ``weight`` give
-    the GELU units, which ``outer`` maps to the outputs. Its other rows give linear terms for each
-    target's first few outputs, and ``size_slopes`` adds terms in the log sizes to those.
+    The features, which come from the user's network, are clipped and projected on principal
+    components. The first rows of ``weight`` give the GELU units, which ``outer`` maps to the
+    outputs. Its other rows give linear terms for each target's first few outputs, and
+    ``size_slopes`` gives those outputs further terms, which are linear in the log magnitudes of the
+    user's network's output and gradient.
 
     The whole state is in the buffers, which are the constructor's arguments.
     """
@@ -38,7 +40,10 @@ class Regressor(nn.Module):
 
     @classmethod
     def of(cls, projection: Projection, **weights: Tensor) -> Self:
-        """Return the module, with the basis multiplied into the weight where that is cheaper."""
+        """Build the module from the features' PCA ``projection`` and the layers' ``weights``.
+
+        The projection's basis is multiplied into the first layer's weight if that is cheaper.
+        """
         basis = projection.basis
         weight = weights["weight"]
         tensors = projection._asdict() | {name: part.to(basis) for name, part in weights.items()}
@@ -51,9 +56,9 @@ class Regressor(nn.Module):
         return dict(self._buffers)
 
     def reduced(self, covariates: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the clipped, projected covariates, and the centred log sizes ``(..., K, H)``.
+        """Return the clipped, projected features, and ``H`` centred log sizes ``(..., K, H)``.
 
-        The sizes are those of each target's output and gradient, to which the noise may be
+        The sizes are the magnitudes of each target's output and gradient, to which the noise may be
         proportional.
         """
         inputs = covariates.clamp(*self.ends.unbind()).sub_(self.center)
@@ -63,7 +68,10 @@ class Regressor(nn.Module):
         return inputs, sizes - self.size_center
 
     def of_reduced(self, inputs: Tensor, sizes: Tensor) -> Tensor:
-        """Return the outputs for covariates that ``reduced`` has already clipped and projected."""
+        """Return the small network's outputs, for features that are already clipped and projected.
+
+        ``sizes`` has the centred log magnitudes of each target's prediction and gradient.
+        """
         targets, n_linear, _ = self.size_slopes.shape
         widths = [len(self.hidden_bias), targets * n_linear]
         units, direct = linear(inputs, self.weight).split(widths, -1)

@@ -30,16 +30,17 @@ from .scale import Errors
 
 @dataclass(frozen=True, eq=False)
 class Source:
-    """The loaders and the networks, for the few steps that need another pass.
+    """The loaders and the networks, for the steps of ``add_error_bars`` that read the data again.
 
     Attributes
     ----------
     choices : list of Choice
         For each network, the weights that its posterior is to cover.
     networks : list of Network
-        The private copies. The first has the readout, without the layers that proved unreliable.
+        Private copies of the user's networks. The first also says which layers' features the noise
+        model reads, less any that failed to give features.
     columns : Tensor
-        A mask of the reader's covariates that remain in that readout.
+        A mask of the feature columns from ``reader`` that remain without those layers.
     overlap : Overlap or None
         The validation rows that are training rows too.
     """
@@ -58,7 +59,7 @@ class Source:
         return _read_again(self.networks[0].batches, loader, self.request)
 
     def stream(self, validation: bool) -> Iterator[Positions]:
-        """Yield all the positions of the validation rows, or of the training rows."""
+        """Yield all the labelled data points of the validation loader, or of the training one."""
         loader = self.train_loader
         if validation or loader is None:
             loader = self.val_loader
@@ -71,7 +72,9 @@ class Source:
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """A random sample of the training rows' positions, and then one of the validation rows'.
+    """A random sample of the training data's positions, followed by one of the validation data's.
+
+    A position is a row of a table, a pixel or a time step, with its labels and features.
 
     Attributes
     ----------
@@ -80,10 +83,11 @@ class Sample:
     shares : tuple of float
         The share of each loader's positions that the sample holds.
     kept : list of KeptRows
-        A few rows of each loader with their inputs, for the gradient kernel. The list is empty if
-        no kernel is needed.
+        A few rows of each loader with their inputs, for the tangent kernel of all the weights. The
+        list is empty if no kernel is needed.
     summaries : list of Tensor
-        The summarized readout of up to 2,000 rows of each loader, for ``ood_p_value``.
+        One vector of the network's features for each of up to 2,000 rows of each loader, for
+        ``ood_p_value``.
     """
 
     network: Network
@@ -102,7 +106,7 @@ class Sample:
 
     @cached_property
     def fold(self) -> Tensor:
-        """Each position's fold, ``(N,)``. Training and validation rows are assigned separately."""
+        """Each data point's cross-validation fold ``(N,)``, assigned within each loader."""
         covariates = self.positions.covariates
         row = self.positions.row
         sides = (~self.held_out, self.held_out)
@@ -129,7 +133,7 @@ class Sample:
         return y.where(known, -torch.inf).amax(0) > y.where(known, torch.inf).amin(0)
 
     def noisy_weight(self, positions: Positions) -> Tensor:
-        """Return the ``positions``' weights, with 0 for constant targets and exact predictions."""
+        """Return the labels' weights, with 0 for constant targets and exactly predicted labels."""
         is_exact = self.is_exact.any(0) & is_rounding(positions.residuals, positions.y, self.eps)
         return positions.weight * (self.varies & ~is_exact)
 
@@ -141,7 +145,7 @@ class Sample:
         return Errors(self.covariates, residuals, weight, self.fold, self.held_out)
 
     def with_validation(self, valid: Positions) -> "Sample":
-        """Return the sample with ``valid`` as its validation positions, and without Jacobians."""
+        """Return the sample with ``valid`` as its validation data, and without Jacobians."""
         train = self.positions.take((~self.held_out).nonzero().squeeze(1))
         positions, held_out = _stacked(train, valid._replace(jacobians=[]))
         return replace(self, positions=positions, held_out=held_out)
@@ -165,7 +169,7 @@ def _read_again(form: BatchFormat, loader: Loader, request: Request) -> Iterator
 
 
 def _stacked(train: Positions, valid: Positions) -> tuple[Positions, Tensor]:
-    """Return the training and validation positions joined, and a mask of the latter."""
+    """Return the training and validation data points joined, and a mask of the latter."""
     both = join([train, valid])
     return both, torch.arange(len(both.y), device=both.y.device) >= len(train.y)
 
@@ -173,7 +177,7 @@ def _stacked(train: Positions, valid: Positions) -> tuple[Positions, Tensor]:
 def _open_and_choose(
     models: list[nn.Module], loader: Loader, request: Request
 ) -> tuple[ExaminedLoader, list[Choice]]:
-    """Start to read a loader, and choose from its first batch what to cover in each model."""
+    """Start to read a loader, and choose on its first batch which weights get a posterior."""
     modules = list(map(snapshot, models))
     form = BatchFormat.of(request.options)
     opened = open_loader(modules[0], _with_progress(loader, request), form, request.output_key)
@@ -194,7 +198,12 @@ def _open_and_choose(
 
 
 class _Pass(NamedTuple):
-    """What one pass keeps of one loader. The fields are as in ``Sample``."""
+    """What one pass keeps of one loader.
+
+    That is a random sample of its data points, the ``share`` of them that the sample holds, a few
+    rows with their raw inputs (``kept``), and one feature vector for each of some rows
+    (``summaries``).
+    """
 
     positions: Positions
     share: float
@@ -205,10 +214,11 @@ class _Pass(NamedTuple):
 def draw_sample(
     models: list[nn.Module], train_loader: Loader | None, val_loader: Loader, request: Request
 ) -> tuple[Source, Sample]:
-    """Run the networks over each loader, and return the ``Source`` and the ``Sample``.
+    """Run the networks over each loader, and keep a random sample of labels and features.
 
-    Validation rows that copy training rows are weighted down, which takes a second pass over their
-    loader. Copies of a position within a loader are merged.
+    The ``Source`` that is returned with that sample can read the loaders again. Validation rows
+    that copy training rows are weighted down, which takes a second pass over their loader.
+    Duplicate data points within a loader are merged.
     """
     val_loader = repeatable(val_loader)
     first_loader = val_loader if train_loader is None else train_loader

@@ -1,7 +1,8 @@
 """A quick first model of the errors' scale, under a Student-t with five degrees of freedom.
 
-This *rough scale* serves the steps that come before the full mixture: the screening of labels, the
-posteriors and the noise's share. The mixture's own fit starts in the same way.
+This *rough scale* serves the steps that come before the errors' full Gaussian mixture: the
+screening for wrong labels and the Laplace posteriors. It also helps to estimate how much of the
+error is noise. The mixture's own fit starts in the same way.
 """
 
 from typing import NamedTuple
@@ -20,14 +21,14 @@ from .regressor import Regressor
 
 
 class Errors(NamedTuple):
-    """The residuals of a mean at ``N`` positions, with the covariates that they may depend on.
+    """The residuals of a predicted mean at ``N`` data points, with features they may depend on.
 
     Attributes
     ----------
     residuals, weight : Tensor
         ``(N, K)`` in float64.
     fold, held_out : Tensor
-        ``(N,)``. A row is held out if the mean was not trained on it.
+        ``(N,)``: each point's cross-validation fold, and whether the mean was not trained on it.
     """
 
     covariates: Covariates
@@ -45,9 +46,10 @@ class Errors(NamedTuple):
         return typical_square(self.residuals, self.weight).nan_to_num(1.0).sqrt()
 
     def examples(self, labels: Tensor) -> tuple[Projection, Examples]:
-        """Fit the covariates' projection, and return it with training data for the fold networks.
+        """Fit the features' PCA, and return it with training data for the small noise networks.
 
-        The data are a subsample of the labelled positions, with their ``labels`` ``(N, K, L)``.
+        The data are a subsample of the labelled points. ``labels`` ``(N, K, L)`` has the ``L``
+        numbers that the networks' loss needs of each residual.
         """
         sizes = (self.residuals / self.unit).abs().log1p()
         signal = _average(sizes.T, self.weight.T)
@@ -74,8 +76,9 @@ def typical_square(residuals: Tensor, weight: Tensor) -> Tensor:
 def _student_losses(labels: Tensor, variation: Tensor, bias: Tensor) -> Tensor:
     """Return negative log-likelihoods under a Student-t with five degrees of freedom.
 
-    The two ``labels`` are ``log(residual**2 / 3)`` and the logarithm of the mean's variance, which
-    is added to the noise variance.
+    The noise's log standard deviation is the input-dependent ``variation`` plus the constant
+    ``bias``. The last axis of ``labels`` holds ``log(residual**2 / 3)`` and the logarithm of the
+    mean's variance, which is added to the noise variance.
     """
     log_variance = (2 * (variation[0] + bias[0])).logaddexp(labels[..., 1])
     return log_variance / 2 + 3 * softplus(labels[..., 0] - log_variance)
@@ -86,10 +89,11 @@ def _average(values: Tensor, weight: Tensor) -> Tensor:
 
 
 def scale_networks(rows: Examples) -> FoldNetworks:
-    """Return briefly trained fold networks for the noise's log standard deviation.
+    """Return briefly trained networks, one per fold, for the noise's log standard deviation.
 
-    They start from a ridge regression of the log absolute residuals on the log sizes. The first of
-    the rows' labels must be the residual, and the last the mean's variance.
+    They start from a ridge regression of the log absolute residuals on the log magnitudes of the
+    user's network's output and gradient. The last axis of ``rows.labels`` must begin with the
+    residual, and end with the mean's variance.
     """
     log_square = (rows.labels[..., 0].square() / 3 + 1e-12).log()
     log_known = (rows.labels[..., -1] + 1e-20).log()
@@ -122,7 +126,7 @@ def scale_networks(rows: Examples) -> FoldNetworks:
 
 
 class Scale(NamedTuple):
-    """Maps covariates ``(N, F)`` to standard deviations ``(N, K)`` in float64."""
+    """Maps a network's features to its errors' rough standard deviations ``(N, K)``, in float64."""
 
     regressor: Regressor
     level: Tensor

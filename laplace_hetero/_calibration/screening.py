@@ -1,9 +1,10 @@
 """Checks of the labels: for wild values, against their bounds, and for their units.
 
 A label is *wild*, and left out, only if it is plainly an error, such as a code of 9999. In units of
-the rough scale, it must lie at least 100 times the typical error off, and far beyond all other
-errors. At most two different values and 5% of a target's labels can be wild, and a repeated value
-that some feature explains is kept. ``_math/outliers.py`` applies that rule.
+a preliminary estimate of each error's scale, it must lie at least 100 times the typical error off,
+and far beyond all other errors. At most two different values and 5% of a target's labels can be
+wild, and a repeated value that some feature explains is kept. ``_math/outliers.py`` applies that
+rule.
 """
 
 import math
@@ -94,10 +95,10 @@ def check_errors(sample: Sample) -> None:
 
 
 def _predicts_logarithms(y: Tensor, mean: Tensor, weight: Tensor) -> Tensor:
-    """Return whether each target's outputs fit the logarithms far better than the labels.
+    """Return whether each target's outputs fit the labels' logarithms far better than the labels.
 
-    Both readings are scored on the logarithmic scale, where the largest labels do not decide. The
-    ``weight`` ``(N, K)`` sums to 1 for each target.
+    Both interpretations of the outputs ``mean`` are scored on the logarithmic scale, where the
+    largest labels do not decide. The ``weight`` ``(N, K)`` sums to 1 for each target.
     """
 
     def average(values: Tensor) -> Tensor:

@@ -8,8 +8,8 @@
 4. Build the Laplace posterior of the mean, with its prior by evidence (``posteriors.py``), and
    scale its variance to that of a Gaussian process on the gradients in all the weights
    (``gradients.py``, ``level.py``).
-5. Learn a mixture of the errors and the probabilities of any exact values from the features, and
-   calibrate them on the validation rows (``noise_fit.py``).
+5. Learn a mixture of the errors and the probabilities of any values that labels take exactly (such
+   as 0) from the features, and calibrate them on the validation rows (``noise_fit.py``).
 6. Estimate the labels' noise, and count the rest of the mixture's spread as epistemic
    (``noise_level.py``).
 7. Estimate the copula of a row's errors (``coupling.py``), and the score of unusual inputs
@@ -76,9 +76,9 @@ def add_error_bars(
     estimated from the gradients in all the weights. The rest is epistemic, and grows away from the
     data as a Laplace posterior's does. Print the result to see what was chosen.
 
-    A structure's own arguments, such as ``n_subset``, need its name in ``hessian_structure``. With
-    a last layer or a subnetwork as ``subset_of_weights``, the validation rows decide how much of
-    the epistemic variance follows the posterior.
+    An argument of one curvature structure, such as ``n_subset`` of ``"gp"``, needs that structure's
+    name in ``hessian_structure``. With a last layer or a subnetwork as ``subset_of_weights``, the
+    validation rows decide how much of the epistemic variance follows the posterior.
 
     Parameters
     ----------
@@ -182,7 +182,7 @@ def _inflation(sample: Sample, overstatement: float, coupling: Coupling) -> floa
 
     It is multiplied by ``1 + validation values / training values``, but at most by 2, since the
     validation rows reveal a part of the error. It is divided by the design effect of correlated
-    positions, which say less than the curvature assumes.
+    pixels or time steps, which say less than the curvature assumes.
     """
     weight = sample.positions.weight
     train = float(weight[~sample.held_out].sum()) / sample.shares[0]
@@ -198,9 +198,10 @@ def _epistemic_parts(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Return the final mean's residuals, the parts of its variance, and any unapplied correction.
 
-    The parts ``(N, K, C)`` are 0 at training positions. The first is the posteriors' ``variance``.
-    A second is the variance between several networks, or the square of the correction ``(N, K)``
-    that one network's kept mean lacks.
+    A correction is the change ``(N, K)`` that a ridge refit of the linearized network makes to the
+    mean, and it is applied only with ``refit``. The ``C`` parts ``(N, K, C)`` are 0 at training
+    points. The first is the posteriors' ``variance``. A second is the variance between several
+    networks, or the square of a single network's unapplied correction.
     """
     errors = sample.positions.y.unsqueeze(-1) - sample.positions.means
     parts = [variance]
@@ -224,8 +225,10 @@ def _networks(
 ) -> NetworkAverage:
     """Return the networks' average, with the calibrated ``factors`` on the parts of its variance.
 
-    With ``refit``, each network's correction moves its mean. Otherwise any correction is kept as a
-    known error of the mean.
+    The first factor scales the posteriors. Any second scales the networks' disagreement, or the
+    square of a single network's correction (the change that a ridge refit makes to its mean). With
+    ``refit``, each network's correction moves its mean. Otherwise any correction is kept as an
+    estimate of the mean's bias.
     """
     scale, *second = factors.tolist()
     members = [replace(fitted, scale=scale) for fitted in members]

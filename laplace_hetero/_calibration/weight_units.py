@@ -23,7 +23,7 @@ _LOOKUPS = nn.Embedding, nn.EmbeddingBag
 
 
 class WeightUnits(NamedTuple):
-    """The prior's unit for each covered tensor, and its mean ``(P,)`` for each covered weight."""
+    """The prior's scale for each weight tensor in the posterior, and the prior mean ``(P,)``."""
 
     scales: list[float]
     center: Tensor
@@ -41,15 +41,17 @@ class WeightUnits(NamedTuple):
         return Jacobian(blocks, jacobian.by_target)
 
     def restored(self, step: Tensor, sizes: list[int]) -> Tensor:
-        """Turn a step in the scaled weights into one in the weights."""
+        """Turn a step in the weights divided by their scales into one in the original weights."""
         return torch.cat([part * scale for part, scale in zip(step.split(sizes), self.scales)])
 
 
 def weight_units(network: Network, last_layers: Collection[str]) -> WeightUnits:
-    """Return the units of the covered weights, by the two rules of this module.
+    """Return a prior scale for each weight tensor in the posterior, and the prior mean.
 
-    The bias of one of the ``last_layers`` has the unit of that layer's weights. A subnetwork has no
-    units.
+    A matrix whose gain (its root mean square times the root of its fan-in) is far from 1 has that
+    gain as its scale, and a very large bias is its own prior mean. The bias of one of the
+    ``last_layers`` has the scale of that layer's weights. All else, and any subnetwork, has the
+    scale 1 and the mean 0.
     """
     if network.columns is not None:
         return WeightUnits([1.0], torch.zeros_like(network.vector()))

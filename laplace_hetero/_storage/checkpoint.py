@@ -1,7 +1,8 @@
-"""The stored form of a fit: tensors and plain values, and no training rows except under "gp".
+"""The stored form of a Laplace fit: tensors and plain values.
 
-``CONTRIBUTING.md`` describes the format. A change to it needs a new version number and a step in
-``migrated``, since every stored format must keep opening.
+It holds no training rows, except with ``hessian_structure="gp"``. ``CONTRIBUTING.md`` describes the
+format. A change to it needs a new version number and a step in ``migrated``, since every stored
+format must keep opening.
 """
 
 import math
@@ -46,12 +47,18 @@ def migrated(state: State) -> State:
 
 
 def stored_choices(state: State) -> State:
-    """Return a checkpoint's ``identity`` entry, with its structure, curvature and options."""
+    """Return a checkpoint's ``identity`` entry, which records the arguments of its Laplace fit.
+
+    Among them are the Hessian's structure, the curvature (GGN or empirical Fisher) and options.
+    """
     return migrated(state).get("identity", {})
 
 
 def _sums(fit: Fit) -> dict[str, Any]:
-    """Return a fit's curvature, its totals, and how its network takes inputs and gives outputs."""
+    """Return a Laplace fit's summed curvature, loss and data counts, as storable values.
+
+    They also say how its network takes inputs and gives outputs.
+    """
     curvature = fit.curvature
     totals = fit.totals
     network = fit.network
@@ -75,7 +82,7 @@ def _sums(fit: Fit) -> dict[str, Any]:
 def _network(
     state: State, module: nn.Module, names: list[str], approximation: Approximation
 ) -> Network:
-    """Return the ``Network`` of a stored fit around ``module``, covering the weights ``names``."""
+    """Wrap ``module`` as a stored fit's ``Network``, whose posterior is over weights ``names``."""
     layout = NATURAL if state["layout"] is None else Layout(**state["layout"])
     return replace(
         approximation.network(module, names, state["input_layout"], layout),
@@ -87,7 +94,7 @@ def _network(
 
 
 def _restore(state: State, network: Network, approximation: Approximation) -> Fit:
-    """Return the ``Fit`` of ``network`` that has a checkpoint's curvature and totals."""
+    """Return the ``Fit`` of ``network`` with a checkpoint's curvature, loss and data counts."""
     curvature = approximation.empty_curvature(network, state["groups"])
     curvature.load(state["curvature"], state["basis"])
     totals = Totals(**{key: float(state[key]) for key in ("loss", "n_data", "n_obs", "n_values")})
@@ -138,7 +145,7 @@ def load(state: State, model: nn.Module, approximation: Approximation) -> Fitted
 
 
 def describe(fit: Fit) -> dict[str, Any]:
-    """Return a fit's ``Approximation`` as plain values, for loading it without arguments."""
+    """Return a Laplace fit's settings as plain values, so that loading it needs no arguments."""
     approximation = fit.approximation
     subset = fit.approximation.subset
     chosen: object = list(fit.network.names)
@@ -153,7 +160,7 @@ def describe(fit: Fit) -> dict[str, Any]:
 
 
 def approximation_of(state: State) -> Approximation:
-    """Rebuild the ``Approximation`` from the result of ``describe``."""
+    """Rebuild a Laplace fit's settings from the plain values that ``describe`` stored."""
     name, structure = state["structure"]
     chosen = state["chosen"]
     subset: Subset
@@ -170,7 +177,10 @@ def approximation_of(state: State) -> Approximation:
 
 
 def pack(fit: Fit) -> tuple[nn.Module, list[str], State]:
-    """Return a fit for a pickle: its model, the names of the covered weights, and its sums."""
+    """Return a Laplace fit for a pickle: its model, its posterior's weight names, and its state.
+
+    The state holds the summed curvature, the loss and the data counts.
+    """
     state = _sums(fit)
     if fit.approximation.structure == "full":  # Of symmetric blocks, one triangle will do.
         (blocks,) = state["curvature"]

@@ -1,7 +1,7 @@
 """The stored form of ``ErrorBars``: a fit for each network, and the other parts as plain values.
 
 Here ``members`` are those fits, and ``parts`` is the dictionary of all the rest, such as the noise
-model and the coupling. ``CONTRIBUTING.md`` describes the format.
+model and the errors' copula. ``CONTRIBUTING.md`` describes the format.
 """
 
 from collections.abc import Sequence
@@ -38,7 +38,11 @@ def _copied(values: Any, device: torch.device) -> Any:
 
 
 def _without_rows(observations: Tensor | None) -> Tensor | None:
-    """Return a square root of ``observations.T @ observations``, which hides the single rows."""
+    """Return a square root of ``observations.T @ observations``, which hides the single rows.
+
+    Each row of ``observations`` comes from a data point that the posterior was conditioned on. The
+    posterior's covariance needs only their Gram matrix.
+    """
     if observations is None:
         return None
     with torch.inference_mode(False):
@@ -47,7 +51,10 @@ def _without_rows(observations: Tensor | None) -> Tensor | None:
 
 
 def _stored(members: Sequence[FittedModel], fits: list[State], parts: State) -> dict[str, Any]:
-    """Return the whole stored state, given each member's fit in its stored form."""
+    """Return the whole stored state of an ``ErrorBars``, given each network's stored Laplace fit.
+
+    ``members`` are the fitted networks, and ``parts`` is all the rest, such as the noise model.
+    """
     entries = []
     for fitted, fit in zip(members, fits):
         entry = {**fit, "approximation": checkpoint.describe(fitted.fit), "scale": fitted.scale}
@@ -58,9 +65,10 @@ def _stored(members: Sequence[FittedModel], fits: list[State], parts: State) -> 
 
 
 def _restored(members: list[FittedModel], state: State) -> tuple[list[FittedModel], State]:
-    """Return the members with their stored scale and ``_STEPS``, and the other parts.
+    """Complete each network's Laplace fit from ``state``, and return the rest of the state too.
 
-    Earlier formats are migrated, and all tensors are copied to the members' device.
+    A fit gets its variance's scale, its mean's shift and estimated bias, and its conditioning on
+    new rows. Earlier formats are migrated, and all tensors are copied to the networks' device.
     """
     device = members[0].network.device
     restored = []
@@ -84,7 +92,10 @@ def save(members: Sequence[FittedModel], parts: State) -> dict[str, Any]:
 
 
 def load(models: list[nn.Module], state: State) -> tuple[list[FittedModel], State]:
-    """Return the members and the parts of a checkpoint, or raise if it is of other models."""
+    """Return a checkpoint's Laplace fits of ``models``, and the rest, such as the noise model.
+
+    A checkpoint of other models is refused.
+    """
     try:
         stored = [state] if check_version(state) < 3 else state["members"]
         if len(models) != len(stored):
@@ -115,7 +126,7 @@ def pack(members: Sequence[FittedModel], parts: State) -> dict[str, Any]:
 
 
 def unpack(state: State) -> tuple[list[FittedModel], State]:
-    """Rebuild the members and the parts that ``pack`` stored, in this or an earlier release."""
+    """Rebuild the fitted networks and other state of an ``ErrorBars`` pickled by any release."""
     members = [
         FittedModel(
             checkpoint.unpack(entry["fit"], checkpoint.approximation_of(entry["approximation"])),

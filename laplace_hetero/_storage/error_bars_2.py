@@ -18,14 +18,14 @@ LinearNoise = StudentTNoise  # Its name in pickles that format 3 wrote of such a
 
 
 class WithLearnedNoise(nn.Module):
-    """The module of format 2 that wrapped a user's network. It only holds data for ``migrated``.
+    """The module that wrapped a user's network in storage format 2. It only holds data to migrate.
 
     Attributes
     ----------
     model, noise : nn.Module
         The network, and the model of its noise.
     spread : str or None
-        The ``spread`` of the network's ``Layout``.
+        What the network returns beside its mean, such as ``"variance"``, if anything.
     layers : dict
         The name and the width of each layer whose features the noise model reads.
     """
@@ -45,7 +45,10 @@ class WithLearnedNoise(nn.Module):
 
 
 def load(state: State, model: nn.Module) -> FittedModel:
-    """Return a checkpoint's fit of ``model``, in a ``WithLearnedNoise`` if it has a noise model."""
+    """Return the Laplace fit of ``model`` from a checkpoint in storage format 2.
+
+    If there is a noise model, the fit's module is the wrapper in which that format held both.
+    """
     approximation = checkpoint.approximation_of(state["approximation"])
     fit = state["fit"]
     noise = state["noise"]
@@ -61,12 +64,15 @@ def load(state: State, model: nn.Module) -> FittedModel:
 
 
 def _inside(names: tuple[str, ...] | list[str]) -> tuple[str, ...]:
-    """Turn names within the wrapper into names within its ``model``."""
+    """Strip the prefix ``model.``, which format 2's wrapper module gave a network's names."""
     return tuple(name.removeprefix("model").removeprefix(".") for name in names)
 
 
 def migrated(fitted: FittedModel, state: State) -> tuple[FittedModel, State]:
-    """Return the fit without its wrapper, and the error bars' other parts as format 3 has them."""
+    """Convert error bars of storage format 2, whose network and noise model shared a wrapper.
+
+    Return the Laplace fit of the bare network, and the rest of the state as format 3 has it.
+    """
     parts = {
         "disagreement": 0.0,
         "noise": None,
@@ -105,8 +111,8 @@ def migrated(fitted: FittedModel, state: State) -> tuple[FittedModel, State]:
 def rename_frozen(state: dict[str, Tensor], prefix: str, present: Mapping[str, Tensor]) -> None:
     """Rename, in place, the keys of a format-2 frozen module's ``state`` to those in ``present``.
 
-    Such a module had one member, with the noise model's four buffers as its last weights. The state
-    of a later format is left as it is.
+    Such a module had one network, with the noise model's four buffers as its last weights. The
+    state of a later format is left as it is.
     """
     old = [key for key in state if key.startswith(prefix)]
     if any(key.startswith((f"{prefix}members.", f"{prefix}noise.")) for key in old):

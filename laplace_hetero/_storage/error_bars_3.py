@@ -17,7 +17,10 @@ from .skewed_t import Warped
 
 
 def _stretch(df: float) -> float:
-    """Return ``E sqrt(1 + t^2) - 1`` for Student-t noise ``t``: the shift of its mean per skew."""
+    """Return ``E sqrt(1 + t^2) - 1`` for Student-t noise ``t`` of unit variance.
+
+    Skewing adds ``skew * (sqrt(1 + t^2) - 1)`` to ``t``, so this is the mean's shift per skew.
+    """
     axis = torch.linspace(0.05, 11.95, 120, dtype=torch.float64, device="cpu")
     density = family_with(df).log_prob(axis.sinh()) + axis.cosh().log()
     return float(density.softmax(0) @ axis.cosh() - 1)
@@ -33,7 +36,8 @@ def skewed_law(
     """Return the skewed Student-t that has the given moments before it is clipped to ``bounds``.
 
     ``moments`` are the mean, the noise variance and the epistemic variance. The ``skew`` is scaled
-    by the noise's share of the variance. ``stretch`` comes from ``_stretch``.
+    by the noise's share of the variance. ``stretch`` is the shift of the standardized noise's mean
+    per unit of skew.
     """
     mean, noise, epistemic = moments
     total = noise + epistemic
@@ -49,11 +53,12 @@ def skewed_law(
 
 
 class StudentTNoise(nn.Module):
-    """The noise model of formats 2 and 3, with the methods of the present ``NoiseModel``.
+    """The noise model of storage formats 2 and 3, with the methods of the present ``NoiseModel``.
 
     It predicts one parameter for each value, the noise variance. In format 2 the log-variance is
-    linear in softly clipped covariates. In format 3 it has GELU units too, and it is replaced by
-    ``exact[1]`` wherever the target's covariate among the last ones is under ``exact[0]``.
+    linear in softly clipped features of the network. In format 3 it has GELU units too, and a rule
+    for labels that are predicted exactly: the last ``K`` features belong to one target each, and
+    where one is under the threshold ``exact[0]``, its target's log-variance is ``exact[1]``.
     """
 
     # A frozen module's pickle holds none of these.
@@ -118,7 +123,10 @@ class StudentTNoise(nn.Module):
 
 
 class StudentTQuantiles(nn.Module):
-    """Maps the mean and the two variances ``(..., K)`` to skewed-t quantiles ``(Q, ..., K)``."""
+    """Maps a mean, a noise variance and an epistemic variance to skewed Student-t quantiles.
+
+    Each input is ``(..., K)``, and the result has a new first axis for the quantiles' levels.
+    """
 
     noise: Tensor
     skew: Tensor | None

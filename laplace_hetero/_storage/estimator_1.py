@@ -44,7 +44,7 @@ class GaussianMixture(NamedTuple):
     y_units: Units
 
     def predict(self, table: np.ndarray, per_member: bool) -> list[HeteroscedasticPredictive]:
-        """Return each member's predictive, or a list of their mixture alone."""
+        """Return a list of each network's predictive if ``per_member``, else of their mixture."""
         if np.isnan(table).any():
             raise ValueError("`X` holds NaN, which this stored fit cannot take. Call `fit` again.")
         x = self.x_units.standardize(torch.tensor(table))

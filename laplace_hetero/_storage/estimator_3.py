@@ -21,14 +21,15 @@ _LEAST_RATE = 1e-6
 
 
 class Calibration(NamedTuple):
-    """The parameters that were fitted to the held-out errors.
+    """The parameters that an estimator of storage format 2 or 3 fitted to its held-out errors.
 
     Attributes
     ----------
     level, variation : Tensor
-        The intercept and the slope of the log noise variance in the members' centred one.
+        The intercept and the slope that map the ensemble's centred log noise variance to the
+        calibrated one.
     factors : Tensor
-        The factors on the Laplace variance and on the disagreement.
+        The factors on the Laplace variance and on the variance between the ensemble's members.
     df : Tensor
         The Student-t's degrees of freedom.
     asymmetry : Tensor
@@ -44,8 +45,9 @@ class Calibration(NamedTuple):
 
 
 class Calibrated(NamedTuple):
-    """Maps the members' prediction to the median, the skew and the two variances, ``(N, K, 4)``.
+    """Calibrates an ensemble's prediction, for an estimator of storage format 2 or 3.
 
+    The result ``(N, K, 4)`` has the median, the skew, and the noise and epistemic variances.
     ``level`` centres the members' log noise variance, and ``least_noise`` is added to the noise.
     """
 
@@ -96,7 +98,7 @@ class DecisionTree(NamedTuple):
 
 
 class ExactValueClassifier(NamedTuple):
-    """The classifier of one exact ``value`` of one ``target``.
+    """The classifier of whether one ``target`` exactly equals one ``value``, such as 0.
 
     Its ``rule`` gives that value's probability, given that the target takes none of the earlier
     classifiers' values.
@@ -109,7 +111,11 @@ class ExactValueClassifier(NamedTuple):
 
 
 def _spikes(gates: tuple[ExactValueClassifier, ...], table: np.ndarray, targets: int) -> Spikes:
-    """Return the point masses of each row and target, from the classifiers ``gates``."""
+    """Return the point masses of each row and target, from the classifiers ``gates``.
+
+    Each classifier gives the probability that a target equals one value, such as 0, given that it
+    equals none of the earlier classifiers' values.
+    """
     depth = np.bincount([gate.target for gate in gates]).max()
     values, probabilities = np.zeros((2, len(table), targets, depth))
     rest = np.ones((len(table), targets))
@@ -128,8 +134,9 @@ def _spikes(gates: tuple[ExactValueClassifier, ...], table: np.ndarray, targets:
 class CountModel(NamedTuple):
     """A log-linear model of the mean of a count ``target``.
 
-    The log mean is linear in the features, their ramps, and the logarithm of the members' mean. The
-    result is capped at the larger of ``most`` and the members' mean.
+    The log mean is linear in the features, their ramps (piecewise linear functions of them), and
+    the logarithm of the ensemble's mean. The result is capped at the larger of ``most`` and the
+    ensemble's mean.
     """
 
     target: int
@@ -148,7 +155,7 @@ class CountModel(NamedTuple):
 
 
 def _moved_to(warped: Warped, mean: Tensor) -> Tensor:
-    """Return the ``locs`` at which a positive distribution has this ``mean``, by secant steps."""
+    """Return the locations that give the distribution this positive ``mean``, by secant steps."""
 
     def miss(locs: Tensor) -> Tensor:
         return (warped._replace(locs=locs).moments()[0].clamp(min=_LEAST_RATE**2) / mean).log()
@@ -166,9 +173,11 @@ def _moved_to(warped: Warped, mean: Tensor) -> Tensor:
 
 
 class Ensemble(NamedTuple):
-    """The fitted model of formats 2 and 3: kinds of members, their weights and their calibration.
+    """A tabular estimator's fitted ensemble in storage formats 2 and 3, with its calibration.
 
-    ``rates`` set the means of counts, and ``gates`` give the probabilities of exact values.
+    ``kinds`` are its families of models, which ``weights`` and ``noise_weights`` average. ``rates``
+    are log-linear models of the means of count targets, and ``gates`` give the probabilities that a
+    target equals a fixed value, such as 0.
     """
 
     features: Any
@@ -181,9 +190,11 @@ class Ensemble(NamedTuple):
     gates: tuple[ExactValueClassifier, ...] = ()
 
     def _distribution(self, latent: Tensor) -> tuple[Warped, Tensor, Tensor]:
-        """Return the distribution in the targets' units, and the two variances before the warp.
+        """Return the distribution in the targets' units, and the noise and epistemic variances.
 
-        ``latent`` ``(4, N, K)`` is the result of ``Calibrated`` for the targets that vary.
+        ``latent`` ``(4, N, K)`` has the median, the skew and those two variances of the targets
+        that are not constant. All four, and the returned variances, are on the transformed scale on
+        which the ensemble was trained.
         """
         warp, varies, signs = self.targets
         whole = latent.new_zeros(4, latent.shape[1], len(varies))
@@ -198,7 +209,7 @@ class Ensemble(NamedTuple):
         return Warped(signs * median, scales, signs * skew, warp, family), noise, epistemic
 
     def _at_rates(self, warped: Warped, table: np.ndarray) -> Warped:
-        """Shift the distribution of each count until it has the mean of its ``CountModel``."""
+        """Shift each count target's distribution to the mean that its log-linear model predicts."""
         locs = warped.locs.clone()
         for rate in self.rates:
             median, scales, skews = (part[:, rate.target] for part in warped[:3])
@@ -211,7 +222,12 @@ class Ensemble(NamedTuple):
     def _predictive(
         self, latent: Tensor, table: np.ndarray, spikes: Spikes | None, per_member: bool
     ) -> HeteroscedasticPredictive:
-        """Return the predictive in the targets' units. The ``rates`` apply to no single member."""
+        """Return the predictive in the targets' units, with any point masses ``spikes``.
+
+        ``latent`` has the median, the skew, and the noise and epistemic variances on the training
+        scale. Unless it is a single member's (``per_member``), count targets are shifted to the
+        means of their log-linear models.
+        """
         warp, varies, _ = self.targets
         warped, noise, epistemic = self._distribution(latent)
         if not per_member:
@@ -236,7 +252,7 @@ class Ensemble(NamedTuple):
     def predict(
         self, table: np.ndarray, predictions: Callable[[Tensor], list[Any]], per_member: bool
     ) -> list[HeteroscedasticPredictive]:
-        """Return each member's predictive, or a list of the ensemble's alone.
+        """Return each member's predictive if ``per_member``, or else a list of the ensemble's one.
 
         ``predictions`` maps features to the matching list of uncalibrated predictions.
         """

@@ -62,7 +62,7 @@ def _checksums(module: nn.Module) -> dict[str, int]:
 
 
 def links(module: nn.Module) -> list[str]:
-    """Describe the links, activations and layer settings, which the weights do not reveal."""
+    """Describe the link functions, activations and layer settings, which no weight reveals."""
     descriptions = []
     for part in module.modules():
         home = type(part).__module__
@@ -79,7 +79,7 @@ def links(module: nn.Module) -> list[str]:
 
 
 def of_network(network: Network) -> dict[str, object]:
-    """Return the weights' hash, the layers' settings, and which weights are covered."""
+    """Return the weights' hash, the layers' settings, and which weights are in the posterior."""
     return {
         "weights": weights_digest(network.module),
         "checksums": list(_checksums(network.module).values()),
@@ -142,7 +142,7 @@ def _rounding(network: Network, outputs: Tensor) -> Tensor:
 
 
 def check_outputs(stored: Tensor | None, network: Network) -> None:
-    """Raise unless the network's ``synthetic_outputs`` equal the stored ones, up to rounding."""
+    """Raise unless the network's outputs on made-up inputs are the ``stored``, up to rounding."""
     if stored is None:
         return
     actual = synthetic_outputs(network)

@@ -1,7 +1,7 @@
-"""Aliases for the modules that pickles up to format 3 name, but that do not exist.
+"""Aliases for modules that pickles up to storage format 3 name, but that no longer exist.
 
-Such a pickle names each class and function by its module. Add a row whenever one of them moves, and
-never remove a row.
+Such a pickle names each class and function by its module. Add a row to ``MOVED`` whenever one of
+them moves, and never remove a row.
 """
 
 import sys
@@ -51,7 +51,7 @@ RENAMED = {
 
 
 def _find(released: str, name: str) -> object:
-    """Return the object that the module ``released`` had as ``name``, from its present module."""
+    """Return the object that an earlier release's module ``released`` had as ``name``."""
     for old, new, names in MOVED:
         if old == released and name in names.split():
             return getattr(import_module(f"{_PACKAGE}.{new}"), RENAMED.get(name, name))
@@ -59,7 +59,10 @@ def _find(released: str, name: str) -> object:
 
 
 def install() -> None:
-    """Make the released modules importable. Each imports the present one only when asked."""
+    """Make earlier releases' module names importable, so that their pickles open.
+
+    Each alias imports the present module only when one of its names is asked for.
+    """
     for released in "_workflows", *(old for old, _, _ in MOVED):
         module = ModuleType(f"{_PACKAGE}.{released}")
         vars(module).update(__getattr__=partial(_find, released), __path__=[])

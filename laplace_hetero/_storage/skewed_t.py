@@ -1,4 +1,4 @@
-"""The distribution of formats 2 and 3: a Student-t that is skewed, scaled, warped and clipped."""
+"""The predictive of storage formats 2 and 3: a skewed Student-t, transformed and clipped."""
 
 import math
 from functools import lru_cache
@@ -27,7 +27,7 @@ def skewed(t: Tensor, skew: Tensor) -> Tensor:
 
 
 def unskewed(z: Tensor, skew: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the inverse of ``skewed``, and the logarithm of the slope of ``skewed`` there."""
+    """Solve ``z = t + skew * (sqrt(1 + t^2) - 1)``, and return ``t`` and ``log(dz / dt)``."""
     v = z + skew
     rest = 1 - skew * skew
     t = (v - skew * (v * v + rest).sqrt()) / rest
@@ -52,8 +52,10 @@ def _quadrature(family: NoiseFamily) -> tuple[Tensor, Tensor, Tensor]:
 class Warped(NamedTuple):
     """The distribution of ``warp(locs + scales * skewed(t, skews))`` for standardized noise ``t``.
 
-    The three tensors are ``(..., K)``. The clipping puts a point mass on each end of the support,
-    and ``log_prob`` there is the logarithm of that mass. The methods match those of ``Mixture``.
+    The three tensors are ``(..., K)``. ``skewed`` stretches one side of the noise, and ``warp`` is
+    a monotone map to the targets' units that clips to their support. The clipping puts a point mass
+    on each end of the support, and ``log_prob`` there is the logarithm of that mass. The methods
+    match those of ``Mixture``.
     """
 
     locs: Tensor
@@ -64,7 +66,7 @@ class Warped(NamedTuple):
 
     @property
     def is_single(self) -> bool:
-        """Whether this is known to be a single symmetric component."""
+        """Whether this is known to be one symmetric Gaussian or Student-t, which it never is."""
         return False
 
     @property
@@ -72,18 +74,18 @@ class Warped(NamedTuple):
         return False
 
     def at_finite(self, t: Tensor) -> Tensor:
-        """Return the target for the finite noise ``t``."""
+        """Return the target's value at the finite standardized noise ``t``: skewed and warped."""
         return self.warp(self.locs + self.scales * skewed(t, self.skews))
 
     def at(self, t: Tensor) -> Tensor:
-        """Return the target for the noise ``t``, which may be infinite."""
+        """Return the target's value at the standardized noise ``t``, which may be infinite."""
         infinite = t.isinf()
         if not infinite.any():
             return self.at_finite(t)
         return torch.where(infinite, self.warp(t), self.at_finite(t.masked_fill(infinite, 0)))
 
     def _noise(self, value: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the noise that gives ``value``, and the logarithm of the map's slope there."""
+        """Return the standardized noise ``t`` that gives ``value``, and ``log(d value / dt)``."""
         z = self.warp.inverse(value)
         most = torch.finfo(z.dtype).max ** 0.45
         standard = ((z - self.locs) / self.scales).clamp(-most, most)
@@ -152,7 +154,7 @@ class Warped(NamedTuple):
         return median + first, (second - first.square()).clamp(min=0)
 
     def mode(self) -> Tensor:
-        """Return the density's mode before the clipping, by a grid search that is refined."""
+        """Return the density's mode before clipping to the support, by a refined grid search."""
         if not isinstance(self.warp, Clip):
             raise NotImplementedError("The mode of this predictive is unknown. Use `icdf(0.5)`.")
         t = torch.zeros_like(self.locs)

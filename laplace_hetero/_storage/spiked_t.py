@@ -18,7 +18,7 @@ class Spikes(NamedTuple):
     Attributes
     ----------
     values, chances : Tensor
-        ``(..., K, A)``: their locations in increasing order, and their probabilities.
+        ``(..., K, A)``: the ``A`` masses' locations in increasing order, and their probabilities.
     rest : Tensor
         ``(..., K)``: the probability of the continuous part.
     """
@@ -29,14 +29,17 @@ class Spikes(NamedTuple):
 
     @classmethod
     def of(cls, values: Tensor, chances: Tensor) -> "Spikes":
-        """Return point masses that leave the continuous part at least ``_LEAST_REST``."""
+        """Return point masses that leave the continuous part at least a tiny probability."""
         rest = (1 - chances.sum(-1)).clamp(min=_LEAST_REST)
         return cls(values, chances * (1 - _LEAST_REST), rest)
 
     def mixed(
         self, mean: Tensor, noise: Tensor, epistemic: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the whole distribution's mean and two variances, given the continuous part's."""
+        """Return the mean, noise variance and epistemic variance with the point masses mixed in.
+
+        The arguments are those of the continuous part. The spread that the masses add is noise.
+        """
         rest = self.rest * (self.rest > _LEAST_REST)
         weights = torch.cat([self.chances / (1 - _LEAST_REST), rest.unsqueeze(-1)], -1)
         means = torch.cat([self.values, mean.unsqueeze(-1)], -1)
@@ -54,7 +57,10 @@ class Spikes(NamedTuple):
 
 
 class Spiked(Warped):
-    """A mixture of a ``Warped`` and the point masses ``spikes``. Build it with ``spiked``."""
+    """A mixture of a transformed, skewed Student-t and the point masses ``spikes``.
+
+    The function ``spiked`` builds it.
+    """
 
     spikes: Spikes
 
