@@ -1,1 +1,1 @@
-"""The Laplace approximation itself: a fit, a prior, and what follows from the two."""
+"""The Laplace approximation itself: the curvature, the prior, the evidence and the predictions."""

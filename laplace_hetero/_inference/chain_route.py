@@ -26,10 +26,11 @@ class ChainRoute(NamedTuple):
     rows: int
 
     def marginals(self, x: Inputs, noise: Noise, kept: PredictedRows | None) -> TensorTuple | None:
-        """Return the mean, the noise and the epistemic variance, as ``Predictor.marginals`` does.
+        """Return an MLP's mean, noise and epistemic variance for ``x``, computed without autograd.
 
-        Return None if the module cannot take ``x`` or a result is not finite. The caller then falls
-        back on a ``Predictor``, which names the cause of a failure.
+        ``noise`` is the noise model, if any, and ``kept`` collects the inputs for later joint
+        draws. Return None if ``x`` has another shape or dtype than expected, or a result is not
+        finite. The caller then falls back on autograd, and names the cause of a failure.
         """
         if not self.module.takes(x):
             return None
@@ -63,10 +64,10 @@ def _agree(found: Tensor, expected: Tensor) -> bool:
 
 
 def confirmed_route(predictor: Predictor) -> ChainRoute | None:
-    """Return the autograd-free predictor if it matches ``predictor`` on made-up rows, or else None.
+    """Return an autograd-free predictor for an MLP, if it matches ``predictor`` on made-up rows.
 
-    The ``predictor`` must return the noise model's input features in place of a noise variance, so
-    that those are compared too.
+    Otherwise return None. The ``predictor`` must return the noise model's input features in place
+    of a noise variance, so that those are compared too.
     """
     network = predictor.network
     module = chain_module(network, predictor.posterior)

@@ -1,4 +1,4 @@
-"""From the arguments of ``Laplace(...)`` to a subset of weights and a structure's options."""
+"""From the arguments of ``Laplace(...)`` to a subset of weights and the Hessian's options."""
 
 from collections.abc import Mapping
 from numbers import Integral
@@ -66,7 +66,7 @@ def subset_for(name: str, model: nn.Module, arguments: Mapping[str, Any]) -> Sub
 
 
 def options_for(structure: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Check the ``arguments`` of ``Laplace(...)``, and return the options of a ``structure``.
+    """Check the ``arguments`` of ``Laplace(...)``, and return a Hessian ``structure``'s options.
 
     The options are keyword arguments of the structure's ``Curvature`` class. A low-rank ``rank`` is
     None by default, and 0 for ``"auto"``.

@@ -1,4 +1,4 @@
-"""Summing the fits of several processes, each over its own shard."""
+"""Summing the curvature and the loss over several processes, each with a shard of the data."""
 
 from collections.abc import Callable
 from functools import reduce
@@ -49,7 +49,11 @@ def check_agreement(group: dist.ProcessGroup, settings: object) -> None:
 
 
 def _signature(module: nn.Module, approximation: Approximation) -> object:
-    """Return the settings, the shapes of all tensors, and a checksum of each parameter's bits."""
+    """Return what must be equal on all the ranks of a distributed fit.
+
+    That is the Laplace settings, the shapes of the model's tensors, and a checksum of each
+    parameter's bits.
+    """
     sums = [p.contiguous().flatten().view(torch.int16).sum() for p in module.parameters()]
     shapes = [tuple(tensor.shape) for tensor in (*module.parameters(), *module.buffers())]
     indices = getattr(approximation.subset, "indices", None)
@@ -94,7 +98,10 @@ def fit_on_all_ranks(
     names, n_targets = covered[0]
 
     def conform() -> Fit:
-        """Return a fit whose sums have the same shapes on all ranks, ready for ``all_reduce``."""
+        """Return this rank's fit with its curvature in the tensor shapes that all ranks share.
+
+        That readies it for ``all_reduce``. A rank without data gets a zero curvature.
+        """
         network = approximation.network(module, names, input_layouts[0])
         if shard is None:
             accept_mappings(module, approximation.batches, network.example())

@@ -26,7 +26,7 @@ class Approximation:
     Attributes
     ----------
     subset : Subset
-        Which weights are covered.
+        Which weights the posterior is over.
     structure, options : str, mapping
         The name of the Hessian structure, and its own arguments.
     family : NoiseFamily
@@ -48,7 +48,10 @@ class Approximation:
     batches: BatchFormat = field(default_factory=BatchFormat)
 
     def snapshot(self, model: nn.Module) -> nn.Module:
-        """Return a private copy of the model. Only a last-layer fit keeps half precision."""
+        """Return a private copy of the model, in evaluation mode and with frozen weights.
+
+        Half precision becomes float32, unless the posterior is over the last layer only.
+        """
         return snapshot(model, widen=not isinstance(self.subset, LastLayer))
 
     def network(
@@ -58,10 +61,11 @@ class Approximation:
         input_layout: InputShapes | None,
         layout: Layout = NATURAL,
     ) -> Network:
-        """Wrap the snapshot ``module`` as a ``Network`` whose posterior covers ``names``.
+        """Wrap a model's copy as a ``Network`` with a posterior over the parameters ``names``.
 
-        The layers that give natural parameters are widened to float32, since the mean is a ratio
-        of two of them, and drawn weights would be rounded away.
+        If the model outputs natural parameters, the layers that hold ``names`` go from half
+        precision to float32. The mean is a ratio of two outputs, and the small changes of drawn
+        weights would be rounded away.
         """
         subset = self.subset
         if layout is NATURAL:
@@ -81,7 +85,10 @@ class Approximation:
         )
 
     def empty_curvature(self, network: Network, groups: int) -> Curvature:
-        """Return a zero curvature to add rows to, kept in ``groups`` diagonal blocks."""
+        """Return a zero curvature of the chosen Hessian structure, to accumulate the data into.
+
+        It has ``groups`` diagonal blocks: one for each target if no weight affects two, and else 1.
+        """
         return STRUCTURES[self.structure](network.shapes, network.device, groups, **self.options)
 
 
@@ -89,8 +96,8 @@ class Totals(NamedTuple):
     """Weighted sums over the training rows.
 
     ``loss`` is the negative log-likelihood without its constant, and ``squares`` sums the squared
-    standardized residuals. ``n_data`` counts rows, ``n_obs`` output positions, and ``n_values``
-    target values.
+    standardized residuals. ``n_data`` counts rows, ``n_obs`` output vectors (one for each row, or
+    for each of its pixels or time steps), and ``n_values`` target values.
     """
 
     loss: float = 0.0
@@ -119,5 +126,5 @@ class Fit:
 
     @cached_property
     def tracers(self) -> TracerPool:
-        """The pool of working copies of the network, which lends one to each prediction."""
+        """The pool of working copies of the network, from which each prediction borrows one."""
         return TracerPool(self.network)

@@ -1,4 +1,4 @@
-"""A fit together with a prior: the evidence, the posterior and the predictions."""
+"""A fitted curvature together with a prior: the evidence, the posterior and the predictions."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -40,8 +40,9 @@ def _on_device(tensor: Tensor | None, device: torch.device) -> Tensor | None:
 
 @dataclass(frozen=True, eq=False)
 class FittedModel(Linearized):
-    """A Laplace approximation: a ``Fit`` and a ``Prior``. Immutable, so threads may share it.
+    """A Laplace approximation: a network with its summed curvature (``fit``), and a ``prior``.
 
+    It is immutable, so threads may share it. ``J`` below is the mean's Jacobian in the weights.
     Costly results, such as the posterior's factorization, are cached on first use.
 
     Attributes
@@ -92,7 +93,7 @@ class FittedModel(Linearized):
 
     @property
     def sizes(self) -> list[int]:
-        """The sizes of the covered parameter tensors; a subnetwork counts as a single tensor."""
+        """The sizes of the parameter tensors under the posterior; a subnetwork counts as one."""
         return self.fit.curvature.sizes
 
     @property
@@ -102,7 +103,7 @@ class FittedModel(Linearized):
 
     @cached_property
     def unconditioned(self) -> Posterior:
-        """The posterior before any ``observations``."""
+        """The weight posterior from the training data alone, before conditioning on new values."""
         network = self.fit.network
         with standard_modes(network.device):
             curvature_scale = 1 / (self.prior.temperature * self.scale)
@@ -115,7 +116,7 @@ class FittedModel(Linearized):
 
     @cached_property
     def posterior(self) -> Posterior:
-        """The Gaussian posterior over the covered weights, conditioned on any ``observations``."""
+        """The Gaussian weight posterior, conditioned on any values observed after the fit."""
         if self.observations is None:
             return self.unconditioned
         network = self.fit.network
@@ -126,7 +127,11 @@ class FittedModel(Linearized):
 
     @property
     def total_shift(self) -> Tensor | None:
-        """The step in the weights that moves the linearized mean, observations included."""
+        """The step from the trained weights at which the linearized mean is evaluated, or None.
+
+        It adds the stored ``shift`` and the update from conditioning on values observed after the
+        fit.
+        """
         posterior = self.posterior
         if not isinstance(posterior, ConditionedPosterior):
             return self.shift
@@ -135,17 +140,21 @@ class FittedModel(Linearized):
         return self.shift + posterior.shift
 
     def gradients(self, x: Inputs, noise: Noise) -> TensorTuple:
-        """Return the mean before any conditioning, the noise, and the mean's gradients."""
+        """Return the predicted mean, the noise, and the mean's gradients in the weights, for ``x``.
+
+        The mean leaves out any conditioning on values observed after the fit. ``noise`` is the
+        noise model of a network that predicts only a mean.
+        """
         with standard_modes(self.network.device), self.fit.tracers.lend() as tracer:
             predictor = Predictor(tracer, self.unconditioned, self.shift, lambda: None, noise)
             return predictor.over_chunks([x], predictor.gradients)
 
     def condition(self, gradients: Tensor, residuals: Tensor, precision: Tensor) -> "FittedModel":
-        """Return the model after Gaussian conditioning on new values.
+        """Return the model with its weight posterior conditioned on newly observed target values.
 
-        ``gradients`` ``(..., P)`` and ``residuals`` refer to the mean before any conditioning,
-        which the method ``gradients`` gives. ``precision`` is the values' noise precision, and 0
-        skips a value.
+        ``gradients`` ``(..., P)`` are those of the predicted mean in the weights. ``residuals`` are
+        measured from the mean before this or any earlier conditioning. ``precision`` is the values'
+        noise precision, and 0 skips a value.
         """
         earlier = [] if self.observations is None else [self.observations]
         rows = precision.sqrt().unsqueeze(-1) * torch.cat([gradients, residuals.unsqueeze(-1)], -1)
@@ -166,7 +175,7 @@ class FittedModel(Linearized):
             return self.fit.curvature.logdet(self.precision, 1 / self.prior.temperature)
 
     def prior_offset(self) -> Tensor:
-        """Return the covered weights minus the prior mean, ``(P,)`` in float64."""
+        """Return the posterior mean of the weights minus their prior mean, in float64."""
         return self.fit.network.vector().double() - self.prior.mean
 
     def log_evidence(self) -> Tensor:
@@ -189,13 +198,17 @@ class FittedModel(Linearized):
             return (counts - precision.detach() * variances).clamp(min=0)
 
     def square_norm(self, weights: Tensor) -> Tensor:
-        """Return the squared Mahalanobis distance of covered ``weights`` from the fitted ones."""
+        """Return the squared Mahalanobis distance of ``weights`` from the posterior's mean."""
         offset = (weights - self.fit.network.vector()).double()
         return self.fit.curvature.quadratic_form(offset, self.precision, 1 / self.prior.temperature)
 
     @cached_property
     def _head_moments(self) -> HeadMoments | None:
-        """The closed form of the linearized moments, if only a natural head is covered."""
+        """A module that gives the linearized predictive moments in closed form, or None.
+
+        It requires a posterior over one ``NaturalHeteroscedasticHead`` alone, and no correction of
+        the mean or the variance by a step in the weights.
+        """
         network = self.fit.network
         if network.sole_head is None or self.total_shift is not None or self.bias is not None:
             return None
@@ -204,7 +217,7 @@ class FittedModel(Linearized):
             return head_moments(self.posterior, head.link, head.linear.weight, head.linear.bias)
 
     def _new_chain_route(self) -> ChainRoute | None:
-        """Build the autograd-free predictor, or return None if the model cannot have one."""
+        """Build the autograd-free predictor of an MLP, or return None if it does not apply."""
         if self.network.is_natural or self.total_shift is not None:
             return None
         with self.predictor(noise=torch.clone) as predictor:
@@ -222,7 +235,11 @@ class FittedModel(Linearized):
     def predictor(
         self, differentiable: bool = False, noise: Noise = None, kept: PredictedRows | None = None
     ) -> Iterator[Predictor]:
-        """Yield a ``Predictor`` for this thread alone, with torch's modes set for running it."""
+        """Yield a ``Predictor`` for this thread alone, with autocast and inference mode off.
+
+        Gradients are on only if ``differentiable``. ``noise`` is the noise model of a network that
+        predicts only a mean, and ``kept`` collects the predicted rows for later joint draws.
+        """
         grad = differentiable and torch.is_grad_enabled()
         with standard_modes(self.fit.network.device, grad), self.fit.tracers.lend() as tracer:
             yield Predictor(
@@ -231,21 +248,28 @@ class FittedModel(Linearized):
 
     @property
     def root_size(self) -> int:
-        """The number of columns in a root of the weights' covariance, plus one for a ``bias``."""
+        """The number of standard normal values that one posterior draw of the weights takes.
+
+        That is ``P``, plus one if the covariance has the extra rank-one term ``bias bias^T``.
+        """
         return sum(self.sizes) + (self.bias is not None)
 
     def pilots(self) -> Tensor:
-        """Return fixed standard normal noise ``(PILOTS, root_size)``, to estimate row correlations.
+        """Return the standard normal noise of a few fixed weight draws, one draw in each row.
 
-        The column of the ``bias`` is zero. The bias can dwarf the rest of the posterior, and would
-        make distant rows look correlated.
+        The predictions under these draws estimate the correlations between data rows. If the
+        covariance has the extra rank-one term ``bias bias^T``, its column is zero: that term can
+        dwarf the rest of the posterior, and would make distant rows look correlated.
         """
         like = torch.empty(0, dtype=self.network.dtype, device=self.network.device)
         noise = fixed_normal((PILOTS, sum(self.sizes)), like)
         return torch.nn.functional.pad(noise, (0, self.root_size - noise.shape[1]))
 
     def weight_draws(self, kept: PredictedRows, mean: Tensor, differentiable: bool) -> WeightDraws:
-        """Return a sampler of the mean's error for the ``kept`` rows, whose mean is ``mean``."""
+        """Return a sampler of the linearized mean's posterior error, jointly over predicted rows.
+
+        ``kept`` has those rows' inputs or Jacobians, and their predicted ``mean`` gives the shape.
+        """
         separates = kept.by_target and self.bias is None
         lend = partial(self.predictor, differentiable)
         return WeightDraws(lend, kept, mean.shape, self.root_size, separates, self.pilots)
@@ -318,7 +342,11 @@ class FittedModel(Linearized):
         noise: Noise,
         kept: PredictedRows | None,
     ) -> TensorTuple:
-        """Apply a ``Predictor`` method to one batch, without autograd where that is possible."""
+        """Apply the ``Predictor`` method named ``method``, such as "marginals", to one batch.
+
+        The variances of a multilayer perceptron are computed without autograd where possible.
+        ``noise`` is the noise model, if any, and ``kept`` collects the rows for later joint draws.
+        """
         is_single = method == "covariances" and self.fit.n_targets == 1
         if (method == "marginals" or is_single) and self.chain_route is not None:
             parts = self.chain_route.marginals(x, noise, kept)
@@ -329,7 +357,7 @@ class FittedModel(Linearized):
         return self.over([x], method, differentiable, noise, kept)
 
     def weight_offsets(self, n_samples: int, generator: torch.Generator | None) -> Tensor:
-        """Return centred draws of the covered weights, ``(S, P)``."""
+        """Return posterior draws of the weights minus their mean, ``(S, P)``."""
         with standard_modes(self.fit.network.device):
             return self.posterior.colour(self.normal((n_samples, sum(self.sizes)), generator))
 

@@ -61,7 +61,7 @@ def fit_curvature(
     group : ProcessGroup, optional
         The ranks whose shards are summed.
     before_pass : callable
-        Called with the covered parameters' sizes, so that a caller can refuse them early.
+        Called with the sizes of the posterior's parameters, so that a caller can refuse them early.
     check_outputs : bool
         Whether to raise if the outputs look like a mean and a log-variance, and not like natural
         parameters.
@@ -108,9 +108,10 @@ def fit_curvature(
 def _checked_network(
     model: nn.Module, module: nn.Module, x: Inputs, approximation: Approximation
 ) -> Network:
-    """Check the ``model``'s snapshot ``module`` on a few rows ``x``, and wrap it as a ``Network``.
+    """Check ``module``, a private copy of ``model``, on a few rows ``x``, and return a ``Network``.
 
-    If the subset names no parameters, the last layers are found from this forward pass.
+    The result pairs the copy with the parameters that the posterior is over. If the
+    ``approximation`` names none, the last layers are found from this forward pass.
     """
     seen = trace_layers(module, x)
     refuse_channels_first(seen)
@@ -125,8 +126,9 @@ class _ChunkTerms(NamedTuple):
     """What one chunk of rows contributes to a fit.
 
     ``jacobian`` has the vectors whose outer products add to the curvature, and ``weight`` the
-    labels' weights ``(N, K)``. ``sums`` has the leading fields of ``Totals``, still on the device,
-    and ``totals`` has the counts that follow from the shapes alone.
+    labels' weights ``(N, K)``. ``sums`` is a tensor on the device, with the summed loss, the summed
+    squared standardized residuals and, for weighted labels, the counts of the data. Without weights
+    those counts follow from the shapes, and are in ``totals``.
     """
 
     jacobian: Jacobian
@@ -144,7 +146,11 @@ def _chunk_terms(
     batch: Batch,
     chunk: Chunk,
 ) -> tuple[_ChunkTerms, list[Tensor]]:
-    """Return a chunk's contribution to the fit, and the tensors that must be checked as finite."""
+    """Return the curvature and loss terms of one ``chunk`` of a training ``batch``'s rows.
+
+    Also return the tensors that the caller must check for NaN and inf. With ``check_outputs``, the
+    terms include statistics that test whether the outputs are really natural parameters.
+    """
     family = approximation.family
     shape = (*chunk.output.shape[:-1], count_targets(chunk.output))
     mean, precision = chunk.moments(dtype)
@@ -188,7 +194,8 @@ def _accumulate(
 ) -> tuple[Curvature, int, Totals]:
     """Add the batches to a curvature, and return it, the number of targets and the rows' totals.
 
-    Without a ``curvature``, a new one is started.
+    The totals are the summed loss, the squared residuals and the counts of the data. Without a
+    ``curvature``, a new one is started.
     """
     network = tracer.network
     terms = None
@@ -243,7 +250,7 @@ def _check_equal_weights(approximation: Approximation, weight: Tensor) -> None:
 
 
 def merge_fits(new: Fit, old: Fit) -> Fit:
-    """Return the sum of two fits, as ``fit(override=False)`` needs it.
+    """Return a fit with the curvatures and losses of two added up, for ``fit(override=False)``.
 
     ``new``'s curvature is changed in place and reused, and ``old`` stays as it is.
     """

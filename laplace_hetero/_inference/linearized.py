@@ -39,14 +39,15 @@ class Linearized(ABC):
     @property
     @abstractmethod
     def network(self) -> Network:
-        """The network that says how inputs and outputs are read."""
+        """The network (of an ensemble, any one) whose formats of input and output apply."""
 
     @abstractmethod
     def over(self, batches: Iterable[Inputs], method: Method, differentiable: bool) -> TensorTuple:
         """Apply the ``Predictor`` method named ``method`` to all batches, and join the results.
 
-        These are the mean, the noise variance and a third tensor that depends on the method.
-        ``"summaries"`` gives one tensor alone.
+        These are the mean, the noise variance and a third tensor that depends on the method, such
+        as the epistemic variance for ``"marginals"``. ``"summaries"`` gives only one feature vector
+        for each row.
         """
 
     @abstractmethod
@@ -63,8 +64,8 @@ class Linearized(ABC):
     ) -> TensorTuple:
         """Return the linearized mean, the noise variance, and the epistemic (co)variance.
 
-        The last is ``(..., K)`` for ``"none"`` and ``(..., K, K)`` for ``"targets"``. With
-        ``"joint"``, all three are flat, in the order of the model's own output.
+        The last is ``(..., K)`` if ``covariance`` is ``"none"``, and ``(..., K, K)`` for
+        ``"targets"``. With ``"joint"``, all three are flat, in the order of the model's own output.
         """
         network = self.network
         batches = network.batches.read_inputs(x)
@@ -95,7 +96,7 @@ class Linearized(ABC):
             return outward(mean).flatten(), outward(variance).flatten(), vectors.T @ vectors
 
     def normal(self, shape: tuple[int, ...], generator: torch.Generator | None) -> Tensor:
-        """Return standard normal draws ``(S, ...)``, unless they cannot fit in memory."""
+        """Return standard normal draws of ``shape``, or raise if they cannot fit in memory."""
         network = self.network
         check_draws(shape[0])
         network.require_draws(shape[0], math.prod(shape[1:]))

@@ -1,7 +1,8 @@
 """Detects a model that outputs a mean and a log-variance where natural parameters are expected.
 
-A negative log-variance is a valid ``eta2``, so the outputs alone do not show this mistake. The two
-readings of the outputs are therefore compared by how well they fit the labels.
+A negative log-variance is also a valid second natural parameter, so the outputs alone do not show
+this mistake. The two readings of the outputs are therefore compared by how well they fit the
+labels.
 """
 
 import torch
@@ -17,12 +18,13 @@ _CLEAR_GAIN = 0.5
 def parametrization_sums(
     mean: Tensor, precision: Tensor, y: Tensor, weight: Tensor | None
 ) -> Tensor:
-    """Return the weighted sums ``(10, K)`` that ``check_parametrization`` compares.
+    """Return weighted sums ``(10, K)`` that show which of two readings of the outputs fits ``y``.
 
-    ``mean`` and ``precision`` ``(N, K)`` are the outputs read as natural parameters, and ``raw``
-    below is the first output itself. The sums are of: 1; five moments of ``y`` and ``raw``; the
-    natural reading's squared error; the log-variance reading's squared standardized error; and that
-    reading's gain in log-likelihood, with its square.
+    A target's two outputs are read either as natural parameters, which gives ``mean`` and
+    ``precision`` ``(N, K)``, or as a mean and a log-variance. The sums over the rows are of: 1; the
+    five first and second moments of ``y`` and the first output; the squared error under the first
+    reading; the squared standardized error under the second; and the second's gain in
+    log-likelihood, with its square.
     """
     mean = mean.detach().double()
     precision = precision.detach().double()
@@ -44,11 +46,12 @@ def parametrization_sums(
 
 
 def check_parametrization(sums: Tensor) -> None:
-    """Raise if, for any target, the outputs fit significantly better as a mean and a log-variance.
+    """Raise if supposed natural parameters fit significantly better as a mean and a log-variance.
 
-    The first output must also predict the labels. And either the squared error and the likelihood
-    are both far better under that reading, or the outputs look trained for it, in that rescaling
-    them would gain next to nothing.
+    ``sums`` has each target's statistics of the training labels under both readings of the model's
+    two outputs, and one target suffices. The first output must also predict the labels. And either
+    the squared error and the likelihood are both far better as a mean and a log-variance, or the
+    outputs look trained as such, in that rescaling them would gain next to nothing.
     """
     count = sums[0]
     averages = sums[1:] / sums[0]

@@ -68,7 +68,7 @@ class TooWideError(ValueError):
 
 
 def join(pieces: Iterable[TensorTuple], axis: int = 0) -> TensorTuple:
-    """Concatenate tuples of tensors, position by position."""
+    """Join tuples of tensors into one, by concatenating their first items, their second, etc."""
     listed = list(pieces)
     if not listed:
         raise ValueError("There are no rows to predict. Check the input or the loader.")
@@ -84,12 +84,12 @@ def require_result(network: Network, elements: int, what: str) -> None:
 
 
 def _variance(root: Root) -> TensorTuple:
-    """Return the variances ``(n, K)`` that a covariance root gives."""
+    """Return the variances ``(N, K)`` from a square root of the predictions' covariance."""
     return (root.values.square().sum(-1).squeeze(1),)
 
 
 def _covariance(root: Root) -> TensorTuple:
-    """Return the covariances ``(n, K, K)`` between the targets that a covariance root gives."""
+    """Return the targets' covariances ``(N, K, K)`` from a square root of those covariances."""
     if root.by_target or root.values.shape[2] == 1:  # A batch of 1 x 1 products would be slow.
         return (torch.diag_embed(_variance(root)[0]),)
     values = root.values.squeeze(1)
@@ -97,7 +97,10 @@ def _covariance(root: Root) -> TensorTuple:
 
 
 def _pair_moments(root: Root) -> TensorTuple:
-    """Return the variances of the head's outputs ``f1`` and ``f2``, and their covariance."""
+    """Return the variances and the covariance of each target's two linear outputs of the head.
+
+    ``root`` is a square root of their posterior covariance, with the two outputs on axis 1.
+    """
     first, second = root.values.unbind(1)
     return first.square().sum(-1), second.square().sum(-1), (first * second).sum(-1)
 
@@ -116,12 +119,12 @@ class Predictor:
     tracer : Tracer
         Runs the network in chunks of rows, and gives their Jacobians.
     posterior : Posterior
-        The Gaussian over the covered weights.
+        The Gaussian posterior over the weights.
     shift : Tensor or None
         A step ``(P,)`` in the weights that moves the linearized mean.
     head_moments : callable
-        Returns None, or a closed form from a natural head's features and linear outputs to the
-        linearized moments. That takes fewer operations than the Jacobian, and more memory.
+        Returns None, or a closed form from the input and output of the final head's Linear to
+        the linearized moments. That takes fewer operations than the Jacobian, and more memory.
     noise : callable, optional
         The noise model, for a network that predicts only a mean.
     kept : PredictedRows, optional
@@ -178,7 +181,11 @@ class Predictor:
         return join(results)
 
     def _smaller_form(self, chunk: Chunk, tracer: Tracer) -> Inputs | Jacobian:
-        """Return a copy of the inputs, or a last layer's Jacobian if that is smaller."""
+        """Return what to store of a chunk of rows, so that joint draws can be made later.
+
+        That is a copy of its inputs or, for a last-layer posterior, its Jacobian if that is
+        smaller.
+        """
         size = chunk.output.shape[:-1].numel() * self.network.size
         can_keep_jacobian = self.network.last_layer and tracer is self.tracer
         if can_keep_jacobian and size < sum(part.numel() for part in tensors(chunk.x)):
@@ -186,12 +193,15 @@ class Predictor:
         return copied(chunk.x)
 
     def _jacobian(self, chunk: Chunk) -> Jacobian:
-        """Return the Jacobian of the chunk's predicted mean in the covered weights."""
+        """Return the Jacobian of a chunk of rows' predicted means, in the posterior's weights."""
         output = chunk.output.flatten(0, -2).to(self.network.dtype)
         return chunk.jacobian(self.network.layout.mean_direction(output), False)
 
     def over_kept(self, kept: PredictedRows, reduce: Callable[[Jacobian], TensorTuple]) -> Tensor:
-        """Apply ``reduce`` to the mean's Jacobian of each kept chunk, and join the results."""
+        """Apply ``reduce`` to the mean's Jacobian of rows predicted earlier, and join the results.
+
+        For each chunk of those rows, ``kept`` has the Jacobian, or the inputs to compute it from.
+        """
 
         def reduced(rows: Inputs | Jacobian) -> TensorTuple:
             if isinstance(rows, Jacobian):
@@ -228,7 +238,7 @@ class Predictor:
         return tuple(part.reshape(*chunk.output.shape[:-1], *part.shape[1:]) for part in results)
 
     def _covariates(self, chunk: Chunk, jacobian: Jacobian) -> Tensor:
-        """Return the noise model's input features for each of the chunk's output positions."""
+        """Return the noise model's input features for each row, pixel or time step of a chunk."""
         readout = self.network.readout
         names = self.network.names
         return readout.covariates(
@@ -241,7 +251,10 @@ class Predictor:
         return (summaries(covariates, chunk.x, self.network.readout.axes),)
 
     def _reduce(self, reduce: Callable[[Root], TensorTuple], jacobian: Jacobian) -> TensorTuple:
-        """Apply ``reduce`` to each block's root of ``J Sigma J^T``, and join the results."""
+        """Apply ``reduce`` to a square root of ``J Sigma J^T`` for each chunk of rows, and join.
+
+        ``J`` is the ``jacobian``, and ``Sigma`` the posterior covariance of the weights.
+        """
         return join(map(reduce, self.posterior.roots(jacobian)))
 
     def marginals(self, chunk: Chunk) -> TensorTuple:
@@ -289,7 +302,12 @@ class Predictor:
         return self._dense(self.posterior.whiten, jacobian)
 
     def exact(self, batches: Iterable[Inputs]) -> GaussianOutputs:
-        """Return the Gaussian over a natural head's outputs ``(f1, f2)`` before its link."""
+        """Return the Gaussian posterior over the two linear outputs of the final head, per target.
+
+        The head is a ``NaturalHeteroscedasticHead``, and these are its outputs before the link
+        function makes natural parameters of them. Any earlier layers under the posterior are
+        linearized.
+        """
         network = self.network
         if len(network.heads) != 1:
             raise ValueError(_NO_HEAD)
@@ -340,7 +358,8 @@ class Predictor:
     def _draws(self, x: Inputs, offsets: Tensor, show_progress: bool) -> Tensor:
         """Return the natural parameters ``(S, ..., 2K)`` at the weights plus each of ``offsets``.
 
-        If only a natural head is covered, its features are computed once for all the draws.
+        If the posterior is over the final head alone, that head's input is computed once for all
+        the draws.
         """
         network = self.network
         head = None
@@ -388,7 +407,10 @@ def _noise_variance(precision: Tensor) -> Tensor:
 
 
 def _selectors(f: Tensor) -> Tensor:
-    """Return unit vectors ``(N, 2, 2, K)`` in output space that select ``f1`` and ``f2``."""
+    """Return one-hot cotangents ``(N, 2, 2, K)`` that pick each target's first or second output.
+
+    ``f`` ``(..., 2K)`` is the output of the head's Linear. Backpropagating them gives its Jacobian.
+    """
     eye = torch.eye(2, dtype=f.dtype, device=f.device).unsqueeze(-1)
     return eye.expand(f.shape[:-1].numel(), 2, 2, count_targets(f))
 
@@ -398,7 +420,7 @@ def _linear_only(head: NaturalHeteroscedasticHead, features: Tensor) -> Tensor:
 
 
 def _without_link(network: Network) -> Network:
-    """Return the network with a head that gives ``f`` in place of ``eta``."""
+    """Return a copy of the network whose head stops after its Linear, before the link function."""
     module = replicate(network.module)
     head: nn.Module = module.get_submodule(network.heads[0])
     vars(head)["forward"] = MethodType(_linear_only, head)

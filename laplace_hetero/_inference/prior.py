@@ -1,4 +1,4 @@
-"""The Gaussian prior over the covered weights, and the temperature of the likelihood."""
+"""The Gaussian prior over the weights, and the temperature of the likelihood."""
 
 import math
 from typing import NamedTuple

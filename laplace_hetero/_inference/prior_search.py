@@ -68,9 +68,9 @@ def maximize_evidence(fitted: FittedModel, together: bool = False) -> FittedMode
     """Return the model at the evidence's maximum over its prior precisions, or warn.
 
     The evidence is concave in their logarithms, with the slope ``(gamma - precision |w|^2) / 2``
-    for ``gamma`` effective parameters. Half of MacKay's step ``log(gamma / (precision |w|^2))``
-    contracts towards the maximum from any start, so the units of the data do not matter. With
-    ``together``, the precisions keep their ratios.
+    for ``gamma`` effective parameters and the weights ``w``, measured from the prior mean. Half of
+    MacKay's step ``log(gamma / (precision |w|^2))`` contracts towards the maximum from any start,
+    so the units of the data do not matter. With ``together``, the precisions keep their ratios.
     """
     network = fitted.fit.network
     limits = torch.finfo(fitted.fit.network.dtype)

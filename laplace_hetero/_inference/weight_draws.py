@@ -18,7 +18,8 @@ _MOST_ELEMENTS = 2**25
 class WeightDraws(NamedTuple):
     """Draws one network's error of the mean, ``J (w - w_MAP)``, jointly over the predicted rows.
 
-    It implements the protocol ``PosteriorDraws``.
+    ``J`` is the mean's Jacobian, and ``w`` a posterior draw of the weights. The class implements
+    the protocol ``PosteriorDraws``.
 
     Attributes
     ----------
@@ -33,7 +34,7 @@ class WeightDraws(NamedTuple):
     separates_targets : bool
         Whether the posterior already makes the targets independent.
     pilots : callable
-        Returns the fixed standard normal noise ``(PILOTS, size)`` that ``coordinates`` uses.
+        Returns the standard normal noise of a few fixed draws, which estimate row correlations.
     """
 
     predictor: Callable[[], AbstractContextManager[Predictor]]
@@ -64,10 +65,11 @@ class WeightDraws(NamedTuple):
         return predictor.over_kept(self.kept, times).reshape(*self.shape, -1)
 
     def draws(self, count: int, generator: torch.Generator | None, apart: bool) -> Tensor:
-        """Return centred draws ``(S, N, ..., K)``, with independent targets if ``apart``.
+        """Return ``count`` joint draws ``(S, N, ..., K)`` of the linearized mean's posterior error.
 
-        With at least as many draws as values, a root of the values' covariance replaces drawn
-        weights, if that root is small enough.
+        The targets are drawn independently if ``apart``. With at least as many draws as predicted
+        values, a square root of those values' covariance replaces drawn weights, if that root is
+        small enough.
         """
         values = self.shape.numel()
         targets = self.shape[-1]
@@ -95,6 +97,10 @@ class WeightDraws(NamedTuple):
             return torch.cat(pieces, -1).movedim(-1, 0)
 
     def coordinates(self) -> Tensor:
-        """Return a unit vector for each row; their inner products approximate the correlations."""
+        """Return a unit vector for each predicted row, from a few fixed posterior weight draws.
+
+        The inner product of two rows' vectors approximates the correlation of their epistemic
+        errors.
+        """
         with self.predictor() as predictor:
             return row_coordinates(self._mean_changes(predictor, self.pilots().unsqueeze(0)))

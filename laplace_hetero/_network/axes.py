@@ -15,7 +15,11 @@ from .layers import Call, LayerTrace, feature_axis
 
 
 def _units_behind(values: Tensor, calls: list[Call]) -> Tensor:
-    """Return a mask of the called layers' output units on which some of the ``values`` depend."""
+    """Return a mask of the layers' output units on which some of the ``values`` depend.
+
+    ``values`` are entries of a model's output, and ``calls`` the recorded calls of its last layers.
+    A unit is an output feature or channel. The layers' masks are concatenated.
+    """
     # Unequal entries keep the gradients of different values from cancelling.
     cotangent = 2 + torch.arange(values.numel(), device=values.device).sin().view(values.shape)
     sources = [call.output for call in calls]
@@ -31,9 +35,11 @@ def _units_behind(values: Tensor, calls: list[Call]) -> Tensor:
 
 @torch.enable_grad()
 def feature_axes(output: Tensor, calls: list[Call]) -> tuple[list[int], int]:
-    """Return the axes of ``output`` whose entries come from different units of the ``calls``.
+    """Return the axes of ``output`` along which entries come from different last-layer units.
 
-    The axes are counted from the end. Also return the number of units that reach the output.
+    ``calls`` are the recorded calls of the last layers, and a unit is one of their output features
+    or channels. The axes are counted from the end. Also return the number of units that reach the
+    output.
     """
     units = int(_units_behind(output, calls).sum())
     axes = []
@@ -46,10 +52,11 @@ def feature_axes(output: Tensor, calls: list[Call]) -> tuple[list[int], int]:
 
 
 def _default_axis(output: Tensor, calls: list[Call]) -> tuple[int | None, bool]:
-    """Infer the target axis from the last layers' ``calls``, or raise if it is ambiguous.
+    """Infer which axis of a model's ``output`` lists the targets, or raise if that is ambiguous.
 
-    Return that axis, or None for a single target without an axis. Also return whether all the axes
-    after the rows list targets, as when a Linear's output is reshaped.
+    ``calls`` are the recorded calls of the last layers, since different targets come from different
+    units of those. Return that axis, or None for a single target without an axis. Also return
+    whether all the axes after the rows list targets, as when a Linear's output is reshaped.
     """
     sizes = dict(enumerate(output.shape[1:], 1 - output.ndim))
     axes: list[int] = []
@@ -83,9 +90,10 @@ def _default_axis(output: Tensor, calls: list[Call]) -> tuple[int | None, bool]:
 
 
 def find_layout(seen: LayerTrace, layout: Layout, target_axis: int | None) -> Layout:
-    """Return ``layout`` with the axis and the shape of the targets filled in.
+    """Return ``layout``, which says how to read a model's output, with the targets' axis and shape.
 
-    The axis is the user's ``target_axis``, or else is inferred from the forward pass ``seen``.
+    The axis is the user's ``target_axis``, or else is inferred from the recorded forward pass
+    ``seen``.
     """
     output = layout.picked(seen.output)
     # Whether the mean and the spread come concatenated in one tensor, and not as a pair.
@@ -122,7 +130,10 @@ def find_layout(seen: LayerTrace, layout: Layout, target_axis: int | None) -> La
 
 
 def refuse_channels_first(seen: LayerTrace) -> None:
-    """Raise if natural parameters, which belong on the last axis, are on the channels' axis."""
+    """Raise if the forward pass ``seen`` gave its output with a convolution's channels on axis 1.
+
+    The channels hold the Gaussian's natural parameters, which must be on the last axis.
+    """
     output = unwrap_logits(seen.output)
     if not isinstance(output, Tensor) or output.ndim <= 2:
         return

@@ -106,10 +106,11 @@ default_collate_fn_map[Batch] = _collate
 def aligned_targets(
     y: Tensor, weight: Tensor | None, mean: Tensor, layout: Layout = NATURAL
 ) -> tuple[Tensor, Tensor | None]:
-    """Convert targets and weights from the model's ``layout`` to the shape and dtype of ``mean``.
+    """Return the labels ``y`` and their weights in the shape and dtype of the predicted ``mean``.
 
-    ``mean`` has the targets last. A target of weight 0, which may be NaN, is replaced by the
-    mean, so that its residual is zero.
+    They come with their axes as in the model's own output, which ``layout`` describes, while
+    ``mean`` has the targets on its last axis. A label of weight 0, which may be NaN, is replaced by
+    the mean, so that its residual is zero.
     """
     mean = layout.outward(mean)
     if mean.ndim > 2 and y.shape == mean.squeeze(1).shape != mean.shape:
@@ -184,9 +185,9 @@ def _broadcast_weight(weight: Tensor, y: Tensor) -> Tensor:
 class BatchFormat(NamedTuple):
     """The settings by which a loader's batches are read, and the methods that read them.
 
-    The keys are the arguments ``dict_key_x``, ``dict_key_y`` and ``dict_key_weight``. ``whole`` is
-    set if the model needs each input in one piece, as on a single graph. Such an input is never
-    sliced, and its rows are not counted.
+    ``key_x``, ``key_y`` and ``key_weight`` name the entries of a dictionary batch that hold the
+    main input, the targets and their weights. ``whole`` is set if the model needs each input in one
+    piece, as on a single graph. Such an input is never sliced, and its rows are not counted.
     """
 
     key_x: str = "input_ids"
@@ -196,7 +197,7 @@ class BatchFormat(NamedTuple):
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> "BatchFormat":
-        """Return the format that the arguments of ``Laplace(...)`` ask for."""
+        """Return the batch format given by the ``dict_key_*`` arguments of ``Laplace(...)``."""
         given = {name: arguments.get(f"dict_{name}") for name in cls._fields[:3]}
         return cls(**{name: key for name, key in given.items() if key is not None})
 
@@ -262,7 +263,7 @@ class BatchFormat(NamedTuple):
         return self.trimmed(self.parsed(loader))
 
     def read_checked(self, loader: Loader) -> Iterator[Batch]:
-        """Yield the batches as ``read`` does, and refuse NaN, inf and a loader without rows."""
+        """Yield each ``Batch`` less its rows of weight 0; raise on NaN, inf or an empty loader."""
         index = None
         for index, batch in self.read(loader):
             self.check_inputs(batch.x, index)
@@ -320,7 +321,10 @@ class BatchFormat(NamedTuple):
         return detached(x)
 
     def _weight_of(self, batch: object, index: int) -> Tensor | None:
-        """Return the entry or the attribute that ``dict_key_weight`` names, if that was given."""
+        """Return the label weights that a batch holds under the user's ``dict_key_weight``.
+
+        Return None if the user named no such key, and raise if the batch lacks it.
+        """
         if self.key_weight is None:
             return None
         if isinstance(batch, Mapping):
@@ -339,7 +343,10 @@ class BatchFormat(NamedTuple):
         return {key: value for key, value in x.items() if key not in (self.key_y, self.key_weight)}
 
     def real_inputs(self, x: Inputs) -> list[Tensor]:
-        """Return the floating-point tensors of the input, without targets and keywords."""
+        """Return the floating-point tensors of an input, which are to be checked for NaN and inf.
+
+        Targets and extra keyword arguments are left out, and an object such as a graph gives none.
+        """
         if isinstance(x, WithKeywords):
             return self.real_inputs(x.x)
         if is_record(x):  # A record may hold values that the model never reads.

@@ -58,7 +58,10 @@ def _outside_special_modes(device: torch.device, grad: bool) -> Iterator[None]:
 
 @contextmanager
 def twice_differentiable() -> Iterator[None]:
-    """Use plain attention, since the fused kernels have no second derivative."""
+    """Return a context in which attention uses torch's unfused kernel.
+
+    The fused kernels have no second derivative.
+    """
     # The choice of kernel is process-wide. The lock makes sure that it is always put back.
     with _ATTENTION_LOCK, sdpa_kernel(SDPBackend.MATH):
         yield
@@ -67,8 +70,9 @@ def twice_differentiable() -> Iterator[None]:
 class DifferentiableGradients(TorchFunctionMode):
     """A mode that forces ``create_graph=True`` on a model's calls of ``torch.autograd.grad``.
 
-    A model whose output is a gradient may ask for that only in training, yet its output has to be
-    differentiable in the weights. ``used`` says whether the model has made such a call.
+    A model whose output is a gradient, such as a force from an energy, may set that flag only in
+    training. Yet the Laplace approximation has to differentiate its output in the weights. ``used``
+    says whether the model has made such a call.
     """
 
     used = False
@@ -105,7 +109,9 @@ def call(
 ) -> object:
     """Return a module's raw output for ``x``, with the named ``weights`` replaced if given.
 
-    For a sampled subgraph, the output is cut to the seed nodes.
+    For a subgraph from a neighbour sampler, the output is cut to the seed nodes, around which it
+    was sampled. If ``layout`` says that the output is itself a gradient, the module runs with
+    autograd on.
     """
     with ExitStack() as stack:
         if WAS_WIDENED in vars(module):
@@ -123,7 +129,11 @@ def call(
 def run(
     module: nn.Module, x: Inputs, weights: dict[str, Tensor] | None = None, layout: Layout = NATURAL
 ) -> Tensor:
-    """Return a module's output for ``x`` with the targets last; by default natural parameters."""
+    """Return a module's output for ``x`` as one tensor, with the targets on the last axis.
+
+    ``weights`` replaces parameters by name. ``layout`` says how to read the raw output; by default
+    it is taken for a Gaussian's natural parameters.
+    """
     return layout.read(call(module, x, weights, layout))
 
 
@@ -142,10 +152,11 @@ class PassAsKeywords:
 
 
 def accept_mappings(copy: nn.Module, batches: BatchFormat, x: Inputs | None) -> None:
-    """Let a private copy take mappings like ``x`` as keywords, as a Hugging Face model wants them.
+    """Hook a ``copy`` of a model so that a mapping like ``x`` is unpacked into keyword arguments.
 
-    The hook is added only if ``forward`` takes some of the entries by name, and fails when it is
-    given the mapping as one argument. In an ``nn.Sequential``, it goes on the first layer.
+    Hugging Face models are called in that way. The hook is added only if ``forward`` takes some of
+    the entries by name, and fails when it is given the mapping as one argument. In an
+    ``nn.Sequential``, it goes on the first layer.
     """
     while type(copy).forward is nn.Sequential.forward:
         children = list(copy.children())

@@ -55,11 +55,13 @@ class ExaminedLoader(NamedTuple):
 def open_loader(
     module: nn.Module, loader: Loader, form: BatchFormat, output_key: str | None = None
 ) -> ExaminedLoader | None:
-    """Examine a loader's first batch, and adapt the snapshot ``module`` to it in place.
+    """Examine a loader's first batch, to find out how the model must be called.
 
-    If the model fails on some of the batch's rows alone, or returns another number of rows, its
-    inputs are never sliced. That is how it runs on one graph whose nodes are chosen by a mask.
-    Return None if the loader has no rows.
+    ``module`` is a private copy of the model, and is adapted in place, for example to take a
+    mapping as keyword arguments. If it fails on a subset of the batch's rows, or returns another
+    number of rows, its inputs are marked as never to be sliced. That is the case for one graph
+    whose nodes are chosen by a mask. Return the batches with these findings, or None if the loader
+    has no rows.
     """
     parsed = form.parsed(loader)
     moved = partial(to_device, device=next(module.parameters()).device, weights=half_dtype(module))
@@ -103,10 +105,11 @@ def open_loader(
 
 
 def _check_edge_values(module: nn.Module, x: Inputs, given: Container[str], layout: Layout) -> None:
-    """Raise if the graph may hold an edge argument of ``forward`` under another name.
+    """Raise if the graph ``x`` seems to store an edge argument of ``forward`` under another name.
 
-    The values of the edges are tried in each such argument that is not ``given``. If they change
-    the output, training may have passed them there.
+    Arguments are filled from the graph's attributes of the same name, and ``given`` lists those
+    found. Each of the graph's per-edge tensors is tried in each remaining argument with "edge" or
+    "weight" in its name. If that changes the output, training may have passed the tensor there.
     """
     unfilled = [name for name in signature(module.forward).parameters if name not in given]
     arguments = [name for name in unfilled if "edge" in name or "weight" in name]
@@ -140,10 +143,11 @@ def _resized(value: object, old: int, new: int, only_axis: int | None) -> object
 
 
 def takes_one_size(module: nn.Module, x: Inputs, layout: Layout) -> bool:
-    """Return whether the model fails on every input that has an axis doubled or halved.
+    """Return whether the model takes inputs of one size only, such as one sequence length.
 
-    Axes of equal size may have to change together, as a sequence's and its mask's do, or may be
-    equal only by accident. So they are tried both together and one by one.
+    That is assumed if it fails on ``x`` whenever an axis after the rows is doubled or halved. Axes
+    of equal size may have to change together, as a sequence's and its mask's do, or may be equal
+    only by accident. So they are tried both together and one by one.
     """
     axes = {(axis, size) for part in tensors(x) for axis, size in enumerate(part.shape) if axis}
     trials = axes | {(None, size) for _, size in axes}
@@ -200,7 +204,7 @@ def _random_state(device: torch.device) -> Tensor:
 def check_model(
     module: nn.Module, x: Inputs, batches: BatchFormat, layout: Layout = NATURAL
 ) -> None:
-    """Raise unless each row's output depends only on that row and on the snapshot's weights.
+    """Raise unless each row's output depends only on that row and on the module's own weights.
 
     The rows ``x`` are run again, and two of them in a batch of their own. That catches random
     layers, and statistics over the batch unless their effect is tiny.

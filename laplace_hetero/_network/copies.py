@@ -77,7 +77,11 @@ class _Copier:
         return replica
 
     def _move_hooks(self, wrapper: nn.Module, replica: nn.Module) -> None:
-        """Put a wrapper's hooks around those of the module that takes its place."""
+        """Move the forward hooks of a compile or data-parallel ``wrapper`` to ``replica``.
+
+        ``replica`` is the copy of the wrapped module, and replaces the wrapper. The moved hooks run
+        outside its own, as they did before.
+        """
         for key, hook in reversed(wrapper._forward_pre_hooks.items()):
             named = key in wrapper._forward_pre_hooks_with_kwargs
             handle = replica.register_forward_pre_hook(hook, prepend=True, with_kwargs=named)
@@ -88,7 +92,11 @@ class _Copier:
             self.referrers.append((replica._forward_hooks, handle.id))
 
     def _fill(self, container: dict[object, object] | list[object] | dict[str, object]) -> None:
-        """Replace the items of a shallow copy by their copies, and note those that stay shared."""
+        """Replace the items of a shallowly copied list or dictionary by their copies, in place.
+
+        An item that is not copied, such as a hook, is noted, so that its references to the original
+        model can later be pointed at the model's copy.
+        """
         entries: Any = container
         keys = list(entries) if isinstance(entries, dict) else range(len(entries))
         for key in keys:
@@ -99,7 +107,7 @@ class _Copier:
                     self.referrers.append((entries, key))
 
     def redirect(self, value: Any, depth: int = 3) -> Any:
-        """Return a hook, closure or helper object with its references to the model led to the copy.
+        """Return a hook, closure or helper object that refers to the model's copy, not the model.
 
         References are followed ``depth`` levels deep. A value that refers to no part of the model
         is returned as it is, and so stays shared.
@@ -251,10 +259,10 @@ def keep_weights_in_place() -> None:
 
 
 def disable_shortcuts(replica: nn.Module) -> None:
-    """Turn off a copy's fused transformer path and its sparse embedding gradients.
+    """Turn off the fused transformer path and sparse embedding gradients in a copy of a model.
 
-    The fused path computes another function than was trained: it zeroes padded positions, and reads
-    additive masks as boolean.
+    torch's fused inference path computes another function than was trained: it zeroes padded
+    positions, and reads additive masks as boolean.
     """
     for module in replica.modules():
         if isinstance(module, nn.TransformerEncoderLayer):

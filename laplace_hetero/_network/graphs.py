@@ -16,8 +16,9 @@ FILLED = "_filled_arguments"
 def seeds_only(x: Inputs, values: Any) -> Any:
     """Cut the per-node tensors in ``values`` to the seed nodes, if ``x`` is a sampled subgraph.
 
-    The other nodes are there as neighbours. Their own neighbours are cut off, and their labels may
-    belong to another split.
+    The seed nodes are those around which a neighbour sampler drew the subgraph, and the others are
+    there only as their neighbours. Those others have their own neighbours cut off, and their labels
+    may belong to another split.
     """
     if not is_record(x):
         return values
@@ -35,10 +36,11 @@ def seeds_only(x: Inputs, values: Any) -> Any:
 
 
 def named_arguments(module: nn.Module, x: Inputs) -> dict[str, object] | None:
-    """Return the attributes of the record ``x`` that match the arguments of the module's forward.
+    """Return the attributes of ``x``, an object such as a graph, that ``forward`` takes by name.
 
     A ``forward`` with several required arguments, such as ``(x, edge_index)``, gets the attributes
-    of those names, optional ones included. Any other takes the record itself: then return None.
+    of those names, optional ones included. For any other ``forward``, which takes the object
+    itself, return None.
     """
     named = signature(module.forward).parameters
     required = [p for p in named.values() if p.default is Parameter.empty]

@@ -1,4 +1,8 @@
-"""The Jacobian in closed form, for a posterior over one natural head that gives the output."""
+"""The Jacobian in closed form, for a posterior over a model's final head alone.
+
+The head is a ``NaturalHeteroscedasticHead``: a Linear and a link function, which give a Gaussian's
+natural parameters.
+"""
 
 from typing import NamedTuple
 
@@ -12,10 +16,10 @@ from .inputs import Inputs
 
 
 class HeadPass(NamedTuple):
-    """What a natural head computed in one forward pass.
+    """What a ``NaturalHeteroscedasticHead`` computed in one forward pass.
 
-    ``features`` ``(..., I)`` went into its Linear, whose outputs are ``f`` ``(..., 2K)``. The
-    ``link`` turned those into the natural parameters ``eta`` ``(..., 2K)``.
+    The ``features`` went into its Linear, whose outputs are ``f`` ``(..., 2K)``. The ``link``
+    function turned those into the Gaussian's natural parameters ``eta`` ``(..., 2K)``.
     """
 
     features: Tensor
@@ -25,10 +29,11 @@ class HeadPass(NamedTuple):
     has_bias: bool
 
     def jacobian(self, directions: Tensor, pooled: bool) -> Jacobian:
-        """Return the gradients in the head's weights of the ``directions`` in ``eta``.
+        """Return the per-row vector-Jacobian products of the head's output, in its weights.
 
-        ``directions`` has the shape ``(N, R, 2, K)``. ``pooled`` sums the gradients over the
-        targets.
+        ``directions`` ``(N, R, 2, K)`` holds ``R`` cotangents for each row, on the two natural
+        parameters of each target. Each target gets a product of its own, unless ``pooled`` asks for
+        their sum.
         """
         targets = directions.shape[-1]
         slope = self.link.slope(self.f.reshape(-1, 1, 2 * targets)[..., targets:])
@@ -39,13 +44,21 @@ class HeadPass(NamedTuple):
         return self.from_units(grads.mT)
 
     def from_units(self, grads: Tensor) -> Jacobian:
-        """Return the Jacobian of the weight and any bias, given the gradients at ``f``."""
+        """Return the Jacobian in the head's weight and bias, from ``grads`` at its Linear's output.
+
+        The weight's part is kept factored, as the outer product of ``grads`` and the Linear's
+        input.
+        """
         blocks = [Block(grads, self.features.reshape(-1, self.features.shape[-1])), Block(grads)]
         return Jacobian(blocks[: 1 + self.has_bias], by_target=grads.shape[2] > 1)
 
 
 class HeadReader:
-    """Runs a copy of a model, and records the input and outputs of its natural head ``name``."""
+    """Runs a copy of a model, and records the input and the outputs of its head ``name``.
+
+    The head is a ``NaturalHeteroscedasticHead``, the layer that gives a Gaussian's natural
+    parameters.
+    """
 
     def __init__(self, module: nn.Module, name: str) -> None:
         self.module = replicate(module)
@@ -65,7 +78,10 @@ class HeadReader:
         )
 
     def __call__(self, x: Inputs) -> HeadPass | None:
-        """Return the head's pass, or None unless the head ran once and gave the model's output."""
+        """Run the model on ``x``, and return the input and the outputs of its final head.
+
+        Return None unless that head ran exactly once and its result is the model's output.
+        """
         output = run(self.module, x)
         linear_calls = self.linear_calls.copy()
         results = self.results.copy()

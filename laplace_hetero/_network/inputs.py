@@ -41,8 +41,8 @@ def is_record(x: object) -> bool:
 def map_inputs(change: Callable[[Any], object], x: Any, rows: int | None = None) -> Any:
     """Apply ``change`` to each leaf of an input, and keep the containers' types.
 
-    With ``rows``, a list or tuple that has one item per row, such as Python lengths or tensors of
-    unequal length, counts as one leaf.
+    If the batch size ``rows`` is given, a list or tuple that has one item per row, such as a list
+    of sequence lengths or of ragged tensors, counts as one leaf.
     """
     if isinstance(x, Tensor):
         return change(x)
@@ -67,7 +67,11 @@ def map_inputs(change: Callable[[Any], object], x: Any, rows: int | None = None)
 
 
 def leaves(x: Inputs, rows: int | None = None) -> list[object]:
-    """Return the leaves of an input, in the order in which ``map_inputs`` visits them."""
+    """Return the tensors and other values inside a nested input, in a fixed order.
+
+    The order is that of ``map_inputs``. If the batch size ``rows`` is given, a list with one item
+    per row counts as one value.
+    """
     found: list[object] = []
 
     def note(leaf: object) -> object:

@@ -1,4 +1,7 @@
-"""Erasing the last batch, which some models keep in an attribute, so that no fit stores it."""
+"""Erasing the last batch, which some models keep in an attribute, from a model's copy.
+
+Otherwise a saved Laplace approximation would contain training data.
+"""
 
 from contextlib import suppress
 from typing import Any
@@ -52,7 +55,10 @@ def _zeros(value: Any) -> object:
 
 
 def erase(module: nn.Module, names: list[Any]) -> None:
-    """Put zeros in a private copy's attributes, given as pairs of a submodule and a name."""
+    """Zero the arrays in some attributes of a model's copy, so that it keeps no training data.
+
+    ``names`` lists the attributes as pairs of a submodule's name and an attribute's name.
+    """
     for owner, name in names:
         attributes = vars(module.get_submodule(owner))
         if name in attributes:
@@ -66,7 +72,11 @@ def _clone_unless_parameter(tensor: Tensor) -> Tensor:
 
 
 def _rewritten(module: nn.Module, x: Inputs, layout: Layout, training: bool) -> set[Any]:
-    """Return the attributes that every call writes. A cache would be written only once."""
+    """Return the array attributes that ``forward`` sets on every call, as (submodule, name) pairs.
+
+    A copy of the model runs twice on ``x``, so that a cache, which is written only once, does not
+    count.
+    """
     trial = replicate(module, _clone_unless_parameter)
     trial.train(training)
     call(trial, copied(x), layout=layout)
@@ -80,8 +90,9 @@ def _rewritten(module: nn.Module, x: Inputs, layout: Layout, training: bool) -> 
 
 
 def forget_batches(module: nn.Module, x: Inputs, layout: Layout) -> None:
-    """Zero the attributes in which a snapshot's ``forward`` keeps values of its last input.
+    """Zero the attributes in which a model's ``forward`` keeps values of its last input.
 
+    ``module`` is a private copy of the model, which should hold no training data when it is saved.
     Nothing is erased if that would change the output for ``x``.
     """
     if not _attributes(module):

@@ -39,7 +39,7 @@ def last_layers(module: nn.Module, seen: LayerTrace, layout: Layout) -> list[str
         )
 
     def including_bias(name: str) -> str:
-        """Return the enclosing graph convolution if that holds the bias, or else the layer."""
+        """Return a layer's ``name``, or its enclosing graph convolution's if that has the bias."""
         owner = name.rpartition(".")[0]
         parent = module.get_submodule(owner)
         if hasattr(parent, "propagate") and "bias" in parent._parameters:
@@ -60,7 +60,11 @@ def unused_parameters(module: nn.Module, x: Inputs, layout: Layout) -> list[str]
 
 
 def check_last_layers(module: nn.Module, x: Inputs, layout: Layout, covered: list[str]) -> None:
-    """Raise if the rows ``x`` end in a layer whose parameters are not among the ``covered``."""
+    """Raise if, on the input ``x``, the model's output comes from a last layer with no posterior.
+
+    ``covered`` names the parameters that the posterior is over. A model with several heads may send
+    some rows through a head that the first batch did not use.
+    """
     for layer in last_layers(module, trace_layers(module, x, layout), layout):
         if not {*parameters_under(module, [layer])} <= {*covered}:
             known = sorted({name.rpartition(".")[0] for name in covered} | {layer})

@@ -30,7 +30,8 @@ def feature_axis(layer: nn.Module) -> int | None:
 def has_patches(layer: nn.Module) -> bool:
     """Return whether a layer is linear, or a convolution that is neither grouped nor transposed.
 
-    At each position, the output of such a layer is its weight times one vector of ``patches``.
+    At each pixel or time step, the output of such a layer is its weight matrix times one vector:
+    the input, or for a convolution its unfolded patch (im2col).
     """
     if isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d):
         return layer.groups == 1
@@ -41,7 +42,8 @@ def patches(layer: Any, values: Tensor) -> Tensor:
     """Return the vector that the weight multiplies at each position of the layer's output.
 
     For a linear layer that is the input ``values``. For a convolution it is the unfolded patch of
-    the input (im2col), which lies along the channel axis.
+    the input (im2col), which lies along the channel axis. A position is one row of a linear layer's
+    output, or one pixel or time step of a convolution's.
     """
     if feature_axis(layer) == -1:
         return values
@@ -100,7 +102,10 @@ class LayerTrace(NamedTuple):
     calls: list[Call]
 
     def last(self, layout: Layout) -> list[Call]:
-        """Return the calls of the last layers, which reach the output through no other call."""
+        """Return the recorded calls of the model's last linear layers or convolutions.
+
+        They are those that reach the model's output through no other such layer.
+        """
         calls = [entry for entry in self.calls if feature_axis(entry.layer) is not None]
         if layout.is_gradient:  # Every layer reaches such an output.
             return calls[-1:]

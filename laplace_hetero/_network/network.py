@@ -29,7 +29,9 @@ def working_dtype(weights: list[Tensor]) -> torch.dtype:
 
 @dataclass(frozen=True, eq=False)
 class Network:
-    """A snapshot ``module`` with a posterior over the parameters ``names``.
+    """A frozen copy ``module`` of the user's model, and the parameters ``names`` with a posterior.
+
+    The weights that the posterior is over are called covered.
 
     Attributes
     ----------
@@ -46,7 +48,7 @@ class Network:
     layout : Layout
         How the model's output is read.
     readout : Readout, optional
-        The features that a pass collects for a noise model.
+        Which activations and other features a forward pass collects as a noise model's input.
     """
 
     module: nn.Module
@@ -71,13 +73,13 @@ class Network:
 
     @cached_property
     def weights(self) -> list[Tensor]:
-        """The covered parameters, in the order of ``names``."""
+        """The parameter tensors that the posterior is over, in the order of ``names``."""
         named = dict(self.module.named_parameters())
         return [named[name] for name in self.names]
 
     @cached_property
     def sizes(self) -> list[int]:
-        """The number of entries of each of the ``weights``."""
+        """The number of entries of each parameter tensor that the posterior is over."""
         return [weight.numel() for weight in self.weights]
 
     @cached_property
@@ -107,7 +109,7 @@ class Network:
         return isinstance(self.layout, NaturalLayout)
 
     def run(self, module: nn.Module, x: Inputs, weights: dict[str, Tensor] | None = None) -> Tensor:
-        """Run ``module``, a copy of the snapshot, and return its output with the targets last."""
+        """Run ``module``, a copy of the model, and return its output with the targets last."""
         return run(module, x, weights, self.layout)
 
     def empty(self) -> Tensor:
@@ -143,13 +145,13 @@ class Network:
 
     @property
     def size(self) -> int:
-        """The number ``P`` of covered weights."""
+        """The number ``P`` of weights that the posterior is over."""
         if self.columns is None:
             return sum(self.sizes)
         return len(self.columns)
 
     def head(self, name: str) -> NaturalHeteroscedasticHead:
-        """Return the natural head called ``name``, which is one of ``heads``."""
+        """Return the model's ``NaturalHeteroscedasticHead`` submodule called ``name``."""
         head = self.module.get_submodule(name)
         assert isinstance(head, NaturalHeteroscedasticHead)
         return head
@@ -160,7 +162,7 @@ class Network:
         return flat if self.columns is None else flat[self.columns]
 
     def shifted(self, offsets: Tensor) -> dict[str, Tensor]:
-        """Return the named weights, moved by ``offsets`` of shape ``(..., P)``."""
+        """Return the posterior's parameters by name, plus the flat ``offsets`` ``(..., P)``."""
         if self.columns is not None:
             zeros = offsets.new_zeros(*offsets.shape[:-1], sum(self.sizes))
             offsets = zeros.index_copy(-1, self.columns, offsets)
@@ -196,7 +198,10 @@ class Network:
 
     @cached_property
     def heads(self) -> list[str]:
-        """The names of the model's natural heads, except those whose ``forward`` is overridden."""
+        """The names of the model's ``NaturalHeteroscedasticHead`` modules.
+
+        A head whose ``forward`` is overridden is left out.
+        """
         return [
             name
             for name, module in self.module.named_modules()
@@ -212,9 +217,10 @@ class Network:
 
     @cached_property
     def sole_head(self) -> str | None:
-        """The name of the natural head whose Linear's weights are exactly the covered ones, if any.
+        """The name of the ``NaturalHeteroscedasticHead`` that holds the whole posterior, or None.
 
-        That Linear must have no forward hooks, and share its weights with no other layer.
+        The posterior must be over exactly the parameters of the head's Linear. That Linear must
+        have no forward hooks, and share its weights with no other layer.
         """
         if not self.is_natural:
             return None

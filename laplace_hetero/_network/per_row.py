@@ -1,7 +1,9 @@
 """Dense per-row gradients for any module: from ``torch.func``, or from BackPACK.
 
-Both take directions ``(B, T, R, parts, K)`` for the ``T`` output positions of each row. They return
-one ``(B T, R, K, numel)`` tensor per weight, with ``K = 1`` if the targets are ``pooled``.
+Both compute vector-Jacobian products with cotangents ``directions`` ``(B, T, R, parts, K)``. The
+axes count the rows, the output positions (pixels, time steps) of a row, the cotangents of a
+position, the one or two outputs of a target, and the targets. Both return one
+``(B T, R, K, numel)`` tensor per parameter, with ``K = 1`` if the targets are ``pooled`` (summed).
 """
 
 import warnings
@@ -18,7 +20,12 @@ from .network import Network
 
 
 def _project(output: Tensor, directions: Tensor, pooled: bool) -> Tensor:
-    """Return the inner products ``(..., T, R, K)`` of the output with the ``directions``."""
+    """Return the inner products ``(..., T, R, K)`` of a model's output with some cotangents.
+
+    ``directions`` ``(..., T, R, parts, K)`` has ``R`` cotangents for each of a row's ``T`` pixels
+    or time steps. The sum runs over ``parts``, the one or two outputs of each target, and with
+    ``pooled`` over the targets too.
+    """
     output = output.reshape(*directions.shape[:-3], 1, *directions.shape[-2:])
     scalars = (output * directions).sum(-2)
     if pooled:
@@ -27,7 +34,12 @@ def _project(output: Tensor, directions: Tensor, pooled: bool) -> Tensor:
 
 
 def _by_position(rows: list[Tensor], directions: Tensor, pooled: bool) -> list[Tensor]:
-    """Reshape each weight's per-row gradients to ``(B T, R, K, numel)``."""
+    """Reshape each parameter's per-row gradients ``rows`` to ``(B T, R, K, numel)``.
+
+    The sizes are those of the cotangents ``directions``: ``B`` rows, ``T`` pixels or time steps in
+    a row, and ``R`` cotangents for each of those. ``K`` is 1 if the targets are ``pooled``
+    (summed).
+    """
     batch, positions, count, _, targets = directions.shape
     if pooled:
         targets = 1
@@ -37,9 +49,11 @@ def _by_position(rows: list[Tensor], directions: Tensor, pooled: bool) -> list[T
 def functional_rows(
     network: Network, names: list[str], x: Inputs, directions: Tensor, pooled: bool, vectorize: bool
 ) -> list[Tensor]:
-    """Return the per-row gradients in the weights ``names``, by running each row alone.
+    """Return per-row vector-Jacobian products in the weights ``names``, running each row alone.
 
-    With ``vectorize``, ``vmap`` is tried first. Without, or if that fails, the rows run in a loop.
+    ``directions`` holds the cotangents of each row's output. Each target gets a product of its own,
+    unless ``pooled`` asks for their sum. With ``vectorize``, ``vmap`` is tried first. Without, or
+    if that fails, the rows run in a loop.
     """
     size = len(directions)
     module = replicate(network.module)
@@ -73,7 +87,11 @@ def functional_rows(
 def _looped(
     network: Network, names: list[str], x: Inputs, directions: Tensor, pooled: bool
 ) -> Iterator[tuple[Tensor, ...]]:
-    """Yield the weights' gradients for each row, position, direction and target in turn."""
+    """Yield vector-Jacobian products in the weights ``names``, one backward pass at a time.
+
+    The loops run over the rows of ``x``, their pixels or time steps, the cotangents that
+    ``directions`` has for each, and the targets, unless those are ``pooled`` (summed).
+    """
     module, weights = differentiable_copy(network.module, names)
     create_graph = torch.is_grad_enabled()
     for index, row_directions in enumerate(directions):
@@ -96,9 +114,11 @@ def _looped(
 def backpack_rows(
     network: Network, names: list[str], x: Inputs, directions: Tensor, pooled: bool
 ) -> list[Tensor]:
-    """Return the per-row gradients in the weights ``names``, from BackPACK's ``BatchGrad``.
+    """Return per-row vector-Jacobian products in the weights ``names``, by BackPACK's BatchGrad.
 
-    This takes one backward pass of the batch for each position, direction and unpooled target.
+    ``directions`` holds the cotangents of each row's output. This takes one backward pass of the
+    batch for each pixel or time step, each cotangent and each target, unless the targets are
+    ``pooled`` (summed).
     """
     from backpack import backpack, extend
     from backpack.context import CTX

@@ -1,6 +1,8 @@
 """Models in half precision: running them as they are, or with some or all layers in float32.
 
-Pickles name the two hooks here, and up to format 3 they name ``widen_arguments`` in ``copies.py``.
+Pickled models refer to the hooks ``widen_arguments`` and ``cast_to_weight`` by their import paths,
+so those must not change. Pickles up to version 3 of this package's format import
+``widen_arguments`` from ``copies.py``.
 """
 
 from collections.abc import Iterable
@@ -37,7 +39,7 @@ def cast_to_weight(layer: Any, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
 
 
 def has_only_casts(layer: nn.Module) -> bool:
-    """Return whether a layer has no forward hooks or pre-hooks other than the two casts above."""
+    """Return whether a layer has no forward hooks or pre-hooks but this package's dtype casts."""
     casts = widen_arguments, cast_to_weight
     return not layer._forward_hooks and all(h in casts for h in layer._forward_pre_hooks.values())
 

@@ -1,9 +1,9 @@
-"""The readout: the features from which a noise model predicts, at each output position.
+"""The readout: the input features of the model that predicts a network's noise.
 
-They come from the same pass as the mean: the inputs of several layers, the model's output, the
-position's coordinates, and the sizes of the output and of its gradient.
-
-``C`` counts channels, ``T`` the steps of a sequence, and ``H`` the sizes of each target.
+There is one feature vector for each output position, which is a row, or one of its pixels or time
+steps. The features come from the same pass as the mean: the inputs of several layers, the network's
+output, the position's coordinates, and the magnitudes of the output and of its gradient in the
+weights.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -35,9 +35,10 @@ _MOST_SERIES_SLOTS = 1024
 
 
 class FeatureSource(NamedTuple):
-    """A source of ``width`` features: the input of the named ``layer``, or an embedding's output.
+    """A ``layer`` of the network whose activations give ``width`` input features to a noise model.
 
-    ``how`` says how the features are brought to the output's positions:
+    The activations are the layer's input, or an embedding's output. ``how`` says how they are
+    brought to the positions (pixels, time steps) of the network's output:
 
     - ``"local"``: they are at those positions already, or else are averaged over the row.
     - ``"stretched"``: they are an image of another resolution, which is resized.
@@ -52,9 +53,10 @@ class FeatureSource(NamedTuple):
 
 
 def _pooled(values: Tensor, x: Inputs) -> Tensor:
-    """Return the mean and roughly the standard deviation of ``(B, ..., C)`` in each row.
+    """Pool each row's activations over its pixels or time steps, to their mean and spread.
 
-    The result is ``(B, 2C)``. Positions that the input ``x`` marks as padding are left out.
+    ``values`` ``(rows, ..., channels)`` becomes ``(rows, 2 channels)``. The spread is roughly the
+    standard deviation. Steps that the model's input ``x`` marks as padding are left out.
     """
     values = values.flatten(1, -2)
     mask = padding_mask(x, values)
@@ -71,7 +73,7 @@ def _pooled(values: Tensor, x: Inputs) -> Tensor:
 
 
 def padding_mask(x: Inputs, values: Tensor) -> Tensor | None:
-    """Return the input's ``attention_mask``, if it has one that fits ``values`` ``(B, T, C)``."""
+    """Return the input's ``attention_mask``, if it fits ``values`` ``(rows, steps, channels)``."""
     if not isinstance(x, Mapping):
         return None
     mask = x.get("attention_mask")
@@ -81,10 +83,11 @@ def padding_mask(x: Inputs, values: Tensor) -> Tensor | None:
 
 
 def _can_pool(x: Inputs, values: Tensor, is_fixed: Callable[[], bool]) -> bool:
-    """Return whether ``values`` can be averaged over each row without mixing in any padding.
+    """Return whether activations can be averaged over a row's steps or pixels without padding.
 
-    A sequence may be padded in any way, so it needs an attention mask or a fixed length. An image
-    must come without a boolean mask.
+    A sequence may be padded in any way, so it needs an attention mask in the input ``x``, or a
+    model that takes one length only, as ``is_fixed()`` tells. An image must come without a boolean
+    mask.
     """
     if values.ndim == 3:
         return padding_mask(x, values) is not None or is_fixed()
@@ -94,9 +97,11 @@ def _can_pool(x: Inputs, values: Tensor, is_fixed: Callable[[], bool]) -> bool:
 def _gradient_features(
     tap: FeatureSource, jacobian: Jacobian, names: Sequence[str], shape: torch.Size
 ) -> Tensor:
-    """Return the mean's gradient in the ``tap`` layer's weight, summed over units and targets.
+    """Return features for a noise model from the mean's gradient in the ``tap`` layer's weight.
 
-    ``names`` are those of the Jacobian's blocks, and ``shape`` is that of the output positions.
+    The gradient is summed over the layer's output units and over the targets, which leaves one
+    feature for each input of the layer. ``names`` are the parameters of the Jacobian's blocks, and
+    ``shape`` is that of the network's output without its last axis.
     """
     weight_name = f"{tap.layer}.weight".lstrip(".")
     grads, inputs = jacobian.blocks[names.index(weight_name)]
@@ -108,9 +113,11 @@ def _gradient_features(
 def _layer_features(
     tap: FeatureSource, values: Tensor | None, x: Inputs, shape: torch.Size
 ) -> Tensor | None:
-    """Bring the ``values`` recorded at the ``tap`` layer to the positions, ``(*shape, width)``.
+    """Turn a layer's recorded activations ``values`` into noise-model features ``(*shape, width)``.
 
-    Return None if the layer did not run, or ran on another number of rows.
+    ``shape`` has the rows of the network's output, and any pixels or time steps. ``tap`` names the
+    layer, and says whether to resize or pool the activations to fit. Return None if the layer did
+    not run, or ran on another number of rows.
     """
     values = seeds_only(x, values)
     if values is None or values.ndim < 2 or values.shape[0] != shape[0]:
@@ -132,11 +139,12 @@ def _layer_features(
 
 
 class Readout(NamedTuple):
-    """The features that a noise model gets at each output position.
+    """Which features of a network's forward pass are the input of the model of its noise.
 
-    The columns are those of the ``taps``, the model's output, the coordinates, the one-hot
-    position, the gains and the magnitudes. The last two are logarithms of sizes to which the noise
-    may be proportional.
+    Each output position (a row, or one of its pixels or time steps) gets one vector. Its columns
+    are the activations of the layers ``taps``, the network's output, the position's coordinates,
+    its one-hot index, the ``gains`` and the ``magnitudes``. The last two are logarithms of sizes to
+    which the noise may be proportional.
 
     Attributes
     ----------
@@ -159,20 +167,22 @@ class Readout(NamedTuple):
     magnitudes: bool = False
 
     def widths(self, layout: Layout) -> list[int]:
-        """Return the number of columns from each layer, and then those of four more groups.
+        """Return the number of columns in each group of a noise model's input features.
 
-        The groups are the output, the coordinates, the one-hot position, and the logarithms of the
-        gradient's norm and of the output's size.
+        There is one group for each layer whose activations are read, and four more: the network's
+        output, the coordinates of the pixel or time step, its one-hot index, and the logarithms of
+        the gradient's norm and of the output's absolute value.
         """
         taps = [tap.width for tap in self.taps]
         sizes = self.gains * layout.width // layout.parts + self.magnitudes * layout.width
         return [*taps, layout.width, 2 * self.axes, self.slots, sizes]
 
     def size_columns(self, layout: Layout) -> Tensor:
-        """Return the indices ``(K, H)`` of the columns that may set the scale of a target's noise.
+        """Return the columns of a noise model's input that may set the scale of a target's noise.
 
-        They are the logarithms of its gradient's norm and of its output's absolute value, and the
-        log-precision of a model that gives one.
+        The result has one row of indices for each target. They point to the logarithms of its
+        gradient's norm and of its output's absolute value, and to the log-precision of a network
+        that gives one.
         """
         *taps, outputs, coordinates, slots, _ = self.widths(layout)
         targets = layout.width // layout.parts
@@ -182,9 +192,10 @@ class Readout(NamedTuple):
         return torch.arange(targets, device="cpu").unsqueeze(1) + torch.tensor(starts, device="cpu")
 
     def watch(self, module: nn.Module) -> dict[str, Tensor]:
-        """Hook a disposable copy, and return the dictionary that its forward pass will fill.
+        """Hook a disposable copy of a network, to record the activations that a noise model reads.
 
-        For each tapped layer it gets the features of the first call, with the channels last.
+        Return the dictionary that the next forward pass will fill. By layer name, it gets the input
+        of each chosen layer's first call (an embedding's output), with the channels last.
         """
         seen: dict[str, Tensor] = {}
 
@@ -208,9 +219,11 @@ class Readout(NamedTuple):
         jacobian: Jacobian,
         names: Sequence[str],
     ) -> list[Tensor | None]:
-        """Return each group of features ``(B, ..., width)``, or None for a layer that did not run.
+        """Return a noise model's input features, as a list of groups ``(rows, ..., width)``.
 
-        ``seen`` comes from ``watch``, and ``jacobian`` is the mean's in the weights ``names``.
+        ``seen`` has the layer activations recorded in the pass from ``x`` to ``output``, and a
+        layer that did not run gives None. ``jacobian`` is that of the predicted mean in the
+        parameters ``names``.
         """
         shape = output.shape[:-1]
         parts: list[Tensor | None] = []
@@ -232,7 +245,10 @@ class Readout(NamedTuple):
         return parts
 
     def covariates(self, parts: list[Tensor | None]) -> Tensor:
-        """Concatenate the groups that ``features`` gave, or raise if a tapped layer did not run."""
+        """Concatenate the groups of features ``parts`` into the input of a noise model.
+
+        Raise if a group is None, which means that the layer whose activations it holds did not run.
+        """
         missing = [tap.layer for tap, part in zip(self.taps, parts) if part is None]
         if missing:
             raise ValueError(
@@ -243,7 +259,7 @@ class Readout(NamedTuple):
 
 
 def log_gains(jacobian: Jacobian) -> Tensor:
-    """Return the logarithm of the norm of each target's gradient, ``(N, K)``."""
+    """Return the log-norm ``(N, K)`` of each predicted mean's gradient in the weights."""
     squares = []
     for grads, inputs in jacobian.blocks:
         of_grads = grads.square().sum((1, 3))
@@ -258,9 +274,11 @@ def log_magnitudes(output: Tensor) -> Tensor:
 
 
 def summaries(covariates: Tensor, x: Inputs, axes: int) -> Tensor:
-    """Return one vector for each row, from the covariates ``(B, ..., C)`` of its positions.
+    """Summarize a noise model's input features ``(rows, ..., features)`` in one vector per row.
 
-    With ``axes`` of positions it is their mean and standard deviation, and else the covariates.
+    ``axes`` counts the output's axes of pixels or time steps. If there are any, the vector has the
+    features' mean and standard deviation over them, without the padding that the input ``x`` marks.
+    Otherwise it is the row's features themselves.
     """
     by_row = covariates.reshape(len(covariates), -1, covariates.shape[-1])
     if axes:
@@ -269,9 +287,10 @@ def summaries(covariates: Tensor, x: Inputs, axes: int) -> Tensor:
 
 
 def _coordinates(output: Tensor, axis: int) -> Tensor:
-    """Return ``log(1 + distance)`` of each position from both ends of an axis, ``(B, ..., 2)``.
+    """Return ``log(1 + distance)`` of each pixel or time step from both ends of an output's axis.
 
-    A sequence's far end moves with its padding, so the second column is zero except for images.
+    The result is ``(rows, ..., 2)``, and ``axis`` is counted after the rows. A sequence's far end
+    moves with its padding, so the second column is zero except for images.
     """
     if axis + 2 >= output.ndim:
         return output.new_zeros(*output.shape[:-1], 2)
@@ -283,7 +302,12 @@ def _coordinates(output: Tensor, axis: int) -> Tensor:
 def _candidate_taps(
     calls: list[Call], x: Inputs, output: Tensor, is_fixed: Callable[[], bool]
 ) -> list[FeatureSource]:
-    """Return a ``FeatureSource`` for each called layer whose features fit the output positions."""
+    """Return a ``FeatureSource`` for each called layer whose activations a noise model can read.
+
+    The activations must have the rows of ``output``, and either match its pixels or time steps or
+    be fit for resizing or pooling. ``is_fixed()`` says whether the model takes inputs of one size
+    only, so that sequences hold no padding.
+    """
     shape = output.shape[:-1]
     taps = {}
     for call in calls:
@@ -309,11 +333,13 @@ def choose_readout(
     are_series: bool,
     is_fixed: Callable[[], bool],
 ) -> Readout:
-    """Return a readout of the first usable layer, the last, and evenly spaced layers between.
+    """Choose the layers whose activations a noise model reads, and return them as a ``Readout``.
 
-    ``calls`` and ``output`` are from a pass over ``x``. The layers ``by_gradient`` get a
-    ``"gradient"`` tap. ``are_series`` says whether the positions are likely to be different time
-    series, and ``is_fixed()`` whether the model takes inputs of one size only.
+    They are the first usable layer, the last, and evenly spaced ones between, among the ``calls``
+    of the pass from ``x`` to ``output``. The layers ``by_gradient`` also give features from the
+    mean's gradient in their weight. ``are_series`` says whether the output's middle axis is likely
+    to list different time series, and ``is_fixed()`` whether the model takes inputs of one size
+    only.
     """
     shape = output.shape[:-1]
     candidates = _candidate_taps(calls, x, output, is_fixed)

@@ -1,8 +1,9 @@
 """Per-row gradients from one recorded forward pass, and their check against autograd.
 
-Where a layer acts on each output position alone, its per-row gradient is the outer product of its
-output gradient and its input. Whether that holds depends on the whole model (tied weights, a
-reshaped batch, attention), so it is never assumed: ``Recording.disagreements`` tests it.
+Where a layer acts on each output position (a row, or one of its pixels or time steps) alone, its
+per-row gradient is the outer product of its output gradient and its input. Whether that holds
+depends on the whole model (tied weights, a reshaped batch, attention), so it is never assumed:
+``Recording.disagreements`` tests it.
 """
 
 from collections.abc import Callable
@@ -47,15 +48,16 @@ def _for_each_unit_vector(function: Callable[[Tensor], Tensor], like: Tensor, co
 
 
 def _by_position(values: Tensor, axis: int) -> Tensor:
-    """Return ``values`` as a matrix ``(positions, features)``; the features are on ``axis``."""
+    """Return ``values`` as a matrix: ``axis`` gives the columns, and all other axes the rows."""
     return values.movedim(axis, -1).reshape(-1, values.shape[axis])
 
 
 class Recorder:
-    """A differentiable copy of the network that records the calls of its covered linear layers.
+    """A differentiable copy of a network that records the inputs and outputs of linear layers.
 
-    ``layers`` maps the index of a covered parameter to its layer, that layer's feature axis, and
-    whether the parameter is the weight and not the bias. ``watched`` names uncovered parameters, so
+    It records the layers, convolutions included, whose parameters the posterior is over. ``layers``
+    maps the index of such a parameter to its layer, that layer's feature axis, and whether the
+    parameter is the weight and not the bias. ``watched`` names parameters outside the posterior, so
     that a recording can tell when the output comes to depend on one.
     """
 
@@ -85,7 +87,7 @@ class Recorder:
             layer.register_forward_hook(keep, prepend=True)
 
     def __call__(self, x: Inputs) -> "Recording":
-        """Run the copy on ``x`` with gradients on, and return the recorded pass."""
+        """Run the network on ``x`` with gradients on, and return its output and layer calls."""
         self.generator.manual_seed(0)
         with torch.enable_grad():
             output = self.network.run(self.module, x)
@@ -98,9 +100,10 @@ class Recorder:
 class Recording:
     """One forward pass with its autograd graph, from which per-row gradients are computed.
 
-    ``calls`` has each covered layer's input and output, and ``seen`` the features for the network's
-    readout. Parameters are given by their index in ``network.names``, and ``directions`` in the
-    output have the shape ``(N, R, parts, K)``.
+    ``calls`` has the input and output of each layer under the posterior, and ``seen`` the
+    activations that a noise model reads. The methods take parameters by their index in
+    ``network.names``. Their ``directions`` ``(N, R, parts, K)`` are ``R`` cotangents for each row
+    (or pixel or time step) of the output, which has one or two ``parts`` for each target.
     """
 
     def __init__(
@@ -127,19 +130,23 @@ class Recording:
         self.tolerance = tolerance(used)
 
     def uses_watched(self) -> bool:
-        """Return whether the output depends on a parameter that the recorder watches."""
+        """Return whether this pass used a layer outside the posterior that earlier rows did not.
+
+        The recorder watches such layers' parameters, since one of them may be another output head.
+        """
         return bool(self.recorder.watched and self.recorder.watched & leaves_behind(self.output))
 
     def _positions_of(self, layer: nn.Module, axis: int) -> int:
-        """Return the number of positions, over all the rows, in a layer's output."""
+        """Return the number of vectors in a layer's output, whose features are on ``axis``."""
         _, layer_output = self.calls[layer]
         return layer_output.numel() // layer_output.shape[axis]
 
     def aligned(self) -> list[int]:
-        """Return the parameters whose gradients may be outer products, to judge by shapes alone.
+        """Return the indices of the parameters whose per-row gradients may be outer products.
 
-        Their layer has as many positions as the model's output. Or it is a last layer with fewer
-        positions but as many entries as the output, as before a pixel shuffle.
+        This is judged by shapes alone. Their layer gives one vector for each row, pixel or time
+        step of the model's output. Or it is a last layer with fewer vectors but as many entries as
+        the output, as before a pixel shuffle.
         """
         network = self.recorder.network
 
@@ -160,10 +167,11 @@ class Recording:
         ]
 
     def _origins(self, layer: nn.Module, axis: int) -> tuple[Tensor, Tensor] | None:
-        """Find where each output position comes from, in a layer that a pixel shuffle follows.
+        """Find where each pixel of the output comes from, in a layer that a pixel shuffle follows.
 
-        Return its position in the layer, ``(N,)``, and a mask ``(N, O)`` of the units that feed it.
-        Return None if the layer has the same number of positions as the output.
+        For each of the ``N`` output pixels in the batch, return the index of its pixel in the
+        layer, ``(N,)``, and a mask ``(N, channels)`` of the layer's channels that feed it. Return
+        None if the layer has as many pixels as the output.
         """
         if self._positions_of(layer, axis) == self.positions:
             return None
@@ -186,7 +194,11 @@ class Recording:
         return self._known_origins[layer]
 
     def inputs(self, index: int) -> Tensor | None:
-        """Return the input ``(N, I)`` that multiplies a weight, or None for a bias."""
+        """Return the layer inputs that the parameter number ``index`` multiplies; None for a bias.
+
+        The matrix has one row for each row, pixel or time step of the model's output. For a
+        convolution these are the unfolded patches.
+        """
         layer, axis, is_weight = self.recorder.layers[index]
         if not is_weight:
             return None
@@ -221,10 +233,12 @@ class Recording:
     def blocks(
         self, indices: list[int], directions: Tensor, pooled: bool, by_target: bool
     ) -> list[Block]:
-        """Return the gradients of the parameters ``indices`` as outer products.
+        """Return per-row vector-Jacobian products in the parameters ``indices``, in factored form.
 
-        This takes one backward pass for each direction and target. One pass serves all the targets
-        if they are ``pooled`` (summed), or if ``by_target`` says that each unit moves one alone.
+        Each is the outer product of a layer's output gradient and its input. This takes one
+        backward pass for each cotangent in ``directions`` and each target. One pass serves all the
+        targets if they are ``pooled`` (summed), or if ``by_target`` says that each output unit of a
+        layer affects only one target.
         """
         if not indices:
             return []
@@ -253,11 +267,13 @@ class Recording:
         return [Block(grads[self.recorder.layers[i][0]], self.inputs(i)) for i in indices]
 
     def dense(self, indices: list[int], directions: Tensor, pooled: bool) -> list[Tensor]:
-        """Return dense gradients ``(N, R, K, numel)`` of the parameters ``indices``.
+        """Return dense per-row vector-Jacobian products in the parameters ``indices``.
 
-        This takes one backward pass of the whole batch for each row of the Jacobian, or for each
-        column if those are fewer. A gradient is linear in the cotangent, so differentiating it with
-        respect to the cotangent gives the columns (the double-backward trick).
+        Each is ``(N, R, K, numel)``, for the ``R`` cotangents that ``directions`` has for each row,
+        with ``K = 1`` if the targets are ``pooled`` (summed). This takes one backward pass of the
+        whole batch for each row of the Jacobian, or for each column if those are fewer. A gradient
+        is linear in the cotangent, so differentiating it with respect to the cotangent gives the
+        columns (the double-backward trick).
         """
         leaves = [self.recorder.leaves[i] for i in indices]
         create_graph = torch.is_grad_enabled()
@@ -295,7 +311,9 @@ class Recording:
     def disagreements(self, indices: list[int], jacobian: Jacobian, directions: Tensor) -> Tensor:
         """Return, for each parameter, whether its block of ``jacobian`` disagrees with autograd.
 
-        One random linear combination of the Jacobian's rows is compared, up to rounding.
+        ``jacobian`` holds the per-row vector-Jacobian products with the cotangents ``directions``,
+        in the parameters ``indices``. One random linear combination of the Jacobian's rows is
+        compared, up to rounding.
         """
         coefficients = self.random(*jacobian.shape)
         cotangent = (directions * coefficients.unsqueeze(2)).sum(1)

@@ -31,10 +31,10 @@ def _root_mean_square(weight: Tensor) -> float:
 
 
 def _fold(sketch: Tensor, grad: Tensor, start: int, signs: Tensor, scale: float) -> None:
-    """Add ``scale`` times one tensor's flat gradient to the ``sketch``, in place.
+    """Add ``scale`` times one parameter's flat gradient to a count ``sketch``, in place.
 
-    The gradient of all the weights, in which this one begins at ``start``, is laid out in rows as
-    long as the sketch. Each row is added with its entry of ``signs``.
+    The concatenated gradient of all the parameters, in which ``grad`` begins at ``start``, is cut
+    into pieces as long as the sketch. Each piece is added with its own random sign from ``signs``.
     """
     row, column = divmod(start, _SIZE)
     first = min(len(grad), _SIZE - column)
@@ -54,15 +54,15 @@ def sketched_gradients(
     blend: Tensor,
     rows: Iterable[tuple[Inputs, Tensor]],
 ) -> tuple[Tensor, Tensor]:
-    """Return a sketch of the gradient in the weights ``names``, at some output positions.
+    """Return count sketches of the gradients of some predictions, in the weights ``names``.
 
-    The function differentiated is the sum of the targets' means times ``blend`` ``(K,)``. Each of
-    the ``rows`` is an input and the indices of its positions. A weight tensor's gradient is scaled
-    by that tensor's root mean square, so that its units do not matter. It is sketched and freed as
-    soon as the backward pass has made it.
+    Each item of ``rows`` is an input and the flat indices of the outputs (rows, pixels or time
+    steps) to differentiate. The prediction there is the sum of the targets' means, weighted by
+    ``blend`` ``(K,)``. A weight tensor's gradient is scaled by that tensor's root mean square, so
+    that its units do not matter. It is sketched and freed as soon as the backward pass has made it.
 
-    Also return, for each position, the part of that function's value which the weights of the
-    ``last_layers`` give: their inner product with their gradient. Both results are in float64.
+    Also return the part of each prediction that the weights of the ``last_layers`` give: their
+    inner product with their gradient. Both results are in float64.
     """
     module, leaves = differentiable_copy(network.module, names)
     count = math.ceil(sum(leaf.numel() for leaf in leaves) / _SIZE) + 1

@@ -25,7 +25,7 @@ Selection = tuple[list[str] | None, Tensor | None]
 
 @dataclass(frozen=True)
 class AllWeights:
-    """Every parameter that requires a gradient, or else the fixed list ``names``."""
+    """Selects for the posterior every parameter that requires a gradient, or those in ``names``."""
 
     names: tuple[str, ...] | None = None
     name: ClassVar[str] = "all"
@@ -45,7 +45,7 @@ class AllWeights:
 
 @dataclass(frozen=True)
 class LastLayer:
-    """The parameters of the named ``layers``, or by default those of the model's last layers."""
+    """Selects for the posterior the named ``layers``, or by default the model's last layers."""
 
     layers: tuple[str, ...] | None = None
     name: ClassVar[str] = "last_layer"
@@ -66,7 +66,10 @@ class LastLayer:
 
 @dataclass(frozen=True, eq=False)
 class Subnetwork:
-    """The entries ``indices`` of the vector of all parameters, frozen ones included."""
+    """Selects for the posterior the entries ``indices`` of the vector of all parameters.
+
+    That vector includes the parameters that require no gradient.
+    """
 
     indices: Tensor
     name: ClassVar[str] = "subnetwork"

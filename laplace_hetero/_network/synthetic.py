@@ -1,4 +1,4 @@
-"""Made-up inputs in the shapes that a fit saw, for running a model without any training row."""
+"""Made-up inputs shaped like the training data, for running a model without any real row."""
 
 import math
 from collections.abc import Mapping

@@ -1,8 +1,9 @@
 """Outputs and Jacobians of a network, by the cheapest route that is exact for it.
 
-1. A natural head that holds the whole posterior and gives the output: closed form (``head.py``).
-2. Linear layers that act on each position alone: outer products (``recorder.py``).
-3. Every other weight: dense gradients, row by row (``per_row.py``) or from the recorded pass.
+The routes are a closed form, if a final ``NaturalHeteroscedasticHead`` holds the whole posterior
+(``head.py``); outer products, for linear layers that act on each row, pixel or time step alone
+(``recorder.py``); and dense gradients for every other weight, row by row (``per_row.py``) or from
+one recorded forward pass.
 
 A few rows suggest each weight's route. Every later Jacobian is compared with autograd's gradient,
 and where the two disagree, the routes are chosen again on those very rows.
@@ -40,9 +41,10 @@ _ACTIVATIONS_PER_INPUT = 8
 class Chunk(NamedTuple):
     """Some ``rows`` of a batch: their input ``x``, and the ``output`` with the targets last.
 
-    ``jacobian(directions, pooled)`` gives the gradients in the weights of directions in the output;
-    ``pooled`` sums each position's gradients over the targets. ``head`` is set on the closed-form
-    route. ``seen`` has the layers' features for the network's readout.
+    ``jacobian(directions, pooled)`` gives the per-row vector-Jacobian products in the weights, for
+    the cotangents ``directions``; ``pooled`` sums them over the targets. ``head`` has the final
+    head's input and outputs, if the Jacobian follows from those in closed form. ``seen`` has the
+    layer activations that a noise model reads.
     """
 
     rows: slice
@@ -131,7 +133,11 @@ class Tracer:
             yield result, finite
 
     def checksum(self, x: Inputs, values: Sequence[Tensor], head: HeadPass | None = None) -> Tensor:
-        """Return the sum of the inputs and the ``values``, which is finite only if they all are."""
+        """Return the sum of the inputs and the ``values``, which is finite only if they all are.
+
+        ``head`` is the record of the final layer's pass. If ``x`` went straight into that layer, it
+        is left out of the sum, since a NaN in it shows in the ``values``.
+        """
         # An activation can hide a bad input, but one that goes straight into the head shows.
         if head is not None and head.features is x:
             inputs = []
@@ -145,7 +151,8 @@ class Tracer:
     def check_inputs_and_outputs(self, x: Inputs, index: int, output: Tensor | None = None) -> None:
         """Raise if the inputs or the model's outputs hold NaN or inf, or an invalid variance.
 
-        This names the cause of a ``checksum`` that was not finite.
+        It is called once a result for batch number ``index`` is found not finite, to name the
+        cause.
         """
         network = self.network
         network.batches.check_inputs(x, index)
@@ -172,7 +179,10 @@ class Tracer:
             check_last_layers(network.module, x, network.layout, network.names)
 
     def prepare(self, x: Inputs) -> bool:
-        """Choose how to compute each gradient, on a few rows; return if all are outer products."""
+        """Choose, on a few rows of ``x``, how to compute each parameter's per-row gradients.
+
+        Return whether all of them are outer products of a layer's output gradient and its input.
+        """
         network = self.network
         few = network.batches.few_rows(x)
         self.check_covered(few)
@@ -185,16 +195,19 @@ class Tracer:
 
     @property
     def is_factored(self) -> bool:
-        """Whether all the gradients so far were outer products."""
+        """Whether every per-row gradient so far factored as output gradient times layer input."""
         return len(self._routes.outer) == len(self.network.names)
 
     @property
     def by_target(self) -> bool:
-        """Whether each weight has so far moved one target alone."""
+        """Whether, on all rows so far, each weight in the posterior affected only one target."""
         return self._routes.by_target
 
     def _chunks(self, x: Inputs) -> Iterator[tuple[Chunk, Recording | None]]:
-        """Yield a batch's chunks, each with its recorded pass, or with None in closed form."""
+        """Run the network on a batch in chunks of rows, and yield each with its recorded pass.
+
+        If the Jacobian has a closed form, the batch is one chunk, and None replaces the recording.
+        """
         network = self.network
         if self.head is not None:
             head = self.head(x)
@@ -226,7 +239,11 @@ class Tracer:
             yield Chunk(rows, part, output, jacobian, seen=recording.seen), recording
 
     def _record(self, x: Inputs) -> Recording:
-        """Record a forward pass. Raise unless it keeps the rows and uses the covered weights."""
+        """Run the network on ``x``, and return the recorded pass with its autograd graph.
+
+        Raise unless the output has the input's rows on axis 0, and depends on the weights that the
+        posterior is over.
+        """
         network = self.network
         assert self._recorder is not None
         with self._attention():
@@ -243,7 +260,7 @@ class Tracer:
         return recording
 
     def _attention(self) -> AbstractContextManager[None]:
-        """Return a context with plain attention, if its second derivative may be needed."""
+        """Return a context that turns off fused attention, if second derivatives may be needed."""
         if torch.is_grad_enabled() and not self.network.last_layer:
             return twice_differentiable()
         return nullcontext()
@@ -298,7 +315,11 @@ class Tracer:
             self._verify(recording, x, directions)
 
     def _elements_per_row(self, outer: list[int], vectors: int, input_size: int) -> int:
-        """Estimate how many numbers a row needs for its activations and ``vectors`` gradients."""
+        """Estimate how many numbers a row needs for its activations and ``vectors`` gradients.
+
+        ``outer`` lists the parameters whose gradients are stored factored, as outer products, and
+        ``input_size`` counts the numbers in one row of input.
+        """
         network = self.network
         everything = list(range(len(network.names)))
         dense = [index for index in everything if self.backpack or index not in outer]
@@ -312,7 +333,10 @@ class Tracer:
         return elements
 
     def _verify(self, recording: Recording, x: Inputs, directions: Tensor) -> None:
-        """Raise unless the whole Jacobian agrees with autograd, with ``vmap`` or else without."""
+        """Raise unless the per-row gradients for the cotangents ``directions`` match autograd's.
+
+        If they disagree under ``vmap``, it is turned off for good and they are tried once more.
+        """
         while True:
             self._jacobian(recording, x, directions, pooled=True)
             if not self._disagreements.pop().any():
@@ -327,7 +351,11 @@ class Tracer:
     def _jacobian(
         self, recording: Recording, x: Inputs, directions: Tensor, pooled: bool
     ) -> Jacobian:
-        """Return the Jacobian, factored where it can be, and queue its check against autograd."""
+        """Return the per-row vector-Jacobian products with the cotangents ``directions``.
+
+        They are kept as outer products where that is exact, and ``pooled`` sums them over the
+        targets. Their comparison with autograd is stored, to be read with the chunk's other checks.
+        """
         network = self.network
         routes = self._routes
         everything = list(range(len(network.names)))
@@ -349,7 +377,11 @@ class Tracer:
     def _dense_blocks(
         self, recording: Recording, x: Inputs, indices: list[int], directions: Tensor, pooled: bool
     ) -> list[Block]:
-        """Return the dense gradients of the parameters ``indices``, which are no outer products."""
+        """Return dense per-row gradients of the parameters ``indices``, which do not factor.
+
+        They are vector-Jacobian products with the cotangents ``directions``, summed over the
+        targets if ``pooled``.
+        """
         network = self.network
         # A last layer's recorded graph is short, so that running each row again would cost more.
         rerun_rows = network.is_natural or not (network.last_layer or network.layout.is_gradient)
@@ -367,7 +399,10 @@ class Tracer:
 
 
 class TracerPool:
-    """Keeps a network's tracers between calls, and lends each to one thread at a time."""
+    """Keeps ``Tracer`` objects, which compute a network's Jacobians, for reuse between calls.
+
+    Each has its own working copy of the network, and is lent to one thread at a time.
+    """
 
     def __init__(self, network: Network) -> None:
         self.network = network
@@ -375,7 +410,10 @@ class TracerPool:
 
     @contextmanager
     def lend(self) -> Iterator[Tracer]:
-        """Yield a tracer for one call. If that call fails, the tracer is dropped and not reused."""
+        """Yield an idle or new ``Tracer``, which computes Jacobians, for one ``with`` block.
+
+        If the block raises, the tracer is dropped and not reused.
+        """
         try:
             tracer = self._idle.pop()
         except IndexError:
@@ -391,8 +429,9 @@ def _input_size(x: Inputs) -> int:
 def _random_directions(recording: Recording, parts: int) -> Tensor:
     """Return random cotangents ``(N, 1, parts, K)``, to test the Jacobian against autograd.
 
-    They are random because the gradient of a real quantity may cancel to rounding error, as the
-    mean's does in a weight that sets only the noise.
+    ``parts`` is the number of outputs for each target. A meaningful cotangent would not do, since
+    its gradient may cancel to rounding error, as the mean's does in a weight that sets only the
+    noise.
     """
     directions = recording.random(recording.positions, 1, parts, recording.targets)
     # Bring all the outputs to one scale, whatever the targets' units.
@@ -404,9 +443,10 @@ def _random_directions(recording: Recording, parts: int) -> Tensor:
 def _as_outer_products(
     blocks: dict[int, Block], indices: list[int], recording: Recording
 ) -> Iterator[tuple[int, Block]]:
-    """Yield the index and the outer-product form of each dense weight block among ``indices``.
+    """Factor dense per-row weight gradients into the layer's output gradient and its input.
 
-    The gradients at a layer's output equal those of its bias. Without a bias, they are recovered by
+    Yield the index and the factored block of each weight among the parameters ``indices``. The
+    gradients at a layer's output equal those of its bias. Without a bias, they are recovered by
     projecting the weight's gradients on the layer's input.
     """
     layers = recording.recorder.layers

@@ -15,9 +15,10 @@ _BACKWARD = torch.ops.aten.convolution_backward.default
 
 
 def _window(grad: Tensor) -> list[slice]:
-    """Return the bounding box of the nonzero entries of ``grad`` ``(N, C, ...)``, as slices.
+    """Return the bounding box of the nonzero entries of ``grad``, as slices.
 
-    There is one slice for each spatial axis. If all the entries are zero, the box is one pixel.
+    ``grad`` is ``(rows, channels, ...)``, and there is one slice for each spatial axis. If all the
+    entries are zero, the box is one pixel.
     """
     reached = (grad.abs().sum((0, 1)) != 0).nonzero()
     if not len(reached):
@@ -35,8 +36,9 @@ def _in_window(
     dilation: list[int],
     *options: Any,
 ) -> tuple[Tensor | None, ...]:
-    """Return a convolution's gradients in its input, weight and bias, from the nonzero window.
+    """Return a convolution's gradients in its input, weight and bias, skipping zeros in ``grad``.
 
+    Only the bounding box of the nonzero entries of the output gradient ``grad`` is backpropagated.
     The arguments and the results are those of ``aten.convolution_backward``.
     """
     window = _window(grad)
@@ -60,7 +62,11 @@ def _in_window(
 
 
 class WindowedBackward(TorchDispatchMode):
-    """A mode in which a convolution's backward pass skips zeros, and gives the same gradients."""
+    """A mode that restricts a convolution's backward pass to where its output gradient is nonzero.
+
+    The gradients are the same, and cost less if only a few pixels of a large image are
+    differentiated.
+    """
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is _BACKWARD and not args[7]:  # That argument marks a transposed convolution.

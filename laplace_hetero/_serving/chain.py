@@ -1,12 +1,12 @@
-"""The quick route for a multilayer perceptron: its mean, features and posterior variance.
+"""Fast predictions for a multilayer perceptron: its mean, noise features and posterior variance.
 
-Behind a small network, the time goes into the number of operations and not into arithmetic. Here
-the backward pass is written out, so a prediction needs no autograd, no hooks and no checks.
+For a small network, the time goes into the number of operations and not into arithmetic. Here the
+backward pass is written out, so a prediction needs no autograd, no hooks and no checks.
 
-``chain_steps.py`` says which models are such *chains*, and ``chain_module`` what else the route
-needs. Any other model takes the general route, which gives the same kind of result more slowly.
-``FittedModel`` also takes that route after ``refit_mean`` or ``condition`` and, unless it is
-freezing, for a posterior over more than 2,000 weights that is not Kronecker-factored.
+``chain_steps.py`` says which models count as such a plain *chain* of layers, and ``chain_module``
+what else is required. Any other model is differentiated by autograd, which gives the same kind of
+result more slowly. So is one whose mean was moved by ``refit_mean`` or ``condition`` and, except in
+``freeze``, one with a posterior over more than 2,000 weights that is not Kronecker-factored.
 """
 
 from typing import Any
@@ -27,7 +27,7 @@ _MOST_TARGETS = 16
 
 
 class ChainModule(FrozenModule):
-    """Maps an MLP's input to its mean, its features for the noise, and its posterior variance.
+    """Maps an MLP's input to its mean, a noise model's input features, and its posterior variance.
 
     Parameters
     ----------
@@ -39,7 +39,7 @@ class ChainModule(FrozenModule):
         The shape of one row of input.
     covered, tapped : list of int
         The indices of the steps that the posterior covers, and of those whose inputs are features
-        of the readout.
+        for the noise model.
     variance : nn.Module
         Maps the covered layers' inputs and gradients to the variances ``(N, K)``.
     """
@@ -74,7 +74,7 @@ class ChainModule(FrozenModule):
         self.register_buffer("seeds", seeds)
 
     def takes(self, x: Inputs) -> bool:
-        """Return whether ``x`` is a tensor whose rows have the shape that the steps expect."""
+        """Return whether ``x`` is a tensor whose rows have the shape that this MLP takes."""
         return isinstance(x, Tensor) and x.ndim > 0 and x.shape[1:] == self.shape
 
     def moments_of(self, x: Inputs) -> Moments:
@@ -98,9 +98,10 @@ class ChainModule(FrozenModule):
         return self.layout.mean(output), covariates, self.variance.forward(layers)
 
     def _backward(self, steps: list[Step], values: list[Tensor]) -> Layers:
-        """Backpropagate the means, and return each covered layer's input and output gradients.
+        """Backpropagate an MLP's means through its operations ``steps``, without autograd.
 
-        ``values[i]`` is the input of step ``i``.
+        ``values[i]`` is the input of step ``i``. Return the input and the output gradients of each
+        linear layer that the posterior is over.
         """
         grads = self.seeds
         layers = []
@@ -112,11 +113,12 @@ class ChainModule(FrozenModule):
 
 
 def chain_module(network: Network, posterior: Posterior) -> ChainModule | None:
-    """Return a ``ChainModule`` that shares the network's weights, or None if none can serve.
+    """Return an autograd-free predictor for a multilayer perceptron, or None for any other model.
 
-    The model must be a chain on one tensor, in float32 or float64. It must have at most 16 targets
-    and no axes of positions, and return neither natural parameters nor a gradient. The covered
-    parameters must be the weights and biases of whole linear layers.
+    The predictor shares the network's weights. The model must apply linear layers and elementwise
+    functions in sequence to one tensor, in float32 or float64. It must have at most 16 targets and
+    no axes of pixels or time steps, and return neither natural parameters nor a gradient. The
+    posterior must be over the weights and biases of whole linear layers.
     """
     x = network.example()
     layout = network.layout

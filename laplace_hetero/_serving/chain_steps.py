@@ -125,10 +125,11 @@ class _NoChainError(Exception):
 
 
 class _StepRecorder(TorchFunctionMode):
-    """A mode that turns the torch calls of one forward pass on ``x`` into ``steps``.
+    """A mode that records an MLP's forward pass on ``x`` as linear and elementwise ``steps``.
 
     ``values`` holds the input and every result computed from it, in order. ``weights`` are the
-    covered parameters, which only linear layers may use.
+    parameters under the posterior, which only linear layers may use. A call that does not fit such
+    a plain sequence raises.
     """
 
     def __init__(self, x: Tensor, weights: list[Tensor]) -> None:
@@ -165,7 +166,10 @@ class _StepRecorder(TorchFunctionMode):
         return result
 
     def _add(self, name: str, x: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Append the step for a call of the function ``name`` on ``x``. A reshape needs none."""
+        """Record a call of the torch function ``name`` on ``x`` as the next operation of an MLP.
+
+        A reshape is skipped, and a call that is neither linear nor elementwise raises.
+        """
         if name in ("add", "mul") and args[-1] is x:
             args = args[::-1]
         first, *rest = args
@@ -191,7 +195,8 @@ def _among(given: list[Tensor], known: list[Tensor]) -> list[Tensor]:
 def _is_per_feature(constant: Tensor, x: Tensor) -> bool:
     """Return whether a constant is a scalar, or has one value for each column of a matrix ``x``.
 
-    Only such a constant acts on the steps' flattened rows as it does on ``x``.
+    A recorded MLP is replayed on flattened rows, where only such a constant broadcasts as it does
+    on ``x``.
     """
     if constant.ndim == 0:
         return True
@@ -199,9 +204,10 @@ def _is_per_feature(constant: Tensor, x: Tensor) -> bool:
 
 
 def steps_of(network: Network, x: Inputs) -> list[Step] | None:
-    """Return the steps of the model's pass over ``x``, or None unless it is a plain MLP.
+    """Return the operations of the model's pass over ``x``, or None unless it is a plain MLP.
 
-    The steps work on flattened rows, and share their tensors with the model.
+    Each is a linear or elementwise module with an explicit backward pass. They work on flattened
+    rows, and share their tensors with the model.
     """
     if not isinstance(x, Tensor):
         return None

@@ -1,4 +1,4 @@
-"""An MLP's posterior variance, from the inputs and the gradients of its covered layers."""
+"""An MLP's predictive variance under a weight posterior, from its layers' inputs and gradients."""
 
 from collections.abc import Sequence
 
@@ -26,7 +26,7 @@ Layers = Sequence[tuple[Tensor, Tensor]]
 
 
 def _sum_over_units(terms: Tensor) -> Tensor:
-    """Sum terms ``(K, N, O)``, or ``(N, O)`` for one target, over the units, giving ``(N, K)``."""
+    """Sum ``(K, N, units)``, or ``(N, units)`` for one target, over the units, to ``(N, K)``."""
     if terms.ndim == 2:
         return terms.sum(-1, keepdim=True)
     return terms.sum(-1).T
@@ -40,7 +40,11 @@ def _for_each_row(grads: Tensor, rows: int) -> Tensor:
 
 
 def jacobian_of(layers: Layers, biased: list[bool]) -> Jacobian:
-    """Return the mean's Jacobian. ``biased`` says which of the layers have a bias."""
+    """Return the Jacobian of an MLP's mean in its weights, as factored outer products.
+
+    ``layers`` has each linear layer's input and the mean's gradients at its output. ``biased`` says
+    which of the layers have a bias.
+    """
     blocks = []
     for (inputs, grads), has_bias in zip(layers, biased):
         grads = _for_each_row(grads, inputs.shape[0])
@@ -56,9 +60,10 @@ class KronLayer(Stored, nn.Module):
     """A linear layer's Kronecker-factored posterior, for its weight and its bias together.
 
     ``left`` and ``right`` are the eigenvectors of the output and the input factor. In that basis,
-    the weight has the ``variance`` ``(O, I)``, and the bias the ``bias_variance``. ``offset`` and
-    ``bias_offset`` are the step to the linearized optimum. The mean is not moved by that step, so
-    the square of its effect on the mean is added to the variance.
+    the weight has the ``variance`` ``(outputs, inputs)``, and the bias the ``bias_variance``.
+    ``offset`` and ``bias_offset`` are the step from the trained weights to the optimum of the
+    linearized model. The predicted mean does not take that step, so the square of the change that
+    it would make is added to the variance.
     """
 
     def __init__(self, **tensors: Tensor) -> None:
@@ -67,7 +72,11 @@ class KronLayer(Stored, nn.Module):
             self.register_buffer(name, value)
 
     def forward(self, inputs: Tensor, grads: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the layer's share of the variance, and of the offset's effect, each ``(N, K)``."""
+        """Return one layer's share of the predictive variance and of the mean's bias, ``(N, K)``.
+
+        ``inputs`` is the layer's input, and ``grads`` the mean's gradients at its output. The bias
+        is the change of the mean under the stored step ``offset`` in the weights.
+        """
         buffers: dict[str, Tensor] = self._buffers  # type: ignore[assignment]
         dtype = buffers["variance"].dtype  # Variances that span a wide range are in float64.
         along_inputs = inputs.to(dtype) @ buffers["right"]
@@ -81,7 +90,11 @@ class KronLayer(Stored, nn.Module):
 
 
 def _joined(layers: list[KronLayer]) -> KronLayer:
-    """Return one block-diagonal layer that sums the ``layers``, on their concatenated arguments."""
+    """Merge several layers' Kronecker-factored posteriors into one with block-diagonal factors.
+
+    Given the layers' concatenated inputs and gradients, it returns the sum of their results in
+    fewer operations.
+    """
     tensors = {}
     for name, first in layers[0].named_buffers(remove_duplicate=False):
         parts = [layer.get_buffer(name) for layer in layers]
@@ -93,10 +106,12 @@ def _joined(layers: list[KronLayer]) -> KronLayer:
 
 
 class KronVariance(nn.Module):
-    """The variances ``(N, K)`` under Kronecker factors, plus the squared effect of any offset.
+    """An MLP's epistemic variances ``(N, K)`` under a Kronecker-factored posterior.
 
-    Narrow layers are also kept as one block-diagonal layer, ``joined``. That serves batches of few
-    rows, and every batch of an exported program, which cannot branch on the number of rows.
+    If the layers store a step from the trained weights to a better optimum, the square of that
+    step's effect on the mean is added. Narrow layers are also kept as one block-diagonal layer,
+    ``joined``. That serves batches of few rows, and every batch of an exported program, which
+    cannot branch on the number of rows.
     """
 
     def __init__(self, layers: list[KronLayer]) -> None:
@@ -139,9 +154,10 @@ class JacobianVariance(nn.Module):
 
 
 def _kron_layers(posterior: Posterior, covered: list[LinearStep]) -> list[KronLayer] | None:
-    """Return a ``KronLayer`` for each covered step, or None if the posterior lacks that form.
+    """Split a Kronecker-factored posterior into one module for each linear layer in ``covered``.
 
-    Each layer must have a single pair of Kronecker factors, and its bias the same output factor.
+    Return None unless each layer has a single pair of Kronecker factors, and its bias the same
+    output factor.
     """
     base = posterior
     if isinstance(posterior, WidenedPosterior):
@@ -179,7 +195,11 @@ def _kron_layers(posterior: Posterior, covered: list[LinearStep]) -> list[KronLa
 
 
 def chain_variance(network: Network, posterior: Posterior, covered: list[LinearStep]) -> nn.Module:
-    """Return a module from the ``covered`` steps' ``Layers`` to the variances ``(N, K)``."""
+    """Return a module that computes an MLP's epistemic variances ``(N, K)`` under ``posterior``.
+
+    The module takes the input and the output gradients of each linear layer in ``covered``, which
+    are those that the posterior is over.
+    """
     layers = _kron_layers(posterior, covered)
     if layers is not None:
         return KronVariance(layers)

@@ -1,9 +1,10 @@
-"""Freezing a model whose output comes straight from the one Linear that the posterior covers.
+"""Exporting a model as a plain module, if the posterior is over its final Linear alone.
 
-That Linear is a natural head's, or it feeds ``ToNatural``. In a copy of the model, stand-ins
-replace these layers and pass on the Linear's input in a ``CapturedInput``, which no torch operation
-accepts. So if that wrapper comes out of the model, nothing else has used the layer's output. The
-moments then follow from the Linear's input in closed form.
+That Linear is inside a ``NaturalHeteroscedasticHead``, or it feeds ``ToNatural``; both give a
+Gaussian's natural parameters. In a copy of the model, stand-ins replace these layers and pass on
+the Linear's input in a ``CapturedInput``, which no torch operation accepts. So if that wrapper
+comes out of the model, nothing else has used the layer's output. The predictive moments then follow
+from the Linear's input in closed form.
 """
 
 from copy import deepcopy
@@ -27,7 +28,9 @@ from .variances import variance_module
 class CapturedInput:
     """A wrapper around the last Linear's input ``values``, which travels in place of its output.
 
-    ``natural`` says whether the original model would have natural parameters at this point.
+    No torch operation accepts it, so if it comes out of the model, nothing else has used the
+    layer's output. ``natural`` says whether the original model would have natural parameters at
+    this point.
     """
 
     def __init__(self, values: Tensor, natural: bool) -> None:
@@ -36,28 +39,43 @@ class CapturedInput:
 
 
 class HeadStandIn(nn.Module):
-    """Replaces a natural head, and returns the head's input in a wrapper."""
+    """Replaces a ``NaturalHeteroscedasticHead``, so that the model returns that head's input.
+
+    The input comes in a wrapper that no torch operation accepts, so any further use of it fails.
+    """
 
     def forward(self, features: Tensor) -> CapturedInput:
         return CapturedInput(features, True)
 
 
 class LinearStandIn(nn.Module):
-    """Replaces the Linear before ``ToNatural``, and returns its input in a wrapper."""
+    """Replaces a model's last Linear, so that the model returns that layer's input.
+
+    The input comes in a wrapper that only the stand-in for the following ``ToNatural`` layer
+    accepts, so any other use of it fails.
+    """
 
     def forward(self, input: Tensor) -> CapturedInput:
         return CapturedInput(input, False)
 
 
 class ToNaturalStandIn(nn.Module):
-    """Replaces ``ToNatural``, and marks the wrapper that it gets as natural parameters."""
+    """Replaces ``ToNatural``, the layer that turns a mean and a spread into natural parameters.
+
+    It gets the last Linear's input in a wrapper, in place of that Linear's output. It passes that
+    on, marked as having gone through the conversion.
+    """
 
     def forward(self, output: object) -> CapturedInput:
         return CapturedInput(_unwrap(output, natural=False), True)
 
 
 def _unwrap(output: object, natural: bool) -> Tensor:
-    """Return the tensor in a ``CapturedInput``, or raise unless it is one with this ``natural``."""
+    """Return the last Linear's input from the ``CapturedInput`` that replaces that layer's output.
+
+    Raise if ``output`` is no such wrapper, or unless its flag equals ``natural``, which says
+    whether the original model would have natural parameters at this point.
+    """
     if not isinstance(output, CapturedInput):
         output = unwrap_logits(output)
     if not isinstance(output, CapturedInput) or output.natural != natural:
@@ -71,8 +89,9 @@ def _unwrap(output: object, natural: bool) -> Tensor:
 class WideHeadVariance(nn.Module):
     """The posterior variance ``(..., K)`` of ``f1 - ratio * f2``, through the head's Jacobian.
 
-    ``f1`` and ``f2`` are the two halves of the Linear's output. This module serves the posteriors
-    for which ``head_variance`` has no compact form.
+    ``f1`` and ``f2`` are the two halves of the last Linear's output, and the linearized mean is
+    proportional to this combination for a given ``ratio``. This module serves the posteriors for
+    which ``head_variance`` cannot precompute a compact form.
     """
 
     def __init__(self, network: Network, posterior: Posterior) -> None:
@@ -91,9 +110,11 @@ class WideHeadVariance(nn.Module):
 
 
 class SpreadMoments(nn.Module):
-    """The mean, the noise variance and the epistemic variance of a Linear before ``ToNatural``.
+    """Computes the predictive moments from a last Linear that outputs a mean and a noise level.
 
-    The Linear's output ``f`` holds the mean and then the ``spread``. Each result is ``(..., K)``.
+    The Linear's output ``f`` holds the mean and then the noise, whose form ``spread`` names, such
+    as a log-variance. The results are the mean, the noise variance and the epistemic variance, each
+    ``(..., K)``.
     """
 
     zeros: Tensor
@@ -114,10 +135,11 @@ class SpreadMoments(nn.Module):
 
 
 class ClosedFormModule(FrozenModule):
-    """Runs the model's own code up to its last Linear, and then computes the three moments.
+    """Runs the model's own code up to its last Linear, and then predicts in closed form.
 
-    ``body`` is the model with its stand-ins, and ``weight`` and ``bias`` are the Linear's.
-    ``moments`` maps the Linear's input and output to the mean and the two variances.
+    ``body`` is the model, changed so that it returns that Linear's input, and ``weight`` and
+    ``bias`` are the Linear's. ``moments`` maps the Linear's input and output to the mean, the noise
+    variance and the epistemic variance.
     """
 
     weight: Tensor
@@ -140,12 +162,18 @@ class ClosedFormModule(FrozenModule):
 
 
 def _is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
-    """Return whether calling ``module`` runs the ``forward`` of ``kind`` and nothing else."""
+    """Return whether calling ``module`` runs just the class ``kind``'s ``forward``, unhooked.
+
+    This package's own dtype casts are the only hooks allowed.
+    """
     return getattr(module.forward, "__func__", None) is kind.forward and has_only_casts(module)
 
 
 def _sole_linear(network: Network) -> nn.Linear | None:
-    """Return the plain, untied Linear whose weights are exactly the covered ones, if any."""
+    """Return the Linear whose parameters are exactly those under the posterior, or None.
+
+    It must have torch's own ``forward``, no tied weights, and an even number of outputs.
+    """
     layer = network.module.get_submodule(network.names[0].rpartition(".")[0])
     covered = [id(weight) for weight in network.weights]
     uses = [id(weight) for _, weight in network.module.named_parameters(remove_duplicate=False)]
@@ -163,7 +191,10 @@ def _sole_linear(network: Network) -> nn.Linear | None:
 
 
 def _turn_into(module: nn.Module, stand_in: type[nn.Module]) -> None:
-    """Turn ``module`` into ``stand_in`` in place, so that every reference to it follows."""
+    """Strip ``module`` of its parameters and children, and change its class to ``stand_in``.
+
+    This happens in place, so that every reference to the module sees the change.
+    """
     for name, _ in [*module.named_children(), *module.named_parameters(recurse=False)]:
         delattr(module, name)
     module._forward_pre_hooks.clear()
@@ -184,7 +215,11 @@ def _runs_without_state(frozen: ClosedFormModule, example: Inputs) -> bool:
 def freeze_closed_form(
     network: Network, posterior: Posterior, example: Inputs | None
 ) -> ClosedFormModule | None:
-    """Return the frozen module, or None if the model does not have this form."""
+    """Return a plain module from inputs to predictive moments, for a last-layer posterior.
+
+    Return None unless the posterior is over exactly one Linear, whose output goes straight into the
+    model's natural parameters. The module is tried on the ``example`` input, if there is one.
+    """
     layer = _sole_linear(network)
     if layer is None:
         return None

@@ -1,11 +1,13 @@
 """Choosing how to freeze a model, and testing the result against autograd.
 
-Every Hessian structure can be frozen. The route depends on the weights that the posterior covers:
+To freeze a fitted model is to turn it into a plain, exportable module from inputs to the predictive
+moments. Every Hessian structure can be frozen. The route depends on the weights that the posterior
+covers:
 
-- One natural head, or one Linear before ``ToNatural``, that gives the model's output: in closed
-  form, behind the model's own code (``closed_form.py``). This is the fastest, and takes any input
-  that the model takes. It does not serve after ``refit_mean`` or ``condition``, or for a model that
-  stores activations.
+- One ``NaturalHeteroscedasticHead``, or one Linear before ``ToNatural``, that gives the model's
+  output: in closed form, after the model's own code has run (``closed_form.py``). This is the
+  fastest, and takes any input that the model takes. It does not serve after ``refit_mean`` or
+  ``condition``, or for a model that stores activations.
 - Any other Linear layers and convolutions: the forward and backward passes are traced into one fx
   graph (``traced.py``). That takes inputs with the axes and keys seen in ``fit``: any number of
   rows, and other lengths or image sizes unless the trace depends on them.
@@ -14,7 +16,7 @@ A model that must be traced is refused with ``ValueError`` if:
 
 - a covered weight is in another kind of layer (normalization, embedding, recurrent, attention, a
   grouped or transposed convolution), is tied to another layer, or is read outside its own;
-- a covered layer's positions are mixed into several outputs, as by attention;
+- a covered layer's pixels or time steps are mixed into several outputs, as by attention;
 - its ``forward`` branches on a tensor's values or loops over the rows;
 - its input is an object such as a graph, or has unknown shapes and is not rows for a Linear.
 """
@@ -42,10 +44,11 @@ _TOLERANCE = {torch.float64: 1e-5, torch.float32: 5e-2}
 
 
 def freeze(network: Network, posterior: Posterior, shift: Tensor | None) -> nn.Module:
-    """Return a module from ``x`` to ``(mean, noise, epistemic)``, or raise ``ValueError``.
+    """Return a plain module from ``x`` to the mean, the noise variance and the epistemic variance.
 
     ``shift`` is a step in the weights that moves the linearized mean. For a network that gives no
-    natural parameters, the module returns the readout in place of the noise variance.
+    natural parameters, the module returns the input features of a separate noise model in place of
+    the noise variance. Raise ``ValueError`` if the network cannot be turned into such a module.
     """
     with standard_modes(network.device):
         example = network.example()
@@ -106,7 +109,11 @@ def _guess_example(network: Network) -> Tensor | None:
 def _check(
     frozen: nn.Module, network: Network, posterior: Posterior, example: Inputs, shift: Tensor | None
 ) -> None:
-    """Raise unless ``frozen`` agrees with autograd on the example, and on its first row alone."""
+    """Raise unless the exportable module ``frozen`` gives the same predictions as autograd.
+
+    The mean and the two variances are compared on the ``example`` input, and on its first row
+    alone.
+    """
     module, leaves = differentiable_copy(network.module, network.names)
     for count in None, 1:
         try:
@@ -129,9 +136,11 @@ def _check_results(
     posterior: Posterior,
     shift: Tensor | None,
 ) -> None:
-    """Compare a few of the frozen module's ``results`` with the moments that autograd gives.
+    """Raise unless a few of an exportable module's ``results`` match moments computed by autograd.
 
-    ``output`` is the model's for the same rows, and is differentiable in the covered ``leaves``.
+    ``results`` are the mean, the noise variance and the epistemic variance. ``output`` is the
+    original model's for the same rows, and is differentiable in ``leaves``, the weights under the
+    posterior.
     """
     targets = results[0].shape[-1]
     frozen_mean = results[0].flatten()

@@ -1,4 +1,4 @@
-"""The base class of the frozen modules, and the remedies that their errors suggest."""
+"""The base class of the exportable modules that ``freeze`` returns, and hints for their errors."""
 
 from collections.abc import Mapping
 from typing import Self
@@ -34,7 +34,7 @@ class FrozenModule(Stored, nn.Module):
         self.training = False
 
     def moments_of(self, x: Inputs) -> Moments:
-        """Return the three moments. ``forward`` calls this with autocast off."""
+        """Return the mean and the aleatoric and epistemic variances; autocast is off here."""
         raise NotImplementedError
 
     def forward(self, x: Inputs) -> Moments:

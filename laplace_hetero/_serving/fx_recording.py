@@ -104,10 +104,11 @@ def record(
 def _bounds(
     shape_env: ShapeEnv, example_sizes: dict[Hashable, int], symbolic: int | torch.SymInt, size: int
 ) -> Bounds:
-    """Return the sizes of one axis for which a trace holds; the example had ``size`` there.
+    """Return the least and the greatest size of one input axis for which an fx trace is valid.
 
-    The guards are tested at trial sizes, with the other axes at their ``example_sizes``. A failure
-    below ``size`` raises the lower bound, and a failure above it fixes the axis at ``size``.
+    The traced example had ``size`` there. The trace's guards, its assumptions about shapes, are
+    tested at trial sizes, with the other axes at their ``example_sizes``. A failure below ``size``
+    raises the lower bound, and a failure above it fixes the axis at ``size``.
     """
     symbol = _symbol(symbolic)
     if symbol is None:
@@ -149,7 +150,10 @@ def _portable_kernels() -> Iterator[None]:
 
 
 def _follow_weights(graph: fx.Graph, weights: Sequence[Tensor]) -> None:
-    """Replace each recorded dtype and device by that of a weight, so that ``.to()`` works."""
+    """Make an fx graph take its dtypes and devices from its weights, so that ``.to()`` works.
+
+    Tracing records them as constants, which are replaced here.
+    """
     arguments = [node for node in graph.nodes if node.op == "placeholder"]
     followed = [(0, "device"), (0, "dtype")]
     half = [index for index, weight in enumerate(weights) if weight.dtype in HALF_PRECISION]

@@ -1,8 +1,9 @@
-"""The Jacobian of the mean, from the inputs and output gradients of the covered layers.
+"""The Jacobian of the mean, from the inputs and output gradients of the posterior's layers.
 
-A Linear or a convolution multiplies its weight with ``T`` input vectors for each output position,
-and its gradient there is the sum of ``T`` outer products. ``Linearization`` verifies on an example
-that the weights act in no other way, and that each of these vectors reaches its position alone.
+For each output position (a row, or one of its pixels or time steps), a Linear or a convolution
+multiplies its weight with some number ``T`` of input vectors, so its gradient there is the sum of
+``T`` outer products. ``Linearization`` verifies on an example that the weights act in no other way,
+and that each of these vectors affects only its own position.
 """
 
 from collections.abc import Callable, Iterator
@@ -25,16 +26,21 @@ _FEW_TARGETS = 4
 
 
 def _by_position(call: Call, values: Tensor, positions: int) -> Tensor:
-    """Reshape values that are laid out like a layer's output to ``(N, T, C)``.
+    """Reshape values that are laid out like a layer's output to ``(positions, vectors, channels)``.
 
-    The layer has ``C`` channels, and ``T`` vectors of them for each of the ``N`` output positions.
+    ``positions`` counts the rows, pixels or time steps of the model's output over the whole batch.
+    The middle axis has the layer's vectors that feed each of them.
     """
     values = call.by_position(values)
     return values.reshape(positions, -1, values.shape[-1])
 
 
 def _owner(network: Network, name: str) -> str:
-    """Return the name of the layer with the parameter ``name``, or raise if it cannot be frozen."""
+    """Return the name of the layer that has the parameter ``name``.
+
+    Raise unless it is a plain Linear or an ungrouped convolution, the only layers whose Jacobian
+    can be exported.
+    """
     owner, _, role = name.rpartition(".")
     layer = network.module.get_submodule(owner)
     if (
@@ -51,10 +57,11 @@ def _owner(network: Network, name: str) -> str:
 
 
 def _gradients(eta: Tensor, calls: list[Call], cotangent: Tensor) -> list[Tensor]:
-    """Backpropagate a ``cotangent`` ``(N, parts, K)`` to each call's output, as ``(N, T, O)``.
+    """Backpropagate a ``cotangent`` from the model's output ``eta`` to each layer call's output.
 
-    Each of the ``N`` output positions has ``T`` vectors of the layer's ``O`` output units behind
-    it.
+    The cotangent is ``(N, outputs per target, K)``, where ``N`` counts the rows, pixels or time
+    steps of ``eta``. Each result is ``(N, vectors, units)``, with the layer's output vectors that
+    feed each of those.
     """
     outputs = [call.output for call in calls]
     grads = torch.autograd.grad(
@@ -107,9 +114,10 @@ class Linearization:
     def _record(
         self, module: nn.Module, x: Inputs, layers_of: nn.Module | None = None
     ) -> tuple[Tensor, list[Call]]:
-        """Run a disposable ``module``, and return its output and the calls of its covered layers.
+        """Run a disposable ``module``; return its output and the calls of the posterior's layers.
 
-        With ``layers_of``, each covered layer's output is taken from that copy's layer instead.
+        ``layers_of`` is another copy of the model. If it is given, each of those layers' outputs is
+        computed by its counterpart in that copy.
         """
         calls: list[Call] = []
 
@@ -136,7 +144,7 @@ class Linearization:
             return self.network.layout.read(module(x)), calls
 
     def _check_uses(self, example: Inputs) -> None:
-        """Raise if a covered weight reaches the output other than through its own layer's call."""
+        """Raise if a weight in the posterior affects the output outside its own layer's call."""
         network = self.network
         leaves = {id(weight): nn.Parameter(weight.detach()) for weight in network.weights}
         module = replicate(network.module, lambda tensor: leaves.get(id(tensor), tensor))
@@ -155,9 +163,10 @@ class Linearization:
                 )
 
     def _check_positions(self, eta: Tensor, calls: list[Call], cotangent: Tensor) -> None:
-        """Raise if a layer's output at one position moves the model's output at another.
+        """Raise if a layer's output at one row, pixel or time step affects ``eta`` at another.
 
-        ``cotangent`` ``(N, parts, K)`` is random. Where it is masked, the gradients must be zero.
+        ``eta`` is the model's output. Its random ``cotangent`` is zeroed at some of those places,
+        and the gradients at the outputs of the layer ``calls`` must then be zero there too.
         """
 
         def refuse(call: Call) -> ValueError:
@@ -178,7 +187,11 @@ class Linearization:
                     raise refuse(call)
 
     def _is_by_target(self, eta: Tensor, calls: list[Call], cotangent: Tensor) -> bool:
-        """Return whether unit ``u K + k`` of each layer moves target ``k`` and no other."""
+        """Return whether output unit ``j`` of each called layer affects only target ``j mod K``.
+
+        This is tested by backpropagating the random ``cotangent`` from the model's output ``eta``,
+        with some targets masked.
+        """
         targets = cotangent.shape[-1]
         if sorted(call.name for call in calls) != sorted({*self.owners}):
             return False
@@ -196,7 +209,8 @@ class Linearization:
         """Return the mean, the noise variance and the mean's Jacobian.
 
         ``module`` is a disposable copy of the network's. For a model that gives no natural
-        parameters, the readout takes the place of the noise variance.
+        parameters, the input features of a separate noise model take the place of the noise
+        variance.
         """
         network = self.network
         seen = network.readout.watch(module)
@@ -214,7 +228,11 @@ class Linearization:
     def _jacobian(
         self, eta: Tensor, calls: list[Call], direction: Tensor, targets: int
     ) -> Jacobian:
-        """Return each target's gradient along its ``direction`` ``(N, parts, K)`` in ``eta``."""
+        """Return the Jacobian of each target's mean in the weights, from the layer ``calls``.
+
+        ``direction`` ``(N, outputs per target, K)`` is the mean's gradient in the model's output
+        ``eta``, and is backpropagated from there.
+        """
         network = self.network
         positions = direction.shape[0]
         index = torch.arange(targets, device=eta.device)
@@ -249,9 +267,11 @@ class Linearization:
 
 
 def _weight_block(grads: Tensor, inputs: Tensor) -> Block:
-    """Return a weight's block: the outer products of ``grads`` and ``inputs``, summed over ``T``.
+    """Return a weight's per-row gradients, from its layer's output gradients and ``inputs``.
 
-    They have the shapes ``(N, K, T, O)`` and ``(N, T, I)``. For ``T = 1`` the block stays factored.
+    ``grads`` is ``(N, K, T, units)`` and ``inputs`` is ``(N, T, features)``, where the weight is
+    applied ``T`` times for each row. The result sums their outer products over ``T``, and for
+    ``T = 1`` is kept as the two factors.
     """
     if inputs.shape[1] == 1:
         return Block(grads.transpose(1, 2), inputs[:, 0])

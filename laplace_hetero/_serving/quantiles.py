@@ -1,6 +1,6 @@
-"""The quantiles of frozen error bars, in operations that can be exported.
+"""Predictive quantiles, in operations that can be exported.
 
-``Q`` counts the quantiles' levels.
+In shapes, ``Q`` counts the probabilities at which quantiles are wanted.
 """
 
 import math
@@ -18,10 +18,11 @@ _NEWTON_STEPS = {4: 3, 8: 5}
 
 
 class SymmetricQuantiles(nn.Module):
-    """Maps a mean and two variances ``(..., K)`` to quantiles ``(Q, ..., K)``.
+    """Maps a mean, a noise variance and an epistemic variance to ``Q`` predictive quantiles.
 
-    It serves a network that predicts its own noise. ``standard`` ``(Q,)`` has the quantiles of that
-    noise family at unit variance, which are scaled by the predictive standard deviation.
+    The inputs are ``(..., K)`` and the result is ``(Q, ..., K)``. It serves a network that predicts
+    its own noise. ``standard`` ``(Q,)`` has the quantiles of the Gaussian or Student-t noise at
+    unit variance, which are scaled by the predictive standard deviation.
     """
 
     noise: Tensor
@@ -37,7 +38,8 @@ class SymmetricQuantiles(nn.Module):
 class _QuantileEquation:
     """The function ``2 cdf(y) - 2 level``, whose roots ``y`` ``(Q, ..., K)`` are the quantiles.
 
-    The distribution is a mixture of the Gaussian ``components`` and any point masses ``points``.
+    ``levels`` has the ``Q`` probabilities. The distribution is a mixture of the Gaussian
+    ``components`` and any point masses ``points``.
     """
 
     def __init__(self, components: Components, points: PointMasses | None, levels: Tensor) -> None:
@@ -50,7 +52,7 @@ class _QuantileEquation:
             self.weights = self.weights * (1 - points.chances.sum(0))
 
     def value(self, y: Tensor) -> Tensor:
-        """Return the function at ``y``, which is negative below the quantile."""
+        """Return ``2 cdf(y) - 2 p``, which is negative for ``y`` below the ``p``-quantile."""
         excess = (self.weights * ((y - self.locs) * self.slopes).erf()).sum(0) + self.constant
         if self.points is None:
             return excess
@@ -59,7 +61,10 @@ class _QuantileEquation:
         return excess + masses.where(values <= y, -masses).sum(0)
 
     def newton_step(self, y: Tensor) -> Tensor:
-        """Return ``y`` after one step of Newton's method, for a mixture without point masses."""
+        """Return ``y`` after one Newton step towards the quantiles of a Gaussian mixture.
+
+        The mixture must have no point masses.
+        """
         z = (y - self.locs) * self.slopes
         excess = (self.weights * z.erf()).sum(0) + self.constant
         slope = (self.weights * self.slopes * (-z * z).exp()).sum(0)
@@ -67,10 +72,11 @@ class _QuantileEquation:
 
 
 class Quantiles(nn.Module):
-    """Finds a ``NoiseModel``'s quantiles ``(Q, ..., K)`` in a fixed number of steps.
+    """Finds the quantiles of a predictive Gaussian mixture in a fixed number of steps.
 
-    The components' quantiles bracket the mixture's, and bisection narrows that bracket. ``span``
-    bounds its first width, in units of the narrowest component's. If that is small enough, Newton's
+    The result is ``(Q, ..., K)`` for the ``Q`` probabilities ``levels``. The components' quantiles
+    bracket the mixture's, and bisection narrows that bracket. ``span`` bounds the bracket's initial
+    width, relative to the width of the narrowest component. If ``span`` is small enough, Newton's
     method takes over after a few bisections.
     """
 

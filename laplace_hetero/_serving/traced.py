@@ -1,4 +1,4 @@
-"""Freezing a model by recording its forward and backward passes once, as an fx graph."""
+"""Making a fitted model exportable, by recording its forward and backward passes as an fx graph."""
 
 from collections.abc import Mapping
 
@@ -32,7 +32,9 @@ def _rebuild(x: object, tensors: dict[Path, Tensor], path: Path = ()) -> object:
 
 
 class TracedModule(FrozenModule):
-    """Runs a recorded fx graph for the mean, the noise and the Jacobian, and then ``variance``.
+    """Predicts the mean, the noise and the epistemic variance from a recorded fx graph.
+
+    The graph holds the network's forward and backward passes, so no autograd is needed.
 
     Parameters
     ----------
@@ -43,7 +45,7 @@ class TracedModule(FrozenModule):
     inputs : dict
         The bounds on the sizes of each input that the graph takes.
     ignored : set
-        The entries of the example that the graph does not need, such as the labels.
+        The entries of the traced input that the graph does not need, such as the labels.
     factored : list of bool
         Whether each block of the Jacobian is an outer product.
     by_target : bool
@@ -78,7 +80,10 @@ class TracedModule(FrozenModule):
             self.register_buffer(name, weight.detach().clone())
 
     def _arguments(self, x: Inputs) -> list[Tensor]:
-        """Return the tensors of ``x`` that the graph takes, or raise if the trace may not hold."""
+        """Return the tensors of ``x`` that the fx graph takes.
+
+        Raise if ``x`` has entries or shapes for which the graph was not traced.
+        """
         entries = _entries(x)
         values = []
         for path, bounds in self.inputs.items():
@@ -101,7 +106,7 @@ class TracedModule(FrozenModule):
         return values
 
     def takes(self, x: Inputs) -> bool:
-        """Return whether the trace holds for an input with the entries and the shapes of ``x``."""
+        """Return whether the recorded fx graph is valid for the entries and the shapes of ``x``."""
         entries = _entries(x)
         if not all(path in self.inputs or path in self.ignored for path in entries):
             return False
@@ -146,7 +151,11 @@ def _describe(low: int, high: int | None) -> str:
 def freeze_traced(
     network: Network, posterior: Posterior, example: Inputs, shift: Tensor | None
 ) -> TracedModule:
-    """Return the frozen module for inputs like ``example``, or raise ``ValueError``."""
+    """Trace a network and its Jacobian into a plain module that gives the predictive moments.
+
+    The module takes inputs like ``example``. ``shift`` is a step in the weights that moves the
+    linearized mean. Raise ``ValueError`` if the network cannot be traced.
+    """
     linearize = Linearization(network, example)
     first = network.weights[0]
     entries = _entries(example)

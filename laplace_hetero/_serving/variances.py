@@ -1,7 +1,8 @@
-"""The posteriors as modules from a ``Jacobian`` with ``R = 1`` to the variances ``(N, K)``.
+"""Modules that map the mean's Jacobian ``J`` to the variances ``diag(J Sigma J^T)``, ``(N, K)``.
 
-Unlike ``Posterior.roots``, they neither loop over chunks of rows nor solve linear systems, so they
-export with any batch size and to ONNX.
+There is one for each structure of the posterior covariance ``Sigma``. Unlike ``Posterior.roots``,
+they neither loop over chunks of rows nor solve linear systems, so they export with any batch size
+and to ONNX.
 """
 
 from functools import reduce
@@ -27,11 +28,11 @@ def _contiguous_clone(value: Tensor | None) -> Tensor | None:
 
 
 class ParameterVariance(Stored, nn.Module):
-    """One parameter tensor's share of the variances ``(N, K)``, for a diagonal or Kronecker fit.
+    """One parameter's share of the epistemic variances, for a diagonal or Kronecker posterior.
 
-    ``variance`` ``(O, I)`` is the posterior variance of each entry. With the Kronecker factors'
-    eigenvectors ``left`` ``(O, O)`` and ``right`` ``(I, I)`` or ``(K, I, I)``, it is that of each
-    coordinate in their basis.
+    ``variance`` ``(outputs, inputs)`` is the posterior variance of each entry of the parameter. If
+    ``left`` and ``right`` are given, the eigenvectors of the output and the input Kronecker factor,
+    it is that of each coordinate in their basis. ``right`` may hold one matrix for each target.
     """
 
     variance: Tensor
@@ -121,7 +122,8 @@ class FullVariance(nn.Module):
 class LowRankVariance(nn.Module):
     """The variances ``(N, K)`` under a low-rank posterior, computed in float64.
 
-    The covariance's root is ``diag(std) (I + basis diag(shrink) basis^T)``.
+    They are computed from the mean's Jacobian and a square root of the weights' covariance,
+    ``diag(std) (I + basis diag(shrink) basis^T)``.
     """
 
     std: Tensor
@@ -169,8 +171,8 @@ class SubnetworkVariance(nn.Module):
 class KernelVariance(nn.Module):
     """The variances ``(N, K)`` under a posterior in function space, computed in float64.
 
-    By the Woodbury identity they are the prior variance, less the part that the stored training
-    gradients (the anchors) explain.
+    By the Woodbury identity they are the prior variance, less the part that the stored gradients of
+    a subset of the training rows explain.
     """
 
     root: Tensor
@@ -211,7 +213,10 @@ class KernelVariance(nn.Module):
 
 
 class AlongDirections(nn.Module):
-    """The products ``(N, K, M)`` of the Jacobian with ``directions`` in the covered weights."""
+    """Multiplies the mean's Jacobian by ``M`` vectors in weight space, giving ``(N, K, M)``.
+
+    The vectors are the columns of ``directions`` ``(P, M)``.
+    """
 
     directions: Tensor
 
@@ -227,9 +232,10 @@ class AlongDirections(nn.Module):
 
 
 class UpdatedVariance(nn.Module):
-    """The variances ``(N, K)`` after a low-rank update of the covariance that ``inner`` stands for.
+    """The epistemic variances ``(N, K)`` after adding ``sign * D D^T`` to the weights' covariance.
 
-    The update is ``sign * D D^T``, where ``D`` has the directions of ``along``.
+    ``inner`` maps the mean's Jacobian ``J`` to the variances before that low-rank update, and
+    ``along`` maps it to ``J D``.
     """
 
     def __init__(self, inner: nn.Module, along: AlongDirections, sign: int) -> None:
