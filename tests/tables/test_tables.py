@@ -108,13 +108,18 @@ def test_dates_mean_the_same_in_any_zone_and_as_text(random):
         estimator.predict(X.assign(time=X.time.dt.tz_localize(None)))
 
 
-def test_a_category_that_one_row_had_is_uncertain(random):
-    group = random.integers(3, size=300)
-    X = pd.DataFrame({"group": np.array(["a", "b", "c"], object)[group]})
-    X.loc[0, "group"] = None
-    estimator = fit(X, 5 * group + 0.5 * random.normal(size=300))
-    rare, usual = estimator.predict(pd.DataFrame({"group": [None, "b"]}), return_std=True)[1]
-    assert rare > 3 and usual < 0.7
+def test_a_category_that_one_row_had_is_uncertain():
+    stds = []
+    for seed in range(4):  # One fit calibrates on 37 rows, whose own spread varies widely.
+        random = np.random.default_rng(seed)
+        group = random.integers(3, size=300)
+        X = pd.DataFrame({"group": np.array(["a", "b", "c"], object)[group]})
+        X.loc[0, "group"] = None
+        estimator = fit(X, 5 * group + 0.5 * random.normal(size=300))
+        stds.append(estimator.predict(pd.DataFrame({"group": [None, "b"]}), return_std=True)[1])
+    rare, usual = np.transpose(stds)
+    assert rare.min() > 3
+    assert usual.mean() == pytest.approx(0.5, abs=0.1)
 
 
 def test_more_categories_than_one_hot_columns_are_told_apart(random):
