@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .interpolation import interpolate
 from .memory import rows_per_chunk
 from .mixture import Mixture
 from .noise import GAUSSIAN
@@ -216,10 +217,7 @@ class ClippedMixture(NamedTuple):
 
         def between_knots(scores: Tensor) -> Tensor:
             scores = scores.T.to(knots).contiguous()
-            right = torch.searchsorted(knot_scores, scores).clamp(1, knots.shape[1] - 1)
-            start = knot_scores.gather(1, right - 1)
-            fraction = (scores - start) / (knot_scores.gather(1, right) - start).clamp(min=1e-12)
-            return knots.gather(1, right - 1).lerp(knots.gather(1, right), fraction.clamp(0, 1)).T
+            return interpolate(scores, knot_scores, knots).T
 
         if not self.values.shape[-1]:
             return self.warp(between_knots(scores))
