@@ -96,10 +96,9 @@ def costs(name, model, shape, batches):
         yield f"{name}: {label}", ratio(over(valid[:2], work), over(valid[:2], model))
     if len(shape) == 3 and valid[0][1].ndim == 4:
         prediction = bars.predict_distribution(torch.rand(1, 1, *[sized(256, 8)] * 2))
-        yield (
-            "100 draws of 256 x 256, in seconds",
-            f"{timed(partial(prediction.sample, (100,)))[1]:.2f}",
-        )
+        for joint in True, False:
+            duration = timed(partial(prediction.sample, (100,), joint=joint))[1]
+            yield f"100 draws of 256 x 256 with {joint=}, in seconds", f"{duration:.2f}"
 
 
 if __name__ == "__main__":
