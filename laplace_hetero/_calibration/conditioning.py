@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from .._math.outliers import NORMAL_SPREAD, wild_labels
-from .._network.batches import Batch, aligned_targets
+from .._network.batches import Batch, targets_and_weights
 from .networks import NetworkAverage
 from .noise_model import NoiseModel
 from .screening import warn_of_far_labels
@@ -24,9 +24,7 @@ def conditioned(networks: NetworkAverage, batch: Batch) -> NetworkAverage:
     linearized = [first.gradients(batch.x, networks.noise and networks.noise.read)]
     linearized += [fitted.gradients(batch.x, None) for fitted in others]
     center, noise, gradients = linearized[0]
-    y, weight = aligned_targets(batch.y, batch.weight, center.double(), networks.network.layout)
-    if weight is None:
-        weight = torch.ones_like(y)
+    y, weight = targets_and_weights(batch.y, batch.weight, center.double(), networks.network.layout)
     variance = first.unconditioned.whiten(gradients).square().sum(-1)
 
     # A label is modelled as `center + shift + slope * (error of the mean)`, plus Gaussian noise.

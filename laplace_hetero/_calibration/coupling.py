@@ -30,7 +30,7 @@ from .._math.hermite import hermite as hermite_of
 from .._math.layout import Layout
 from .._math.noise import GAUSSIAN
 from .._math.subsample import subsample
-from .._network.batches import aligned_targets
+from .._network.batches import targets_and_weights
 from .networks import NetworkAverage
 from .noise_model import NoiseModel
 from .sample import Sample, Source
@@ -137,9 +137,7 @@ def _whole_rows(
     values = 0
     for _, batch in network.batches.trimmed(source.batches(source.val_loader)):
         parts = networks.marginals([batch.x], False)
-        y, weight = aligned_targets(batch.y, batch.weight, parts[0], network.layout)
-        if weight is None:
-            weight = torch.ones_like(y)
+        y, weight = targets_and_weights(batch.y, batch.weight, parts[0], network.layout)
         if source.overlap is not None:
             weight = source.overlap.without_copies(y, weight)
         if y.ndim == network.readout.axes + 2 and weight.any():

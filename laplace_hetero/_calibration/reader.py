@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._math.jacobian import Jacobian, concatenate
 from .._math.reservoir import Reservoir
-from .._network.batches import Batch, aligned_targets, check_targets, labels_of
+from .._network.batches import Batch, check_targets, labels_of, targets_and_weights
 from .._network.readout import Readout, summaries
 from .._network.tracer import Chunk, Tracer
 from .kept_rows import KeptRows
@@ -152,10 +152,7 @@ class Reader:
         """Return the labels and weights of some of a batch's ``rows``, in the shape of ``mean``."""
         layout = self.network.layout
         try:
-            y, weight = aligned_targets(*labels_of(batch, rows), mean, layout)
+            return targets_and_weights(*labels_of(batch, rows), mean, layout)
         except ValueError as error:
             hint = f" With spread={layout.spread!r} the model has {mean.shape[-1]} means per row."
             raise ValueError(f"{error}{hint} If that is wrong, set `spread`.") from None
-        if weight is None:
-            weight = torch.ones_like(y)
-        return y, weight

@@ -12,7 +12,7 @@ from .._calibration.error_bars import ErrorBars
 from .._host.base import HeteroLaplace
 from .._math.arguments import as_like
 from .._math.predictive import HeteroscedasticPredictive
-from .._network.batches import EMPTY_LOADER, Batch, BatchFormat, Loader, aligned_targets
+from .._network.batches import EMPTY_LOADER, Batch, BatchFormat, Loader, targets_and_weights
 from .._training.regressor import HeteroscedasticLaplaceRegressor
 
 
@@ -88,9 +88,7 @@ def held_out_predictions(
     for x, y, weight in checked:
         with torch.no_grad():
             prediction = predictor.predict_distribution(x)
-        y, weight = aligned_targets(y, weight, prediction.mean)
-        if weight is None:
-            weight = torch.ones_like(y)
+        y, weight = targets_and_weights(y, weight, prediction.mean)
         yield PredictedBatch(prediction, y, weight, x)
 
 

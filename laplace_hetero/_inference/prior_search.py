@@ -10,7 +10,7 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.metric import CompositionalMetric
 
-from .._network.batches import Batch, aligned_targets, progress
+from .._network.batches import Batch, progress, targets_and_weights
 from .._network.calling import standard_modes
 from .._structures.base import InaccurateError
 from .._warnings import ConvergenceWarning
@@ -123,9 +123,7 @@ def grid_search(
         columns = []
         for x, y, weight in batches():
             result = candidate.predict(x, method, n_samples)
-            y, weight = aligned_targets(y, weight, result.mean)
-            if weight is None:
-                weight = torch.ones_like(y)
+            y, weight = targets_and_weights(y, weight, result.mean)
             parts = result.mean, result.variance, y, weight
             columns.append(tuple(part.flatten(0, -2) for part in parts))
         mean, variance, y, weight = join(columns)

@@ -126,6 +126,16 @@ def aligned_targets(
     return layout.inward(y), layout.inward(weight)
 
 
+def targets_and_weights(
+    y: Tensor, weight: Tensor | None, mean: Tensor, layout: Layout = NATURAL
+) -> tuple[Tensor, Tensor]:
+    """Return the labels and weights of ``aligned_targets``, with weights of 1 if there are none."""
+    y, weight = aligned_targets(y, weight, mean, layout)
+    if weight is None:
+        weight = torch.ones_like(y)
+    return y, weight
+
+
 def progress(items: Iterable[T], show: bool, title: str) -> Iterable[T]:
     """Return the items, behind a progress bar if ``show``."""
     return tqdm(items, desc=title) if show else items

@@ -209,6 +209,20 @@ def _check_copyable(model: nn.Module) -> None:
         raise ValueError("The curvature needs float64, which MPS lacks. Pass `model.cpu()`.")
 
 
+def frozen_clone(tensor: Tensor, widen: bool = False) -> Tensor:
+    """Return a copy of a weight or buffer that requires no gradient.
+
+    A parameter stays a parameter. With ``widen``, half precision becomes float32.
+    """
+    dtype = tensor.dtype
+    if widen and dtype in HALF_PRECISION:
+        dtype = torch.float32
+    data = tensor.detach().to(dtype, copy=True)
+    if isinstance(tensor, nn.Parameter):
+        return nn.Parameter(data, requires_grad=False)
+    return data
+
+
 def snapshot(model: nn.Module, widen: bool = False) -> nn.Module:
     """Return a copy of the model with its own frozen weights, in evaluation mode.
 
@@ -216,16 +230,6 @@ def snapshot(model: nn.Module, widen: bool = False) -> nn.Module:
     and hooks are not touched, and training it further does not change the copy. With ``widen``,
     every tensor in half precision becomes float32.
     """
-
-    def clone(tensor: Tensor) -> Tensor:
-        dtype = tensor.dtype
-        if widen and dtype in HALF_PRECISION:
-            dtype = torch.float32
-        data = tensor.detach().to(dtype, copy=True)
-        if isinstance(tensor, nn.Parameter):
-            return nn.Parameter(data, requires_grad=False)
-        return data
-
     _check_copyable(model)
     replica = replicate(model)
     if widen:
@@ -236,7 +240,7 @@ def snapshot(model: nn.Module, widen: bool = False) -> nn.Module:
     elif half_dtype(replica):
         accept_any_precision(replica)
 
-    replica = replicate(replica, clone)
+    replica = replicate(replica, lambda tensor: frozen_clone(tensor, widen))
     replica.eval()
     for module in replica.modules():
         module.training = False

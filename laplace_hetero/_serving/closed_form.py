@@ -16,7 +16,7 @@ from torch.nn.functional import linear
 from .._math.heads import Link, NaturalHeteroscedasticHead, ToNatural
 from .._math.jacobian import Block, Jacobian
 from .._math.natural import unwrap_logits, widened
-from .._network.copies import replicate
+from .._network.copies import frozen_clone, replicate
 from .._network.network import Network
 from .._network.precision import has_only_casts
 from .._structures import Posterior
@@ -223,7 +223,7 @@ def freeze_closed_form(
     layer = _sole_linear(network)
     if layer is None:
         return None
-    body = replicate(network.module, _frozen_clone)
+    body = replicate(network.module, frozen_clone)
     converters = [module for module in body.modules() if isinstance(module, ToNatural)]
     head = None
     if network.sole_head is not None:
@@ -250,11 +250,3 @@ def freeze_closed_form(
     if example is not None and not _runs_without_state(frozen, example):
         return None
     return frozen
-
-
-def _frozen_clone(tensor: Tensor) -> Tensor:
-    """Return a clone that requires no gradient. A parameter stays a parameter."""
-    data = tensor.detach().clone()
-    if isinstance(tensor, nn.Parameter):
-        return nn.Parameter(data, requires_grad=False)
-    return data
