@@ -8,7 +8,9 @@ def interpolate(x: Tensor, knots: Tensor, values: Tensor) -> Tensor:
     """Evaluate a batch of piecewise linear functions at ``x`` ``(batch, points)``.
 
     Each function has the ``values`` at its sorted ``knots``, both ``(batch, knots)``, and is
-    constant beyond its first and its last knot. The knots should be of the order of 1.
+    constant beyond its first and its last knot. There must be at least two knots. At a repeated
+    knot a function takes the first of its values, and jumps to the last. Intervals narrower than
+    1e-12 count as that wide, so the knots should be of the order of 1.
     """
     left = _left_knots(x, knots)
     widths = knots.diff().clamp(min=1e-12)
@@ -21,9 +23,9 @@ def interpolate(x: Tensor, knots: Tensor, values: Tensor) -> Tensor:
 def _left_knots(x: Tensor, knots: Tensor) -> Tensor:
     """Return the index of the knot at which the interval that holds each ``x`` begins.
 
-    Points beyond the knots count to the first or the last interval. This binary search takes each
-    step for all points together. On a CPU that is faster than ``torch.searchsorted``, whose
-    branches are mispredicted for random points.
+    Points beyond the knots belong to the first or the last interval. This binary search takes each
+    step for all points together. For many points on a CPU, that is faster than
+    ``torch.searchsorted``.
     """
     left = torch.zeros_like(x, dtype=torch.long)
     intervals = knots.shape[1] - 1

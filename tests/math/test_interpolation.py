@@ -23,3 +23,14 @@ def test_a_repeated_knot_makes_a_jump():
     values = torch.tensor([[-6.0, -5.0, 0.0, 5.0, 6.0]])
     x = torch.tensor([[-torch.inf, -0.5, 0.0, 0.25, torch.inf]])
     assert interpolate(x, knots, values).tolist() == [[-6.0, -5.5, -5.0, 5.25, 6.0]]
+
+
+def test_repeated_end_knots_give_finite_values_and_gradients():
+    """A mixture clamps its levels, so its outermost knots share one normal score."""
+    knots = torch.tensor([[0.0, 0.0, 1.0, 1.0]])
+    values = torch.tensor([[1.0, 2.0, 3.0, 4.0]])
+    x = torch.tensor([[-5.0, 0.0, 1.0, 5.0]], requires_grad=True)
+    result = interpolate(x, knots, values)
+    assert result.tolist() == [[1.0, 1.0, 3.0, 4.0]]
+    (gradient,) = torch.autograd.grad(result.sum(), x)
+    assert gradient.isfinite().all()
