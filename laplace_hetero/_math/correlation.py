@@ -76,19 +76,28 @@ def correlation_factors(z: Tensor, weight: Tensor) -> Tensor:
     return factors / observed_share.sqrt().unsqueeze(1)
 
 
-def copula_correlation(correlation: Tensor, hermite: Tensor) -> Tensor:
-    """Return the Gaussian copula's correlation ``(K, K)`` that gives draws this ``correlation``.
+def normal_correlation(correlation: Tensor, first: Tensor, second: Tensor, steps: int) -> Tensor:
+    """Return the correlation of two standard normals that gives their draws this ``correlation``.
 
-    ``hermite`` ``(orders, K)`` has the Hermite coefficients of each target's quantile function,
-    scaled to a variance of 1. Each entry is found by bisection.
+    ``first`` and ``second`` ``(H, ...)`` have the Hermite coefficients of the two quantile
+    functions, scaled to a variance of 1. Each entry is found by ``steps`` steps of bisection.
     """
     low = -torch.ones_like(correlation)
     high = torch.ones_like(correlation)
-    for _ in range(14):
+    for _ in range(steps):
         middle = (low + high) / 2
         reached = torch.zeros_like(middle)
-        for coefficients in hermite.flip(0):
-            reached = middle * (reached + coefficients.unsqueeze(1) * coefficients)
+        for a, b in zip(first.flip(0), second.flip(0)):
+            reached = middle * (reached + a * b)
         low = middle.where(reached < correlation, low)
         high = high.where(reached < correlation, middle)
-    return positive_definite((low + high) / 2)
+    return (low + high) / 2
+
+
+def copula_correlation(correlation: Tensor, hermite: Tensor) -> Tensor:
+    """Return the Gaussian copula's correlation ``(K, K)`` that gives draws this ``correlation``.
+
+    ``hermite`` ``(H, K)`` has the Hermite coefficients of each target's quantile function, scaled
+    to a variance of 1.
+    """
+    return positive_definite(normal_correlation(correlation, hermite.unsqueeze(2), hermite, 14))

@@ -80,8 +80,8 @@ class Coupling(NamedTuple):
     bands : Tensor, optional
         ``(..., K, K)``, the targets' covariance in each band of frequencies.
     damping : Tensor, optional
-        ``(..., K)``, a factor of at most 1 on each band of the drawn errors. Where errors cancel in
-        sums, it removes the power that uneven variances and a skew would put back.
+        ``(..., K)``, a factor on each band of the drawn errors. Where errors cancel in sums, it
+        removes the power that uneven variances and a skew would put back.
     factors : Tensor, optional
         ``(K, R)``, loadings that replace ``correlation`` for many targets. Off its diagonal, the
         correlation is ``factors @ factors.T``.
@@ -143,8 +143,8 @@ class Coupling(NamedTuple):
     def damped(self, errors: Tensor, std: Tensor) -> Tensor:
         """Return drawn ``errors`` filtered over a row's pixels or time steps.
 
-        Each octave of frequencies is multiplied by its factor in ``damping``, which is at most 1.
-        Errors whose ``std`` is under a thousandth of the row's mean ``std`` are left unchanged.
+        Each octave of frequencies is multiplied by its factor in ``damping``. Errors whose ``std``
+        is under a thousandth of the row's mean ``std`` are left unchanged.
         """
         if self.damping is None:
             return errors

@@ -8,7 +8,7 @@ import torch
 from helpers import close, coverage, mlp, trained
 from torch import nn
 
-from laplace_hetero import Batch, ErrorBars, add_error_bars, conformalize
+from laplace_hetero import Batch, DataWarning, ErrorBars, add_error_bars, conformalize
 from laplace_hetero._math.coupling import Coupling
 from laplace_hetero._math.gaussian_process import extrapolated_variance
 
@@ -160,6 +160,55 @@ def test_sums_over_an_image_get_the_right_interval(kind):
             break
     lower, upper = prediction.interval(0.9)
     assert ((lower < draws) & (draws < upper)).float().mean() == pytest.approx(0.9, abs=0.012)
+
+
+SHIFTS = {
+    "Gaussian": torch.randn,
+    "skewed": lambda shape: torch.empty(shape).exponential_() - 1,
+    "two modes": lambda shape: torch.randn(shape).sign(),
+    "rare": lambda shape: 5 * (torch.rand(shape) < 0.05) - 0.25,
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "share"), [*((kind, 1.0) for kind in SHIFTS), ("Gaussian", 0.3)], ids=str
+)
+def test_a_shift_of_whole_images_gives_pixels_totals_and_differences_their_variance(kind, share):
+    model, x = nn.Conv2d(1, 1, 1), torch.randn(1000, 1, 8, 8)
+    errors = SHIFTS[kind]((1000, 1, 1, 1)) + 0.25 * torch.randn_like(x)
+    y, known = model(x).detach() + errors, torch.rand(x.shape) < share
+    train, valid = ([Batch(x[r], y[r], known[r])] for r in (slice(200), slice(200, None)))
+    prediction = add_error_bars(model, train, valid).predict_distribution(x[:300])
+    draws = prediction.sample((200,)) - prediction.mean
+    variance = float(prediction.variance.mean())
+    assert draws.var() == pytest.approx(variance, rel=0.05)
+    shared = 1 - 0.25**2 / float(errors[200:].var())
+    assert draws.mean((3, 4)).var() == pytest.approx(shared * variance, rel=0.06)
+    assert draws.diff().std() == pytest.approx(0.25 * 2**0.5, rel=0.2)
+
+
+def test_padding_does_not_cost_draws_the_variance_of_a_shared_shift():
+    model, x = nn.Linear(1, 1), torch.randn(800, 20, 1)
+    y = model(x).detach() + torch.randn(800, 1, 1) + 0.3 * torch.randn_like(x)
+    known = torch.arange(20) < torch.randint(6, 21, (800, 1))
+    train, valid = ([Batch(x[r], y[r], known[r])] for r in (slice(200), slice(200, None)))
+    prediction = add_error_bars(model, train, valid).predict_distribution(x[:300])
+    draws = prediction.sample((200,)) - prediction.mean
+    assert draws.var() == pytest.approx(float(prediction.variance.mean()), rel=0.05)
+    assert draws.mean(2).std() == pytest.approx(1, rel=0.12)
+
+
+@pytest.mark.parametrize(("kind", "wrong"), [("smooth", (0, 0, 3, 3)), ("cancelling", 0)], ids=str)
+def test_a_wrong_pixel_or_image_does_not_change_the_draws_of_totals(kind, wrong):
+    model, x = nn.Conv2d(1, 1, 1), torch.randn(400, 1, 10, 10)
+    errors = ERRORS[kind](torch.randn_like(x))
+    y = model(x).detach() + errors
+    y[100:][wrong] = 9999
+    with pytest.warns(DataWarning, match="left out"):
+        bars = add_error_bars(model, [(x[:100], y[:100])], [(x[100:], y[100:])])
+    totals = bars.predictive_samples(x[:100]).sum((3, 4))
+    expected = float(errors.sum((2, 3)).std())
+    assert totals.var(0).mean().sqrt() == pytest.approx(expected, rel=0.15)
 
 
 @pytest.mark.parametrize("layout", ["targets", "reshaped", "positions", "squeezed", "padded"])
