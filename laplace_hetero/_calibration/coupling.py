@@ -25,7 +25,7 @@ from .._network.batches import targets_and_weights
 from .networks import NetworkAverage
 from .noise_model import NoiseModel
 from .sample import Sample, Source
-from .spectrum import LabelledPrediction, band_covariances, band_damping
+from .spectrum import LabelledPrediction, with_bands, with_damping
 
 
 def _labelled(
@@ -97,8 +97,8 @@ def fit_coupling(
     batches = [batch.within(limit) for batch in _whole_rows(source, networks, noise)]
     if not batches:
         return coupling
-    coupling = coupling._replace(bands=band_covariances(batches, hermite))
-    return coupling._replace(damping=band_damping(batches, coupling))
+    coupling = with_bands(coupling, batches, hermite)
+    return with_damping(coupling, batches)
 
 
 def _whole_rows(

@@ -138,8 +138,8 @@ def _median_sizes(batches: list[LabelledPrediction]) -> torch.Size:
     return shapes[len(shapes) // 2]
 
 
-def band_covariances(batches: list[LabelledPrediction], hermite: Tensor) -> Tensor:
-    """Return the covariance ``(..., K, K)`` of the targets' normal scores, by frequency band.
+def with_bands(coupling: Coupling, batches: list[LabelledPrediction], hermite: Tensor) -> Coupling:
+    """Add the covariance of the targets' normal scores in each frequency band to a ``coupling``.
 
     The bands are octaves of frequency over a row's pixels or time steps. ``hermite`` expands each
     target's quantile function, to turn the errors' covariance into that of their normal scores.
@@ -164,16 +164,16 @@ def band_covariances(batches: list[LabelledPrediction], hermite: Tensor) -> Tens
         z = (values / power.sqrt()).nan_to_num()
         correlation = shrunk_correlation(z, values.isfinite().double())
         bands.append(std[:, None] * copula_correlation(correlation, hermite) * std)
-    return torch.stack(bands).unflatten(0, counts)
+    other_power = stds.square()[band[1:]].mean(0).nan_to_num(1.0)
+    return coupling._replace(bands=torch.stack(bands).unflatten(0, counts), other_power=other_power)
 
 
-def band_damping(batches: list[LabelledPrediction], coupling: Coupling) -> Tensor | None:
-    """Return factors ``(..., K)`` that shrink the frequency bands in which draws vary too much.
+def with_damping(coupling: Coupling, batches: list[LabelledPrediction]) -> Coupling:
+    """Add factors to a ``coupling`` that shrink the frequency bands in which draws vary too much.
 
     The frequencies are over a row's pixels or time steps. A band is damped to the size of the
     observed errors, if that is under ``_MOST_DAMPING`` times the size of errors drawn from the
-    copula ``coupling``. All the factors are then scaled so that the draws keep their variance. The
-    result is None if no band is damped.
+    copula. All the factors are then scaled so that the draws keep their variance.
     """
     assert coupling.bands is not None
     counts = coupling.bands.shape[:-2]
@@ -202,6 +202,6 @@ def band_damping(batches: list[LabelledPrediction], coupling: Coupling) -> Tenso
     drawn_powers = _with_unit_variance(_powers(_by_band(drawn, counts)), band)
     is_damped = seen_powers < _MOST_DAMPING**2 * drawn_powers
     if not is_damped.any():
-        return None
+        return coupling
     powers = _with_unit_variance(seen_powers.where(is_damped, drawn_powers), band)
-    return (powers / drawn_powers).sqrt().unflatten(0, counts)
+    return coupling._replace(damping=(powers / drawn_powers).sqrt().unflatten(0, counts))

@@ -85,12 +85,16 @@ class Coupling(NamedTuple):
     factors : Tensor, optional
         ``(K, R)``, loadings that replace ``correlation`` for many targets. Off its diagonal, the
         correlation is ``factors @ factors.T``.
+    other_power : Tensor, optional
+        ``(K,)``, the mean variance of the frequencies other than 0. Frequency 0 keeps its ratio to
+        it in rows of any size. Without it, as in format 3, frequency 0 keeps its own variance.
     """
 
     correlation: Tensor | None = None
     bands: Tensor | None = None
     damping: Tensor | None = None
     factors: Tensor | None = None
+    other_power: Tensor | None = None
 
     @property
     def matrix(self) -> Tensor | None:
@@ -111,17 +115,24 @@ class Coupling(NamedTuple):
         damping = 1 if self.damping is None else self.damping.flatten(0, -2)[0]
         return float((variances * damping**2).mean())
 
+    def _share_at_zero(self, count: int) -> Tensor:
+        """Return the share ``(K,)`` of the variance at frequency 0, for ``count`` positions."""
+        assert self.bands is not None
+        power = self.bands.flatten(0, -3)[0].diagonal()
+        if count == 1:
+            return torch.ones_like(power)
+        if self.other_power is None:
+            return (power / count).clamp(max=1)
+        return power / (power + (count - 1) * self.other_power)
+
     def total_variance(self, std: Tensor) -> Tensor:
         """Return the variance of each row's errors summed over its pixels or time steps.
 
         ``std`` has the errors' standard deviations. The result leaves out ``damping``, the factors
         that shrink some frequencies of the errors after they are drawn.
         """
-        assert self.bands is not None
         count = std.shape[-self.axes - 1 : -1].numel()
-        variance_at_zero = self.bands.flatten(0, -3)[0].diagonal().to(std)
-        share = (variance_at_zero / count).clamp(max=1) if count > 1 else 1
-        return share * self.total(std).square()
+        return self._share_at_zero(count).to(std) * self.total(std).square()
 
     def total(self, values: Tensor) -> Tensor:
         """Sum ``values`` ``(..., K)`` over a row's pixels or time steps, and keep those axes."""
@@ -175,7 +186,7 @@ class Coupling(NamedTuple):
     def suited_to(self, std: Tensor) -> "Coupling":
         """Return the copula, over the targets alone if ``std`` lacks its spatial or time axes."""
         if std.ndim < self.axes + 2:
-            return self._replace(bands=None, damping=None)
+            return self._replace(bands=None, damping=None, other_power=None)
         return self
 
     def normal(
@@ -213,9 +224,8 @@ class Coupling(NamedTuple):
         covariances = self.bands.to(device).flatten(0, -3)
 
         # Rescale the bands so that each position has the variance 1, however many there are.
-        # Frequency 0 keeps its fitted variance as far as that allows.
         variances = covariances.diagonal(0, 1, 2)
-        total = variances[0].clamp(max=len(band)) if len(band) > 1 else 1
+        total = len(band) * self._share_at_zero(len(band)).to(device)
         rest = (len(band) - total) / variances[band[1:]].sum(0).clamp(min=1e-300)
         factors = torch.cat([(total / variances[0])[None], rest.expand(len(variances) - 1, -1)])
         return band, cholesky(covariances) * factors.sqrt().unsqueeze(-1)

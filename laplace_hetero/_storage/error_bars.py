@@ -19,7 +19,7 @@ from . import checkpoint, error_bars_2
 from .checkpoint import State
 
 # The keys under which the coupling and the score of unusual inputs store their fields, in order.
-COUPLING = ("correlation", "bands", "damping", "factors")
+COUPLING = ("correlation", "bands", "damping", "factors", "other_power")
 NOVELTY = ("layers", "center", "scale", "scores")
 # The tensors of a `FittedModel` that are stored beside its checkpoint.
 _STEPS = ("shift", "bias", "observations")

@@ -198,6 +198,24 @@ def test_padding_does_not_cost_draws_the_variance_of_a_shared_shift():
     assert draws.mean(2).std() == pytest.approx(1, rel=0.12)
 
 
+def test_sequences_of_several_lengths_keep_their_shift_and_their_own_noise():
+    model = nn.Linear(1, 1)
+
+    def sequences(length):
+        x = torch.randn(150, length, 1)
+        return x, model(x).detach() + torch.randn(150, 1, 1) + 0.5 * torch.randn_like(x)
+
+    lengths = 20, 30, 45
+    bars = add_error_bars(model, *([sequences(n) for n in lengths] for _ in range(2)))
+    bars = ErrorBars.from_state_dict(model, bars.state_dict())
+    for length in lengths:
+        prediction = bars.predict_distribution(sequences(length)[0])
+        draws = prediction.sample((200,)) - prediction.mean
+        assert draws.var() == pytest.approx(float(prediction.variance.mean()), rel=0.05)
+        assert draws.mean(2).std() == pytest.approx(1, rel=0.12)
+        assert draws.diff(dim=2).std() == pytest.approx(0.5 * 2**0.5, rel=0.25)
+
+
 @pytest.mark.parametrize(("kind", "wrong"), [("smooth", (0, 0, 3, 3)), ("cancelling", 0)], ids=str)
 def test_a_wrong_pixel_or_image_does_not_change_the_draws_of_totals(kind, wrong):
     model, x = nn.Conv2d(1, 1, 1), torch.randn(400, 1, 10, 10)
