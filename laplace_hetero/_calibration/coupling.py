@@ -25,7 +25,7 @@ from .._network.batches import targets_and_weights
 from .networks import NetworkAverage
 from .noise_model import NoiseModel
 from .sample import Sample, Source
-from .spectrum import LabelledPrediction, with_bands, with_damping
+from .spectrum import FAR, LabelledPrediction, with_bands, with_damping
 
 
 def _labelled(
@@ -92,8 +92,8 @@ def fit_coupling(
     if not axes:
         return coupling
 
-    # The loader still has the wild labels, which lie far beyond every error in the sample.
-    limit = 2 * z.where(rows.known, 0).abs().amax(0)
+    # The loader still has the wild labels, which lie far beyond the screened sample's errors.
+    limit = FAR * z.where(rows.known, 0).abs().amax(0)
     batches = [batch.within(limit) for batch in _whole_rows(source, networks, noise)]
     if not batches:
         return coupling

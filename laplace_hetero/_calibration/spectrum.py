@@ -15,12 +15,18 @@ import torch
 from torch import Tensor
 
 from .._math.clipped import ClippedMixture
-from .._math.correlation import copula_correlation, normal_correlation, shrunk_correlation
+from .._math.correlation import copula_correlation, shrunk_correlation
 from .._math.coupling import Coupling, bands_of, hartley, weighted_level
+from .._math.interpolation import interpolate
 from .._math.subsample import subsample
+from .folds import LEAST_ROWS
 
 # A band is damped if the observed errors in it are under this share of the size of drawn errors.
 _MOST_DAMPING = 0.75
+# An error lies far beyond others if it is this many times as large as the largest of them.
+FAR = 2
+# A correction leaves a band at least this share of its power, since it might make that negative.
+_LEAST_KEPT = 0.25
 
 
 class LabelledPrediction(NamedTuple):
@@ -89,10 +95,23 @@ def _by_band(fields: Iterable[tuple[Tensor, Tensor, Tensor]], counts: torch.Size
     return joined
 
 
+def _power(values: Tensor) -> Tensor:
+    """Return the mean square ``(K,)`` of one band's coefficients ``(n, K)``, of which some are NaN.
+
+    Of ``LEAST_ROWS`` or more, the largest counts as at most ``FAR`` times the next. Otherwise a
+    single image with an offset would decide the interval of every total.
+    """
+    sizes = values.abs()
+    if len(sizes) >= LEAST_ROWS:
+        second = sizes.nan_to_num().topk(2, 0).values[1]
+        is_capped = sizes.isfinite().sum(0) >= LEAST_ROWS
+        sizes = sizes.minimum(FAR * second).where(is_capped, sizes)
+    return sizes.square().nanmean(0).nan_to_num(1.0).clamp(min=1e-12)
+
+
 def _powers(coefficients: list[Tensor]) -> Tensor:
-    """Return the mean square ``(bands, K)`` of each frequency band's ``coefficients``."""
-    powers = torch.stack([values.square().nanmean(0) for values in coefficients])
-    return powers.nan_to_num(1.0).clamp(min=1e-12)
+    """Return the spectrum ``(bands, K)`` that each frequency band's ``coefficients`` show."""
+    return torch.stack([_power(values) for values in coefficients])
 
 
 def _with_unit_variance(powers: Tensor, band: Tensor) -> Tensor:
@@ -115,7 +134,21 @@ def _neighbour_probability(batches: list[LabelledPrediction]) -> Tensor:
     return (pairs / total).clamp(min=0.01)
 
 
-def _score_powers(powers: Tensor, band: Tensor, sizes: torch.Size, hermite: Tensor) -> Tensor:
+def _score_correlation(correlation: Tensor, hermite: Tensor) -> Tensor:
+    """Return the correlation of two normal scores that gives one target's draws ``correlation``.
+
+    That is ``(n, K)``, and ``hermite`` ``(orders, K)`` expands each target's quantile function. The
+    map is tabulated and inverted. Below 0 it need not be monotone, so its tangent at 0 is used.
+    """
+    grid = torch.linspace(0, 1, 1025, dtype=hermite.dtype, device=hermite.device)
+    orders = torch.arange(1, len(hermite) + 1, device=hermite.device).unsqueeze(1)
+    reached = hermite.square().T @ grid**orders
+    knots = torch.cat([-hermite[:1].square().T, reached], 1)
+    scores = torch.cat([-grid[-1:], grid]).expand_as(knots)
+    return interpolate(correlation.T, knots, scores).T
+
+
+def score_powers(powers: Tensor, band: Tensor, sizes: torch.Size, hermite: Tensor) -> Tensor:
     """Return the spectrum ``(bands, K)`` of normal scores whose draws have the spectrum ``powers``.
 
     ``band`` has the band of each frequency, on axes of these ``sizes``. ``hermite`` expands each
@@ -123,19 +156,18 @@ def _score_powers(powers: Tensor, band: Tensor, sizes: torch.Size, hermite: Tens
     """
     scale = math.sqrt(len(band))
     by_lag = hartley(powers[band].unflatten(0, sizes), len(sizes)) / scale
-    # A total adds up the rounding of every lag, so the bisection goes far.
-    positive = normal_correlation(by_lag, hermite, hermite, 40)
-    # Skewed draws cannot reach every negative correlation, so the tangent at 0 stands in.
-    negative = by_lag / hermite[0].square().clamp(min=0.1)
-    spectrum = hartley(positive.where(by_lag > 0, negative), len(sizes)).flatten(0, -2) * scale
+    translated = _score_correlation(by_lag.flatten(0, -2), hermite).unflatten(0, sizes)
+    spectrum = hartley(translated, len(sizes)).flatten(0, -2) * scale
     index = band.unsqueeze(1).expand_as(spectrum)
     return powers.scatter_reduce(0, index, spectrum, "mean", include_self=False)
 
 
 def _median_sizes(batches: list[LabelledPrediction]) -> torch.Size:
-    """Return the shape of the pixels or time steps in the batch whose rows have the median size."""
-    shapes = sorted((batch.y.shape[1:-1] for batch in batches), key=torch.Size.numel)
-    return shapes[len(shapes) // 2]
+    """Return the shape of the pixels or time steps in a row of median size, weighted by labels."""
+    ordered = sorted(batches, key=lambda batch: batch.y[0].numel())
+    labels = torch.stack([batch.known.sum() for batch in ordered]).cumsum(0)
+    middle = int((2 * labels < labels[-1]).sum())
+    return ordered[middle].y.shape[1:-1]
 
 
 def with_bands(coupling: Coupling, batches: list[LabelledPrediction], hermite: Tensor) -> Coupling:
@@ -155,9 +187,9 @@ def with_bands(coupling: Coupling, batches: list[LabelledPrediction], hermite: T
     # Scattered gaps turn some power of the deviations from a row's average into white noise.
     white = observed[band[1:]].mean(0).nan_to_num()
     restored = white + (observed - white) / _neighbour_probability(batches)
-    powers = _with_unit_variance(restored.maximum(observed / 4), band)
-    score_powers = _score_powers(powers, band, sizes, hermite).maximum(powers / 4)
-    stds = _with_unit_variance(score_powers, band).sqrt()
+    powers = _with_unit_variance(restored.maximum(_LEAST_KEPT * observed), band)
+    of_scores = score_powers(powers, band, sizes, hermite).maximum(_LEAST_KEPT * powers)
+    stds = _with_unit_variance(of_scores, band).sqrt()
 
     bands = []
     for values, power, std in zip(coefficients, observed, stds):
@@ -173,12 +205,16 @@ def with_damping(coupling: Coupling, batches: list[LabelledPrediction]) -> Coupl
 
     The frequencies are over a row's pixels or time steps. A band is damped to the size of the
     observed errors, if that is under ``_MOST_DAMPING`` times the size of errors drawn from the
-    copula. All the factors are then scaled so that the draws keep their variance.
+    copula. All the factors are then scaled so that rows of the median size keep their variance.
     """
     assert coupling.bands is not None
     counts = coupling.bands.shape[:-2]
     generator = torch.Generator(batches[0].y.device)
     generator.manual_seed(0)
+
+    # The rows to draw come first, and should have about the size that the spectrum was fitted for.
+    sizes = _median_sizes(batches)
+    batches = sorted(batches, key=lambda batch: abs(batch.y.shape[1:-1].numel() - sizes.numel()))
 
     seen = []
     drawn = []
@@ -197,7 +233,7 @@ def with_damping(coupling: Coupling, batches: list[LabelledPrediction]) -> Coupl
             drawn += [(draw - mean[some], size[some], known[some]) for draw in draws]
             positions += std.numel()
 
-    band = bands_of(_median_sizes(batches), counts, coupling.bands.device)
+    band = bands_of(sizes, counts, coupling.bands.device)
     seen_powers = _with_unit_variance(_powers(_by_band(seen, counts)), band)
     drawn_powers = _with_unit_variance(_powers(_by_band(drawn, counts)), band)
     is_damped = seen_powers < _MOST_DAMPING**2 * drawn_powers

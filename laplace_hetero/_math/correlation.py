@@ -76,28 +76,19 @@ def correlation_factors(z: Tensor, weight: Tensor) -> Tensor:
     return factors / observed_share.sqrt().unsqueeze(1)
 
 
-def normal_correlation(correlation: Tensor, first: Tensor, second: Tensor, steps: int) -> Tensor:
-    """Return the correlation of two standard normals that gives their draws this ``correlation``.
-
-    ``first`` and ``second`` ``(H, ...)`` have the Hermite coefficients of the two quantile
-    functions, scaled to a variance of 1. Each entry is found by ``steps`` steps of bisection.
-    """
-    low = -torch.ones_like(correlation)
-    high = torch.ones_like(correlation)
-    for _ in range(steps):
-        middle = (low + high) / 2
-        reached = torch.zeros_like(middle)
-        for a, b in zip(first.flip(0), second.flip(0)):
-            reached = middle * (reached + a * b)
-        low = middle.where(reached < correlation, low)
-        high = high.where(reached < correlation, middle)
-    return (low + high) / 2
-
-
 def copula_correlation(correlation: Tensor, hermite: Tensor) -> Tensor:
     """Return the Gaussian copula's correlation ``(K, K)`` that gives draws this ``correlation``.
 
-    ``hermite`` ``(H, K)`` has the Hermite coefficients of each target's quantile function, scaled
-    to a variance of 1.
+    ``hermite`` ``(orders, K)`` has the Hermite coefficients of each target's quantile function,
+    scaled to a variance of 1. Each entry is found by bisection.
     """
-    return positive_definite(normal_correlation(correlation, hermite.unsqueeze(2), hermite, 14))
+    low = -torch.ones_like(correlation)
+    high = torch.ones_like(correlation)
+    for _ in range(14):
+        middle = (low + high) / 2
+        reached = torch.zeros_like(middle)
+        for coefficients in hermite.flip(0):
+            reached = middle * (reached + coefficients.unsqueeze(1) * coefficients)
+        low = middle.where(reached < correlation, low)
+        high = high.where(reached < correlation, middle)
+    return positive_definite((low + high) / 2)

@@ -81,13 +81,15 @@ class Coupling(NamedTuple):
         ``(..., K, K)``, the targets' covariance in each band of frequencies.
     damping : Tensor, optional
         ``(..., K)``, a factor on each band of the drawn errors. Where errors cancel in sums, it
-        removes the power that uneven variances and a skew would put back.
+        removes the power that uneven variances and a skew would put back, and gives it to the
+        other bands.
     factors : Tensor, optional
         ``(K, R)``, loadings that replace ``correlation`` for many targets. Off its diagonal, the
         correlation is ``factors @ factors.T``.
     other_power : Tensor, optional
-        ``(K,)``, the mean variance of the frequencies other than 0. Frequency 0 keeps its ratio to
-        it in rows of any size. Without it, as in format 3, frequency 0 keeps its own variance.
+        ``(K,)``, the mean power of the non-zero frequencies in the validation rows. For rows of
+        another size, the power at frequency 0 is scaled with the rest, so their ratio stays the
+        same. Without it, as in format 3, the power at frequency 0 is fixed.
     """
 
     correlation: Tensor | None = None
@@ -129,7 +131,7 @@ class Coupling(NamedTuple):
         """Return the variance of each row's errors summed over its pixels or time steps.
 
         ``std`` has the errors' standard deviations. The result leaves out ``damping``, the factors
-        that shrink some frequencies of the errors after they are drawn.
+        that filter the errors after they are drawn.
         """
         count = std.shape[-self.axes - 1 : -1].numel()
         return self._share_at_zero(count).to(std) * self.total(std).square()
@@ -262,7 +264,7 @@ class Coupling(NamedTuple):
 
         They are correlated over the targets and over the pixels or time steps. ``std`` ``(..., K)``
         has the errors' standard deviations. The row's mean under these weights, instead of its
-        plain mean, gets the variance that was fitted for frequency 0.
+        plain mean, gets the variance of frequency 0.
         """
         if self.bands is None:
             return self.across_targets(white)

@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import reference
 import torch
@@ -9,8 +10,10 @@ from helpers import close, coverage, mlp, trained
 from torch import nn
 
 from laplace_hetero import Batch, DataWarning, ErrorBars, add_error_bars, conformalize
+from laplace_hetero._calibration.spectrum import score_powers
 from laplace_hetero._math.coupling import Coupling
 from laplace_hetero._math.gaussian_process import extrapolated_variance
+from laplace_hetero._math.hermite import hermite
 
 
 def moments(bars, x):
@@ -119,6 +122,29 @@ def test_coupled_draws_have_the_covariance_of_their_spectrum():
     assert (draws.flatten(1).T.cov() - torch.kron(torch.tensor(series), between)).abs().max() < 0.02
 
 
+@pytest.mark.parametrize(("length", "bands"), [(8, [0, 3, 2, 1, 1, 1, 2, 3]), (4, [0, 1, 1, 1])])
+def test_a_spectrum_keeps_its_proportions_at_another_length(length, bands):
+    powers = torch.tensor([4.5, 0.5, 0.5, 0.5]).double()
+    coupling = Coupling(bands=powers.view(4, 1, 1), other_power=powers[1:2])
+    std = torch.ones(1, length, 1).double()
+    expected = torch.tensor(reference.stationary_covariance(powers[bands].numpy()))
+    expected = expected / expected[0, 0]
+    close(coupling.correlation_by_lag(std).flatten(), expected[0])
+    close(coupling.total_variance(std).squeeze(), expected.sum())
+
+
+@pytest.mark.parametrize("sigma", [0.01, 1.0])
+def test_the_scores_of_log_normal_errors_get_the_spectrum_of_their_logarithms(sigma):
+    band = torch.tensor([0, 1, 2, 3, 4, 3, 2, 1])
+    logs = np.array([4.0, 1.0, 0.5, 0.4, 0.2])
+    correlation = reference.stationary_covariance(logs[band])[0]
+    powers = np.fft.rfft(np.expm1(sigma**2 * correlation) / np.expm1(sigma**2)).real
+    variance = torch.tensor([np.exp(sigma**2) * np.expm1(sigma**2)])
+    coefficients = hermite(lambda z: (sigma * z).exp(), variance) / variance.sqrt()
+    actual = score_powers(torch.tensor(powers)[:, None], band, band.shape, coefficients)
+    close(actual.squeeze(1), torch.tensor(logs), 1e-4)
+
+
 def smooth(z):
     return nn.functional.avg_pool2d(nn.functional.pad(z, [2] * 4, "circular"), 5, 1) * 5
 
@@ -216,8 +242,37 @@ def test_sequences_of_several_lengths_keep_their_shift_and_their_own_noise():
         assert draws.diff(dim=2).std() == pytest.approx(0.5 * 2**0.5, rel=0.25)
 
 
-@pytest.mark.parametrize(("kind", "wrong"), [("smooth", (0, 0, 3, 3)), ("cancelling", 0)], ids=str)
-def test_a_wrong_pixel_or_image_does_not_change_the_draws_of_totals(kind, wrong):
+@pytest.mark.parametrize(("short", "rows"), [(1, 1), (1, 60), (4, 1)])
+def test_a_few_short_batches_do_not_decide_the_draws_of_long_sequences(short, rows):
+    model = nn.Linear(1, 1)
+
+    def sequences(count, length):
+        x = torch.randn(count, length, 1)
+        return x, model(x).detach() + torch.randn(count, 1, 1) + 0.5 * torch.randn_like(x)
+
+    valid = [sequences(rows, short), sequences(rows, short), sequences(300, 32)]
+    bars = add_error_bars(model, [sequences(100, 32)], valid)
+    prediction = bars.predict_distribution(sequences(100, 32)[0])
+    draws = prediction.sample((200,)) - prediction.mean
+    assert draws.var() == pytest.approx(float(prediction.variance.mean()), rel=0.05)
+    assert draws.mean(2).std() == pytest.approx(1, rel=0.12)
+
+
+def test_one_image_with_an_offset_does_not_decide_the_totals():
+    model, x = nn.Conv2d(1, 1, 1), torch.randn(300, 1, 16, 16)
+    y = model(x).detach() + torch.randn_like(x)
+    y[-1] += 4
+    bars = add_error_bars(model, [(x[:100], y[:100])], [(x[100:], y[100:])])
+    totals = bars.predictive_samples(x[:100]).sum((3, 4))
+    assert totals.var(0).mean().sqrt() == pytest.approx(16, rel=0.25)
+
+
+@pytest.mark.parametrize(
+    ("kind", "wrong"),
+    [("smooth", np.s_[:3, 0, 3, 3]), ("cancelling", np.s_[:3])],
+    ids=["pixels", "images"],
+)
+def test_wild_pixels_or_images_do_not_change_the_draws_of_totals(kind, wrong):
     model, x = nn.Conv2d(1, 1, 1), torch.randn(400, 1, 10, 10)
     errors = ERRORS[kind](torch.randn_like(x))
     y = model(x).detach() + errors
