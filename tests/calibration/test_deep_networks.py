@@ -224,18 +224,19 @@ def test_padding_does_not_cost_draws_the_variance_of_a_shared_shift():
     assert draws.mean(2).std() == pytest.approx(1, rel=0.12)
 
 
+def sequences(model, count, length):
+    """Return rows whose steps share a shift of variance 1, and have noise of their own."""
+    x = torch.randn(count, length, 1)
+    return x, model(x).detach() + torch.randn(count, 1, 1) + 0.5 * torch.randn_like(x)
+
+
 def test_sequences_of_several_lengths_keep_their_shift_and_their_own_noise():
     model = nn.Linear(1, 1)
-
-    def sequences(length):
-        x = torch.randn(150, length, 1)
-        return x, model(x).detach() + torch.randn(150, 1, 1) + 0.5 * torch.randn_like(x)
-
     lengths = 20, 30, 45
-    bars = add_error_bars(model, *([sequences(n) for n in lengths] for _ in range(2)))
+    bars = add_error_bars(model, *([sequences(model, 150, n) for n in lengths] for _ in range(2)))
     bars = ErrorBars.from_state_dict(model, bars.state_dict())
     for length in lengths:
-        prediction = bars.predict_distribution(sequences(length)[0])
+        prediction = bars.predict_distribution(sequences(model, 150, length)[0])
         draws = prediction.sample((200,)) - prediction.mean
         assert draws.var() == pytest.approx(float(prediction.variance.mean()), rel=0.05)
         assert draws.mean(2).std() == pytest.approx(1, rel=0.12)
@@ -245,14 +246,13 @@ def test_sequences_of_several_lengths_keep_their_shift_and_their_own_noise():
 @pytest.mark.parametrize(("short", "rows"), [(1, 1), (1, 60), (4, 1)])
 def test_a_few_short_batches_do_not_decide_the_draws_of_long_sequences(short, rows):
     model = nn.Linear(1, 1)
-
-    def sequences(count, length):
-        x = torch.randn(count, length, 1)
-        return x, model(x).detach() + torch.randn(count, 1, 1) + 0.5 * torch.randn_like(x)
-
-    valid = [sequences(rows, short), sequences(rows, short), sequences(300, 32)]
-    bars = add_error_bars(model, [sequences(100, 32)], valid)
-    prediction = bars.predict_distribution(sequences(100, 32)[0])
+    valid = [
+        sequences(model, rows, short),
+        sequences(model, rows, short),
+        sequences(model, 300, 32),
+    ]
+    bars = add_error_bars(model, [sequences(model, 100, 32)], valid)
+    prediction = bars.predict_distribution(sequences(model, 100, 32)[0])
     draws = prediction.sample((200,)) - prediction.mean
     assert draws.var() == pytest.approx(float(prediction.variance.mean()), rel=0.05)
     assert draws.mean(2).std() == pytest.approx(1, rel=0.12)
